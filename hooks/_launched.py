@@ -10,11 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from sidecar.client import Link, open_link
+from sidecar.client.telling import report
 from sidecar.protocol.launch import Launch
 
 from . import _sites
+from ._base.failures import warn
+from ._base.options import Options
 from ._matches import Matches
-from ._options import Options
 from ._recording.courier import Courier
 from ._recording.watch import Watch, class_name, names_at, numbered
 from ._sites import Site
@@ -22,9 +25,6 @@ from ._steering.rules import clamp
 from ._steering.steer import Steering
 from ._trace import backward, models, patches, plans
 from ._trace.tracks import TAPS, TRACKS, Track, every_tap, track_of
-from ._transport import Link, open_link
-from ._transport.telling import report
-from ._warn import warn
 
 _FREE_SCANS, _SCAN_SHARE = 20, 0.02  # after that many, scans may take this share of the time
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sidecar.protocol.launch import Choice
-from sidecar.protocol.signals import GROUPS
+from sidecar.terms.signals import GROUPS
 
 from . import _sites
 from ._recording.recorder import Recorder

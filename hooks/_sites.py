@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from sidecar.protocol.signals import GROUPS, groups_of, matches
+from sidecar.terms.signals import GROUPS, groups_of, matches
 
 from ._trace import models
 from ._trace.clients import Client

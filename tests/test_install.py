@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.transport.rig import ROOT, free_port, rig  # noqa: F401
+from tests.client.rig import ROOT, free_port, rig  # noqa: F401
 
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._replay.kinds import GRU, LSTM
+from .._base.private import readable
+from .._replay.families import GRU, LSTM
 from .._replay.layout import Layout
-from .._replay.scan import Flow, Incoming, Replay, Trace, joined
+from .._replay.scan import Incoming, LayerGrads, LayerTape, Replay, joined
 from .._replay.weights import factors, input_gradient
 from .._sites import Site
-from .._torch import readable
 from .._trace.builtin import FINAL_H, BuiltinCall
 from .._trace.passes import Arrival
 from .._trace.sequences import Sequence
@@ -36,7 +36,7 @@ class _Stretch:
     first: int
     layout: Layout
 
-    def trace(self, chained: bool) -> Trace:
+    def trace(self, chained: bool) -> LayerTape:
         """Unless `chained`, the calls stand side by side, as one timestep of one large batch."""
         traces = [call.trace(self.site.layer) for call, _ in self.calls]
         one = traces[0]
@@ -44,10 +44,10 @@ class _Stretch:
             return one
         x, h = torch.cat([t.x for t in traces]), torch.cat([t.h for t in traces])
         if chained:
-            return Trace(one.kind, self.layout, False, one.weights, x, one.initial, h)
+            return LayerTape(one.family, self.layout, False, one.weights, x, one.initial, h)
         initial = [torch.cat(state) for state in zip(*(t.initial for t in traces), strict=True)]
         layout = Layout([len(x)], None, x.device)
-        return Trace(one.kind, layout, False, one.weights, x, initial, h)
+        return LayerTape(one.family, layout, False, one.weights, x, initial, h)
 
     def incoming(self) -> Incoming:
         each = [call.incoming(self.site.layer, arrival.grads) for call, arrival in self.calls]
@@ -185,15 +185,15 @@ def _emit(
     sink: Sink,
     stretch: _Stretch,
     sequence: Sequence,
-    flows: list[Flow],
+    flows: list[LayerGrads],
     signals: list[str],
     counts: Tensor | None,
 ) -> None:
     site, layout, first = stretch.site, stretch.layout, stretch.first
-    trace = flows[0].replay.trace
-    kind, dtype = trace.kind, trace.h.dtype
+    trace = flows[0].replay.tape
+    kind, dtype = trace.family, trace.h.dtype
 
-    def padded(rows: Callable[[Flow], Tensor]) -> Tensor:
+    def padded(rows: Callable[[LayerGrads], Tensor]) -> Tensor:
         return layout.pad(joined([*map(rows, flows)]))
 
     gates: tuple[Tensor, ...] = ()

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._axes import NoSuchAxis, batched, sample_axis, timed
+from .._base.axes import NoSuchAxis, batched, sample_axis, timed
+from .._base.private import CHECKPOINT_NODE, Node, number
 from .._replay.scan import precise
 from .._sites import Site
-from .._torch import CHECKPOINT_NODE, Node, number
 from .._trace.calls import listeners
 from .._trace.generic import GenericCall, is_plain_linear
 from .._trace.graph import Key, cast_leaf, is_weight, key_at

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._axes import NoSuchAxis, batched, timed
-from .._devices import send
+from .._base.axes import NoSuchAxis, batched, timed
+from .._base.devices import send
+from .._base.private import LEAF, Node, number
 from .._sites import Site
-from .._torch import LEAF, Node, number
 from .._trace.builtin import FINAL_H, OUTPUT, BuiltinCall
 from .._trace.graph import is_weight
 from .._trace.passes import Arrival, Pass

@@ -6,8 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .._axes import NoSuchAxis, batched, timed
-from .._nested import Path
+from .._base.axes import NoSuchAxis, batched, timed
+from .._base.trees import Path
 from .._replay.scan import precise
 from .._sites import Site
 from .._trace.generic import GenericCall

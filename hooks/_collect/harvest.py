@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.private import without_autocast
 from .._replay.scan import plain_maths
 from .._sites import Site
-from .._torch import without_autocast
 from .._trace.passes import Arrival, Graph, Pass
 from .._trace.sequences import Sequence
 from .._trace.tracks import Track

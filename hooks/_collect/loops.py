@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._axes import NoSuchAxis, batched
+from .._base.axes import NoSuchAxis, batched
+from .._base.private import LEAF, Node, number
 from .._replay.scan import Replay, plain_maths
 from .._sites import Site
-from .._torch import LEAF, Node, number
 from .._trace.builtin import BuiltinCall
 from .._trace.calls import Call, listeners
 from .._trace.generic import GenericCall

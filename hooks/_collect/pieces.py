@@ -7,7 +7,7 @@ from typing import Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from .._axes import NoSuchAxis, batched
+from .._base.axes import NoSuchAxis, batched
 from .._sites import Site
 from .._trace.sequences import Sequence
 

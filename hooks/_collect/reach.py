@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._base.private import readable
 from .._replay.scan import Incoming, Replay, joined
 from .._sites import Site
-from .._torch import readable
 from .._trace.sequences import Sequence
 from .pieces import Piece, Sink
 
@@ -65,7 +65,7 @@ class Reach:
 
     def advance(self, replay: Replay, real: Incoming, later: Incoming | None = None) -> None:
         """One call of a built-in. What comes from the next is `later`, or else its own carry."""
-        trace = replay.trace
+        trace = replay.tape
         layout, final = trace.layout, trace.layout.final_rows(trace.reverse)
 
         def backwards(padded: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ class Reach:
         flow = replay.backward(Incoming(alone, carried), keep=False)
         self.carry, self._dtype = flow.initial, trace.h.dtype
         active = hits > 0 if layout.mask is None else (hits > 0) & backwards(layout.mask)
-        names = (f"reach.{state}" for state in trace.kind.states)
+        names = (f"reach.{state}" for state in trace.family.states)
         padded = (backwards(layout.pad(rows)) for rows in flow.states)
         self.add(active, dict(zip(names, padded, strict=True)))
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from .._torch import Node, expected, function_of, number, recomputes
+from .._base.private import Node, expected, function_of, number, recomputes
 from .._trace import passes
 from .._trace.graph import Key, key_at
 

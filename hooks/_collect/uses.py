@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.private import CHECKPOINT_NODE, number
 from .._replay.scan import precise
 from .._sites import Site
-from .._torch import CHECKPOINT_NODE, number
 from .._trace.graph import cast_leaf, key_at, key_of
 from .._trace.passes import Graph, Pass
 from .._trace.sequences import Sequence

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sidecar.protocol.signals import group_of, parse_signals
+from sidecar.terms.signals import group_of, parse_signals
 
+from .._base.options import Dims, LossScale, Names, Options, Scale, site_patterns
 from .._collect.pieces import Piece
-from .._options import Dims, LossScale, Names, Options, Scale, site_patterns
 from .._replay.scan import precise
 from .._sites import shortlist
 from .._trace import passes

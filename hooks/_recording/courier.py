@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from sidecar.client import Link, Slot
 from sidecar.protocol.record import Record
 
-from .._devices import DEVICES, Device, Event, Stream, capturing
-from .._transport import Link, Slot
-from .._warn import warn
+from .._base.devices import DEVICES, Device, Event, Stream, capturing
+from .._base.failures import warn
 
 
 @dataclass(slots=True)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from sidecar.protocol.record import SCALE_BYTES, Block, Values
-from sidecar.protocol.signals import is_share
+from sidecar.terms.signals import is_share
 
+from .._base.options import Scale
 from .._collect.pieces import Piece
-from .._options import Scale
 from .capture import unscaled
 from .recorder import Recorder, Take
 from .statistics import summarize

@@ -4,19 +4,19 @@ from typing import Any
 
 from torch import nn
 
-from sidecar.protocol.signals import groups_of, matches
+from sidecar.terms.signals import groups_of, matches
 
 from .. import _sites
+from .._base.failures import warn
+from .._base.options import Options, Scale
 from .._collect.harvest import Harvest
 from .._collect.pieces import Piece
-from .._options import Options, Scale
 from .._sites import Site
 from .._trace import models, patches
 from .._trace.clients import ONLY_IN_BACKWARD, Client
 from .._trace.keeping import ChangedInPlace
 from .._trace.passes import Graph, Pass
 from .._trace.tracks import Plan, Track
-from .._warn import warn
 
 EARLY = "its forward pass ran before it was due"
 UNREACHED = "the backward pass reached no site"

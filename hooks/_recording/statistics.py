@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sidecar.protocol.signals import is_share
+from sidecar.terms.signals import is_share
 
+from .._base.options import Scale
+from .._base.private import readable
 from .._collect.pieces import Piece
-from .._options import Scale
-from .._torch import readable
 
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 16, 1 << 23  # at a time: the cache, and spare memory
 _FLAT = 1e-6  # a variance this small beside the mean's square is lost in their difference

@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 from torch import nn
 
+from sidecar.client import Link, open_link
 from sidecar.protocol.launch import Choice, Destination
 from sidecar.protocol.record import Record
 
-from .._options import Dims, LossScale, Names, Options, Scale, site_patterns, whole_number
+from .._base.options import Dims, LossScale, Names, Options, Scale, site_patterns, whole_number
 from .._trace import clients, models, passes
 from .._trace.clients import Handle
 from .._trace.passes import Pass
 from .._trace.tracks import IN_FLIGHT, Plan, Track
-from .._transport import Link, open_link
 from .capture import chosen_signals
 from .courier import Courier
 from .payload import Reducing

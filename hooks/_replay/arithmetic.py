@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._torch import onednn_linear, onednn_pack, readable
+from .._base.private import onednn_linear, onednn_pack, readable
 
 # In multiplications. oneDNN's products were twice as fast as MKL's, but take 15 µs to start.
 _WORTH_ONEDNN = 1 << 20

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._devices import send
+from .._base.devices import send
 from .chunk import Span
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._torch import untracked, without_autocast
+from .._base.private import untracked, without_autocast
 from .arithmetic import steps_for
 from .chunk import Acts, Chunk, Weights
-from .kinds import Kind
+from .families import Family
 from .layout import Layout
 from .lstm import LstmChunk
 
@@ -31,10 +31,10 @@ def precise(dtype: torch.dtype) -> torch.dtype:
 
 
 @dataclass(slots=True)
-class Trace:
+class LayerTape:
     """What a layer was given and what it returned. `x` and `h` are `[rows, features]`."""
 
-    kind: Kind
+    family: Family
     layout: Layout
     reverse: bool
     weights: Weights
@@ -58,33 +58,35 @@ class Incoming:
 
 
 class Replay:
-    def __init__(self, trace: Trace) -> None:
-        self.trace, layout = trace, trace.layout
-        self.dtype = dtype = precise(torch.promote_types(trace.h.dtype, trace.weights[0].dtype))
-        self.weights, self.x = trace.weights.cast(dtype), trace.x.detach().to(dtype)
-        self.states = [trace.h.detach().to(dtype)]
-        self.states += [self.x.new_empty((layout.rows, c.shape[-1])) for c in trace.initial[1:]]
+    def __init__(self, tape: LayerTape) -> None:
+        self.tape, layout = tape, tape.layout
+        self.dtype = dtype = precise(torch.promote_types(tape.h.dtype, tape.weights[0].dtype))
+        self.weights, self.x = tape.weights.cast(dtype), tape.x.detach().to(dtype)
+        self.states = [tape.h.detach().to(dtype)]
+        self.states += [self.x.new_empty((layout.rows, c.shape[-1])) for c in tape.initial[1:]]
         size = self.states[-1].shape[-1]
         most = max(_CHUNK_ROWS, _CHUNK_ELEMENTS // size) if self.x.is_cpu else layout.rows
-        running = [state.to(dtype, copy=True) for state in trace.initial]
+        running = [state.to(dtype, copy=True) for state in tape.initial]
         self.chunks: list[Chunk] = []
-        spans = layout.spans(most, trace.reverse)
+        spans = layout.spans(most, tape.reverse)
         steps = steps_for(self.weights.weight_hh, layout.batch, layout.steps)
         for span in spans:
             states = [span.of(state) for state in self.states]
             initial = [state[: span.samples].clone() for state in running]
             self.chunks.append(
-                trace.kind.chunk(span, self.weights, steps, span.of(self.x), initial, states)
+                tape.family.chunk(span, self.weights, steps, span.of(self.x), initial, states)
             )
-            self.chunks[-1].rebuild(None if trace.gates is None else span.of(trace.gates))
+            self.chunks[-1].rebuild(None if tape.gates is None else span.of(tape.gates))
             if span is not spans[-1]:
                 for state, made in zip(running, states, strict=True):
                     state[: span.samples] = span.last(made)
 
-    def backward(self, incoming: Incoming, acts: Acts | None = None, keep: bool = True) -> "Flow":
+    def backward(
+        self, incoming: Incoming, acts: Acts | None = None, keep: bool = True
+    ) -> "LayerGrads":
         """The scan. With `keep`, the chunks then hold the gradients of their gates."""
         grads = [torch.empty_like(s, memory_format=torch.contiguous_format) for s in self.states]
-        carry = [state.new_zeros((self.trace.layout.batch, state.shape[-1])) for state in grads]
+        carry = [state.new_zeros((self.tape.layout.batch, state.shape[-1])) for state in grads]
         for total, given in zip(carry, incoming.final, strict=True):
             if given is not None:
                 total.copy_(given)
@@ -106,7 +108,7 @@ class Replay:
                 total.copy_(grad)
             if not keep:
                 del chunk.factors
-        return Flow(self, grads, carry)
+        return LayerGrads(self, grads, carry)
 
     def remove_path_through_h(self, grads: list[Any]) -> None:
         for chunk in self.chunks:
@@ -119,7 +121,7 @@ def _remove_path(chunk: Chunk, dh: Tensor, dc: Tensor) -> None:
 
 
 @dataclass(slots=True)
-class Flow:
+class LayerGrads:
     """The gradients that a scan found."""
 
     replay: Replay
@@ -131,7 +133,7 @@ class Flow:
 
     def rows(self, name: str) -> Tensor:
         """`input_side`, `hidden_side`, `h_before` or `unprojected`, for all rows."""
-        chunks = self.replay.chunks[:: -1 if self.replay.trace.reverse else 1]
+        chunks = self.replay.chunks[:: -1 if self.replay.tape.reverse else 1]
         if name == "hidden_side" and chunks[0].sides_alike():
             name = "input_side"
         if name not in self._rows:

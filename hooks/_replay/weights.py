@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .arithmetic import linear
 from .chunk import Chunk, Weights
-from .scan import Flow
+from .scan import LayerGrads
 
 
-def input_gradient(flow: Flow) -> Tensor:
+def input_gradient(flow: LayerGrads) -> Tensor:
     replay = flow.replay
     rows = replay.x.new_empty(replay.x.shape)
     for chunk in replay.chunks:
@@ -18,7 +18,7 @@ def input_gradient(flow: Flow) -> Tensor:
     return rows
 
 
-def factors(flow: Flow, name: str) -> tuple[Tensor, Tensor | None]:
+def factors(flow: LayerGrads, name: str) -> tuple[Tensor, Tensor | None]:
     """The rows whose outer products sum to a weight's gradient. A bias has only the first."""
     if name == "weight_hr":
         return flow.states[0], flow.rows("unprojected")
@@ -28,7 +28,9 @@ def factors(flow: Flow, name: str) -> tuple[Tensor, Tensor | None]:
     return gates, flow.replay.x if name == "weight_ih" else flow.rows("h_before")
 
 
-def weight_gradients(flow: Flow, has_bias: bool, wanted: Sequence[bool]) -> list[Tensor | None]:
+def weight_gradients(
+    flow: LayerGrads, has_bias: bool, wanted: Sequence[bool]
+) -> list[Tensor | None]:
     """In the order in which the kernel takes the weights."""
     names = [name for name in Weights._fields if has_bias or not name.startswith("bias")]
     chosen = {name for name, want in zip(names, wanted, strict=False) if want}

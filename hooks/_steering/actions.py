@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._options import Scale
+from .._base.options import Scale
 from .._sites import Site
 from .._trace import passes
 from .._trace.calls import Call

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sidecar.protocol.signals import groups_of, matches, parse_signals
+from sidecar.terms.signals import groups_of, matches, parse_signals
 
-from .._options import Names, site_patterns
+from .._base.options import Names, site_patterns
 
 _STEERABLE = frozenset({"state", "gates", "inputs"})
 

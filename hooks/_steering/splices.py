@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._nested import Path, replace, tensors_in
-from .._torch import number, version
+from .._base.private import number, version
+from .._base.trees import Path, replace, tensors_in
 from .._trace import passes
 from .._trace.calls import Call, listen
 from .._trace.generic import distinct

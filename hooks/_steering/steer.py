@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from .. import _sites
-from .._axes import NoSuchAxis, sample_axis, timed
-from .._nested import Path
-from .._options import Dims, LossScale, Options, Scale
+from .._base.axes import NoSuchAxis, sample_axis, timed
+from .._base.failures import warn
+from .._base.options import Dims, LossScale, Options, Scale
+from .._base.trees import Path
 from .._sites import Site
 from .._trace import models, passes, patches
 from .._trace.calls import Call
 from .._trace.clients import ONLY_IN_BACKWARD, Client, Handle
 from .._trace.passes import Pass
 from .._trace.tracks import Plan, Track
-from .._warn import warn
 from .actions import Action
 from .rules import Clamp, Custom, Route, Rule, Surrogate
 from .verify import verify

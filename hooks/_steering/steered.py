@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.private import keeps_gates, onednn_gates
 from .._replay.arithmetic import Bounds
 from .._replay.chunk import Weights
 from .._replay.layout import Layout
-from .._replay.scan import Incoming, Replay, Trace, plain_maths
+from .._replay.scan import Incoming, LayerTape, Replay, plain_maths
 from .._replay.weights import input_gradient, weight_gradients
-from .._torch import keeps_gates, onednn_gates
 from .._trace import passes
 from .._trace.builtin import fused_incoming, half
 from .._trace.calls import Call
@@ -126,7 +126,7 @@ def _scan(
             incoming = fused_incoming(grads, direction, directions)
         weights = Weights.of(flat[direction * each : (direction + 1) * each], job.has_bias)
         h = half(output, direction, directions)
-        trace = Trace(
+        trace = LayerTape(
             call.track.kind, layout, bool(direction), weights, x.flatten(0, -2), states, h, gates
         )
         acts = {} if now is None else _acts(now, call, site, layout, recorded)

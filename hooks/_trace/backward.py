@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._devices import capturing
-from .._torch import clock, eager, in_backward, transforming
+from .._base.devices import capturing
+from .._base.private import clock, eager, in_backward, transforming
 from . import clients, passes, placing, plans, scales
 from .graph import STAND_INS, Edge
 from .passes import Graph, Pass

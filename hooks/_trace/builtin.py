@@ -6,10 +6,10 @@ from collections.abc import Sequence as Items
 import torch
 from torch import Tensor
 
+from .._base.private import version
 from .._replay.chunk import Weights
 from .._replay.layout import Layout
-from .._replay.scan import Incoming, Trace
-from .._torch import version
+from .._replay.scan import Incoming, LayerTape
 from .calls import Call
 from .graph import Key
 from .sequences import Place
@@ -74,18 +74,18 @@ class BuiltinCall(Call):
         self.c_is_total = False
         """`h` is made from `c` in the graph, as on the CPU, and not in one node with it."""
 
-    def trace(self, site: int) -> Trace:
+    def trace(self, site: int) -> LayerTape:
         """`site` counts layers and directions together."""
         assert self.weights is not None and self.track.kind is not None
         layer, direction = self.layers[site // self.directions], site % self.directions
         if self.layout is None:
             layout = Layout([len(layer.x)], None, layer.x.device)
             weights = Weights._make((*self.weights.flat, None))
-            return Trace(
+            return LayerTape(
                 self.track.kind, layout, False, weights, layer.x, layer.initial, layer.output
             )
         each = len(self.weights.flat) // (len(self.layers) * self.directions)
-        return Trace(
+        return LayerTape(
             self.track.kind,
             self.layout,
             bool(direction),

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._torch import Node
+from .._base.private import Node
 from . import passes
 from .keeping import Keeper
 from .sequences import Place

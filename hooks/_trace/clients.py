@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from torch import nn
 
-from .._options import Options
-from .._torch import has_compiled
+from .._base.options import Options
+from .._base.private import has_compiled
 from . import models, passes
 from .parameters import Parameters
 from .passes import Graph, Pass

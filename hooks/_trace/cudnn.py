@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._devices import capturing
-from .._torch import flat_copies, wants_flat_weights
+from .._base.devices import capturing
+from .._base.private import flat_copies, wants_flat_weights
 from .tracks import Track
 
 _buffers: weakref.WeakKeyDictionary[Track, dict[int, Any]] = weakref.WeakKeyDictionary()

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.private import onednn_gates
 from .._replay.layout import Layout
 from .._steering.splices import Tether
 from .._steering.steered import Job
-from .._torch import onednn_gates
 from . import cudnn, placing, plans
 from .builtin import OUTPUT, BuiltinCall, KeptWeights, Layer
 from .calls import listen

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._nested import Path
-from .._torch import base_of, number, version
+from .._base.private import base_of, number, version
+from .._base.trees import Path
 from . import passes
 from .calls import Call, listen, listeners
 from .graph import key_of

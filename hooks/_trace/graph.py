@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from .._torch import CHECKPOINT_NODE, LEAF, Node, number
+from .._base.private import CHECKPOINT_NODE, LEAF, Node, number
 
 Edge: TypeAlias = tuple[Node, int]
 Key: TypeAlias = tuple[float, int] | int

@@ -6,7 +6,7 @@ notes whether the originals changed. If none did, later steps hold references, a
 
 from torch import Tensor
 
-from .._torch import version
+from .._base.private import version
 
 
 class ChangedInPlace(Exception):

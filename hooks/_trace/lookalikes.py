@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch import own_parameters
+from .._base.private import own_parameters
 from . import cells, plans
 from .tracks import Plan, Track
 

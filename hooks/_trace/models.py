@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._torch import children
+from .._base.private import children
 
 # By class name, so that none of these has to be imported: the attribute that holds the real module.
 _WRAPPERS = {

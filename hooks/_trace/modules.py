@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._nested import Path, outputs_in, positions, swap, tensors_in, unswap
+from .._base.private import cached_weights, eager, transforming
+from .._base.trees import Path, outputs_in, positions, swap, tensors_in, unswap
 from .._steering.splices import Splice, snapshot
-from .._torch import cached_weights, eager, transforming
 from . import lookalikes, placing, plans
 from .generic import GenericCall, is_plain_linear
 from .graph import CACHED, CACHED_KINDS, key_of

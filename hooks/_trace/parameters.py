@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .._nested import tensors_in
-from .._torch import identity, own_parameters, revive_hooks
+from .._base.private import identity, own_parameters, revive_hooks
+from .._base.trees import tensors_in
 from . import passes
 from .tracks import Track
 

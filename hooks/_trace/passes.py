@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from .._torch import Node, clock, number
+from .._base.private import Node, clock, number
 from . import scales
 from .graph import Edge, walk
 from .sequences import Spans

@@ -15,8 +15,8 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import CheckpointFunction
 
-from .. import _torch
-from .._replay.kinds import KINDS
+from .._base import private as _torch
+from .._replay.families import FAMILIES
 from . import backward, clients, plans, scales, wrappers
 from .tracks import STALE, TAPS, TRACKS
 
@@ -96,7 +96,7 @@ def install() -> None:
     with _lock:
         if _handles:
             return
-        for name in (f"{kind.kernel}{ending}" for kind in KINDS for ending in ("", "_cell")):
+        for name in (f"{kind.kernel}{ending}" for kind in FAMILIES for ending in ("", "_cell")):
             _set(_torch.KERNELS, name, _wrapper(getattr(_torch.KERNELS, name), wrappers.for_kernel))
         for owner, name, wrap in (
             (*_torch.ENGINE, wrappers.for_engine),

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from .. import _torch
+from .._base import private as _torch
 from .graph import Edge, Key, is_weight, through
 from .passes import Graph
 from .plans import thread

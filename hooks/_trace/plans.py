@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .. import _torch
-from .._devices import capturing
+from .._base import private as _torch
+from .._base.devices import capturing
 from . import passes
 from .segments import Recomputation, Segment
 from .tracks import IN_FLIGHT, REPLICATED, STALE, TRACKS, Plan, Track, track_of

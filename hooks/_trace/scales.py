@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._nested import tensors_in
-from .._torch import base_of
-from .._warn import warn
+from .._base.failures import warn
+from .._base.private import base_of
+from .._base.trees import tensors_in
 
 if TYPE_CHECKING:
     from .passes import Graph

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._nested import tensors_in
-from .._torch import Node, base_of, eager_shell, number
+from .._base.private import Node, base_of, eager_shell, number
+from .._base.trees import tensors_in
 from .graph import Edge, through
 from .sequences import Place, Spans
 from .tracks import Plan, Track

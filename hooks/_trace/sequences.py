@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from collections.abc import Sequence as Items
 from typing import Any
 
-from .._nested import Path
-from .._torch import LEAF, Node, number
+from .._base.private import LEAF, Node, number
+from .._base.trees import Path
 from .graph import Key, is_weight, sources
 
 _serials = itertools.count()

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._nested import Path
+from .._base.private import eager, eager_shell, number
+from .._base.trees import Path
 from .._steering.splices import Tether, snapshot
-from .._torch import eager, eager_shell, number
 from . import clients, models, placing, plans
 from .generic import GenericCall
 from .parameters import mark_outputs

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from .._nested import Path, tensors_in
-from .._replay.kinds import Kind, kind_of
+from .._base.trees import Path, tensors_in
+from .._replay.families import Family, family_of
 from .keeping import Trust
 from .sequences import History, Sequence
 
@@ -42,7 +42,7 @@ class Track:
 
     def __init__(self, module: nn.Module | None) -> None:
         self.module: Callable[[], Any] = weakref.ref(module) if module is not None else lambda: None
-        self.kind: Kind | None = None if module is None else kind_of(module)
+        self.kind: Family | None = None if module is None else family_of(module)
         """Which built-in it is. None for any other module."""
         self.fused = isinstance(module, nn.RNNBase)
         self.stock = self.kind is not None and any(

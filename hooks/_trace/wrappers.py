@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from .. import _torch
+from .._base import private as _torch
+from .._base.private import eager, eager_shell
 from .._steering.splices import snapshot
-from .._torch import eager, eager_shell
 from . import backward, cells, fused, plans, scales
 from .modules import abandon, begin, finish
 from .plans import thread

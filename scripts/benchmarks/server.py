@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from sidecar.hooks._transport import open_link
+from sidecar.client import open_link
 from sidecar.protocol import ring
 from sidecar.protocol.launch import Choice, Destination
 from sidecar.protocol.record import COLUMNS, Block, Record, Values

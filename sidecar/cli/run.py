@@ -7,7 +7,7 @@ import click
 
 from sidecar.launch.options import parse_clamp, parse_dims, parse_sites
 from sidecar.protocol.launch import Choice, Destination, Launch
-from sidecar.protocol.signals import parse_signals
+from sidecar.terms.signals import parse_signals
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

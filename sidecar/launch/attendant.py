@@ -10,9 +10,9 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from sidecar.hooks._transport.identity import process_name
-from sidecar.hooks._transport.spawn import let_go, spawn, wait_until_ready
-from sidecar.hooks._transport.telling import clean, say
+from sidecar.client.identity import process_name
+from sidecar.client.spawn import let_go, spawn, wait_until_ready
+from sidecar.client.telling import clean, say
 from sidecar.protocol import folder
 from sidecar.protocol.address import private_endpoint
 from sidecar.protocol.launch import Start

@@ -13,9 +13,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from sidecar.hooks._transport import identity
-from sidecar.hooks._transport.opening import check_job_name
-from sidecar.hooks._transport.telling import say
+from sidecar.client import identity
+from sidecar.client.opening import check_job_name
+from sidecar.client.telling import say
 from sidecar.launch import summary
 from sidecar.launch.attendant import Attendant, new_folder
 from sidecar.launch.relay import Relay

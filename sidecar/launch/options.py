@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from sidecar.protocol.launch import Clamp
-from sidecar.protocol.signals import groups_of, parse_signals, split
+from sidecar.terms.signals import groups_of, parse_signals, split
 
 _STEERABLE = {"state", "gates", "inputs"}
 

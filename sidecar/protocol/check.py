@@ -8,7 +8,7 @@ import msgspec
 
 from sidecar.protocol.notes import MAX_NAME, ProtocolError, Slot, decode_with
 from sidecar.protocol.record import COLUMNS, SCALE_BYTES, Block, Record, Values
-from sidecar.protocol.signals import is_share
+from sidecar.terms.signals import is_share
 
 _INT32 = 2**31
 _MAX_DIMENSIONS = 32

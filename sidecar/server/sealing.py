@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from math import inf
 
 from sidecar.protocol.record import COLUMNS, Record
-from sidecar.protocol.signals import is_share
 from sidecar.server.roster import Member, Roster
 from sidecar.store.entries import Sealed
 from sidecar.store.replay import Replay
+from sidecar.terms.signals import is_share
 
 _WAITING_BYTES = 256 << 20
 _ALWAYS_WAITING = 2  # steps of a model that may wait however large they are

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sidecar.protocol.signals import is_share
 from sidecar.store.columns import Columns, Floats, Ints, to_table
 from sidecar.store.schemas import SCHEMAS
 from sidecar.store.shares import exact_shares
+from sidecar.terms.signals import is_share
 
 _SUMMED = ("samples", "count", "zeros", "nonfinite", "clipped", "entering")
 _SCALED = ("l2", "mean", "std", "abs_max")

@@ -19,7 +19,6 @@ from msgspec.structs import replace
 
 from sidecar.protocol.folder import JOURNAL, LOCK, MANIFEST, make_writable
 from sidecar.protocol.record import COLUMNS, SCALE_BYTES
-from sidecar.protocol.signals import is_share
 from sidecar.store import journal
 from sidecar.store.entries import Bytes, Checkpoint, File, Held, Item, Sealed, State
 from sidecar.store.manifest import new_manifest, read_manifest
@@ -27,6 +26,7 @@ from sidecar.store.parquet import Piece, write_files
 from sidecar.store.replay import Replay, read_journal
 from sidecar.store.schemas import SCHEMAS
 from sidecar.store.tensors import read_values
+from sidecar.terms.signals import is_share
 
 _LOCK_WAIT = 1.0  # readers take the lock for an instant, to see whether the run is live
 _PIECES_PER_WRITE = 512  # under IOV_MAX

@@ -1,8 +1,8 @@
 """What a run must hold after a fault that loses nothing."""
 
 from sidecar.store.snapshot import open_snapshot
+from tests.client.rig import accounts, read
 from tests.store.building import build_usual_run
-from tests.transport.rig import accounts, read
 
 
 def assert_undisturbed(rig, ranks, steps):

@@ -1,1 +1,1 @@
-from tests.transport.rig import rig  # noqa: F401
+from tests.client.rig import rig  # noqa: F401

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.transport.rig import SIDECAR, accounts, events, read, wait_for
+from tests.client.rig import SIDECAR, accounts, events, read, wait_for
 
 TRAIN = Path(__file__).parents[1] / "launch/train.py"
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from sidecar.store.snapshot import open_snapshot
-from tests.transport.rig import accounts, events, private_sidecars, read, wait_for
+from tests.client.rig import accounts, events, private_sidecars, read, wait_for
 
 
 def ranks_by_step(run):

@@ -9,7 +9,7 @@ import pytest
 
 from sidecar.protocol import ring
 from sidecar.store.snapshot import open_snapshot
-from tests.transport.rig import accounts, events, read, wait_for
+from tests.client.rig import accounts, events, read, wait_for
 
 
 def fill(path):

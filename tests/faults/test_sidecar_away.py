@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from sidecar.store.snapshot import open_snapshot
+from tests.client.rig import accounts, events, read, wait_for
 from tests.faults.calm import assert_undisturbed
-from tests.transport.rig import accounts, events, read, wait_for
 
 PAD = 100_000  # a ring of 1 MiB holds seven such records
 

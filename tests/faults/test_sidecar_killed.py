@@ -9,8 +9,8 @@ import pytest
 
 from sidecar.protocol.folder import is_live
 from sidecar.store.snapshot import open_snapshot
+from tests.client.rig import accounts, events, private_sidecars, read, wait_for
 from tests.faults.calm import assert_undisturbed
-from tests.transport.rig import accounts, events, private_sidecars, read, wait_for
 
 
 @pytest.mark.parametrize("road", ["ring", "socket"])

@@ -11,7 +11,8 @@ import pytest
 import torch
 from torch import nn
 
-from sidecar.hooks import _devices, capture, clamp, steer, watch
+from sidecar.hooks import capture, clamp, steer, watch
+from sidecar.hooks._base import devices as _devices
 from sidecar.hooks._recording import courier
 from sidecar.hooks._recording import watch as watching
 from sidecar.hooks._trace import backward, cudnn, plans
@@ -105,7 +106,7 @@ def remove(monkeypatch, line, without):
 def test_a_record_is_announced_only_when_its_event_has_completed(
     gpu, tmp_path, monkeypatch, checked
 ):
-    from sidecar.hooks._transport import Slot
+    from sidecar.client import Slot
 
     if not checked:
         remove(monkeypatch, "event.query()", "True")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sidecar.hooks import _torch
+from sidecar.hooks._base import private as _torch
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from sidecar.store.snapshot import open_snapshot
-from tests.transport.rig import (
+from tests.client.rig import (
     FAKE_RANK,
     SIDECAR,
     accounts,
@@ -109,7 +109,7 @@ def test_ranks_that_outlive_the_command(rig, ending):
 
 
 TELLS = """
-from sidecar.hooks._transport import open_link
+from sidecar.client import open_link
 from sidecar.protocol.launch import Choice, Destination
 link = open_link(Destination(out="run"), Choice())
 link.event("sites", {"model": "Net", "sites": ["[red]", "rnn.l0"]})

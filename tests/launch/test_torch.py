@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from sidecar.store.snapshot import open_snapshot
-from tests.transport.rig import accounts, events, free_port, private_sidecars, read, wait_for
+from tests.client.rig import accounts, events, free_port, private_sidecars, read, wait_for
 
 TRAIN = Path(__file__).with_name("train.py")
 EVERYTHING = ("--every", "1", "--signals", "state,gates,params", "--tensors")

@@ -14,7 +14,7 @@ from sidecar.protocol.notes import ProtocolError
 from sidecar.protocol.record import Block, Values
 from sidecar.store.entries import Item, Sealed, Stored
 from sidecar.store.replay import Replay
-from tests.transport.fakes import gradients, make_record
+from tests.client.fakes import gradients, make_record
 
 quick = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 SECRET = bytes(range(16))

@@ -13,7 +13,7 @@ import zmq
 from sidecar.protocol import messages, notes
 from sidecar.protocol.address import read_key
 from sidecar.protocol.ring import ring_path, stream_name
-from tests.transport.rig import accounts, events, read, wait_for
+from tests.client.rig import accounts, events, read, wait_for
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import contextlib
 
 from sidecar.store.entries import Item, Sealed, Stored
 from sidecar.store.writer import Writer
-from tests.transport.fakes import gradients, make_record
+from tests.client.fakes import gradients, make_record
 
 
 def stored(rank, world_size, record, payload):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from sidecar.store.entries import Item, Sealed
 from sidecar.store.replay import Replay
+from tests.client.fakes import make_record, measure
 from tests.store.building import stored, usual
-from tests.transport.fakes import make_record, measure
 
 SEAL = Item(Sealed(0, "Net", 10))
 

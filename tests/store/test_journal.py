@@ -13,8 +13,8 @@ from sidecar.store.entries import Item, Sealed, State
 from sidecar.store.snapshot import open_snapshot
 from sidecar.store.verify import problems
 from sidecar.store.writer import Writer
+from tests.client.rig import read
 from tests.store.building import build_usual_run, usual
-from tests.transport.rig import read
 
 quick = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 BATCHES = [[usual(0, 1, step), Item(State("key", b"GSJ1" * step))] for step in range(4)]

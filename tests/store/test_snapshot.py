@@ -13,9 +13,9 @@ from sidecar.readers import open_run
 from sidecar.store.entries import Event, Item, Sealed
 from sidecar.store.snapshot import open_snapshot
 from sidecar.store.writer import Writer
+from tests.client.fakes import measure
+from tests.client.rig import accounts, read
 from tests.store.building import build_usual_run, usual
-from tests.transport.fakes import measure
-from tests.transport.rig import accounts, read
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -14,8 +14,8 @@ from sidecar.store.entries import Dropped, Event, Item, Sealed
 from sidecar.store.replay import Replay
 from sidecar.store.schemas import SCHEMAS
 from sidecar.store.writer import Writer
+from tests.client.fakes import make_record
 from tests.store.building import stored, usual
-from tests.transport.fakes import make_record
 
 
 def test_tensors_hold_the_samples_that_are_present():

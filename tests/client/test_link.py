@@ -12,11 +12,11 @@ import pandas as pd
 import pytest
 from msgspec.structs import replace
 
-from sidecar.hooks._transport import open_link
+from sidecar.client import open_link
 from sidecar.protocol.launch import Choice, Destination
 from sidecar.store.snapshot import open_snapshot
-from tests.transport.fakes import make_record, send
-from tests.transport.rig import FAKE_RANK, accounts, events, private_sidecars, read, wait_for
+from tests.client.fakes import make_record, send
+from tests.client.rig import FAKE_RANK, accounts, events, private_sidecars, read, wait_for
 
 
 @pytest.fixture(autouse=True)
@@ -127,7 +127,7 @@ def test_a_waiting_rank_polls_less_and_less(rig, monkeypatch):
     link._pump._news = SimpleNamespace(get=sleep)
     clock = SimpleNamespace(monotonic=lambda: sum(naps), time=time.time)
     for module in ("link", "pump"):
-        monkeypatch.setattr(f"sidecar.hooks._transport.{module}.time", clock)
+        monkeypatch.setattr(f"sidecar.client.{module}.time", clock)
     assert send(link, 0, pad=500_000) and not naps
     assert send(link, 1, pad=500_000) is None
     assert naps == sorted(naps) and naps[0] < 0.002 and naps[-1] == 0.25 and len(naps) < 300
@@ -135,10 +135,10 @@ def test_a_waiting_rank_polls_less_and_less(rig, monkeypatch):
 
 
 def test_a_waiting_rank_is_woken_by_its_acknowledgement(rig, monkeypatch):
-    monkeypatch.setattr("sidecar.hooks._transport.pump.HEARTBEAT", 3600)
+    monkeypatch.setattr("sidecar.client.pump.HEARTBEAT", 3600)
     link = link_to(rig.run, on_full="block")
     nap = link._pump.nap
-    monkeypatch.setattr("sidecar.hooks._transport.pump._LONGEST_NAP", 60)
+    monkeypatch.setattr("sidecar.client.pump._LONGEST_NAP", 60)
     link._pump.nap = lambda started: nap(started - 3600)
     started = time.monotonic()
     assert all(send(link, step, pad=500_000) for step in range(5))
@@ -166,9 +166,9 @@ def test_ranks_that_start_together_share_one_sidecar_and_keep_other_jobs_out(rig
 
 FORKS = """
 import multiprocessing, sys
-from sidecar.hooks._transport import open_link
+from sidecar.client import open_link
 from sidecar.protocol.launch import Choice, Destination
-from tests.transport.fakes import send
+from tests.client.fakes import send
 
 def inherit():
     assert send(link, 99) is None
@@ -199,9 +199,9 @@ def test_links_close_at_exit_and_forked_children_leave_their_parents_alone(rig):
 
 AT_THE_TOP = """
 import multiprocessing, time, pyarrow.parquet
-from sidecar.hooks._transport import open_link
+from sidecar.client import open_link
 from sidecar.protocol.launch import Choice, Destination
-from tests.transport.fakes import send
+from tests.client.fakes import send
 
 link = open_link(Destination(out="run"), Choice())
 

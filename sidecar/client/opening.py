@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from sidecar.hooks._transport.link import Link
-from sidecar.hooks._transport.local import LocalSidecar
-from sidecar.hooks._transport.telling import clean
+from sidecar.client.link import Link
+from sidecar.client.local import LocalSidecar
+from sidecar.client.telling import clean
 from sidecar.protocol import settings
 from sidecar.protocol.address import parse_endpoint
 from sidecar.protocol.launch import Choice, Destination

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from sidecar.protocol.signals import split
+from sidecar.terms.signals import split
 
 Names: TypeAlias = str | Iterable[str]
 Dims: TypeAlias = Mapping[str, int] | int | None

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from sidecar.hooks._transport.outbox import Outbox
+from sidecar.client.outbox import Outbox
 from sidecar.protocol import messages, notes
 from sidecar.protocol.address import Endpoint
 from sidecar.protocol.messages import CHUNK, HEARTBEAT, Hello, Part, Refusal, Status

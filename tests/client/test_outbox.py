@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from sidecar.hooks._transport.backlog import Backlog
-from sidecar.hooks._transport.describe import notice
-from sidecar.hooks._transport.outbox import Outbox
+from sidecar.client.backlog import Backlog
+from sidecar.client.describe import notice
+from sidecar.client.outbox import Outbox
 from sidecar.protocol import notes
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from sidecar.hooks._transport import identity
-from sidecar.hooks._transport.telling import clean, to_json
+from sidecar.client import identity
+from sidecar.client.telling import clean, to_json
 from sidecar.protocol.launch import Choice, Destination
 from sidecar.protocol.notes import MAX_DETAIL, MAX_NAME, Identity, Notice
 

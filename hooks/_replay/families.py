@@ -11,7 +11,7 @@ from .rnn import ReluChunk, TanhChunk
 
 
 @dataclass(frozen=True, slots=True)
-class Kind:
+class Family:
     kernel: str
     """Its name in torch. The kernel of its cell adds `_cell`."""
     states: tuple[str, ...]
@@ -30,14 +30,14 @@ class Kind:
         ]
 
 
-LSTM = Kind("lstm", ("h", "c"), ("gate.i", "gate.f", "gate.g", "gate.o"), LstmChunk)
-GRU = Kind("gru", ("h",), ("gate.r", "gate.z", "gate.n"), GruChunk)
-TANH = Kind("rnn_tanh", ("h",), ("gate.h",), TanhChunk)
-RELU = Kind("rnn_relu", ("h",), ("gate.h",), ReluChunk)
-KINDS = (LSTM, GRU, TANH, RELU)
+LSTM = Family("lstm", ("h", "c"), ("gate.i", "gate.f", "gate.g", "gate.o"), LstmChunk)
+GRU = Family("gru", ("h",), ("gate.r", "gate.z", "gate.n"), GruChunk)
+TANH = Family("rnn_tanh", ("h",), ("gate.h",), TanhChunk)
+RELU = Family("rnn_relu", ("h",), ("gate.h",), ReluChunk)
+FAMILIES = (LSTM, GRU, TANH, RELU)
 
 
-def kind_of(module: nn.Module) -> Kind | None:
+def family_of(module: nn.Module) -> Family | None:
     if isinstance(module, nn.LSTM | nn.LSTMCell):
         return LSTM
     if isinstance(module, nn.GRU | nn.GRUCell):

@@ -1,6 +1,6 @@
 """Records made with numpy alone, and a rank that sends them through the real link.
 
-    python -m tests.transport.fakes '{"out": "runs/a"}' [ORDER...]
+    python -m tests.client.fakes '{"out": "runs/a"}' [ORDER...]
 
 The rank carries out its orders, such as "steps 0 10", then those on its standard input, and
 answers each with a line of JSON. So a test decides exactly what has happened before a fault.
@@ -14,7 +14,7 @@ import time
 
 import numpy as np
 
-from sidecar.hooks._transport import open_link
+from sidecar.client import open_link
 from sidecar.protocol.launch import VARIABLE, Choice, Destination
 from sidecar.protocol.record import COLUMNS, Block, Record, Values
 from sidecar.protocol.ring import ring_path, stream_name

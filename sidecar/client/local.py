@@ -11,9 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from sidecar.hooks._transport import identity
-from sidecar.hooks._transport.spawn import let_go, spawn, wait_until_ready
-from sidecar.hooks._transport.telling import clean
+from sidecar.client import identity
+from sidecar.client.spawn import let_go, spawn, wait_until_ready
+from sidecar.client.telling import clean
 from sidecar.protocol import folder, launch
 from sidecar.protocol.address import private_endpoint
 from sidecar.protocol.launch import Destination, Start

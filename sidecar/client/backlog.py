@@ -4,7 +4,7 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from sidecar.hooks._transport.outbox import Outbox
+from sidecar.client.outbox import Outbox
 from sidecar.protocol import notes
 from sidecar.protocol.notes import Drop, Note, Notice, encode_frame
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from sidecar.hooks._transport.identity import process_name
+from sidecar.client.identity import process_name
 from sidecar.protocol.launch import REPORTS, Report
 
 

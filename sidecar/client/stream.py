@@ -4,9 +4,9 @@ import mmap
 import threading
 from collections.abc import Callable
 
-from sidecar.hooks._transport.backlog import Backlog
-from sidecar.hooks._transport.outbox import Outbox
-from sidecar.hooks._transport.telling import clean
+from sidecar.client.backlog import Backlog
+from sidecar.client.outbox import Outbox
+from sidecar.client.telling import clean
 from sidecar.protocol import notes
 from sidecar.protocol.record import Record
 

@@ -21,7 +21,7 @@ from sidecar.store.verify import problems
 
 ROOT = Path(__file__).parents[2]
 SIDECAR = (sys.executable, "-m", "sidecar")
-FAKE_RANK = (sys.executable, "-m", "tests.transport.fakes")
+FAKE_RANK = (sys.executable, "-m", "tests.client.fakes")
 _KEYS = ("attempt", "model", "step", "rank", "site", "signal", "sequence", "t")
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import msgspec
 
-from sidecar.hooks._transport import describe, identity
-from sidecar.hooks._transport.local import LocalSidecar
-from sidecar.hooks._transport.outbox import Outbox
-from sidecar.hooks._transport.pump import Pump
-from sidecar.hooks._transport.stream import Stream
-from sidecar.hooks._transport.telling import clean, report, say
+from sidecar.client import describe, identity
+from sidecar.client.local import LocalSidecar
+from sidecar.client.outbox import Outbox
+from sidecar.client.pump import Pump
+from sidecar.client.stream import Stream
+from sidecar.client.telling import clean, report, say
 from sidecar.protocol import notes, settings
 from sidecar.protocol.address import Endpoint
 from sidecar.protocol.launch import Choice, Destination

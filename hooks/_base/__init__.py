@@ -1,0 +1,1 @@
+"""What every other layer uses: torch's private APIs, containers, devices, axes and options."""

@@ -1,0 +1,1 @@
+from tests.client.rig import rig  # noqa: F401

@@ -1,1 +1,0 @@
-from tests.transport.rig import rig  # noqa: F401
