@@ -12,6 +12,7 @@ from sidecar.readers._series import read_series
 from sidecar.readers._text import Naming, listing
 from sidecar.readers._timeline import attempt_and_step
 from sidecar.readers._trace import Curve, norm_by_timestep
+from sidecar.terms.errors import UsageError
 
 SITE_KINDS = ("heatmap", "horizon", "decay", "gates", "params", "ranks")
 _LINES = 8
@@ -27,21 +28,21 @@ def plot(analysis: Analysis, kind: str, site: str | None) -> go.Figure:
     if kind == "events":
         return events(analysis)
     if kind not in SITE_KINDS:
-        raise ValueError(f"there is no figure {kind!r}. Choose from {listing(SITE_KINDS)}, events")
+        raise UsageError(f"there is no figure {kind!r}. Choose from {listing(SITE_KINDS)}, events")
     if not analysis.traces:
-        raise ValueError("this run has no stored step, so there is nothing to plot")
+        raise UsageError("this run has no stored step, so there is nothing to plot")
     named = [found for found in analysis.traces if site in (None, found.site.site)]
     if not named:
         known = listing(dict.fromkeys(found.site.site for found in analysis.traces))
-        raise ValueError(f"this run has no site {site!r}. It has {known}")
+        raise UsageError(f"this run has no site {site!r}. It has {known}")
     if site is not None and len(named) > 1:
         models = listing(found.site.model for found in named)
-        raise ValueError(f"{models} each have a site {site!r}. Choose one with model=")
+        raise UsageError(f"{models} each have a site {site!r}. Choose one with model=")
     chosen = named[0].site
     figure = site_figure(analysis, named[0], kind)
     if figure is None:
         why = _NEEDS.get(kind) or f"It has no verdict: {chosen.reason}"
-        raise ValueError(f"there is no {kind} figure for {chosen.site!r}. {why}")
+        raise UsageError(f"there is no {kind} figure for {chosen.site!r}. {why}")
     label = literal(Naming(analysis.diagnosis).site(chosen.model, chosen.site))
     return figure.update_layout(title_text=f"{label}: {figure.layout.title.text.lower()}")
 

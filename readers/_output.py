@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from sidecar.readers import _source
+from sidecar.terms.errors import UsageError
 
 
 @contextmanager
@@ -35,7 +36,7 @@ def staged(target: Path, folder: bool = False) -> Iterator[Path]:
         home.mkdir(parents=True, exist_ok=True)
         draft.mkdir() if folder else draft.touch()
     except OSError as error:
-        raise ValueError(
+        raise UsageError(
             f"cannot write {target}: {error.strerror}. Choose another place with -o"
         ) from None
     try:

@@ -15,6 +15,7 @@ from sidecar.readers._analysis import Analysis, SiteTrace
 from sidecar.readers._results import Site
 from sidecar.readers._text import LEGEND, Naming, counted, decay_text, horizon_text, plain, rounded
 from sidecar.readers._words import describe, overview
+from sidecar.terms.errors import UsageError
 
 _LIMIT = 9_500_000
 _MARK = b'<meta name="generator" content="grad-sidecar report">'
@@ -27,14 +28,14 @@ _WORST_FIRST = ("exploding", "vanishing", "unknown", "stable")
 def check_target(path: Path) -> None:
     """Refuses to replace anything but an earlier report."""
     if path.is_dir():
-        raise ValueError(f"{path} is a folder. Give -o the name of a file, such as report.html")
+        raise UsageError(f"{path} is a folder. Give -o the name of a file, such as report.html")
     if path.exists():
         if path.is_file():
             with path.open("rb") as file:
                 start = file.read(200)
             if not start or _MARK in start:
                 return
-        raise ValueError(f"{path} exists and is not a report. Remove it, or choose another with -o")
+        raise UsageError(f"{path} exists and is not a report. Remove it, or choose another with -o")
 
 
 def render(analysis: Analysis) -> str:

@@ -17,6 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from sidecar.terms.errors import UsageError
+
 Numbers = int | Iterable[int] | slice
 Names = str | Iterable[str]
 
@@ -155,5 +157,5 @@ def _integers(column: str, numbers: Any) -> Sequence[int]:
         ) from None
     if found and (found[0] < 0 or found[-1] > _LARGEST):
         wrong = found[0] if found[0] < 0 else found[-1]
-        raise ValueError(f"there is no {column} {wrong}: they count up from 0, not from the end")
+        raise UsageError(f"there is no {column} {wrong}: they count up from 0, not from the end")
     return found

@@ -16,6 +16,7 @@ from sidecar.readers._select import Patterns, Where
 from sidecar.readers._text import listing
 from sidecar.store.schemas import SCHEMAS
 from sidecar.store.snapshot import Snapshot
+from sidecar.terms.errors import UsageError
 
 Progress = Callable[[str, float], None]
 """Told what is being done, and the fraction of it that is done."""
@@ -65,14 +66,14 @@ class Source:
         return list(found)
 
     def check_names(self, table: str, where: Where) -> None:
-        """Raises ValueError for a name, attempt or sequence that a run with rows does not have."""
+        """Raises UsageError for a name, attempt or sequence that a run with rows does not have."""
         for column, chosen in where.items():
             if isinstance(chosen, Patterns):
                 self._check_patterns(table, chosen)
             elif column in _NUMBERED and self.is_empty(_NUMBERED[column], {column: chosen}):
                 known = sorted(self.distinct(_NUMBERED[column], column))
                 if known:
-                    raise ValueError(f"this run has no such {column}. It has {listing(known)}")
+                    raise UsageError(f"this run has no such {column}. It has {listing(known)}")
 
     def is_empty(self, table: str, where: Where) -> bool:
         return next(self.scan(table, where, ["step"]), None) is None
@@ -83,7 +84,7 @@ class Source:
             if not self.is_empty(table, {chosen.column: replace(chosen, patterns=(pattern,))}):
                 continue
             if names := self.distinct(table, chosen.column):
-                raise ValueError(
+                raise UsageError(
                     f"this run has no {chosen.column} {pattern!r}. It has {listing(names)}"
                 )
 
@@ -98,7 +99,7 @@ class Source:
                         self.progress(task, (number + done) / len(files))
                     yield batch
             except (OSError, pa.ArrowException) as error:
-                raise ValueError(
+                raise UsageError(
                     f"cannot read {path}: {error}. Check the run with `sidecar verify`"
                 ) from error
         for batch in self.snapshot.tail[table].select(columns).to_batches(_BATCH_ROWS):

@@ -14,13 +14,14 @@ from sidecar.readers._select import Where
 from sidecar.readers._source import Source
 from sidecar.readers._timeline import Timeline, attempt_and_step, moments_of
 from sidecar.readers._trace import Sample, trace
+from sidecar.terms.errors import UsageError
 
 try:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.record_writer import RecordWriter
 except ImportError:
-    raise ValueError(
+    raise UsageError(
         "exporting to TensorBoard needs its package: pip install 'grad-sidecar[tensorboard]'"
     ) from None
 
@@ -47,7 +48,7 @@ def write_tensorboard(source: Source, where: Where, folder: Path) -> dict[str, i
                 writers[name].write(event.SerializeToString())
                 written[name] += 1
     if not written:
-        raise ValueError("no stored step has a state or reach gradient, so nothing was exported")
+        raise UsageError("no stored step has a state or reach gradient, so nothing was exported")
     return dict(written)
 
 

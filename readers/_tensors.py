@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from sidecar.readers._select import Where, group_of, select
 from sidecar.readers._source import Source
 from sidecar.readers._text import listing
+from sidecar.terms.errors import UsageError
 
 _KEYS = ["attempt", "model", "rank", "site", "signal", "sequence"]
 _LAYOUT = ["rank", "t", "length", "batch", "sample_index"]
@@ -36,7 +37,7 @@ def tensor(source: Source, request: Request) -> NDArray[Any]:
     share = group_of(request.signal or "") == "params"
     shapes = {tuple(shape[0 if share else 1 :]) for shape in rows["shape"].to_pylist()}
     if len(shapes) > 1:
-        raise ValueError(
+        raise UsageError(
             f"{request.signal!r} of {request.site!r} changes shape ({listing(sorted(shapes))}), so "
             "it is no single array. Pass rank=, or read the rows of the `tensors` folder"
         )
@@ -57,7 +58,7 @@ def tensor(source: Source, request: Request) -> NDArray[Any]:
 
 def mask(source: Source, request: Request) -> NDArray[np.bool_]:
     if group_of(request.signal or "") == "params":
-        raise ValueError("a parameter share is summed over samples, so it has no mask")
+        raise UsageError("a parameter share is summed over samples, so it has no mask")
     where, _ = _resolve(source, request)
     rows = source.read("tensors", where, _LAYOUT)
     batch, places = _places(rows)
@@ -94,14 +95,14 @@ def _resolve(source: Source, request: Request) -> tuple[Where, int]:
     at_step = select(step=request.step, model=request.model, attempt=request.attempt)
     keys = source.read("tensors", at_step, _KEYS).to_pandas().drop_duplicates()
     if keys.empty:
-        raise ValueError(_why_none(source, request))
+        raise UsageError(_why_none(source, request))
 
     def narrow(column: str, value: object) -> None:
         nonlocal keys
         if value is None:
             return
         if not (keys[column] == value).any():
-            raise ValueError(
+            raise UsageError(
                 f"step {request.step} has no tensor for {column} {value!r}. "
                 f"It has {listing(keys[column].unique())}"
             )
@@ -109,7 +110,7 @@ def _resolve(source: Source, request: Request) -> tuple[Where, int]:
 
     def only(column: str) -> Any:
         if keys[column].nunique() > 1:
-            raise ValueError(
+            raise UsageError(
                 f"site {request.site!r} has more than one {column} at step {request.step}: "
                 f"{listing(sorted(keys[column].unique()))}. Choose one with {column}="
             )
@@ -135,7 +136,7 @@ def _positional(signals: list[str]) -> list[str]:
     for group in ("state", "gates", "inputs", "reach"):
         if found := [signal for signal in signals if group_of(signal) == group]:
             return found
-    raise ValueError("only parameter shares were recorded at this site, and they have no mask")
+    raise UsageError("only parameter shares were recorded at this site, and they have no mask")
 
 
 def _world_size(source: Source, record: Where, request: Request) -> int:
@@ -143,7 +144,7 @@ def _world_size(source: Source, record: Where, request: Request) -> int:
     world_size = int(steps["world_size"].max())
     stored = set(steps["rank"][steps["status"] == "stored"])
     if missing := [rank for rank in range(world_size) if rank not in stored]:
-        raise ValueError(
+        raise UsageError(
             f"the whole job's tensor needs every rank, and step {request.step} lacks rank "
             f"{listing(missing)}. Pass rank= for one of {listing(sorted(stored))}"
         )

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import click
 
+from sidecar.terms.errors import UsageError
+
 _TABLES = ("stats", "aggregate", "tensors", "steps", "events")
 
 
@@ -60,7 +62,7 @@ def command(
     named = run if run.name not in ("", "..") else run.resolve()
     target = output or named.with_name(f"{named.name}-{kind}")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ValueError(f"{target} is in the way. Remove it, or choose a new folder with -o")
+        raise UsageError(f"{target} is in the way. Remove it, or choose a new folder with -o")
     where = select(site=sites, signal=signals, model=model, attempt=attempt)
     with staged(target, folder=True) as draft, progress_bar() as progress:
         source = Source(snapshot, progress)
