@@ -4,10 +4,34 @@ from enum import StrEnum
 
 
 class EventKind(StrEnum):
-    """What happened. docs/format.md gives each kind's detail."""
+    """What happened. docs/format.md says what each means. A run may hold other kinds too."""
 
+    # From capture.
     SITES = "sites"
     NOT_CAPTURED = "not_captured"
     CAPTURE_ERROR = "capture_error"
     NO_MATCH = "no_match"
     PINNING_FAILED = "pinning_failed"
+
+    # From a rank's client.
+    NO_SHARED_MEMORY = "no_shared_memory"
+    EVENTS_OMITTED = "events_omitted"
+
+    # From the sidecar, about a rank.
+    RANK_JOINED = "rank_joined"
+    RANK_CLOSED = "rank_closed"
+    RANK_LOST = "rank_lost"
+    RANK_RETURNED = "rank_returned"
+    WATCHED_AGAIN = "watched_again"
+    LATE = "late"
+    REFUSED = "refused"
+
+    # From the sidecar, about itself and the run.
+    SIDECAR_RESTARTED = "sidecar_restarted"
+    RECOVERED = "recovered"
+    SIDECAR_STOPPED = "sidecar_stopped"
+    DISK_FULL = "disk_full"
+    WRITE_FAILED = "write_failed"
+    JOURNAL_TORN = "journal_torn"
+    JOURNAL_DAMAGED = "journal_damaged"
+    RECORDS_LOST = "records_lost"

@@ -1,13 +1,30 @@
-"""The values of `reason` in the `steps` table. A failure gives its own text instead."""
+"""The values of `status` and `reason` in the `steps` table."""
 
 from enum import StrEnum
 
 
-class DropReason(StrEnum):
-    """Why a chosen step was not stored."""
+class StepStatus(StrEnum):
+    """What became of a chosen step on one rank."""
 
+    STORED = "stored"
+    DROPPED = "dropped"
+
+
+class DropReason(StrEnum):
+    """Why a chosen step was not stored. A failure of capture gives its own text instead."""
+
+    # From capture.
     EARLY = "its forward pass ran before it was due"
     UNREACHED = "the backward pass reached no site"
     RAISED = "the backward pass raised an exception"
     CHANGED_IN_PLACE = "a tensor was changed in place before it was read; later steps copy it"
     CUDA_GRAPH = "it runs inside a CUDA graph, which recording would break"
+
+    # From the client and the sidecar.
+    RING_FULL = "ring_full"
+    TOO_LARGE = "too_large"
+    RANK_LOST = "rank_lost"
+    UNFINISHED_AT_CLOSE = "unfinished_at_close"
+    MALFORMED = "malformed"
+    TRANSPORT_ERROR = "transport_error"
+    """Followed by a colon and the error."""

@@ -1,21 +1,54 @@
-"""The names of signals, and the patterns that choose them. Shared by the command and the hooks."""
+"""The names of signals, their groups, and the patterns that choose them."""
 
 import re
 from collections.abc import Iterable
+from enum import StrEnum
 from fnmatch import fnmatchcase
+from typing import NamedTuple, Self
 
-GROUPS = ("state", "inputs", "gates", "params", "reach")
-_GATES = tuple(f"gate.{gate}" for gate in "ifgorznh")
-_EXAMPLES = (
-    *("h", "c", "output", "output.0", "input", "input.0", *_GATES, "param", "param.weight"),
-    *("reach.h", "reach.c", "reach.output", "reach.output.0"),
-)
-# Families whose members depend on the model, so that only their shape can be checked early.
-_OPEN = re.compile(r"(input|output|reach\.output)\.[\d*?\[\]!-]+|param\..+")
-_KNOWN = (
-    "the groups all, state, inputs, gates, params and reach; h, c, output, output.N, input, "
-    f"input.N, {', '.join(_GATES)}, param.NAME, reach.h, reach.c and reach.output"
-)
+from sidecar.terms.errors import UsageError
+
+ALL = "all"
+
+
+class Definition(NamedTuple):
+    """What a signal group holds, and how it may be used."""
+
+    signals: tuple[str, ...]
+    """Its signals. A last part of `N` stands for any index, and one of `NAME` for any name."""
+    steerable: bool = False
+    """Whether a rule may change these gradients."""
+    in_all: bool = True
+    """Whether `all` chooses the group. If not, it must be asked for by name."""
+
+
+class Group(StrEnum):
+    """The signal groups. To add one, add a line: patterns, checks and help texts follow it.
+
+    A signal belongs to a group by the part of its name before the first dot.
+    """
+
+    STATE = "state", Definition(("h", "c", "output", "output.N"), steerable=True)
+    INPUTS = "inputs", Definition(("input", "input.N"), steerable=True)
+    GATES = "gates", Definition(tuple(f"gate.{gate}" for gate in "ifgorznh"), steerable=True)
+    PARAMS = "params", Definition(("param", "param.NAME"))
+    REACH = "reach", Definition(("reach.h", "reach.c", "reach.output", "reach.output.N"))
+
+    definition: Definition
+
+    def __new__(cls, name: str, definition: Definition) -> Self:
+        group = str.__new__(cls, name)
+        group._value_ = name
+        group.definition = definition
+        return group
+
+
+GROUPS: tuple[str, ...] = tuple(group.value for group in Group)
+STEERABLE = tuple(group for group in Group if group.definition.steerable)
+
+_DECLARED = {signal: group for group in Group for signal in group.definition.signals}
+_GROUP_OF_PREFIX = {signal.partition(".")[0]: group for signal, group in _DECLARED.items()}
+_INDEX_PATTERN = re.compile(r"[\d*?\[\]!-]+")
 
 
 def split(names: str | Iterable[str]) -> tuple[str, ...]:
@@ -32,39 +65,58 @@ def split(names: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(found)
 
 
-def group_of(signal: str) -> str:
-    """The group that a signal belongs to."""
-    family = signal.partition(".")[0]
-    groups = {"input": "inputs", "gate": "gates", "param": "params", "reach": "reach"}
-    return groups.get(family, "state")
+def group_of(signal: str) -> Group | None:
+    """The group that a signal belongs to, or None for a name that this release does not know."""
+    return _GROUP_OF_PREFIX.get(signal.partition(".")[0])
 
 
 def is_share(signal: str) -> bool:
     """Whether a signal is a parameter share, which is summed over samples and over ranks."""
-    return group_of(signal) == "params"
+    return group_of(signal) is Group.PARAMS
 
 
 def matches(pattern: str, signal: str) -> bool:
     """Whether a group, name or pattern chooses a signal."""
-    return pattern in ("all", group_of(signal)) or fnmatchcase(signal, pattern)
+    group = group_of(signal)
+    if pattern == ALL:
+        return group is None or group.definition.in_all
+    return pattern == group or fnmatchcase(signal, pattern)
 
 
 def groups_of(pattern: str) -> frozenset[str]:
     """The groups in which a group, name or pattern may choose something."""
-    if _OPEN.fullmatch(pattern):
-        return frozenset({group_of(pattern)})
-    found = {group_of(signal) for signal in _EXAMPLES if matches(pattern, signal)}
+    found = {group for signal, group in _DECLARED.items() if _may_choose(pattern, signal)}
     if not found and pattern.startswith("*"):
-        found.add("params")  # "*weight_hh": parameters can have any name
+        found.add(Group.PARAMS)  # "*weight_hh": parameters can have any name
     return frozenset(found)
 
 
 def parse_signals(signals: str | Iterable[str]) -> tuple[str, ...]:
-    """Checked signal patterns. Raises ValueError for one that no model could match."""
+    """Checked signal patterns. Raises UsageError for one that no model could match."""
+    known = f"the groups {in_words([ALL, *GROUPS])}; {in_words(_DECLARED)}"
     patterns = split(signals)
     if not patterns:
-        raise ValueError(f"no signal was given. Choose from {_KNOWN}")
+        raise UsageError(f"no signal was given. Choose from {known}")
     for pattern in patterns:
         if not groups_of(pattern):
-            raise ValueError(f"unknown signal {pattern!r}. Choose from {_KNOWN}")
+            raise UsageError(f"unknown signal {pattern!r}. Choose from {known}")
     return patterns
+
+
+def in_words(names: Iterable[str]) -> str:
+    """Two or more names as in a sentence: "a, b and c"."""
+    *others, last = names
+    return f"{', '.join(others)} and {last}"
+
+
+def _may_choose(pattern: str, declared: str) -> bool:
+    """Whether a pattern may choose a declared signal, for some value of its `N` or `NAME`."""
+    stem, _, last = declared.rpartition(".")
+    if last not in ("N", "NAME"):
+        return matches(pattern, declared)
+    # The model decides which indices and names exist, so only the pattern's form is checked.
+    rest = pattern.removeprefix(f"{stem}.")
+    if rest and rest != pattern and (last == "NAME" or _INDEX_PATTERN.fullmatch(rest)):
+        return True
+    example = "0" if last == "N" else "weight"
+    return matches(pattern, f"{stem}.{example}")
