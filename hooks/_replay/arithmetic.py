@@ -1,6 +1,5 @@
-"""The quickest way to do the replay's few operations, which depends on the size and the device."""
+"""The replay's matrix products and `tanh`, done the quickest way that keeps full precision."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,96 @@ from .._base.private import onednn_linear, onednn_pack, readable
 
 # In multiplications. oneDNN's products were twice as fast as MKL's, but take 15 µs to start.
 _WORTH_ONEDNN = 1 << 20
-# Below this, a timestep's time goes into starting operations, and numpy starts them 3 times faster.
-_WORTH_TORCH = 1 << 16
+# In rows. Packing a weight for oneDNN costs about as much as a product of 100 rows.
+_WORTH_PACKING = 1000
+
+
+def rounds_products(x: Tensor) -> bool:
+    """True if the user lets torch round a tensor like `x` to TF32 or bfloat16 in a product.
+
+    We then multiply in float64, which the setting does not touch. The setting is shared by all
+    threads, so switching it off for a moment would change the user's own products.
+    """
+    if x.dtype != torch.float32:
+        return False
+    # Unlike `allow_tf32` and `get_float32_matmul_precision`, these two reflect both of torch's
+    # precision APIs, and do not raise when the user has mixed them.
+    backends: Any = torch.backends
+    if x.is_cuda:
+        return backends.cuda.matmul.fp32_precision not in ("none", "ieee")
+    if x.is_cpu:
+        return backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")
+    return False
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, in full precision."""
+    if rounds_products(left):
+        return (left.double() @ right.double()).float()
+    return left @ right
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, plus: Tensor | None = None
+) -> Tensor:
+    """`x @ weight.T + bias + plus`, in full precision."""
+    if rounds_products(x):
+        if bias is not None:
+            bias = bias.double()
+        product = torch.nn.functional.linear(x.double(), weight.double(), bias).float()
+    elif _suits_onednn(x, x.numel() * len(weight)):
+        return onednn_linear(x, _gapless(weight), bias, plus)
+    else:
+        product = torch.nn.functional.linear(x, weight, bias)
+    if plus is not None:
+        product.add_(plus)
+    return product
+
+
+def tanh(x: Tensor) -> Tensor:
+    """`x.tanh()`. On the CPU it uses numpy's, which was 5 times as fast on one thread."""
+    if readable(x):
+        return torch.from_numpy(np.tanh(x.numpy()))
+    return x.tanh()
+
+
+class RepeatedProduct:
+    """Multiplies by one matrix at each of `steps` timesteps, with the matrix prepared once."""
+
+    def __init__(self, matrix: Tensor, samples: int, steps: int) -> None:
+        self._in_float64 = rounds_products(matrix)
+        self._in_onednn = not self._in_float64 and _suits_onednn(matrix, samples * matrix.numel())
+        if self._in_float64:
+            matrix = matrix.double()
+        elif self._in_onednn:
+            matrix = _gapless(matrix.t())
+            if steps * samples > _WORTH_PACKING:
+                matrix = onednn_pack(matrix, samples)
+        self._matrix = matrix
+
+    def add_to(self, total: Tensor, rows: Tensor) -> None:
+        """`total += rows @ matrix`, in full precision."""
+        if self._in_float64:
+            total += rows.double() @ self._matrix
+        elif self._in_onednn:
+            total += onednn_linear(rows, self._matrix, None, None)
+        else:
+            total.addmm_(rows, self._matrix)
+
+
+class Bounds:
+    """A rule that only clamps. The scan knows this type, and can apply it without calling torch."""
+
+    def __init__(self, low: float, high: float) -> None:
+        self.low = low
+        self.high = high
+
+    def __call__(self, t: int, grad: Tensor) -> None:
+        grad.clamp_(self.low, self.high)
 
 
 def _suits_onednn(x: Tensor, multiplications: int) -> bool:
+    """True if oneDNN can do a product of this size with `x`, and is worth starting."""
     return (
         multiplications >= _WORTH_ONEDNN
         and x.dtype == torch.float32
@@ -26,103 +110,7 @@ def _suits_onednn(x: Tensor, multiplications: int) -> bool:
 
 
 def _gapless(weight: Tensor) -> Tensor:
-    """Given a slice of a wider matrix as its weight, oneDNN is a thousand times slower."""
-    return weight if weight.t().is_contiguous() else weight.contiguous()
-
-
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, plus: Tensor | None = None
-) -> Tensor:
-    """`x @ weight.T + bias + plus`."""
-    if _suits_onednn(x, x.numel() * len(weight)):
-        return onednn_linear(x, _gapless(weight), bias, plus)
-    product = torch.nn.functional.linear(x, weight, bias)
-    return product if plus is None else product.add_(plus)
-
-
-def tanh(x: Tensor) -> Tensor:
-    """numpy's was 5 times as fast as torch's on one thread."""
-    return torch.from_numpy(np.tanh(x.numpy())) if readable(x) else x.tanh()
-
-
-class Steps:
-    """Operations on one timestep's `[samples, features]`, for a loop over timesteps."""
-
-    def __init__(self, recurrent: Tensor, samples: int, steps: int) -> None:
-        self._weight, self._packed = recurrent, None
-        if _suits_onednn(recurrent, samples * recurrent.numel()):
-            many = steps * samples > 1000  # packing costs about as much as a product of 100 rows
-            weight = _gapless(recurrent.t())
-            self._packed = onednn_pack(weight, samples) if many else weight
-
-    @staticmethod
-    def each(values: Tensor) -> Any:
-        return values.unbind()
-
-    @staticmethod
-    def one(value: Tensor) -> Any:
-        return value
-
-    def act(self, function: Any) -> Callable[[int, Any], Any] | None:
-        return function  # type: ignore[no-any-return]
-
-    @staticmethod
-    def add_times(total: Any, a: Any, b: Any) -> None:
-        total.addcmul_(a, b)
-
-    @staticmethod
-    def sum_times(base: Any, a: Any, b: Any, out: Any) -> None:
-        torch.addcmul(base, a, b, out=out)
-
-    def add_product(self, total: Any, gates: Any) -> None:
-        """`total += gates @ weight_hh`."""
-        if self._packed is None:
-            total.addmm_(gates, self._weight)
-        else:
-            total += onednn_linear(gates, self._packed, None, None)
-
-
-class SmallSteps(Steps):
-    def __init__(self, recurrent: Tensor) -> None:
-        self._matrix = recurrent.detach().numpy()
-
-    @staticmethod
-    def each(values: Tensor) -> Any:
-        return values.numpy()
-
-    @staticmethod
-    def one(value: Tensor) -> Any:
-        return value.numpy()
-
-    def act(self, function: Any) -> Callable[[int, Any], Any] | None:
-        if isinstance(function, Bounds):
-            low, high = (np.array(b, self._matrix.dtype) for b in (function.low, function.high))
-            return lambda _, grad: np.minimum(np.maximum(grad, low, out=grad), high, out=grad)
-        return function and (lambda t, grad: function(t, torch.from_numpy(grad)))
-
-    @staticmethod
-    def add_times(total: Any, a: Any, b: Any) -> None:
-        total += a * b
-
-    @staticmethod
-    def sum_times(base: Any, a: Any, b: Any, out: Any) -> None:
-        np.add(base, a * b, out)
-
-    def add_product(self, total: Any, gates: Any) -> None:
-        total += gates.dot(self._matrix)
-
-
-class Bounds:
-    """A plain clamp, which the scan can do in one operation."""
-
-    def __init__(self, low: float, high: float) -> None:
-        self.low, self.high = low, high
-
-    def __call__(self, t: int, grad: Tensor) -> None:
-        grad.clamp_(self.low, self.high)
-
-
-def steps_for(recurrent: Tensor, samples: int, steps: int) -> Steps:
-    if steps > 1 and samples * recurrent.numel() < _WORTH_TORCH and readable(recurrent):
-        return SmallSteps(recurrent)
-    return Steps(recurrent, samples, steps)
+    """The weight in one block of memory. On a slice, oneDNN is a thousand times slower."""
+    if weight.t().is_contiguous():
+        return weight
+    return weight.contiguous()

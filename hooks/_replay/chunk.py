@@ -1,20 +1,21 @@
-"""What the maths of a cell type is given, and what it gives back."""
+"""What the maths of a cell family is given, and what it gives back."""
 
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .arithmetic import Steps
+from .layout import TimeSlice
+from .timestep import Array, GradientHooks, TimestepOps
 
-Acts: TypeAlias = Mapping[str, Callable[[int, Tensor], None]]
-"""By signal: what rules do, in place, to its gradient `[samples, features]` at a timestep."""
 aten: Any = torch.ops.aten
 
 
 class Weights(NamedTuple):
+    """The parameters of one direction of one layer."""
+
     weight_ih: Tensor
     weight_hh: Tensor
     bias_ih: Tensor | None = None
@@ -23,103 +24,97 @@ class Weights(NamedTuple):
 
     @classmethod
     def of(cls, flat: list[Any], has_bias: bool) -> "Weights":
-        """From the order in which a fused kernel takes one direction's weights."""
-        return cls(*flat) if has_bias else cls(flat[0], flat[1], None, None, *flat[2:])
+        """Names one direction's weights, given in the order that a fused kernel takes them."""
+        if has_bias:
+            return cls(*flat)
+        return cls(flat[0], flat[1], None, None, *flat[2:])
 
     def cast(self, dtype: torch.dtype) -> "Weights":
+        """The same weights, detached and in `dtype`."""
         return Weights._make(
             None if weight is None else weight.detach().to(dtype) for weight in self
         )
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
-    """Consecutive timesteps that have the same samples."""
+@dataclass(slots=True)
+class GateGrads:
+    """The gradients of a chunk's gates before their activation, `[steps, samples, gates * size]`.
 
-    first: int
-    steps: int
-    samples: int
-    row: int
-    reverse: bool
-
-    def of(self, rows: Tensor) -> Tensor:
-        """Its part of `[rows, features]`, as `[steps, samples, features]`."""
-        part = rows[self.row : self.row + self.steps * self.samples]
-        return torch.unflatten(part, 0, (self.steps, self.samples))
-
-    def times(self) -> range:
-        """Its timesteps, in the order of the backward pass."""
-        times = range(self.first, self.first + self.steps)
-        return times if self.reverse else times[::-1]
-
-    def last(self, values: Tensor) -> Tensor:
-        return values[0 if self.reverse else -1]
-
-    def before(self, initial: Tensor, states: Tensor) -> Tensor:
-        """The state that each step started from."""
-        if self.steps == 1:
-            return initial[None]
-        parts = (states[1:], initial[None]) if self.reverse else (initial[None], states[:-1])
-        return torch.cat(parts)
-
-
-class Chunk:
-    """A span of one layer.
-
-    `states` are `[steps, samples, features]`. `h` is known, and `rebuild` fills in `c`.
+    A gate usually sums an input side and a hidden side, so the two have the same gradient.
     """
 
-    factors: Tensor
-    """What each gate's gradient is a multiple of. `backward` overwrites them with the gradients."""
+    values: Tensor
     unprojected: Tensor | None = None
-    """What `weight_hr` is applied to."""
-
-    def __init__(
-        self,
-        span: Span,
-        weights: Weights,
-        steps: Steps,
-        x: Tensor,
-        initial: list[Tensor],
-        states: list[Tensor],
-    ) -> None:
-        self.span, self.weights, self.steps = span, weights, steps
-        self.x, self.initial, self.states = x, initial, states
-
-    @property
-    def h_before(self) -> Tensor:
-        return self.span.before(self.initial[0], self.states[0])
-
-    def forwards(self, *values: Tensor) -> list[Any]:
-        """Each tensor's timesteps, in the order of the forward pass."""
-        return [self.steps.each(value)[:: -1 if self.span.reverse else 1] for value in values]
-
-    def backwards(self, *values: Tensor) -> list[Any]:
-        return [each[::-1] for each in self.forwards(*values)]
-
-    def rebuild(self, gates: Tensor | None) -> None:
-        """Finds the values that the kernel did not return. It may have left us its `gates`."""
-
-    def prepare(self) -> None:
-        """Makes `factors`, just before they are used, so that they are still in the cache."""
-        raise NotImplementedError
-
-    def backward(
-        self, grads: list[Tensor], carry: list[Tensor], acts: Acts, c_enters: bool
-    ) -> list[Tensor]:
-        """Turns what enters each state into its total gradient, and returns what goes further back.
-
-        `carry` comes from the steps after these. Unless `c_enters`, `grads[1]` starts undefined.
-        """
-        raise NotImplementedError
+    """`h` before `weight_hr` projects it, if the layer has that weight."""
+    sides_alike: ClassVar[bool] = True
 
     def input_side(self) -> Tensor:
         """The gradient of `weight_ih @ x + bias_ih`: that of all the gates, side by side."""
-        raise NotImplementedError
+        return self.values
 
     def hidden_side(self) -> Tensor:
         """The gradient of `weight_hh @ h + bias_hh`."""
-        return self.input_side()
+        return self.values
 
-    def sides_alike(self) -> bool:
-        return type(self).hidden_side is Chunk.hidden_side
+
+class Chunk(ABC):
+    """Some consecutive timesteps of one layer. Each cell family has a subclass with its maths.
+
+    `x` and `states` are `[steps, samples, features]`, and `initial` has the states before the
+    first of these timesteps. `states[0]` is `h`, which the kernel returned. A family with more
+    states fills them in when it is made, for which it may use `kernel_gates` after checking them.
+    """
+
+    def __init__(
+        self,
+        time: TimeSlice,
+        weights: Weights,
+        ops: TimestepOps,
+        x: Tensor,
+        initial: list[Tensor],
+        states: list[Tensor],
+        kernel_gates: Tensor | None,
+    ) -> None:
+        self.time = time
+        self.weights = weights
+        self.ops = ops
+        self.x = x
+        self.initial = initial
+        self.states = states
+
+    @abstractmethod
+    def backward(
+        self, grads: list[Tensor], carry: list[Tensor], hooks: GradientHooks, c_enters: bool
+    ) -> tuple[GateGrads, list[Tensor]]:
+        """Backpropagates through the chunk. Returns the gradients of its gates and of `initial`.
+
+        `grads` holds what enters each state from outside the layer, and is overwritten with the
+        state's total gradient. Unless `c_enters`, `grads[1]` starts undefined. `carry` has the
+        gradients of the last states, from the timesteps that follow. Each of `hooks` is called once
+        a timestep, when its signal's gradient is complete and before that is used.
+        """
+
+    def remove_path_through_h(self, grads: list[Tensor]) -> None:
+        """Turns the total gradient of each state after `h` into what enters it directly, in place.
+
+        A family whose only state is `h` has nothing to do.
+        """
+        return
+
+    def previous_h(self) -> Tensor:
+        """The `h` that each timestep started from."""
+        return self.time.previous(self.initial[0], self.states[0])
+
+    def in_forward_order(self, tensor: Tensor) -> Array:
+        """The timesteps of `[steps, ...]`, in the order of the forward pass."""
+        timesteps = self.ops.unbind(tensor)
+        if self.time.reverse:
+            return timesteps[::-1]
+        return timesteps
+
+    def in_backward_order(self, tensor: Tensor) -> Array:
+        """The timesteps of `[steps, ...]`, in the order of the backward pass."""
+        timesteps = self.ops.unbind(tensor)
+        if self.time.reverse:
+            return timesteps
+        return timesteps[::-1]

@@ -1,64 +1,100 @@
-"""n = tanh(W_in x + b_in + r * (W_hn h' + b_hn)), and h = (1 - z) * n + z * h'."""
+"""The GRU family.
+
+With h' the previous state, n = tanh(W_in x + b_in + r * (W_hn h' + b_hn)), and
+h = (1 - z) * n + z * h'.
+"""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .arithmetic import linear, tanh
-from .chunk import Acts, Chunk, aten
+from .chunk import Chunk, GateGrads, aten
+from .family import Family
+from .timestep import GradientHooks
+
+
+class GruGateGrads(GateGrads):
+    """`r` scales the hidden side of `n`, so the two sides of that gate have different gradients.
+
+    `values` is `[steps, samples, 4, size]`: r, z, the hidden side of n, and n.
+    """
+
+    sides_alike = False
+
+    def input_side(self) -> Tensor:
+        return torch.cat((self.values[:, :, :2], self.values[:, :, 3:]), 2).flatten(2)
+
+    def hidden_side(self) -> Tensor:
+        return self.values[:, :, :3].flatten(2)
 
 
 class GruChunk(Chunk):
-    def prepare(self) -> None:
-        span, weights, h_before = self.span, self.weights, self.h_before
-        size = h_before.shape[-1]
-        gates = linear(self.x, weights.weight_ih, weights.bias_ih)
-        hidden = linear(h_before, weights.weight_hh, weights.bias_hh)
-        r, z = (gates[..., : 2 * size] + hidden[..., : 2 * size]).sigmoid_().chunk(2, -1)
-        hidden_n = hidden[..., 2 * size :]
-        n = tanh(torch.addcmul(gates[..., 2 * size :], r, hidden_n))
+    """The maths of a GRU."""
 
-        # The first three are the hidden side. The odd ones follow from h, the even ones from n.
-        self.factors = n.new_empty((span.steps, span.samples, 4, size))
-        to_r, to_z, to_hidden_n, to_n = self.factors.unbind(2)
+    def _slopes(self) -> tuple[Tensor, Tensor]:
+        """Recomputes the gates. Returns their slopes, laid out as in `GruGateGrads`, and `z`.
+
+        Those of z and n are slopes of h. Those of r and of n's hidden side are slopes of n, taken
+        before its tanh.
+        """
+        weights, previous_h = self.weights, self.previous_h()
+        size = previous_h.shape[-1]
+        from_x = linear(self.x, weights.weight_ih, weights.bias_ih)
+        from_h = linear(previous_h, weights.weight_hh, weights.bias_hh)
+        r, z = (from_x[..., : 2 * size] + from_h[..., : 2 * size]).sigmoid_().chunk(2, -1)
+        hidden_n = from_h[..., 2 * size :]
+        n = tanh(torch.addcmul(from_x[..., 2 * size :], r, hidden_n))
+
+        slopes = n.new_empty((self.time.steps, self.time.samples, 4, size))
+        to_r, to_z, to_hidden_n, to_n = slopes.unbind(2)
         aten.sigmoid_backward.grad_input(hidden_n, r, grad_input=to_r)
-        aten.sigmoid_backward.grad_input(h_before - n, z, grad_input=to_z)
+        aten.sigmoid_backward.grad_input(previous_h - n, z, grad_input=to_z)
         to_hidden_n.copy_(r)
         aten.tanh_backward.grad_input(1 - z, n, grad_input=to_n)
-        self._z = z.contiguous()
+        return slopes, z.contiguous()
 
     def backward(
-        self, grads: list[Tensor], carry: list[Tensor], acts: Acts, c_enters: bool
-    ) -> list[Tensor]:
-        span, blocks, steps = self.span, self.factors.transpose(1, 2), self.steps
-        signals = ("h", "gate.r", "gate.z", "gate.n")
-        on_h, on_r, on_z, on_n = (steps.act(acts.get(name)) for name in signals)
-        span.last(grads[0]).add_(carry[0])
-        totals, further = [*self.backwards(grads[0])[0]], torch.zeros_like(carry[0])
-        for t, dh, earlier, z, by_h, by_n, dn, hidden in zip(
-            span.times(),
-            totals,
-            (*totals[1:], steps.one(further)),
-            *self.backwards(self._z, blocks[:, 1::2], blocks[:, ::2], blocks[:, 3]),
-            *self.backwards(self.hidden_side()),
+        self, grads: list[Tensor], carry: list[Tensor], hooks: GradientHooks, c_enters: bool
+    ) -> tuple[GateGrads, list[Tensor]]:
+        ops, timesteps = self.ops, self.in_backward_order
+        on_h, on_r, on_z, on_n = (ops.adapt(hooks.get(name)) for name in ("h", *GRU.gates))
+        slopes, z = self._slopes()
+        gate_grads = GruGateGrads(slopes)  # the loop turns the slopes into gradients, in place
+        by_gate = slopes.transpose(1, 2)
+        self.time.last(grads[0]).add_(carry[0])
+        h_grads = list(timesteps(grads[0]))
+        initial_grad = torch.zeros_like(carry[0])
+        for t, dh, previous_dh, z_t, dz_and_dn, dr_and_hidden_dn, dn, hidden_side in zip(
+            self.time.backward_order(),
+            h_grads,
+            [*h_grads[1:], ops.view(initial_grad)],
+            timesteps(z),
+            timesteps(by_gate[:, 1::2]),
+            timesteps(by_gate[:, ::2]),
+            timesteps(by_gate[:, 3]),
+            timesteps(gate_grads.hidden_side()),
             strict=True,
         ):
             if on_h:
                 on_h(t, dh)
-            by_h *= dh
+            dz_and_dn *= dh
             if on_z:
-                on_z(t, by_h[0])
+                on_z(t, dz_and_dn[0])
             if on_n:
                 on_n(t, dn)
-            by_n *= dn
+            dr_and_hidden_dn *= dn
             if on_r:
-                on_r(t, by_n[0])
-            steps.add_times(earlier, dh, z)
-            steps.add_product(earlier, hidden)
-        del self._z
-        return [further]
+                on_r(t, dr_and_hidden_dn[0])
+            ops.addcmul_(previous_dh, dh, z_t)
+            ops.add_recurrent(previous_dh, hidden_side)
+        return gate_grads, [initial_grad]
 
-    def input_side(self) -> Tensor:
-        return torch.cat((self.factors[:, :, :2], self.factors[:, :, 3:]), 2).flatten(2)
 
-    def hidden_side(self) -> Tensor:
-        return self.factors[:, :, :3].flatten(2)
+GRU = Family(
+    kernel="gru",
+    states=("h",),
+    gates=("gate.r", "gate.z", "gate.n"),
+    chunk=GruChunk,
+    modules=(nn.GRU, nn.GRUCell),
+    nonfinite_persists=True,
+)

@@ -1,95 +1,157 @@
-"""c = f * c' + i * g, and h = o * tanh(c), which `weight_hr` may then project."""
+"""The LSTM family.
+
+With c' the previous cell state, c = f * c' + i * g, and h = o * tanh(c), which `weight_hr` may
+then project.
+"""
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .arithmetic import linear, tanh
-from .chunk import Acts, Chunk, aten
-
-_GATES = ("gate.i", "gate.f", "gate.g", "gate.o")
+from .chunk import Chunk, GateGrads, Weights, aten
+from .family import Family
+from .layout import TimeSlice
+from .timestep import GradientHooks, TimestepOps
 
 
 class LstmChunk(Chunk):
-    def rebuild(self, gates: Tensor | None) -> None:
+    """The maths of an LSTM. The kernel does not return `c`, so a new chunk recomputes it."""
+
+    def __init__(
+        self,
+        time: TimeSlice,
+        weights: Weights,
+        ops: TimestepOps,
+        x: Tensor,
+        initial: list[Tensor],
+        states: list[Tensor],
+        kernel_gates: Tensor | None,
+    ) -> None:
+        super().__init__(time, weights, ops, x, initial, states, kernel_gates)
+        if kernel_gates is not None:
+            self._gates = kernel_gates.chunk(4, -1)
+            self._fill_c()
+            if self._reproduces_h():
+                return
+        self._gates = self._recompute_gates()
+        self._fill_c()
+
+    def _recompute_gates(self) -> tuple[Tensor, ...]:
+        """i, f, g and o after their activations, for all timesteps at once."""
         weights = self.weights
-        if gates is not None:
-            self._gates = gates.chunk(4, -1)
-        if gates is None or not self._scan_cell(check=True):
-            gates = linear(self.x, weights.weight_ih, weights.bias_ih)
-            gates = linear(self.h_before, weights.weight_hh, weights.bias_hh, plus=gates)
-            self._gates = gates.chunk(4, -1)
-            g = tanh(self._gates[2])
-            gates.sigmoid_()
-            self._gates[2].copy_(g)
-            self._scan_cell(check=False)
+        joint = linear(self.x, weights.weight_ih, weights.bias_ih)
+        joint = linear(self.previous_h(), weights.weight_hh, weights.bias_hh, plus=joint)
+        i, f, g, o = joint.chunk(4, -1)
+        tanh_g = tanh(g)
+        joint.sigmoid_()  # one pass over all four is quicker than three over slices
+        g.copy_(tanh_g)
+        return i, f, g, o
 
-    def _scan_cell(self, check: bool) -> bool:
-        """False if the gates do not lead to the `h` that the kernel returned."""
-        (i, f, g, o), (h, c), last = self._gates, self.states, self.span.last
+    def _fill_c(self) -> None:
+        """Runs the recurrence of `c` forwards, into `states[1]`."""
+        i, f, g, _ = self._gates
+        c, addcmul_ = self.states[1], self.ops.addcmul_
         torch.mul(i, g, out=c)
-        earlier, add_times = self.steps.one(self.initial[1]), self.steps.add_times
-        for c_t, f_t in zip(*self.forwards(c, f), strict=True):
-            add_times(c_t, f_t, earlier)
-            earlier = c_t
-        if not check:
-            return True
-        gate, cell, made = (last(values).numpy() for values in (o, c, h))
-        error = abs(gate * np.tanh(cell) - made).max()
-        return bool(gate.min() > 0 and error <= 1e-4 * abs(made).max())
+        previous_c = self.ops.view(self.initial[1])
+        for c_t, f_t in zip(self.in_forward_order(c), self.in_forward_order(f), strict=True):
+            addcmul_(c_t, f_t, previous_c)
+            previous_c = c_t
 
-    def prepare(self) -> None:
-        (i, f, g, o), c, span = self._gates, self.states[1], self.span
-        # The first four are multiplied by the gradient of c, in one operation, and o by that of h.
-        self.factors = c.new_empty((span.steps, span.samples, 5, c.shape[-1]))
-        to_c, to_i, to_f, to_g, to_o = self.factors.unbind(2)
-        squashed = tanh(c)
-        to_c.copy_(f)
+    def _reproduces_h(self) -> bool:
+        """True if the gates and `c` lead to the last `h` that the kernel returned. CPU only."""
+        o = self.time.last(self._gates[3]).numpy()
+        h = self.time.last(self.states[0]).numpy()
+        c = self.time.last(self.states[1]).numpy()
+        error = abs(o * np.tanh(c) - h).max()
+        return bool(o.min() > 0 and error <= 1e-4 * abs(h).max())
+
+    def _slopes(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Returns the slopes, dh/dc, and `h` before its projection if there is one.
+
+        The slopes are `[steps, samples, 5, size]`: those of c by c', i, f and g, which one
+        operation can then multiply by the gradient of c, and that of h by o.
+        """
+        i, f, g, o = self._gates
+        c = self.states[1]
+        slopes = c.new_empty((self.time.steps, self.time.samples, 5, c.shape[-1]))
+        to_previous_c, to_i, to_f, to_g, to_o = slopes.unbind(2)
+        tanh_c = tanh(c)
+        to_previous_c.copy_(f)
         aten.sigmoid_backward.grad_input(g, i, grad_input=to_i)
-        aten.sigmoid_backward.grad_input(span.before(self.initial[1], c), f, grad_input=to_f)
+        aten.sigmoid_backward.grad_input(self.time.previous(self.initial[1], c), f, grad_input=to_f)
         aten.tanh_backward.grad_input(i, g, grad_input=to_g)
-        aten.sigmoid_backward.grad_input(squashed, o, grad_input=to_o)
-        self.unprojected = None if self.weights.weight_hr is None else o * squashed
-        self._h_to_c = aten.tanh_backward.grad_input(o, squashed, grad_input=squashed)
+        aten.sigmoid_backward.grad_input(tanh_c, o, grad_input=to_o)
+        unprojected = None
+        if self.weights.weight_hr is not None:
+            unprojected = o * tanh_c
+        h_to_c = aten.tanh_backward.grad_input(o, tanh_c, grad_input=tanh_c)
+        return slopes, h_to_c, unprojected
 
-    def remove_path_through_h(self, dh: Tensor, dc: Tensor) -> None:
-        """Turns the total gradient of `c` into what enters it directly."""
+    def remove_path_through_h(self, grads: list[Tensor]) -> None:
+        dh, dc = grads
         dc -= aten.tanh_backward(dh * self._gates[3], tanh(self.states[1]))
 
     def backward(
-        self, grads: list[Tensor], carry: list[Tensor], acts: Acts, c_enters: bool
-    ) -> list[Tensor]:
-        span, factors, steps = self.span, self.factors, self.steps
-        add_product, sum_times = steps.add_product, steps.sum_times
-        projection = None if self.weights.weight_hr is None else steps.one(self.weights.weight_hr)
-        on_h, on_c, *on_each = (steps.act(acts.get(name)) for name in ("h", "c", *_GATES))
-        on_gates = [(k, act) for k, act in enumerate(on_each, 1) if act]
-        span.last(grads[0]).add_(carry[0])
-        from_c, gates, blocks = steps.one(carry[1]), None, factors.transpose(1, 2)
-        for t, dh, dc, h_to_c, by_c, to_c, to_o, all_gates in zip(
-            span.times(),
-            *self.backwards(*grads, self._h_to_c, blocks[:, :4], blocks[:, 0], blocks[:, 4]),
-            *self.backwards(self.input_side()),
+        self, grads: list[Tensor], carry: list[Tensor], hooks: GradientHooks, c_enters: bool
+    ) -> tuple[GateGrads, list[Tensor]]:
+        ops, timesteps = self.ops, self.in_backward_order
+        add_recurrent, addcmul = ops.add_recurrent, ops.addcmul
+        on_h, on_c, on_i, on_f, on_g, on_o = (
+            ops.adapt(hooks.get(name)) for name in (*LSTM.states, *LSTM.gates)
+        )
+        projection = None
+        if self.weights.weight_hr is not None:
+            projection = ops.view(self.weights.weight_hr)
+        slopes, h_to_c, unprojected = self._slopes()
+        gate_grads = slopes[:, :, 1:].flatten(2)  # a view: the loop turns slopes into gradients
+        by_gate = slopes.transpose(1, 2)
+        self.time.last(grads[0]).add_(carry[0])
+        carried_dc, later_gates = ops.view(carry[1]), None
+        for t, dh, dc, h_to_c_t, through_c, previous_dc, do, gates in zip(
+            self.time.backward_order(),
+            timesteps(grads[0]),
+            timesteps(grads[1]),
+            timesteps(h_to_c),
+            timesteps(by_gate[:, :4]),
+            timesteps(by_gate[:, 0]),
+            timesteps(by_gate[:, 4]),
+            timesteps(gate_grads),
             strict=True,
         ):
-            if gates is not None:
-                add_product(dh, gates)
+            if later_gates is not None:
+                add_recurrent(dh, later_gates)
             if on_h:
                 on_h(t, dh)
             if projection is not None:
-                dh = dh @ projection
-            sum_times(dc + from_c if c_enters else from_c, dh, h_to_c, dc)
+                dh = ops.matmul(dh, projection)
+            if c_enters:
+                carried_dc = dc + carried_dc
+            addcmul(carried_dc, dh, h_to_c_t, dc)
             if on_c:
                 on_c(t, dc)
-            by_c *= dc
-            to_o *= dh
-            for k, act in on_gates:
-                act(t, by_c[k] if k < 4 else to_o)
-            from_c, gates = to_c, all_gates
-        del self._h_to_c
-        further = torch.zeros_like(carry[0])
-        add_product(steps.one(further), gates)
-        return [further, factors[-1 if span.reverse else 0, :, 0]]
+            through_c *= dc
+            do *= dh
+            if on_i:
+                on_i(t, through_c[1])
+            if on_f:
+                on_f(t, through_c[2])
+            if on_g:
+                on_g(t, through_c[3])
+            if on_o:
+                on_o(t, do)
+            carried_dc, later_gates = previous_dc, gates
+        initial_dh = torch.zeros_like(carry[0])
+        add_recurrent(ops.view(initial_dh), later_gates)
+        initial_dc = self.time.earliest(slopes)[:, 0]
+        return GateGrads(gate_grads, unprojected), [initial_dh, initial_dc]
 
-    def input_side(self) -> Tensor:
-        return self.factors[:, :, 1:].flatten(2)
+
+LSTM = Family(
+    kernel="lstm",
+    states=("h", "c"),
+    gates=("gate.i", "gate.f", "gate.g", "gate.o"),
+    chunk=LstmChunk,
+    modules=(nn.LSTM, nn.LSTMCell),
+    nonfinite_persists=True,
+)

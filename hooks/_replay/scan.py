@@ -1,4 +1,4 @@
-"""Replays one direction of one layer: its gates forwards in time, then its gradients backwards."""
+"""Replays one direction of one layer: its states forwards in time, then its gradients backwards."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,23 +10,25 @@ import torch
 from torch import Tensor
 
 from .._base.private import untracked, without_autocast
-from .arithmetic import steps_for
-from .chunk import Acts, Chunk, Weights
-from .families import Family
+from .chunk import Chunk, GateGrads, Weights
+from .family import Family
 from .layout import Layout
-from .lstm import LstmChunk
+from .timestep import GradientHooks, choose_ops
 
 # On the CPU a chunk's states should fit the cache, yet its rows must be worth a matrix product.
-_CHUNK_ELEMENTS, _CHUNK_ROWS = 1 << 15, 256
+_CHUNK_ELEMENTS = 1 << 15
+_CHUNK_ROWS = 256
 
 
 @contextmanager
 def plain_maths() -> Iterator[None]:
+    """Turns off autograd, autocast and numpy's warnings in this thread. A replay runs under it."""
     with torch.no_grad(), without_autocast(), untracked(), np.errstate(all="ignore"):
         yield
 
 
 def precise(dtype: torch.dtype) -> torch.dtype:
+    """The type in which to compute on values of `dtype`: float32 or wider."""
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -42,106 +44,152 @@ class LayerTape:
     initial: list[Tensor]
     h: Tensor
     gates: Tensor | None = None
-    """After their sigmoid or tanh, if the kernel's own may be had. They are checked before use."""
+    """The kernel's own gates after their activations, if it kept them. They are checked first."""
 
 
 @dataclass(slots=True)
 class Incoming:
-    """The gradients that enter a layer. Any may be None."""
+    """The gradients that enter a layer from outside. Any may be None."""
 
     rows: list[Tensor | None]
     """For each state, at every row."""
     final: list[Tensor | None]
-    """For each state, after each sample's last step."""
+    """For each state, after each sample's last timestep."""
     c_is_total: bool = False
-    """What enters `c` already includes the path through the same step's `h`."""
+    """True if what enters `c` already includes the path through the same timestep's `h`."""
 
 
 class Replay:
+    """A layer's forward pass, rebuilt from its tape. It can be backpropagated many times."""
+
     def __init__(self, tape: LayerTape) -> None:
-        self.tape, layout = tape, tape.layout
-        self.dtype = dtype = precise(torch.promote_types(tape.h.dtype, tape.weights[0].dtype))
-        self.weights, self.x = tape.weights.cast(dtype), tape.x.detach().to(dtype)
-        self.states = [tape.h.detach().to(dtype)]
-        self.states += [self.x.new_empty((layout.rows, c.shape[-1])) for c in tape.initial[1:]]
-        size = self.states[-1].shape[-1]
-        most = max(_CHUNK_ROWS, _CHUNK_ELEMENTS // size) if self.x.is_cpu else layout.rows
-        running = [state.to(dtype, copy=True) for state in tape.initial]
-        self.chunks: list[Chunk] = []
-        spans = layout.spans(most, tape.reverse)
-        steps = steps_for(self.weights.weight_hh, layout.batch, layout.steps)
-        for span in spans:
-            states = [span.of(state) for state in self.states]
-            initial = [state[: span.samples].clone() for state in running]
-            self.chunks.append(
-                tape.family.chunk(span, self.weights, steps, span.of(self.x), initial, states)
-            )
-            self.chunks[-1].rebuild(None if tape.gates is None else span.of(tape.gates))
-            if span is not spans[-1]:
-                for state, made in zip(running, states, strict=True):
-                    state[: span.samples] = span.last(made)
+        self.tape = tape
+        self.dtype = precise(torch.promote_types(tape.h.dtype, tape.weights.weight_ih.dtype))
+        self.weights = tape.weights.cast(self.dtype)
+        self.x = tape.x.detach().to(self.dtype)
+        self.states = [tape.h.detach().to(self.dtype)]
+        """Each state, `[rows, features]`. The chunks fill in those after `h`."""
+        for initial in tape.initial[1:]:
+            self.states.append(self.x.new_empty((tape.layout.rows, initial.shape[-1])))
+        self.chunks = self._make_chunks()
+        """In the order of the forward pass."""
+
+    def _make_chunks(self) -> list[Chunk]:
+        """Makes the chunks in turn, since each starts from the states that the one before left."""
+        tape, layout = self.tape, self.tape.layout
+        most_rows = layout.rows
+        if self.x.is_cpu:
+            most_rows = max(_CHUNK_ROWS, _CHUNK_ELEMENTS // self.states[-1].shape[-1])
+        slices = layout.slices(most_rows, tape.reverse)
+        ops = choose_ops(self.weights.weight_hh, layout.batch, layout.steps)
+        latest = [state.to(self.dtype, copy=True) for state in tape.initial]
+        chunks = []
+        for time in slices:
+            x = time.of(self.x)
+            states = [time.of(state) for state in self.states]
+            initial = [state[: time.samples].clone() for state in latest]
+            gates = None
+            if tape.gates is not None:
+                gates = time.of(tape.gates)
+            chunks.append(tape.family.chunk(time, self.weights, ops, x, initial, states, gates))
+            if time is not slices[-1]:
+                for state, made in zip(latest, states, strict=True):
+                    state[: time.samples] = time.last(made)
+        return chunks
 
     def backward(
-        self, incoming: Incoming, acts: Acts | None = None, keep: bool = True
+        self, incoming: Incoming, hooks: GradientHooks | None = None, keep: bool = True
     ) -> "LayerGrads":
-        """The scan. With `keep`, the chunks then hold the gradients of their gates."""
+        """Backpropagates `incoming` through time, with `hooks` changing gradients on the way.
+
+        Without `keep`, the gradients of the gates are freed chunk by chunk, and the result has only
+        those of the states.
+        """
         grads = [torch.empty_like(s, memory_format=torch.contiguous_format) for s in self.states]
-        carry = [state.new_zeros((self.tape.layout.batch, state.shape[-1])) for state in grads]
-        for total, given in zip(carry, incoming.final, strict=True):
-            if given is not None:
-                total.copy_(given)
-        c_enters = len(grads) > 1 and incoming.rows[1] is not None
+        carry = [grad.new_zeros((self.tape.layout.batch, grad.shape[-1])) for grad in grads]
+        for total, final in zip(carry, incoming.final, strict=True):
+            if final is not None:
+                total.copy_(final)
+        kept = []
         for chunk in reversed(self.chunks):
-            span = chunk.span
-            chunk.prepare()
-            parts = [span.of(grad) for grad in grads]
-            for part, given in zip(parts, incoming.rows, strict=True):
-                if given is not None:
-                    part.copy_(span.of(given))
-                elif part is parts[0]:
-                    part.zero_()
-            if c_enters and incoming.c_is_total:
-                _remove_path(chunk, *parts)
-            present = [total[: span.samples] for total in carry]
-            further = chunk.backward(parts, present, acts or {}, c_enters)
-            for total, grad in zip(present, further, strict=True):
-                total.copy_(grad)
+            kept.append(_backward_chunk(chunk, incoming, grads, carry, hooks or {}))
             if not keep:
-                del chunk.factors
-        return LayerGrads(self, grads, carry)
+                kept.clear()
+        return LayerGrads(self, grads, carry, gates=kept[::-1])
 
     def remove_path_through_h(self, grads: list[Any]) -> None:
+        """Turns the total gradient of `c` into what enters it directly, in place."""
         for chunk in self.chunks:
-            _remove_path(chunk, *map(chunk.span.of, grads))
+            chunk.remove_path_through_h([chunk.time.of(grad) for grad in grads])
 
 
-def _remove_path(chunk: Chunk, dh: Tensor, dc: Tensor) -> None:
-    assert isinstance(chunk, LstmChunk)
-    chunk.remove_path_through_h(dh, dc)
+def _backward_chunk(
+    chunk: Chunk, incoming: Incoming, grads: list[Tensor], carry: list[Tensor], hooks: GradientHooks
+) -> GateGrads:
+    """Fills in the chunk's rows of `grads`, and moves `carry` back to before the chunk."""
+    time = chunk.time
+    own_grads = [time.of(grad) for grad in grads]
+    for grad, entering in zip(own_grads, incoming.rows, strict=True):
+        if entering is not None:
+            grad.copy_(time.of(entering))
+    if incoming.rows[0] is None:
+        own_grads[0].zero_()
+    c_enters = len(grads) > 1 and incoming.rows[1] is not None
+    if c_enters and incoming.c_is_total:
+        chunk.remove_path_through_h(own_grads)
+    own_carry = [total[: time.samples] for total in carry]
+    gate_grads, initial_grads = chunk.backward(own_grads, own_carry, hooks, c_enters)
+    for total, grad in zip(own_carry, initial_grads, strict=True):
+        total.copy_(grad)
+    return gate_grads
 
 
 @dataclass(slots=True)
 class LayerGrads:
-    """The gradients that a scan found."""
+    """The gradients that one backward scan found."""
 
     replay: Replay
     states: list[Tensor]
     """The total gradient of each state, `[rows, features]`."""
     initial: list[Tensor]
+    """The gradient of each initial state, `[batch, features]`."""
     input: Tensor | None = None
-    _rows: dict[str, Tensor] = field(default_factory=dict)
+    """The gradient of the input after its rules, which steering puts here."""
+    gates: list[GateGrads] = field(default_factory=list)
+    """For each of `replay.chunks`. Empty unless the scan was told to keep them."""
+    _joined: dict[str, Tensor] = field(default_factory=dict)
+
+    def by_chunk(self) -> list[tuple[Chunk, GateGrads]]:
+        """Each chunk with the gradients of its gates, in the order of the forward pass."""
+        return list(zip(self.replay.chunks, self.gates, strict=True))
 
     def rows(self, name: str) -> Tensor:
-        """`input_side`, `hidden_side`, `h_before` or `unprojected`, for all rows."""
-        chunks = self.replay.chunks[:: -1 if self.replay.tape.reverse else 1]
-        if name == "hidden_side" and chunks[0].sides_alike():
+        """`input_side`, `hidden_side`, `h_before` or `unprojected`, as `[rows, features]`."""
+        if name == "hidden_side" and self.gates[0].sides_alike:
             name = "input_side"
-        if name not in self._rows:
-            parts = [getattr(chunk, name) for chunk in chunks]
-            self._rows[name] = joined([(p() if callable(p) else p).flatten(0, 1) for p in parts])
-        return self._rows[name]
+        if name not in self._joined:
+            parts = [_part(name, chunk, gates).flatten(0, 1) for chunk, gates in self.by_chunk()]
+            if self.replay.tape.reverse:
+                parts.reverse()
+            self._joined[name] = joined(parts)
+        return self._joined[name]
+
+
+def _part(name: str, chunk: Chunk, gates: GateGrads) -> Tensor:
+    """One chunk's part of `LayerGrads.rows(name)`."""
+    if name == "input_side":
+        return gates.input_side()
+    if name == "hidden_side":
+        return gates.hidden_side()
+    if name == "h_before":
+        return chunk.previous_h()
+    if name == "unprojected" and gates.unprojected is not None:
+        return gates.unprojected
+    raise KeyError(name)
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
     """`torch.cat`, without its copy of a single part."""
-    return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat(list(parts))

@@ -10,58 +10,82 @@ from .chunk import Chunk, Weights
 from .scan import LayerGrads
 
 
-def input_gradient(flow: LayerGrads) -> Tensor:
-    replay = flow.replay
+def input_gradient(grads: LayerGrads) -> Tensor:
+    """The gradient of the layer's input, `[rows, features]`."""
+    replay = grads.replay
     rows = replay.x.new_empty(replay.x.shape)
-    for chunk in replay.chunks:
-        chunk.span.of(rows).copy_(linear(chunk.input_side(), replay.weights.weight_ih.t()))
+    for chunk, gates in grads.by_chunk():
+        chunk.time.of(rows).copy_(linear(gates.input_side(), replay.weights.weight_ih.t()))
     return rows
 
 
-def factors(flow: LayerGrads, name: str) -> tuple[Tensor, Tensor | None]:
+def factors(grads: LayerGrads, name: str) -> tuple[Tensor, Tensor | None]:
     """The rows whose outer products sum to a weight's gradient. A bias has only the first."""
+    if name == "weight_ih":
+        return grads.rows("input_side"), grads.replay.x
+    if name == "weight_hh":
+        return grads.rows("hidden_side"), grads.rows("h_before")
     if name == "weight_hr":
-        return flow.states[0], flow.rows("unprojected")
-    gates = flow.rows("input_side" if name.endswith("ih") else "hidden_side")
-    if name.startswith("bias"):
-        return gates, None
-    return gates, flow.replay.x if name == "weight_ih" else flow.rows("h_before")
+        return grads.states[0], grads.rows("unprojected")
+    if name == "bias_ih":
+        return grads.rows("input_side"), None
+    if name == "bias_hh":
+        return grads.rows("hidden_side"), None
+    raise KeyError(name)
 
 
 def weight_gradients(
-    flow: LayerGrads, has_bias: bool, wanted: Sequence[bool]
+    grads: LayerGrads, has_bias: bool, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    """In the order in which the kernel takes the weights."""
+    """The gradient of each weight that is `wanted`, else None, in the kernel's order of weights."""
     names = [name for name in Weights._fields if has_bias or not name.startswith("bias")]
+    names = names[: len(wanted)]
     chosen = {name for name, want in zip(names, wanted, strict=False) if want}
-    chunks, totals = flow.replay.chunks, dict[str, Tensor]()
-    for sides in [("ih", "hh")] if chunks[0].sides_alike() else [("ih",), ("hh",)]:
-        totals |= _of_sides(chunks, sides, chosen)
-    for chunk in chunks if "weight_hr" in chosen else ():
-        assert chunk.unprojected is not None
-        dh = chunk.span.of(flow.states[0])
-        totals["weight_hr"] = _add_products(totals.get("weight_hr"), dh, chunk.unprojected)
-    return [totals.get(name) for name in names[: len(wanted)]]
+    if grads.gates[0].sides_alike:
+        totals = _side_gradients(grads, ("ih", "hh"), chosen)
+    else:
+        totals = _side_gradients(grads, ("ih",), chosen) | _side_gradients(grads, ("hh",), chosen)
+    if "weight_hr" in chosen:
+        for chunk, gates in grads.by_chunk():
+            assert gates.unprojected is not None
+            dh = chunk.time.of(grads.states[0])
+            totals["weight_hr"] = _add_outer(totals.get("weight_hr"), dh, gates.unprojected)
+    return [totals.get(name) for name in names]
 
 
-def _of_sides(chunks: list[Chunk], sides: tuple[str, ...], chosen: set[str]) -> dict[str, Tensor]:
-    """Sides whose gates have one gradient share one product, which is quicker than two."""
-    weights = [name for side in sides if (name := f"weight_{side}") in chosen]
-    biases = [name for side in sides if (name := f"bias_{side}") in chosen]
-    product, sums = None, []
-    for chunk in chunks:
-        gates = chunk.input_side() if sides[0] == "ih" else chunk.hidden_side()
+def _side_gradients(
+    grads: LayerGrads, sides: tuple[str, ...], chosen: set[str]
+) -> dict[str, Tensor]:
+    """The gradients of the chosen weights and biases of `sides`, whose gates have one gradient.
+
+    The weights of two such sides share one product, which is quicker than two.
+    """
+    weights = [f"weight_{side}" for side in sides if f"weight_{side}" in chosen]
+    biases = [f"bias_{side}" for side in sides if f"bias_{side}" in chosen]
+    product = None
+    sums = []
+    for chunk, gates in grads.by_chunk():
+        side_grad = gates.input_side() if "ih" in sides else gates.hidden_side()
         if weights:
-            sources = [chunk.x if name == "weight_ih" else chunk.h_before for name in weights]
-            product = _add_products(product, gates, torch.cat(sources, -1))
+            operands = torch.cat([_operand(chunk, name) for name in weights], -1)
+            product = _add_outer(product, side_grad, operands)
         if biases:
-            sums.append(gates.sum((0, 1)))
+            sums.append(side_grad.sum((0, 1)))
     totals = {name: torch.stack(sums).sum(0) for name in biases}
     if product is not None:
-        parts = product.split([source.shape[-1] for source in sources], 1)
-        totals |= {name: part.contiguous() for name, part in zip(weights, parts, strict=True)}
+        widths = [getattr(grads.replay.weights, name).shape[1] for name in weights]
+        for name, part in zip(weights, product.split(widths, 1), strict=True):
+            totals[name] = part.contiguous()
     return totals
 
 
-def _add_products(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+def _operand(chunk: Chunk, weight: str) -> Tensor:
+    """What `weight_ih` or `weight_hh` multiplied in the forward pass."""
+    if weight == "weight_ih":
+        return chunk.x
+    return chunk.previous_h()
+
+
+def _add_outer(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total` plus the outer products of `left` and `right`, summed over timesteps and samples."""
     return linear(left.flatten(0, 1).t(), right.flatten(0, 1).t(), plus=total)
