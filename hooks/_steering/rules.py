@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from operator import attrgetter
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from sidecar.terms.errors import UsageError
 from sidecar.terms.signals import groups_of, matches, parse_signals
 
 from .._base.options import Names, site_patterns
@@ -29,73 +31,125 @@ class At:
     output: Any = field(repr=False)
 
 
+Ask: TypeAlias = Callable[[Callable[[Any, At], Any], Tensor], Tensor]
+"""`ask(function, grad)` calls a user's function with a gradient and its `At`."""
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
     """Made by `clamp`, `clip_norm`, `rule`, `surrogate` or `route`, and given to `steer`."""
 
-    _sites: tuple[str, ...]
-    _signals: tuple[str, ...]
+    sites: tuple[str, ...]
+    signals: tuple[str, ...]
+    name: ClassVar[str]
+    """The function that makes this kind of rule."""
 
     def __repr__(self) -> str:
-        name = {"ClipNorm": "clip_norm", "Custom": "rule"}.get(type(self).__name__)
-        names = [",".join(self._sites), ",".join(self._signals)][
-            : 1 + (type(self) is not Surrogate)
-        ]
-        return f"{name or type(self).__name__.lower()}({', '.join(map(repr, names))})"
+        arguments = [repr(",".join(self.sites))]
+        if self.signals:
+            arguments.append(repr(",".join(self.signals)))
+        return f"{self.name}({', '.join(arguments)})"
 
-    def _chooses(self, signal: str) -> bool:
-        return any(matches(pattern, signal) for pattern in self._signals)
+    def chooses(self, signal: str) -> bool:
+        """True if the rule acts on this signal."""
+        return any(matches(pattern, signal) for pattern in self.signals)
 
-    def _touches_inputs(self) -> bool:
-        return any("inputs" in groups_of(pattern) for pattern in self._signals)
+    def touches_inputs(self) -> bool:
+        """True if the rule may act on the gradient of an input."""
+        return any("inputs" in groups_of(pattern) for pattern in self.signals)
+
+    def _change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
+        """Returns one timestep's new gradient, which may be `grad` changed in place.
+
+        `grad` is free of the loss scale. `sample_axis` is None if it is a single sample.
+        """
+        raise NotImplementedError(f"{self!r} does not rewrite the gradient of a timestep")
+
+    _sites = property(attrgetter("sites"))
+    _signals = property(attrgetter("signals"))
+    _chooses = chooses
+    _touches_inputs = touches_inputs
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Clamp(Rule):
-    _low: float
-    _high: float
+    """Limits each element to `[low, high]`."""
 
-    def _bounds(self, dtype: torch.dtype) -> list[float]:
-        most = torch.finfo(dtype).max  # torch refuses a finite bound past it
-        return [b if math.isinf(b) else min(max(b, -most), most) for b in (self._low, self._high)]
+    name = "clamp"
+    low: float
+    high: float
+
+    def bounds(self, dtype: torch.dtype) -> list[float]:
+        """`[low, high]`, brought within the range of `dtype`."""
+        return [_representable(self.low, dtype), _representable(self.high, dtype)]
+
+    def _change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
+        return self._apply(grad)
 
     def _apply(self, grad: Tensor) -> Tensor:
-        return grad.clamp_(*self._bounds(grad.dtype))
+        return grad.clamp_(*self.bounds(grad.dtype))
+
+    _bounds = bounds
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ClipNorm(Rule):
-    _max_norm: float
+    """Limits the norm of each sample, taken over its finite elements."""
+
+    name = "clip_norm"
+    max_norm: float
+
+    def _change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
+        return self._apply(grad, sample_axis)
 
     def _apply(self, grad: Tensor, sample_axis: int | None) -> Tensor:
-        """Divides by the largest element first: squares overflow just where this rule is needed."""
         if not grad.numel():
             return grad
-        rows = grad[None] if sample_axis is None else grad.movedim(sample_axis, 0)
-        finite = rows.nan_to_num(0.0, 0.0, 0.0).reshape(len(rows), -1)
+        samples = grad[None] if sample_axis is None else grad.movedim(sample_axis, 0)
+        finite = samples.nan_to_num(0.0, 0.0, 0.0).reshape(len(samples), -1)
+        # Divide by the largest element first: squares overflow just where this rule is needed.
         peak = finite.abs().amax(1, keepdim=True)
-        relative = torch.linalg.vector_norm(finite / peak, dim=1, keepdim=True)
-        over = peak * relative > self._max_norm
-        shape = (-1, *[1] * (rows.dim() - 1))
-        rows.div_(torch.where(over, peak, 1.0).view(shape))
-        rows.mul_(torch.where(over, self._max_norm / relative, 1.0).view(shape))
+        relative_norm = torch.linalg.vector_norm(finite / peak, dim=1, keepdim=True)
+        too_large = peak * relative_norm > self.max_norm
+        per_sample = [-1] + [1] * (samples.dim() - 1)
+        samples.div_(torch.where(too_large, peak, 1.0).view(per_sample))
+        samples.mul_(torch.where(too_large, self.max_norm / relative_norm, 1.0).view(per_sample))
         return grad
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Custom(Rule):
-    _function: Callable[[Tensor, At], Tensor]
+    """Replaces a gradient with what the user's function returns."""
+
+    name = "rule"
+    function: Callable[[Tensor, At], Tensor]
+
+    def _change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
+        return ask(self.function, grad.clone())  # the function may keep what it is given
+
+    _function = property(attrgetter("function"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Surrogate(Rule):
-    _function: Callable[[Any, At], Any]
+    """Replaces the backward pass of a whole call, so it has no signals."""
+
+    name = "surrogate"
+    function: Callable[[Any, At], Any]
+
+    _function = property(attrgetter("function"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Route(Rule):
-    _t: int
-    _to: Tensor
+    """Adds the gradient at timestep `t` to that of `to`, and leaves it as it is."""
+
+    name = "route"
+    t: int
+    to: Tensor
+
+    _t = property(attrgetter("t"))
+    _to = property(attrgetter("to"))
 
 
 def clamp(sites: Names, signals: Names, bound: float | tuple[float, float]) -> Rule:
@@ -106,20 +160,20 @@ def clamp(sites: Names, signals: Names, bound: float | tuple[float, float]) -> R
         high = _number("bound", bound, "a number or (low, high)")
         low = -high
     if low > high:
-        raise ValueError(f"bound must be 0 or more, or (low, high) with low <= high, not {bound}")
+        raise UsageError(f"bound must be 0 or more, or (low, high) with low <= high, not {bound}")
     return Clamp(site_patterns(sites), _steerable(signals), low, high)
 
 
 def clip_norm(sites: Names, signals: Names, max_norm: float) -> Rule:
     """Scales each sample's gradient down to a norm of at most `max_norm`, at each timestep."""
     if _number("max_norm", max_norm) < 0:
-        raise ValueError(f"max_norm must be 0 or more, not {max_norm}")
+        raise UsageError(f"max_norm must be 0 or more, not {max_norm}")
     return ClipNorm(site_patterns(sites), _steerable(signals), float(max_norm))
 
 
 def rule(sites: Names, signals: Names, function: Callable[[Tensor, At], Tensor]) -> Rule:
     """Replaces the gradient at each timestep with `function(grad, at)`."""
-    return Custom(site_patterns(sites), _steerable(signals), _function(function))
+    return Custom(site_patterns(sites), _steerable(signals), _checked_function(function))
 
 
 def surrogate(site: str, function: Callable[[Any, At], Any]) -> Rule:
@@ -128,7 +182,7 @@ def surrogate(site: str, function: Callable[[Any, At], Any]) -> Rule:
     With several floating-point outputs `output_grad` is a tuple. The function may return a tuple
     too, with a gradient or None for each floating-point input.
     """
-    return Surrogate(site_patterns(site), (), _function(function))
+    return Surrogate(site_patterns(site), (), _checked_function(function))
 
 
 def route(site: str, signal: str = "input", t: int = -1, *, to: Tensor) -> Rule:
@@ -140,11 +194,20 @@ def route(site: str, signal: str = "input", t: int = -1, *, to: Tensor) -> Rule:
     return Route(site_patterns(site), _steerable(signal), t, to)
 
 
+def _representable(bound: float, dtype: torch.dtype) -> float:
+    """The nearest bound that torch accepts: it refuses a finite one that `dtype` cannot hold."""
+    if math.isinf(bound):
+        return bound
+    largest = torch.finfo(dtype).max
+    return min(max(bound, -largest), largest)
+
+
 def _steerable(signals: Names) -> tuple[str, ...]:
+    """The patterns in a `signals` argument, each checked to name a gradient that flows on."""
     patterns = parse_signals(signals)
     for pattern in patterns:
         if not groups_of(pattern) & _STEERABLE:
-            raise ValueError(
+            raise UsageError(
                 f"a rule cannot act on {pattern!r}, which does not flow on. Choose among the "
                 "signals of state (h, c, output), gates (gate.*) and inputs (input)"
             )
@@ -152,14 +215,15 @@ def _steerable(signals: Names) -> tuple[str, ...]:
 
 
 def _number(name: str, value: Any, wanted: str = "a number") -> float:
+    """Checks that the argument called `name` is a real number, and not NaN."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be {wanted}, not {value!r}")
     if math.isnan(value):
-        raise ValueError(f"{name} must not be NaN")
+        raise UsageError(f"{name} must not be NaN")
     return float(value)
 
 
-def _function(function: Any) -> Any:
+def _checked_function(function: Any) -> Any:
     if not callable(function):
         raise TypeError(f"expected a function of (grad, at), not {function!r}")
     return function
