@@ -1,8 +1,8 @@
 """The small interface between the courier and a device. The tests simulate one behind it."""
 
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -10,21 +10,36 @@ from torch import Tensor
 
 
 class Event(Protocol):
-    def query(self) -> bool: ...
-    def synchronize(self) -> None: ...
+    """A mark in a stream, as `torch.cuda.Event` is."""
+
+    def query(self) -> bool:
+        """True if the work queued before the mark is done. It does not wait."""
+
+    def synchronize(self) -> None:
+        """Waits until that work is done."""
 
 
 class Stream(Protocol):
-    def wait_stream(self, stream: Any) -> None: ...
-    def record_event(self) -> Event: ...
+    """A queue of work that a device does in order, as `torch.cuda.Stream` is."""
+
+    def wait_stream(self, stream: Any) -> None:
+        """Holds back later work here until the other stream has done what it has queued now."""
+
+    def record_event(self) -> Event:
+        """Marks the end of the work queued so far."""
 
 
 class Device(Protocol):
-    """A device whose work runs after the host has asked for it."""
+    """A device whose work runs after the host has asked for it. `DEVICES` lists the kinds."""
 
-    def current_stream(self) -> Stream: ...
-    def new_stream(self) -> Stream: ...
-    def using(self, stream: Any) -> AbstractContextManager[Any]: ...
+    def current_stream(self) -> Stream:
+        """The stream on which this thread's operations are queued."""
+
+    def new_stream(self) -> Stream:
+        """A stream that runs beside the current one."""
+
+    def using(self, stream: Any) -> AbstractContextManager[Any]:
+        """Makes `stream` the current stream inside a `with` block."""
 
     def copy(self, host: Tensor, source: Tensor) -> None:
         """Queues a copy on the stream in use."""
@@ -32,13 +47,16 @@ class Device(Protocol):
     def pin(self, address: int, size: int) -> bool:
         """Registers host memory, so that copies into it do not block. False if that failed."""
 
-    def unpin(self, address: int) -> None: ...
+    def unpin(self, address: int) -> None:
+        """Undoes `pin`."""
 
     def staging(self, size: int) -> Tensor:
-        """Pinned bytes of the device's own making."""
+        """Allocates `size` bytes of pinned host memory, for when `pin` cannot be used."""
 
 
 class Cuda:
+    """The `Device` for one CUDA GPU."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
@@ -48,25 +66,31 @@ class Cuda:
     def new_stream(self) -> Stream:
         return torch.cuda.Stream(self._device)
 
-    def using(self, stream: Any) -> AbstractContextManager[Any]:
-        return _Using(self._device, stream)
+    @contextmanager
+    def using(self, stream: Any) -> Iterator[None]:
+        # The device comes first: `torch.cuda.stream` also looks at the current device's stream.
+        with torch.cuda.device(self._device), torch.cuda.stream(stream):
+            yield
 
     def copy(self, host: Tensor, source: Tensor) -> None:
         host.copy_(source, non_blocking=True)
 
     def pin(self, address: int, size: int) -> bool:
         portable = 1  # pinned for every device of the process
-        return self._ask(lambda runtime: runtime.cudaHostRegister(address, size, portable))
+        return self._call_runtime(lambda runtime: runtime.cudaHostRegister(address, size, portable))
 
     def unpin(self, address: int) -> None:
-        self._ask(lambda runtime: runtime.cudaHostUnregister(address))
+        self._call_runtime(lambda runtime: runtime.cudaHostUnregister(address))
 
     def staging(self, size: int) -> Tensor:
         with torch.cuda.device(self._device):
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def _ask(self, request: Callable[[Any], Any]) -> bool:
-        """A failure stays pending on its thread and would crash a later kernel: use a spare one."""
+    def _call_runtime(self, request: Callable[[Any], Any]) -> bool:
+        """Calls the CUDA runtime on a spare thread, and returns whether the call succeeded.
+
+        A failure stays pending on the thread that caused it, where it would crash a later kernel.
+        """
         codes: list[int] = []
 
         def run() -> None:
@@ -79,23 +103,8 @@ class Cuda:
         return codes == [0]
 
 
-class _Using:
-    """Enters the device first: `torch.cuda.stream` also looks at the current device's stream."""
-
-    def __init__(self, device: torch.device, stream: Any) -> None:
-        self._device, self._stream = torch.cuda.device(device), torch.cuda.stream(stream)
-
-    def __enter__(self) -> None:
-        self._device.__enter__()
-        self._stream.__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        self._stream.__exit__(*error)
-        self._device.__exit__(*error)
-
-
 DEVICES: dict[str, Callable[[torch.device], Device]] = {"cuda": Cuda}
-"""By device type. Tensors anywhere else are copied at once."""
+"""The `Device` of each device type. Tensors of any other type of device are copied at once."""
 
 
 def capturing() -> bool:
@@ -104,7 +113,7 @@ def capturing() -> bool:
 
 
 def send(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Host numbers on a device, without waiting for it as `torch.tensor(device=)` would."""
+    """Puts host numbers on a device, without waiting for it as `torch.tensor(device=)` would."""
     host = torch.as_tensor(values, dtype=dtype, device="cpu")
     if device.type != "cuda":
         return host.to(device)
