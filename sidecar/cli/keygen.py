@@ -6,6 +6,8 @@ from pathlib import Path
 
 import click
 
+from sidecar.terms.errors import UsageError
+
 
 @click.command("keygen")
 @click.argument("file", type=click.Path(path_type=Path), default="sidecar.key")
@@ -23,7 +25,7 @@ def command(file: Path) -> None:
     try:
         descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:
-        raise ValueError(f"{file} exists, and a job may depend on it. Give another name") from None
+        raise UsageError(f"{file} exists, and a job may depend on it. Give another name") from None
     except OSError as error:
         raise OSError(f"cannot write {file}: {error.strerror}. Give another path") from None
     with open(descriptor, "wb") as stream:

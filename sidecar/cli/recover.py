@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from sidecar.terms.errors import UsageError
+
 
 @click.command("recover")
 @click.argument("run", type=click.Path(path_type=Path))
@@ -16,7 +18,7 @@ def command(run: Path) -> None:
 
     before = open_snapshot(run)
     if before.state == "live":
-        raise ValueError(f"a sidecar is still writing to {run}. SIGTERM makes it finish the files")
+        raise UsageError(f"a sidecar is still writing to {run}. SIGTERM makes it finish the files")
     unreadable = before.journal.torn + before.journal.damaged
     if before.state == "finished" and not unreadable:
         click.echo(f"{run} is already finished: there is nothing to recover")

@@ -7,7 +7,8 @@ import click
 
 from sidecar.launch.options import parse_clamp, parse_dims, parse_sites
 from sidecar.protocol.launch import Choice, Destination, Launch
-from sidecar.terms.signals import parse_signals
+from sidecar.terms.errors import UsageError
+from sidecar.terms.signals import ALL, GROUPS, Group, parse_signals
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -20,7 +21,7 @@ def _repeated(
     def callback(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> object:
         try:
             return parse(texts)
-        except ValueError as error:
+        except UsageError as error:
             raise click.BadParameter(str(error)) from None
 
     return click.option(*names, multiple=True, callback=callback, **more)
@@ -49,9 +50,9 @@ def _repeated(
 )
 @_repeated(
     "--signals",
-    parse=lambda texts: parse_signals(",".join(texts or ["state"])),
+    parse=lambda texts: parse_signals(",".join(texts or [Group.STATE])),
     metavar="S,...",
-    help="state, inputs, gates, params, reach, all, or names and patterns.  [default: state]",
+    help=f"{', '.join(GROUPS)}, {ALL}, or names and patterns.  [default: {Group.STATE}]",
 )
 @_repeated(
     "--sites",

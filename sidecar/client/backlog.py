@@ -7,6 +7,8 @@ from msgspec.structs import replace
 from sidecar.client.outbox import Outbox
 from sidecar.protocol import notes
 from sidecar.protocol.notes import Drop, Note, Notice, encode_frame
+from sidecar.terms.events import EventKind
+from sidecar.terms.reasons import DropReason
 
 _DETAILED = 1000  # notes that are kept as they are; beyond them, drops merge and events are counted
 
@@ -31,7 +33,9 @@ class Backlog:
             self._ranges[note.model] = box
         elif isinstance(note, Notice):
             self._omitted_count += 1
-            box[0] = Notice(note.time, None, "events_omitted", f'{{"count":{self._omitted_count}}}')
+            box[0] = Notice(
+                note.time, None, EventKind.EVENTS_OMITTED, f'{{"count":{self._omitted_count}}}'
+            )
             if self._omitted is not None:
                 self._omitted[0] = box[0]
                 return
@@ -65,7 +69,7 @@ class Backlog:
         if not 1 <= stride <= notes.MAX_STRIDE or drop.step != last.step + last.count * stride:
             return False
         # The ring is full, so that is a true reason for every one of these steps.
-        reason = drop.reason if drop.reason == last.reason else "ring_full"
+        reason = drop.reason if drop.reason == last.reason else DropReason.RING_FULL
         merged = replace(
             last,
             stride=stride,

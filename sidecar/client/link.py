@@ -19,11 +19,13 @@ from sidecar.client.stream import Stream
 from sidecar.client.telling import clean, report, say
 from sidecar.protocol import notes, settings
 from sidecar.protocol.address import Endpoint
-from sidecar.protocol.launch import Choice, Destination
+from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Choice, Destination
 from sidecar.protocol.record import Record
 from sidecar.protocol.ring import tag_of
+from sidecar.terms.events import EventKind
+from sidecar.terms.reasons import DropReason
 
-_REPORTED = ("sites", "not_captured", "capture_error", "no_match")
+_REPORTED = (EventKind.SITES, EventKind.NOT_CAPTURED, EventKind.CAPTURE_ERROR, EventKind.NO_MATCH)
 _QUIET_WAIT = 0.5  # a blocked rank explains itself after this long
 _OPEN_SLOT_WAIT = 10.0
 _PATIENCE = 6  # times the close wait, while the sidecar still makes progress
@@ -70,11 +72,11 @@ class Link:
         self._pump = Pump(endpoint, self._outbox, self._warn, self._on_beat)
         if reason := self._outbox.unshared:
             self._warn("shm", f"no shared memory ({reason}), so records go through the socket")
-            self.event("no_shared_memory", {"reason": reason})
+            self.event(EventKind.NO_SHARED_MEMORY, {"reason": reason})
         atexit.register(self._close, at_exit=True)
         # A forked multiprocessing child leaves through os._exit, and runs only these.
         self._finalizer = multiprocessing.util.Finalize(None, self._close, (True,), exitpriority=0)
-        report("opened", {"to": self._to})
+        report(LINK_OPENED, {"to": self._to})
 
     @property
     def rank(self) -> int:
@@ -85,13 +87,14 @@ class Link:
         """Room for the record, or None if its step was dropped, which is then accounted for."""
         if not self._is_usable():
             return None
-        reason, place = "ring_full", None
+        reason: str = DropReason.RING_FULL
+        place = None
         try:
             header = msgspec.msgpack.encode(record)
             if len(record.model) > notes.MAX_NAME:
                 raise ValueError(f"a model's name is longer than {notes.MAX_NAME} characters")
             if record.size > notes.MAX_RECORD or len(header) > notes.MAX_HEADER:
-                reason = "too_large"
+                reason = DropReason.TOO_LARGE
                 self._warn(reason, "a step's record is over 1 GiB: choose fewer sites or signals")
             elif (place := self._stream.place(record, header)) is None:
                 if self._blocks:
@@ -99,7 +102,7 @@ class Link:
                 elif self._pump.refusal is None:
                     self._warn(reason, f"dropping steps, as {self._pump.obstacle()}")
         except Exception as error:  # no memory for a large record, say
-            reason = f"transport_error: {error!r}"
+            reason = f"{DropReason.TRANSPORT_ERROR}: {error!r}"
             self._warn("error", f"dropping a step: {error!r}")
         finally:  # Ctrl-C in a wait passes through here too
             if place is None:
@@ -215,7 +218,7 @@ class Link:
         counts = self._stream.counts()
         if missing := counts["undelivered"]:
             self._warn("lost", f"{missing} of {counts['chosen']} steps were not delivered: {why}")
-        report("closed", {**counts, "to": self._to, "why": why if missing else None})
+        report(LINK_CLOSED, {**counts, "to": self._to, "why": why if missing else None})
         # A run's own sidecar can still empty the ring when it comes back, and then removes it.
         self._outbox.release(remove=not missing or self._local is None)
         if stopped and not at_exit:

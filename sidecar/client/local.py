@@ -18,6 +18,7 @@ from sidecar.protocol import folder, launch
 from sidecar.protocol.address import private_endpoint
 from sidecar.protocol.launch import Destination, Start
 from sidecar.protocol.notes import MAX_NAME
+from sidecar.terms.errors import UsageError
 
 _TURN_WAIT = 150.0
 _LONGEST_PAUSE = 30.0
@@ -69,18 +70,18 @@ class LocalSidecar:
                 return Start(run_id=manifest["id"])
             if destination.resume:
                 return Start(resume=True, manifest={"started_by": started_by})
-            raise ValueError(
+            raise UsageError(
                 f"{path} already holds a run. Choose another folder, or pass resume=True to "
                 "add a new attempt to it"
             )
         if before.get("host") != platform.node():
-            raise ValueError(
+            raise UsageError(
                 f"`sidecar serve`, or a sidecar on another host, is already writing to {path}. "
                 "Ranks on several hosts share one `sidecar serve`: pass its address as connect="
             )
         if is_kin or before.get("job") == job or before.get("process") == identity.starter():
             return None
-        raise ValueError(f"another job is already writing a run to {path}. Choose another folder")
+        raise UsageError(f"another job is already writing a run to {path}. Choose another folder")
 
     def _start(self, start: Start) -> None:
         process = spawn(self.path, start)

@@ -9,31 +9,32 @@ from sidecar.protocol import settings
 from sidecar.protocol.address import parse_endpoint
 from sidecar.protocol.launch import Choice, Destination
 from sidecar.protocol.notes import MAX_NAME
+from sidecar.terms.errors import UsageError
 
 
 def open_link(destination: Destination, choice: Choice) -> Link:
-    """Raises ValueError or OSError, naming the cause and the fix. Nothing raises afterwards."""
+    """Raises UsageError or OSError, naming the cause and the fix. Nothing raises afterwards."""
     if (destination.out is None) == (destination.connect is None):
-        raise ValueError(
+        raise UsageError(
             "give either out= (a folder, for which a sidecar is started) or connect= (the address "
             "of `sidecar serve`), and not both"
         )
     if destination.on_full not in ("drop", "block"):
-        raise ValueError(f"on_full must be 'drop' or 'block', not {destination.on_full!r}")
+        raise UsageError(f"on_full must be 'drop' or 'block', not {destination.on_full!r}")
     check_job_name(destination.job)
     settings.check_all()
     if destination.connect is not None:
         if destination.resume:
-            raise ValueError("resume goes with out=. With connect=, name the run's job to go on")
+            raise UsageError("resume goes with out=. With connect=, name the run's job to go on")
         return Link(parse_endpoint(destination.connect, destination.key), destination, choice)
     if destination.key is not None:
-        raise ValueError("a key goes with connect=. The sidecar of out= is private, and needs none")
+        raise UsageError("a key goes with connect=. The sidecar of out= is private, and needs none")
     if not destination.out:
-        raise ValueError("out is empty. Give the folder for the run, such as 'runs/a'")
+        raise UsageError("out is empty. Give the folder for the run, such as 'runs/a'")
     local = LocalSidecar(Path(destination.out), destination)
     return Link(local.endpoint, destination, choice, local)
 
 
 def check_job_name(job: object) -> None:
     if job is not None and (not isinstance(job, str) or not job or clean(job, MAX_NAME) != job):
-        raise ValueError(f"a job's name must be text of 1 to {MAX_NAME} bytes")
+        raise UsageError(f"a job's name must be text of 1 to {MAX_NAME} bytes")

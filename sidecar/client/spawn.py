@@ -11,6 +11,7 @@ import msgspec
 
 import sidecar
 from sidecar.protocol.launch import VARIABLE, Start
+from sidecar.terms.errors import UsageError
 
 _START_WAIT = 120.0  # imports can be this slow from a cluster's network filesystem
 
@@ -63,6 +64,8 @@ def _read_answer(process: "subprocess.Popen[bytes]") -> None:
         kind, _, message = line.decode(errors="replace").strip().partition(" ")
         if kind == "sidecar:ready":
             return
-        if kind in ("sidecar:ValueError", "sidecar:OSError"):
-            raise (ValueError if kind == "sidecar:ValueError" else OSError)(message)
+        if kind == "sidecar:UsageError":
+            raise UsageError(message)
+        if kind == "sidecar:OSError":
+            raise OSError(message)
     raise OSError(f"the sidecar did not start: `{sys.executable} -m sidecar.server` failed")

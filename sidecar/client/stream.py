@@ -9,6 +9,7 @@ from sidecar.client.outbox import Outbox
 from sidecar.client.telling import clean
 from sidecar.protocol import notes
 from sidecar.protocol.record import Record
+from sidecar.terms.reasons import DropReason
 
 
 class Stream:
@@ -84,7 +85,7 @@ class Stream:
         """Takes no more steps or events."""
         with self._lock:
             for frame in list(self._open):
-                self.settle(frame, "unfinished_at_close")
+                self.settle(frame, DropReason.UNFINISHED_AT_CLOSE)
             if self._backlog:
                 self._identify_and_flush()
             self.ended = True

@@ -19,6 +19,7 @@ from sidecar.protocol.launch import Start
 from sidecar.protocol.notes import MAX_DETAIL
 from sidecar.protocol.ring import tag_of
 from sidecar.server import rings
+from sidecar.terms.errors import UsageError
 
 _FINISH_WAIT = 120.0
 _LONGEST_PAUSE = 10.0
@@ -44,7 +45,7 @@ class Attendant:
         if self.resumed:
             folder.check_job(path, job)
             if not resume:
-                raise ValueError(
+                raise UsageError(
                     f"{path} already holds a run. Choose another --out, or add --resume to "
                     "add a new attempt to it"
                 )

@@ -22,15 +22,16 @@ from sidecar.launch.relay import Relay
 from sidecar.launch.summary import counted
 from sidecar.protocol import settings
 from sidecar.protocol.address import parse_endpoint
-from sidecar.protocol.launch import REPORTS, VARIABLE, Launch, Report
+from sidecar.protocol.launch import LINK_OPENED, REPORTS, VARIABLE, Launch, Report
 from sidecar.server import rings
+from sidecar.terms.errors import UsageError
 
 _POLL = 0.05
 _TERMINATE_WAIT = 10.0
 
 
 def run(launch: Launch, command: Sequence[str]) -> int:
-    """Returns the exit status. Raises ValueError or OSError only before the command starts."""
+    """Returns the exit status. Raises UsageError or OSError only before the command starts."""
     _check_command(command)
     check_job_name(launch.destination.job)
     settings.check_all()
@@ -58,7 +59,7 @@ def run(launch: Launch, command: Sequence[str]) -> int:
                     attendant.finish()
                 for name in rings.names():
                     rings.sweep(name)
-            except (ValueError, OSError) as error:
+            except (UsageError, OSError) as error:
                 failure = str(error)
         run_path = attendant.path if attendant else None
         status = 128 - status if status < 0 else status
@@ -71,10 +72,10 @@ def _check_command(command: Sequence[str]) -> None:
     if shutil.which(command[0]) is not None:
         return
     if command[0].endswith(".py"):
-        raise ValueError(f"{command[0]} is not a command. Write `-- python {command[0]}`")
+        raise UsageError(f"{command[0]} is not a command. Write `-- python {command[0]}`")
     if os.sep in command[0] and os.path.exists(command[0]):
-        raise ValueError(f"{command[0]} is not executable. Put its interpreter before it")
-    raise ValueError(f"command not found: {command[0]}. Is the right environment active?")
+        raise UsageError(f"{command[0]} is not executable. Put its interpreter before it")
+    raise UsageError(f"command not found: {command[0]}. Is the right environment active?")
 
 
 def _environment(launch: Launch, reports: str) -> dict[str, str]:
@@ -82,7 +83,7 @@ def _environment(launch: Launch, reports: str) -> dict[str, str]:
     try:
         told = msgspec.json.encode(launch).decode()
     except UnicodeError:
-        raise ValueError("a path or name in the options is not valid UTF-8") from None
+        raise UsageError("a path or name in the options is not valid UTF-8") from None
     path = os.pathsep.join(filter(None, paths))
     return {**os.environ, "PYTHONPATH": path, VARIABLE: told, REPORTS: reports}
 
@@ -110,7 +111,7 @@ def _see_ranks_out(
     reports: list[Report], killed: bool, relay: Relay, tend: Callable[[], None]
 ) -> None:
     """Workers outlive a torchrun that is killed: end them. Wait for any left on purpose."""
-    ranks = {report.process for report in reports if report.kind == "opened"}
+    ranks = {report.process for report in reports if report.kind == LINK_OPENED}
     deadline = time.monotonic() + _TERMINATE_WAIT
     numbers = [signal.SIGTERM] if killed else []
     list(relay.caught())  # those were for the command

@@ -1,18 +1,17 @@
-"""The text of `sidecar run`'s options as values. Each raises ValueError with the form it wants."""
+"""The text of `sidecar run`'s options as values. Each raises UsageError with the form it wants."""
 
 import math
 from collections.abc import Iterable
 
 from sidecar.protocol.launch import Clamp
-from sidecar.terms.signals import groups_of, parse_signals, split
-
-_STEERABLE = {"state", "gates", "inputs"}
+from sidecar.terms.errors import UsageError
+from sidecar.terms.signals import STEERABLE, groups_of, in_words, parse_signals, split
 
 
 def parse_sites(texts: Iterable[str]) -> tuple[str, ...]:
     sites = split(",".join(texts))
     if not sites:
-        raise ValueError("no site was given. Name a module's path or a pattern, such as 'rnn.*'")
+        raise UsageError("no site was given. Name a module's path or a pattern, such as 'rnn.*'")
     return sites
 
 
@@ -21,9 +20,9 @@ def parse_dims(texts: Iterable[str]) -> dict[str, int]:
     for text in texts:
         site, _, number = (part.strip() for part in text.rpartition("="))
         if not site or not number.removeprefix("-").isdecimal() or len(number) > 3:
-            raise ValueError(f"{text!r} is not SITE=N, such as fc=0")
+            raise UsageError(f"{text!r} is not SITE=N, such as fc=0")
         if dims.setdefault(site, int(number)) != int(number):
-            raise ValueError(f"{site!r} is given two different dimensions")
+            raise UsageError(f"{site!r} is given two different dimensions")
     return dims
 
 
@@ -32,11 +31,11 @@ def parse_clamp(text: str) -> Clamp:
     target, _, bound = text.rpartition("=")
     sites, _, signals = target.rpartition(":")
     if not split(sites) or not split(signals):
-        raise ValueError(f"{text!r} is not SITES:SIGNALS=BOUND, such as rnn:c=1.0")
+        raise UsageError(f"{text!r} is not SITES:SIGNALS=BOUND, such as rnn:c=1.0")
     patterns = parse_signals(signals)
     for pattern in patterns:
-        if not groups_of(pattern) & _STEERABLE:
-            raise ValueError(f"{pattern!r} cannot be clamped: choose from state, gates and inputs")
+        if groups_of(pattern).isdisjoint(STEERABLE):
+            raise UsageError(f"{pattern!r} cannot be clamped: choose from {in_words(STEERABLE)}")
     try:
         numbers = [float(part) for part in bound.split(",")]
     except ValueError:
@@ -45,6 +44,6 @@ def parse_clamp(text: str) -> Clamp:
         return Clamp(split(sites), patterns, -numbers[0], numbers[0])
     if len(numbers) == 2 and -math.inf < numbers[0] < numbers[1] < math.inf:
         return Clamp(split(sites), patterns, numbers[0], numbers[1])
-    raise ValueError(
+    raise UsageError(
         f"the bound in {text!r} must be a finite number above 0, or LOW,HIGH with LOW below HIGH"
     )

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sidecar.protocol.launch import Destination, Report
+from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Destination, Report
+from sidecar.terms.errors import UsageError
+from sidecar.terms.events import EventKind
 
 if TYPE_CHECKING:
     from sidecar.store.tally import Tally
@@ -34,8 +36,8 @@ def show(
 ) -> bool:
     """Prints the summary. Returns whether it holds an error."""
     errors = [failure] if failure else []
-    errors += _unique(_no_match(detail) for detail in _details(reports, "no_match"))
-    elsewhere = _unique(detail["to"] for detail in _details(reports, "opened"))
+    errors += _unique(_no_match(detail) for detail in _details(reports, EventKind.NO_MATCH))
+    elsewhere = _unique(detail["to"] for detail in _details(reports, LINK_OPENED))
     elsewhere = [place for place in elsewhere if place not in (where.out, where.connect)]
 
     lines, stored = [], 0
@@ -44,7 +46,7 @@ def show(
     else:
         try:
             tally = _tally(path, first_attempt)
-        except (ValueError, OSError) as error:
+        except (UsageError, OSError) as error:
             errors.append(str(error))
         else:
             stored = tally.stored
@@ -58,17 +60,17 @@ def show(
         lines = [_NOTHING]
 
     sites: dict[str, dict[str, None]] = {}
-    for detail in _details(reports, "sites"):
+    for detail in _details(reports, EventKind.SITES):
         sites.setdefault(detail["model"], {}).update(dict.fromkeys(detail["sites"]))
     lines += [f"sites of {model}: {_listed(names)}" for model, names in sites.items()]
     lines += [f"the script's own watch() recorded to {place}" for place in elsewhere]
     lines += _unique(
         f"not captured: {detail.get('site')} of {detail.get('model')}: {detail.get('reason')}"
-        for detail in _details(reports, "not_captured")
+        for detail in _details(reports, EventKind.NOT_CAPTURED)
     )
     lines += _unique(
         f"capture failed in {detail.get('model')}: {detail.get('error')}"
-        for detail in _details(reports, "capture_error")
+        for detail in _details(reports, EventKind.CAPTURE_ERROR)
     )
     lines += [f"Error: {error}" for error in errors]
     if stored:
@@ -105,8 +107,8 @@ def _tally(path: Path, first_attempt: int) -> "Tally":
 
 def _sent(reports: list[Report], address: str) -> list[str]:
     """The ranks' own counts, which are all that this host knows of a remote sidecar."""
-    opened = sum(detail["to"] == address for detail in _details(reports, "opened"))
-    closed = [detail for detail in _details(reports, "closed") if detail["to"] == address]
+    opened = sum(detail["to"] == address for detail in _details(reports, LINK_OPENED))
+    closed = [detail for detail in _details(reports, LINK_CLOSED) if detail["to"] == address]
     chosen, stored, missing = (sum(each[key] for each in closed) for key in _COUNTS)
     if not chosen and opened == len(closed):
         return []

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from sidecar.terms.errors import UsageError
+
 _TCP = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[\w.-]+|\*):([0-9]{1,5})", re.ASCII)
 _Z85_KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
 _MAX_IPC_BYTES = 107
@@ -38,21 +40,21 @@ class Endpoint(NamedTuple):
 
 
 def parse_endpoint(address: str, key_file: str | None, *, bind: bool = False) -> Endpoint:
-    """Raises ValueError for a bad address or key, and for TCP beyond loopback without a key."""
+    """Raises UsageError for a bad address or key, and for TCP beyond loopback without a key."""
     key = None if key_file is None else read_key(Path(key_file))
     if address.startswith("ipc://") and address[6:7] not in ("", "@", "*") and "\0" not in address:
         path = os.path.abspath(address.removeprefix("ipc://"))
         if len(os.fsencode(path)) > _MAX_IPC_BYTES:
-            raise ValueError(
+            raise UsageError(
                 f"the path of {address} is longer than the {_MAX_IPC_BYTES} bytes that a socket "
                 "allows. Choose a shorter one"
             )
         return Endpoint(f"ipc://{path}", key)
     match = _TCP.fullmatch(address)
     if not match or int(match[2]) > 65535 or (not bind and (match[1] == "*" or not int(match[2]))):
-        raise ValueError(f"bad address {address!r}: expected tcp://HOST:PORT or ipc://PATH")
+        raise UsageError(f"bad address {address!r}: expected tcp://HOST:PORT or ipc://PATH")
     if key is None and not _is_loopback(match[1]):
-        raise ValueError(
+        raise UsageError(
             f"{address} reaches beyond this host, so it needs a key. Make one with "
             "`sidecar keygen`, and give it as --key (key= in Python) at both ends"
         )
@@ -75,7 +77,7 @@ def read_key(path: Path) -> Key:
             return key
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         pass
-    raise ValueError(f"{path} is not a key file. Make one with `sidecar keygen`")
+    raise UsageError(f"{path} is not a key file. Make one with `sidecar keygen`")
 
 
 def private_endpoint(run: Path, run_id: str) -> Endpoint:

@@ -8,6 +8,7 @@ import msgspec
 
 from sidecar.protocol.notes import MAX_NAME, ProtocolError, Slot, decode_with
 from sidecar.protocol.record import COLUMNS, SCALE_BYTES, Block, Record, Values
+from sidecar.terms.reasons import RefusalReason
 from sidecar.terms.signals import is_share
 
 _INT32 = 2**31
@@ -52,7 +53,7 @@ def _check_swelling(model: str, blocks: tuple[Block, ...], size: int) -> None:
         raise ProtocolError(
             f"a record of {size} bytes would take {names} bytes of names and {indices} of sample "
             "indices in its rows",
-            "oversized",
+            RefusalReason.OVERSIZED,
         )
 
 

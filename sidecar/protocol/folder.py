@@ -6,27 +6,29 @@ import os
 from pathlib import Path
 from typing import Any
 
+from sidecar.terms.errors import UsageError
+
 MANIFEST = "run.json"
 JOURNAL = "journal/log"
 LOCK = "journal/lock"
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    """The contents of run.json. Raises ValueError unless the folder is a run."""
+    """The contents of run.json. Raises UsageError unless the folder is a run."""
     if not path.exists():
-        raise ValueError(f"{path} does not exist. Give the folder that was passed as --out")
+        raise UsageError(f"{path} does not exist. Give the folder that was passed as --out")
     if not (path / MANIFEST).is_file():
         inside = sorted(found.parent for found in path.glob(f"*/{MANIFEST}"))
         beside = [path.parent] if (path.parent / MANIFEST).is_file() else []
         near = inside or beside
         hint = f"Did you mean {near[-1]}?" if near else "Give the folder that was passed as --out"
-        raise ValueError(f"{path} is not a run: it has no {MANIFEST}. {hint}")
+        raise UsageError(f"{path} is not a run: it has no {MANIFEST}. {hint}")
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path / MANIFEST} is damaged: {error}") from None
+        raise UsageError(f"{path / MANIFEST} is damaged: {error}") from None
     if not isinstance(manifest, dict) or type(manifest.get("format_version")) is not int:
-        raise ValueError(f"{path} is not a run: its {MANIFEST} has no format_version")
+        raise UsageError(f"{path} is not a run: its {MANIFEST} has no format_version")
     return manifest
 
 
@@ -61,10 +63,10 @@ def make_writable(path: Path) -> None:
 
 
 def check_job(path: Path, job: str | None) -> None:
-    """Raises ValueError if a job that was named is not the one that the run holds."""
+    """Raises UsageError if a job that was named is not the one that the run holds."""
     held = read_manifest(path).get("job")
     if job is not None and held is not None and job != held:
-        raise ValueError(
+        raise UsageError(
             f"{path} holds another run, of job {held!r} and not {job!r}. "
             "Use that job's name to continue it, or choose another folder"
         )

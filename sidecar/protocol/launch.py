@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from sidecar.terms.signals import Group
+
 VARIABLE = "GRAD_SIDECAR_LAUNCH"
 
 
@@ -23,7 +25,7 @@ class Choice(msgspec.Struct, frozen=True, kw_only=True):
     """What a rank records."""
 
     sites: tuple[str, ...] | None = None
-    signals: tuple[str, ...] = ("state",)
+    signals: tuple[str, ...] = (Group.STATE.value,)
     time_dim: dict[str, int] = {}
     batch_dim: dict[str, int] = {}
     every: int = 10
@@ -49,10 +51,15 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
 REPORTS = "GRAD_SIDECAR_REPORTS"
 """Names a file to which ranks append, as JSON lines, what the launcher's summary needs."""
 
+LINK_OPENED, LINK_CLOSED = "opened", "closed"
+
 
 class Report(msgspec.Struct, frozen=True):
+    """One line of the reports file."""
+
     process: str
     kind: str
+    """`LINK_OPENED`, `LINK_CLOSED`, or the kind of an event."""
     detail: dict[str, Any]
 
 

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from sidecar.protocol.notes import Count, ProtocolError, decode_with
+from sidecar.terms.reasons import RefusalReason
 
 VERSION = 1
 CHUNK = 256 << 10
@@ -82,13 +83,15 @@ def decode_reply(data: bytes) -> Status | Refusal:
 
 def _body(data: bytes) -> memoryview:
     if len(data) > MAX_MESSAGE:
-        raise ProtocolError(f"{len(data)} bytes, where the limit is {MAX_MESSAGE}", "oversized")
+        raise ProtocolError(
+            f"{len(data)} bytes, where the limit is {MAX_MESSAGE}", RefusalReason.OVERSIZED
+        )
     if len(data) < len(_PREFIX) or not data.startswith(b"GS"):
         raise ProtocolError("not a grad-sidecar message")
     if not data.startswith(_PREFIX):
         raise ProtocolError(
             f"protocol version {data[2]} was sent to a peer that speaks version {VERSION}. "
             "Install the same grad-sidecar on every host",
-            "version",
+            RefusalReason.VERSION,
         )
     return memoryview(data)[len(_PREFIX) :]

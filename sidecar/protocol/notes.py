@@ -13,6 +13,8 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Meta
 
+from sidecar.terms.reasons import RefusalReason
+
 MAX_FRAME = 128 << 10
 MAX_DETAIL = 60 << 10
 MAX_NAME = 1024
@@ -39,7 +41,7 @@ _T = TypeVar("_T")
 class ProtocolError(Exception):
     """The peer's fault, never ours. `kind` is one of a few words, by which these are counted."""
 
-    def __init__(self, message: str, kind: str = "malformed") -> None:
+    def __init__(self, message: str, kind: RefusalReason = RefusalReason.MALFORMED) -> None:
         super().__init__(message[:500])
         self.kind = kind
 

@@ -2,6 +2,8 @@
 
 import os
 
+from sidecar.terms.errors import UsageError
+
 
 def _number(name: str, default: float, least: float, most: float) -> float:
     text = os.environ.get(name)
@@ -12,7 +14,7 @@ def _number(name: str, default: float, least: float, most: float) -> float:
             return float(text)
     except ValueError:
         pass
-    raise ValueError(f"{name}={text!r} is not a number from {least:g} to {most:g}")
+    raise UsageError(f"{name}={text!r} is not a number from {least:g} to {most:g}")
 
 
 def ring_bytes(tensors: bool) -> int:
@@ -35,5 +37,5 @@ def rank_wait() -> float:
 
 
 def check_all() -> None:
-    """Raises ValueError now, rather than in the middle of training."""
+    """Raises UsageError now, rather than in the middle of training."""
     ring_bytes(False), journal_bytes(), close_wait(), rank_wait()

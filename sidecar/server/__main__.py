@@ -1,4 +1,4 @@
-"""A run's own sidecar. Not for users: hooks/_transport/spawn.py is the other end.
+"""A run's own sidecar. Not for users: sidecar/client/spawn.py is the other end.
 
 It reads a Start from stdin and answers with one line on stdout. While stdin stays open, somebody
 attends to it, and it waits to be told when to stop.
@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from sidecar.protocol.launch import Start
+from sidecar.terms.errors import UsageError
 
 
 class _WithoutPandas:
@@ -48,10 +49,10 @@ def main() -> int:
         serve_privately(
             Path(sys.argv[1]), start, ready, lambda: bool(select.select([0], [], [], 0)[0])
         )
-    except (ValueError, OSError) as error:
+    except (UsageError, OSError) as error:
         if serving:
             print(f"grad-sidecar: {error}", file=sys.stderr)
-        _answer(f"{'ValueError' if isinstance(error, ValueError) else 'OSError'} {error}")
+        _answer(f"{'UsageError' if isinstance(error, UsageError) else 'OSError'} {error}")
         return 1
     return 0
 

@@ -15,6 +15,7 @@ from sidecar.protocol import messages
 from sidecar.protocol.address import Endpoint
 from sidecar.protocol.messages import Hello, Part, Refusal, Status
 from sidecar.protocol.notes import ProtocolError
+from sidecar.terms.reasons import RefusalReason
 
 _LARGEST_FRAME = 16 << 20  # ZeroMQ cuts the connection at a larger one, before it allocates
 _QUEUED_PER_RANK = 4  # beyond these, TCP holds the rank back
@@ -71,7 +72,11 @@ class Gate:
             if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._admitted += 1
             else:
-                refuse(ProtocolError("a wrong or missing key, or a peer that left", "handshake"))
+                refuse(
+                    ProtocolError(
+                        "a wrong or missing key, or a peer that left", RefusalReason.HANDSHAKE
+                    )
+                )
 
     def receive(self) -> tuple[bytes, Hello | Part] | None:
         """The next message and its sender, or None. Raises ProtocolError for a bad one."""
@@ -88,7 +93,7 @@ class Gate:
         try:
             return route, messages.decode_request(frame.bytes)
         except ProtocolError as error:
-            if error.kind == "version":
+            if error.kind == RefusalReason.VERSION:
                 self.send(route, Refusal(str(error)))
             raise
 

@@ -11,6 +11,7 @@ from sidecar.protocol import settings
 from sidecar.server.ledger import Ledger
 from sidecar.store.entries import Item
 from sidecar.store.writer import Writer
+from sidecar.terms.events import EventKind
 
 _PAUSE, _LONGEST_PAUSE = 0.25, 4.0
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -113,7 +114,7 @@ class Keeper:
         self._pause = min(1.5 * self._pause, _LONGEST_PAUSE)
         if self.trouble not in self._troubles:
             self._troubles.add(self.trouble)
-            kind = "disk_full" if error.errno in _FULL else "write_failed"
+            kind = EventKind.DISK_FULL if error.errno in _FULL else EventKind.WRITE_FAILED
             self._ledger.event(kind, {"error": self.trouble})
             with contextlib.suppress(OSError):  # the log may be on the same disk
                 print(

@@ -13,6 +13,8 @@ from sidecar.server.roster import Member, Roster
 from sidecar.server.sealing import Sealer
 from sidecar.store.entries import Bytes, Dropped, Entry, Event, Item, Stored
 from sidecar.store.replay import Replay
+from sidecar.terms.events import EventKind
+from sidecar.terms.reasons import DropReason, RefusalReason
 
 _ROW_WEIGHT = 128  # bytes that an entry, or a dropped step, counts for toward a checkpoint
 _REFUSALS_EVERY = 10.0
@@ -50,7 +52,7 @@ class Ledger:
         self.about = self.about or about
         self._add(self.roster.state())
         detail = {"job": who.job, "host": who.host, "world_size": who.world_size}
-        self.event("rank_joined", detail, member)
+        self.event(EventKind.RANK_JOINED, detail, member)
         return member
 
     def take(self, member: Member, frame: Frame, data: Bytes | None) -> None:
@@ -61,7 +63,9 @@ class Ledger:
             self._take_slot(member, note, frame, data)
         elif isinstance(note, notes.Drop):
             if note.repeated > notes.MAX_DROP_NAMES:
-                raise ProtocolError("too many dropped steps for such long names", "oversized")
+                raise ProtocolError(
+                    "too many dropped steps for such long names", RefusalReason.OVERSIZED
+                )
             self._reach(member, note.model, note.step, note.step + (note.count - 1) * note.stride)
             place = member.attempt, member.rank, member.world_size
             self._add(Dropped(*place, *msgspec.structs.astuple(note)), rows=note.count)
@@ -74,7 +78,9 @@ class Ledger:
         elif isinstance(note, notes.Close):
             member.status = "closed"
             self._closed_at[member.name] = self.now
-            self.event("rank_closed", {"chosen": note.chosen, "last_steps": member.last}, member)
+            self.event(
+                EventKind.RANK_CLOSED, {"chosen": note.chosen, "last_steps": member.last}, member
+            )
         else:
             raise ProtocolError("a stream said twice who it is")
 
@@ -96,16 +102,20 @@ class Ledger:
             member.status = "lost"
             self._changed[member.name] = member
             detail = {"reason": why, "host": member.host, "last_steps": member.last}
-            self.event("rank_lost", detail, member, max(member.last.values(), default=None))
+            self.event(EventKind.RANK_LOST, detail, member, max(member.last.values(), default=None))
 
     def find(self, member: Member) -> None:
         if member.status == "lost":
             member.status = "open"
             self._changed[member.name] = member
-            self.event("rank_returned", {}, member)
+            self.event(EventKind.RANK_RETURNED, {}, member)
 
     def event(
-        self, kind: str, detail: dict[str, Any], of: Member | None = None, step: int | None = None
+        self,
+        kind: EventKind,
+        detail: dict[str, Any],
+        of: Member | None = None,
+        step: int | None = None,
     ) -> None:
         attempt, rank = (of.attempt, of.rank) if of else (None, None)
         text = msgspec.json.encode(detail).decode()
@@ -123,7 +133,7 @@ class Ledger:
         if self._refused and (last or self.now >= self._next_refusals):
             for kind, count in self._refused.items():
                 example = self._examples.pop(kind)
-                self.event("refused", {"reason": kind, "count": count, "example": example})
+                self.event(EventKind.REFUSED, {"reason": kind, "count": count, "example": example})
             self._refused.clear()
             self._next_refusals = self.now + _REFUSALS_EVERY
         return [*self._items, *(Item(member.state()) for member in self._changed.values())]
@@ -136,20 +146,21 @@ class Ledger:
     ) -> None:
         self._reach(member, slot.model, slot.step, slot.step)
         place = member.attempt, member.rank, member.world_size
-        reason = frame.reason if frame.state == notes.ABANDONED else "rank_lost"
+        reason = frame.reason if frame.state == notes.ABANDONED else DropReason.RANK_LOST
         if frame.state == notes.READY and data is not None:
             view = memoryview(data)
             try:
                 record = decode_record(slot, view[slot.size :])
             except ProtocolError as error:
                 self.refuse(error)
-                reason = "too_large" if error.kind == "oversized" else "malformed"
+                oversized = error.kind == RefusalReason.OVERSIZED
+                reason = DropReason.TOO_LARGE if oversized else DropReason.MALFORMED
             else:
                 late = not self._sealer.expect(member.attempt, record, self.now)
                 self._add(Stored(*place, record, late), view[: slot.size])
                 self.weight += slot.header_size
                 if late:
-                    self.event("late", {"model": slot.model}, member, slot.step)
+                    self.event(EventKind.LATE, {"model": slot.model}, member, slot.step)
                 return
         when = slot.time, slot.update, slot.micro
         self._add(Dropped(*place, slot.model, slot.step, 1, 1, *when, reason))
@@ -158,9 +169,11 @@ class Ledger:
         if first <= member.last.get(model, -1):
             raise ProtocolError(f"step {first} of {model} came after step {member.last[model]}")
         if model not in member.last and len(member.last) >= _MAX_MODELS:
-            raise ProtocolError(f"a stream has more than {_MAX_MODELS} models", "oversized")
+            raise ProtocolError(
+                f"a stream has more than {_MAX_MODELS} models", RefusalReason.OVERSIZED
+            )
         if self.roster.move_if_repeating(member, model, first):
-            self.event("watched_again", {"model": model}, member)
+            self.event(EventKind.WATCHED_AGAIN, {"model": model}, member)
         member.last[model] = last
 
     def _has_left(self, member: Member) -> bool:

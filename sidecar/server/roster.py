@@ -7,6 +7,7 @@ import msgspec
 
 from sidecar.protocol.notes import Identity, ProtocolError
 from sidecar.store.entries import State
+from sidecar.terms.reasons import RefusalReason
 
 
 class Member(msgspec.Struct, array_like=True):
@@ -64,7 +65,7 @@ class Roster:
             raise ProtocolError(
                 f"this run holds job {self.job!r}, and not {who.job!r}. Serve another folder, or "
                 "give that name as --job (job= in Python) if this is the same job",
-                "job",
+                RefusalReason.JOB,
             )
         self._run.job = self.job or who.job
         member = Member(name, who.rank, who.world_size, who.host, who.process, who.generation)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from datetime import datetime
 
 from sidecar.protocol import settings
 from sidecar.protocol.address import Endpoint
@@ -14,7 +13,10 @@ from sidecar.server.gate import Gate
 from sidecar.server.keeper import Keeper
 from sidecar.server.ledger import Ledger
 from sidecar.server.stream import Stream
+from sidecar.store.manifest import created_at
 from sidecar.store.writer import Writer
+from sidecar.terms.events import EventKind
+from sidecar.terms.reasons import RefusalReason
 
 MAX_STREAMS = 4096
 _TICK = 0.1
@@ -35,18 +37,18 @@ class Server:
         self._ledger = ledger = Ledger(writer.replay(), self._rank_wait, any_job=private)
         self._keeper = Keeper(writer, ledger)
         self._tag = tag_of(endpoint.address, endpoint.public_key)
-        self._created = datetime.fromisoformat(writer.manifest["created"]).timestamp()
+        self._created = created_at(writer.path, writer.manifest)
         self._streams: dict[str, Stream] = {}
         self._clock = time.monotonic()
         self._next_scan = 0.0
         self._had_rank = False
 
         if writer.crashed:
-            ledger.event("sidecar_restarted" if gate else "recovered", {})
+            ledger.event(EventKind.SIDECAR_RESTARTED if gate else EventKind.RECOVERED, {})
         if writer.torn:
-            ledger.event("journal_torn", {"bytes": writer.torn})
+            ledger.event(EventKind.JOURNAL_TORN, {"bytes": writer.torn})
         if writer.damaged:
-            ledger.event("journal_damaged", {"bytes": writer.damaged})
+            ledger.event(EventKind.JOURNAL_DAMAGED, {"bytes": writer.damaged})
         for name, member in ledger.roster.members.items():
             if member.status == "open":
                 self._open(name)
@@ -79,9 +81,11 @@ class Server:
         self._empty_rings(silence)
         members = [stream.member for stream in self._streams.values() if stream.is_open]
         if ranks := sorted({member.rank for member in members if member}):
-            self._ledger.event("sidecar_stopped", {"ranks_still_running": ranks})
+            self._ledger.event(EventKind.SIDECAR_STOPPED, {"ranks_still_running": ranks})
         if self._gate is not None and (unheard := self._gate.unheard()):
-            error = ProtocolError("no whole message came: a frame over 16 MiB?", "connection")
+            error = ProtocolError(
+                "no whole message came: a frame over 16 MiB?", RefusalReason.CONNECTION
+            )
             self._ledger.refuse(error, unheard)
         durable = self._keeper.commit(last=True)
         try:
@@ -155,7 +159,9 @@ class Server:
             if isinstance(message, Part):
                 return False  # from before a restart; its Hello will follow
             if len(self._streams) >= MAX_STREAMS:
-                raise ProtocolError(f"more than {MAX_STREAMS} streams at once", "oversized")
+                raise ProtocolError(
+                    f"more than {MAX_STREAMS} streams at once", RefusalReason.OVERSIZED
+                )
             stream = self._open(name)
         stream.route, stream.heard = route, self._ledger.now
         if stream.member is not None and not stream.ended:

@@ -14,6 +14,7 @@ from sidecar.server.gate import Gate
 from sidecar.server.server import MAX_STREAMS, Server
 from sidecar.store.manifest import read_manifest
 from sidecar.store.writer import Writer
+from sidecar.terms.errors import UsageError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -40,11 +41,11 @@ def serve_privately(
 ) -> None:
     """The sidecar that `sidecar run` or `watch(out=...)` starts."""
     if start.run_id is not None and read_manifest(path).get("id") != start.run_id:
-        raise ValueError(f"{path} holds another run now")
+        raise UsageError(f"{path} holds another run now")
     _tune_process()
     with _stop_on_signals() as attach, contextlib.closing(Writer(path)) as writer:
         if not (writer.is_new or start.resume or start.run_id):
-            raise ValueError(f"{path} already holds a run. Choose another folder")
+            raise UsageError(f"{path} already holds a run. Choose another folder")
         writer.describe(**start.manifest)
         endpoint = private_endpoint(path, writer.manifest["id"])
         with contextlib.closing(Gate(endpoint)) as gate:

@@ -7,6 +7,8 @@ from sidecar.protocol.ring import ACKED, HEAD
 from sidecar.server.ledger import Ledger
 from sidecar.server.rings import Ring
 from sidecar.store.entries import Bytes
+from sidecar.terms.events import EventKind
+from sidecar.terms.reasons import RefusalReason
 
 
 class Stream:
@@ -42,10 +44,12 @@ class Stream:
         if acked <= self.position or self.ended:
             return
         if self.member is None:
-            self._refuse(ProtocolError("this rank began with the sidecar of another run", "job"))
+            self._refuse(
+                ProtocolError("this rank began with the sidecar of another run", RefusalReason.JOB)
+            )
             return
         detail = {"reason": "acknowledged, but not in the journal", "after": self.member.last}
-        self._ledger.event("records_lost", detail, self.member)
+        self._ledger.event(EventKind.RECORDS_LOST, detail, self.member)
         self._advance(acked)
 
     def read_ring(self) -> bool:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from sidecar.protocol import folder
 from sidecar.store.schemas import FORMAT_VERSION
+from sidecar.terms.errors import UsageError
 
 
 def new_manifest() -> dict[str, Any]:
@@ -34,11 +35,21 @@ def new_manifest() -> dict[str, Any]:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    """The manifest of a run that this release can read. Raises ValueError for any other."""
+    """The manifest of a run that this release can read. Raises UsageError for any other."""
     manifest = folder.read_manifest(path)
     if manifest["format_version"] > FORMAT_VERSION:
-        raise ValueError(
+        raise UsageError(
             f"{path} has format version {manifest['format_version']}, which is newer than the "
             f"version {FORMAT_VERSION} that this release reads. Upgrade grad-sidecar"
         )
     return manifest
+
+
+def created_at(path: Path, manifest: dict[str, Any]) -> float:
+    """When the run at `path` was created, in Unix seconds."""
+    try:
+        return datetime.fromisoformat(manifest["created"]).timestamp()
+    except (KeyError, TypeError, ValueError):
+        raise UsageError(
+            f"{path / folder.MANIFEST} is damaged: `created` must be a time in ISO 8601"
+        ) from None

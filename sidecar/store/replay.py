@@ -13,6 +13,7 @@ from sidecar.store.columns import Columns
 from sidecar.store.entries import Checkpoint, Dropped, Event, Held, Item, Sealed, State, Stored
 from sidecar.store.schemas import SCHEMAS
 from sidecar.store.tensors import tensors_table
+from sidecar.terms.errors import UsageError
 
 _ROWS_AT_ONCE = 1 << 15  # bounds the temporary arrays, and keeps them in the cache
 
@@ -23,9 +24,9 @@ def read_journal(path: Path) -> tuple[Checkpoint, journal.Contents]:
     try:
         contents = journal.decode((path / JOURNAL).read_bytes())
     except FileNotFoundError:
-        raise ValueError(f"{path / JOURNAL} is missing: copy a run whole. {hint}") from None
+        raise UsageError(f"{path / JOURNAL} is missing: copy a run whole. {hint}") from None
     if not contents.items or not isinstance(contents.items[0].entry, Checkpoint):
-        raise ValueError(f"{path / JOURNAL} is damaged at its start. {hint}")
+        raise UsageError(f"{path / JOURNAL} is damaged at its start. {hint}")
     return contents.items[0].entry, contents
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from sidecar.store.columns import Columns, to_table
 from sidecar.store.entries import Dropped, Event
+from sidecar.terms.reasons import StepStatus
 
 
 def stats_table(columns: Columns) -> pa.Table:
@@ -29,7 +30,7 @@ def stored_steps(columns: Columns) -> pa.Table:
             "time": [_microseconds(header.time) for header in headers],
             "loss_scale": np.array(scales, np.float64),
             "overflow": pa.array(overflow),
-            "status": ["stored"] * len(entries),
+            "status": [StepStatus.STORED] * len(entries),
             "reason": [None] * len(entries),
         },
     )
@@ -44,7 +45,7 @@ def dropped_steps(drops: Sequence[Dropped]) -> pa.Table:
             "time": [_microseconds(drop.time) for drop in drops],
             "loss_scale": [None] * len(drops),
             "overflow": [None] * len(drops),
-            "status": ["dropped"] * len(drops),
+            "status": [StepStatus.DROPPED] * len(drops),
         },
     )
     counts = np.array([drop.count for drop in drops], np.int64)

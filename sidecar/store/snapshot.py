@@ -59,5 +59,5 @@ class Snapshot:
 
 
 def open_snapshot(path: str | os.PathLike[str]) -> Snapshot:
-    """Raises ValueError for a folder that is missing, is no run, or has a newer format."""
+    """Raises UsageError for a folder that is missing, is no run, or has a newer format."""
     return Snapshot(Path(path))

@@ -9,6 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sidecar.store.snapshot import Snapshot
+from sidecar.terms.errors import UsageError
+from sidecar.terms.events import EventKind
+from sidecar.terms.reasons import StepStatus
 
 
 @dataclass
@@ -25,8 +28,14 @@ class Tally:
 def pieces(snapshot: Snapshot, table: str, columns: list[str]) -> Iterator[pa.Table]:
     """Some columns of a table, a file at a time, and then the tail."""
     for path in snapshot.files[table]:
-        with pq.ParquetFile(path) as file:
-            yield file.read(columns, use_threads=False)
+        try:
+            with pq.ParquetFile(path) as file:
+                piece = file.read(columns, use_threads=False)
+        except pa.ArrowInvalid as error:
+            raise UsageError(
+                f"{path} is damaged: {error} `sidecar verify` lists the damage"
+            ) from None
+        yield piece
     yield snapshot.tail[table].select(columns)
 
 
@@ -39,7 +48,7 @@ def tally(snapshot: Snapshot, first_attempt: int = 0) -> Tally:
         outcomes.append(piece.group_by(keys).aggregate([]))
     steps = pa.concat_tables(outcomes).group_by(keys).aggregate([])
     for row in steps.group_by(["status", "reason"]).aggregate([([], "count_all")]).to_pylist():
-        if row["status"] == "stored":
+        if row["status"] == StepStatus.STORED:
             found.stored = row["count_all"]
         else:
             found.dropped[row["reason"]] = row["count_all"]
@@ -48,7 +57,7 @@ def tally(snapshot: Snapshot, first_attempt: int = 0) -> Tally:
         if event["attempt"] is not None:
             found.attempts = max(found.attempts, event["attempt"] + 1)
             if event["attempt"] >= first_attempt:
-                change = {"rank_lost": 1, "rank_returned": -1}.get(event["kind"], 0)
+                change = {EventKind.RANK_LOST: 1, EventKind.RANK_RETURNED: -1}.get(event["kind"], 0)
                 lost[event["attempt"], event["rank"]] += change
     found.ranks, found.lost = len(ranks), sorted({rank for _, rank in +lost})
     return found

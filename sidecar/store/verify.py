@@ -12,6 +12,8 @@ from sidecar.store.parquet import checksum
 from sidecar.store.schemas import SCHEMAS
 from sidecar.store.snapshot import Snapshot
 from sidecar.store.tally import events, pieces
+from sidecar.terms.events import EventKind
+from sidecar.terms.reasons import StepStatus
 
 _STEP = ["attempt", "model", "step"]
 _RANK_STEP = [*_STEP, "rank"]
@@ -63,7 +65,7 @@ def _strays(snapshot: Snapshot) -> Iterator[str]:
 def _account_problems(snapshot: Snapshot, progress: Callable[[], None]) -> Iterator[str]:
     steps = pa.concat_tables(pieces(snapshot, "steps", [*_RANK_STEP, "status"]))
     yield from _repeats("steps", steps, _RANK_STEP)
-    stored = steps.join(pa.table({"status": ["stored"]}), "status", join_type="left semi")
+    stored = steps.join(pa.table({"status": [StepStatus.STORED]}), "status", join_type="left semi")
 
     held = {}
     for table, keys in (("stats", _RANK_STEP), ("tensors", _RANK_STEP), ("aggregate", _STEP)):
@@ -81,7 +83,7 @@ def _account_problems(snapshot: Snapshot, progress: Callable[[], None]) -> Itera
         late = [
             {**event, "model": json.loads(event["detail"]).get("model")}
             for event in happened
-            if event["kind"] == "late"
+            if event["kind"] == EventKind.LATE
         ]
         excused = pa.Table.from_pylist(late, held["stats"].schema)
         on_time = held["stats"].join(excused, _RANK_STEP, join_type="left anti")
@@ -92,10 +94,12 @@ def _account_problems(snapshot: Snapshot, progress: Callable[[], None]) -> Itera
     chosen: Counter[int] = Counter()
     unclosed: Counter[int] = Counter()
     for event in happened:
-        unclosed[event["rank"]] += {"rank_joined": 1, "rank_closed": -1}.get(event["kind"], 0)
-        if event["kind"] == "rank_closed":
+        unclosed[event["rank"]] += {EventKind.RANK_JOINED: 1, EventKind.RANK_CLOSED: -1}.get(
+            event["kind"], 0
+        )
+        if event["kind"] == EventKind.RANK_CLOSED:
             chosen[event["rank"]] += json.loads(event["detail"]).get("chosen", 0)
-        elif event["kind"] in ("records_lost", "journal_damaged"):
+        elif event["kind"] in (EventKind.RECORDS_LOST, EventKind.JOURNAL_DAMAGED):
             yield f"acknowledged records were lost: {event['kind']} {event['detail']}"
     for rank, count in sorted(chosen.items()):
         if counts[rank] < count or (counts[rank] > count and not unclosed[rank]):

@@ -26,6 +26,7 @@ from sidecar.store.parquet import Piece, write_files
 from sidecar.store.replay import Replay, read_journal
 from sidecar.store.schemas import SCHEMAS
 from sidecar.store.tensors import read_values
+from sidecar.terms.errors import UsageError
 from sidecar.terms.signals import is_share
 
 _LOCK_WAIT = 1.0  # readers take the lock for an instant, to see whether the run is live
@@ -33,7 +34,7 @@ _PIECES_PER_WRITE = 512  # under IOV_MAX
 
 
 class Writer:
-    """Creates the run, or continues it. Raises ValueError if another writer has it."""
+    """Creates the run, or continues it. Raises UsageError if another writer has it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -201,7 +202,7 @@ def _check_vacant(path: Path) -> None:
         place = path / name
         # The empty first file alone is what an interrupted start leaves.
         if place.is_file() or any(file.name != "part-000000.parquet" for file in place.glob("*")):
-            raise ValueError(f"{place} is in the way of a new run. Choose another folder")
+            raise UsageError(f"{place} is in the way of a new run. Choose another folder")
 
 
 def _take_lock(path: Path) -> int:
@@ -215,7 +216,7 @@ def _take_lock(path: Path) -> int:
         except BlockingIOError:
             if time.monotonic() > deadline:
                 os.close(descriptor)
-                raise ValueError(
+                raise UsageError(
                     f"another sidecar is already writing to {path}. "
                     "Stop it first, or choose another folder"
                 ) from None

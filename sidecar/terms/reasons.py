@@ -1,4 +1,4 @@
-"""The values of `status` and `reason` in the `steps` table."""
+"""The values of `status` and `reason` in the `steps` table, and of a refusal's `reason`."""
 
 from enum import StrEnum
 
@@ -28,3 +28,14 @@ class DropReason(StrEnum):
     MALFORMED = "malformed"
     TRANSPORT_ERROR = "transport_error"
     """Followed by a colon and the error."""
+
+
+class RefusalReason(StrEnum):
+    """Why a message or a peer was turned away: the `reason` in a `refused` event."""
+
+    MALFORMED = "malformed"
+    OVERSIZED = "oversized"
+    VERSION = "version"
+    JOB = "job"
+    HANDSHAKE = "handshake"
+    CONNECTION = "connection"
