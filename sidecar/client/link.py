@@ -20,7 +20,7 @@ from sidecar.client.telling import clean, report, say
 from sidecar.protocol import notes, settings
 from sidecar.protocol.address import Endpoint
 from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Choice, Destination
-from sidecar.protocol.record import Record
+from sidecar.protocol.record import Record, for_encoding
 from sidecar.protocol.ring import tag_of
 from sidecar.terms.events import EventKind
 from sidecar.terms.reasons import DropReason
@@ -90,7 +90,7 @@ class Link:
         reason: str = DropReason.RING_FULL
         place = None
         try:
-            header = msgspec.msgpack.encode(record)
+            header = msgspec.msgpack.encode(for_encoding(record))
             if len(record.model) > notes.MAX_NAME:
                 raise ValueError(f"a model's name is longer than {notes.MAX_NAME} characters")
             if record.size > notes.MAX_RECORD or len(header) > notes.MAX_HEADER:

@@ -7,7 +7,7 @@ from math import prod
 import msgspec
 
 from sidecar.protocol.notes import MAX_NAME, ProtocolError, Slot, decode_with
-from sidecar.protocol.record import COLUMNS, SCALE_BYTES, Block, Record, Values
+from sidecar.protocol.record import LAYOUTS, SCALE_BYTES, STATISTICS, Block, Record, Values
 from sidecar.terms.reasons import RefusalReason
 from sidecar.terms.signals import is_share
 
@@ -34,10 +34,10 @@ def _check_blocks(model: str, blocks: tuple[Block, ...], size: int) -> None:
     if sum(_check_block(block, size) for block in blocks) > size:
         raise ProtocolError("a record's blocks hold more than its payload")
     _check_swelling(model, blocks, size)
-    spans = sorted((b.site, b.signal, b.sequence, b.first, b.rows) for b in blocks if b.rows)
-    for before, after in pairwise(spans):
-        if before[:3] == after[:3] and before[3] + before[4] > after[3]:
-            raise ProtocolError(f"two blocks hold the same timestep of {before[:3]}")
+    spans = [((b.kind, b.site, b.signal, b.sequence), b.first, b.rows) for b in blocks if b.rows]
+    for (series, first, rows), (next_series, next_first, _) in pairwise(sorted(spans)):
+        if series == next_series and first + rows > next_first:
+            raise ProtocolError(f"two blocks hold the same timestep of {series[1:]}")
 
 
 _check_usual_blocks = lru_cache(maxsize=64)(_check_blocks)  # most steps are laid out like the last
@@ -58,13 +58,17 @@ def _check_swelling(model: str, blocks: tuple[Block, ...], size: int) -> None:
 
 
 def _check_block(block: Block, size: int) -> int:
-    """Returns the bytes of statistics and values that the block names."""
+    """Returns the bytes of rows and tensors that the block names."""
+    if block.kind not in LAYOUTS:
+        raise ProtocolError(f"a block of the unknown kind {block.kind!r}")
+    if block.values is not None and block.kind != STATISTICS.kind:
+        raise ProtocolError("only a block of statistics may have tensors")
     numbers = block.sequence, block.length, block.first, block.rows, block.first + block.rows
     if min(numbers) < 0 or max(numbers) >= _INT32:
         raise ProtocolError("a block's timesteps are out of range")
     if len(block.site) > MAX_NAME or len(block.signal) > MAX_NAME:
         raise ProtocolError(f"a name is longer than {MAX_NAME} characters")
-    used = _check_region(block.offset, 8 * len(COLUMNS) * block.rows, size)
+    used = _check_region(block.offset, block.size, size)
     return used + (0 if block.values is None else _check_values(block, block.values, size))
 
 

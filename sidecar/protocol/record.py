@@ -5,17 +5,32 @@ computed on the device, the loss scale included, is in the payload:
 
 - The payload is little-endian, and every offset is a multiple of 8.
 - Its first 8 bytes are the loss scale as a float64, or NaN if there is none.
-- A block's statistics are float64 `[rows, len(COLUMNS)]`. Row `i` is timestep `first + i`.
+- A block is float64 `[rows, columns]`, with the columns that its kind's `Layout` lists. Row `i` is
+  timestep `first + i`. NaN stands for null.
 - A row whose `samples` is 0 is absent, and is stored in no table.
-- NaN stands for null: `mean`, `std` and `abs_max` with no finite element, `worst_sample` of a
-  parameter share, `forward_*` and `entering` where they do not apply. `l2` is never null.
-- Blocks may share (site, signal, sequence), but never a timestep.
+- Blocks of one kind may share (site, signal, sequence), but never a timestep.
 """
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import astuple, replace
 
+SCALE_BYTES = 8
+
+
+class Layout(NamedTuple):
+    """A kind of block, and the columns of its rows. One of them must be `samples`.
+
+    A released layout never changes: other columns make another kind.
+    """
+
+    kind: str
+    columns: tuple[str, ...]
+
+
+# Null are: `mean`, `std` and `abs_max` with no finite element, `worst_sample` of a parameter
+# share, and `forward_*` and `entering` where they do not apply. `l2` is never null.
 COLUMNS = (
     "samples",
     "count",
@@ -31,7 +46,10 @@ COLUMNS = (
     "forward_sample",
     "entering",
 )
-SCALE_BYTES = 8
+STATISTICS = Layout("statistics", COLUMNS)
+
+LAYOUTS = {layout.kind: layout for layout in (STATISTICS,)}
+"""Every kind of block. A sidecar refuses a record that has any other."""
 
 
 class Values(msgspec.Struct, frozen=True, array_like=True):
@@ -58,6 +76,12 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
     rows: int
     offset: int
     values: Values | None = None
+    kind: str = STATISTICS.kind
+
+    @property
+    def size(self) -> int:
+        """The bytes that its rows take in the payload, from `offset`."""
+        return 8 * len(LAYOUTS[self.kind].columns) * self.rows
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True):
@@ -73,3 +97,18 @@ class Record(msgspec.Struct, frozen=True, array_like=True):
     blocks: tuple[Block, ...]
     scaler: bool = False
     """A GradScaler scaled this pass, so that an overflow in it is routine."""
+
+    def blocks_of(self, layout: Layout) -> list[Block]:
+        """The blocks of one kind."""
+        return [block for block in self.blocks if block.kind == layout.kind]
+
+
+def for_encoding(record: Record) -> Record:
+    """The record as it is sent and journalled: a block of statistics leaves out its kind.
+
+    msgspec fills in a missing last field when it decodes an array, but cannot omit one.
+    """
+    blocks = [
+        astuple(block)[:-1] if block.kind == STATISTICS.kind else block for block in record.blocks
+    ]
+    return replace(record, blocks=blocks)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from math import inf
 
-from sidecar.protocol.record import COLUMNS, Record
+from sidecar.protocol.record import Record
 from sidecar.server.roster import Member, Roster
 from sidecar.store.entries import Sealed
 from sidecar.store.replay import Replay
@@ -93,4 +93,4 @@ def _weight(record: Record) -> int:
     names = sum(len(block.site) + len(block.signal) for block in record.blocks)
     if any(block.values is not None and is_share(block.signal) for block in record.blocks):
         return names + record.size
-    return names + 1024 + 8 * len(COLUMNS) * sum(block.rows for block in record.blocks)
+    return names + 1024 + sum(block.size for block in record.blocks)

@@ -1,39 +1,44 @@
-"""The statistics of many records as whole columns, so that no Python runs per row."""
+"""The blocks of many records as whole columns, so that no Python runs per row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sidecar.protocol.record import COLUMNS
-from sidecar.store.entries import Held
-from sidecar.store.schemas import SCHEMAS
+from sidecar.protocol.record import Layout, Values
+from sidecar.store.entries import Bytes, Held
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
 
 class Columns:
-    """The rows that are present in some records, in the order of their blocks."""
+    """The rows of one kind that are present in some records, in the order of their blocks.
 
-    def __init__(self, records: Sequence[Held]) -> None:
+    `blocks` and `record_of_block` have one item for each block. `block`, `t` and each of
+    `measures` have one for each row.
+    """
+
+    def __init__(self, records: Sequence[Held], layout: Layout) -> None:
         self.records = records
-        self.blocks = [block for held in records for block in held.entry.record.blocks]
-        per_record = [len(held.entry.record.blocks) for held in records]
-        self.record_of_block: Ints = np.repeat(np.arange(len(records)), per_record)
+        per_record = [held.entry.record.blocks_of(layout) for held in records]
+        self.blocks = [block for blocks in per_record for block in blocks]
+        counts = np.array([len(blocks) for blocks in per_record], np.int64)
+        self.record_of_block: Ints = np.repeat(np.arange(len(records)), counts)
         rows = np.array([block.rows for block in self.blocks], np.int64)
         first = np.array([block.first for block in self.blocks], np.int64)
         self.block: Ints = np.repeat(np.arange(len(rows)), rows)
         self.t: Ints = np.arange(len(self.block)) + np.repeat(first - rows.cumsum() + rows, rows)
 
-        values = _by_column(records, len(self.t))
-        present = values[0] > 0
+        values = self._read(len(layout.columns))
+        present = values[layout.columns.index("samples")] > 0
         if not present.all():
             values = values.compress(present, axis=1)
             self.block, self.t = self.block[present], self.t[present]
-        self.measures: dict[str, Floats] = dict(zip(COLUMNS, values, strict=True))
+        self.measures: dict[str, Floats] = dict(zip(layout.columns, values, strict=True))
 
     def of_records(self, field: str) -> Ints:
         """A field of each block's journal entry, such as its rank."""
@@ -59,32 +64,17 @@ class Columns:
             "signal": pa.array([each.signal for each in self.blocks], pa.string()).take(block),
         }
 
-
-def _by_column(records: Sequence[Held], rows: int) -> Floats:
-    values, end = np.empty((len(COLUMNS), rows)), 0
-    for entry, payload in records:
-        for block in entry.record.blocks:
+    def _read(self, width: int) -> Floats:
+        """Every row of every block, as `[columns, rows]`."""
+        values, end = np.empty((width, len(self.t))), 0
+        for block, record in zip(self.blocks, self.record_of_block.tolist(), strict=True):
             start, end = end, end + block.rows
-            shape = len(COLUMNS), block.rows
+            payload, shape = self.records[record].payload, (width, block.rows)
             values[:, start:end] = np.ndarray(shape, "<f8", payload, block.offset, order="F")
-    return values
+        return values
 
 
-def to_table(name: str, columns: Mapping[str, Any]) -> pa.Table:
-    """A table in its schema. In a float array, NaN stands for null."""
-    schema = SCHEMAS[name]
-    arrays = [_to_array(columns[field.name], field.type) for field in schema]
-    return pa.Table.from_arrays(arrays, schema=schema)
-
-
-def _to_array(values: Any, kind: pa.DataType) -> pa.Array:
-    if not isinstance(values, np.ndarray):
-        return values if isinstance(values, pa.Array) else pa.array(values, kind)
-    valid, family = None, "f" if kind == pa.float64() else "i"
-    with np.errstate(invalid="ignore"):
-        typed = np.ascontiguousarray(values, f"{family}{kind.byte_width}")
-        if values.dtype.kind == "f":
-            same = typed == values  # false for NaN, and for what the integer cannot hold
-            if not same.all():
-                valid = pa.py_buffer(np.packbits(same, bitorder="little"))
-    return pa.Array.from_buffers(kind, len(typed), [valid, pa.py_buffer(typed)])
+def read_values(values: Values, payload: Bytes) -> NDArray[Any]:
+    """A block's gradients as `[rows, elements]`, without a copy."""
+    flat = np.frombuffer(payload, values.wire, prod(values.shape), values.offset)
+    return flat.reshape(values.shape[0], prod(values.shape[1:]))

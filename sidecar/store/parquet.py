@@ -3,7 +3,7 @@
 import contextlib
 import os
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sidecar.store.entries import File
-from sidecar.store.schemas import SCHEMAS
+from sidecar.store.tables import TABLES
 
 Piece = tuple[str, pa.Table]
 
@@ -23,15 +23,23 @@ _GROUP_ROWS = 1 << 16
 _GROUP_BYTES = 16 << 20
 
 
+def file_name(number: int) -> str:
+    """The name of the files that the checkpoint of this number writes."""
+    return f"part-{number:06d}.parquet"
+
+
 def write_files(
-    pieces: Iterable[Piece], paths: Mapping[str, Path], name: str, even_empty: bool
+    pieces: Iterable[Piece], paths: Mapping[str, Path], name: str, even_empty: Container[str]
 ) -> tuple[File, ...]:
-    """Writes each table's rows to its path, durably. `name` is what the files will be called."""
+    """Writes each table's rows to its path, durably. `name` is what the files will be called.
+
+    A table with no rows gets no file, unless it is in `even_empty`.
+    """
     with contextlib.ExitStack() as stack:
         drafts = {table: stack.enter_context(_Draft(table, path)) for table, path in paths.items()}
         for table, piece in pieces:
             drafts[table].add(piece)
-        chosen = [draft for draft in drafts.values() if draft.rows or even_empty]
+        chosen = [draft for table, draft in drafts.items() if draft.rows or table in even_empty]
         with ThreadPoolExecutor(len(drafts)) as threads:  # so that their syncs overlap
             return tuple(threads.map(lambda draft: draft.finish(name), chosen))
 
@@ -50,7 +58,7 @@ class _Draft:
 
     def __init__(self, table: str, path: Path) -> None:
         self.rows = 0
-        self._table, self._path, self._schema = table, path, SCHEMAS[table]
+        self._table, self._path, self._schema = table, path, TABLES[table].schema
         self._pieces: list[pa.Table] = []
         self._steps: list[int] = []
         self._writer: pq.ParquetWriter | None = None
@@ -107,8 +115,7 @@ class _Draft:
         return pq.ParquetWriter(
             self._path.absolute(),
             self._schema,
-            # On statistics zstd gains 2% and takes half as long again.
-            compression="zstd" if self._table == "tensors" else "snappy",
+            compression=TABLES[self._table].compression,
             # The split is silently skipped for a column that has a dictionary.
             use_dictionary=[column for column in plain if column not in floats],
             use_byte_stream_split=[*floats, *_VALUES],

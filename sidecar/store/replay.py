@@ -1,18 +1,26 @@
 """From a journal to rows. Files and a live reader's tail both come from here, so they agree."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 
 import pyarrow as pa
 
 from sidecar.protocol.folder import JOURNAL
-from sidecar.store import journal, rows
-from sidecar.store.aggregate import aggregate_table
+from sidecar.protocol.record import Layout
+from sidecar.store import journal
 from sidecar.store.columns import Columns
-from sidecar.store.entries import Checkpoint, Dropped, Event, Held, Item, Sealed, State, Stored
-from sidecar.store.schemas import SCHEMAS
-from sidecar.store.tensors import tensors_table
+from sidecar.store.entries import (
+    Checkpoint,
+    Entry,
+    Held,
+    Item,
+    Sealed,
+    State,
+    Stored,
+)
+from sidecar.store.tables import TABLES
 from sidecar.terms.errors import UsageError
 
 _ROWS_AT_ONCE = 1 << 15  # bounds the temporary arrays, and keeps them in the cache
@@ -39,19 +47,16 @@ class Replay:
         self._waiting: dict[tuple[int, str], dict[int, list[Held]]] = defaultdict(dict)
         self._steps: list[list[Held]] = []
         self._late: list[Held] = []
-        self._drops: list[Dropped] = []
-        self._events: list[Event] = []
+        self._others: dict[type, list[Entry]] = defaultdict(list)
         for entry, payload in items:
             if isinstance(entry, Stored):
                 self._add(Held(entry, payload))
-            elif isinstance(entry, Dropped):
-                self._drops.append(entry)
-            elif isinstance(entry, Event):
-                self._events.append(entry)
             elif isinstance(entry, Sealed):
                 self._seal((entry.attempt, entry.model), entry.step)
             elif isinstance(entry, State):
                 self.state[entry.key] = entry.value
+            else:
+                self._others[type(entry)].append(entry)
 
     def waiting(self) -> list[Held]:
         """The records whose steps are not sealed yet."""
@@ -67,20 +72,25 @@ class Replay:
     def pieces(self) -> Iterator[tuple[str, pa.Table]]:
         """Every row, some thousands at a time, with the name of its table."""
         for records in _batches(self._steps):
-            columns = Columns(records)
-            yield "aggregate", aggregate_table(columns)
+            columns_of = cache(partial(Columns, records))
+            for table in TABLES.values():
+                if table.from_sealed_steps is not None:
+                    yield table.name, table.from_sealed_steps(columns_of(table.layout))
             fresh = [held for held in records if not held.entry.carried]
-            yield from _own_rows(columns if len(fresh) == len(records) else Columns(fresh))
+            if len(fresh) < len(records):
+                columns_of = cache(partial(Columns, fresh))
+            yield from _rank_rows(columns_of)
         unsealed = [held for held in (*self._late, *self.waiting()) if not held.entry.carried]
         for records in _batches([held] for held in unsealed):
-            yield from _own_rows(Columns(records))
-        if self._drops:
-            yield "steps", rows.dropped_steps(self._drops)
-        if self._events:
-            yield "events", rows.events_table(self._events)
+            yield from _rank_rows(cache(partial(Columns, records)))
+        for table in TABLES.values():
+            for kind, make_rows in table.from_entries.items():
+                if entries := self._others.get(kind):
+                    yield table.name, make_rows(entries)
 
     def tables(self) -> dict[str, pa.Table]:
-        parts = {name: [schema.empty_table()] for name, schema in SCHEMAS.items()}
+        """Every row, by the name of its table."""
+        parts = {name: [table.schema.empty_table()] for name, table in TABLES.items()}
         for name, piece in self.pieces():
             parts[name].append(piece)
         return {name: pa.concat_tables(tables) for name, tables in parts.items()}
@@ -100,10 +110,11 @@ class Replay:
             self._steps.append(sorted(steps.pop(step), key=lambda held: held.entry.rank))
 
 
-def _own_rows(columns: Columns) -> Iterator[tuple[str, pa.Table]]:
-    yield "stats", rows.stats_table(columns)
-    yield "tensors", tensors_table(columns)
-    yield "steps", rows.stored_steps(columns)
+def _rank_rows(columns_of: Callable[[Layout], Columns]) -> Iterator[tuple[str, pa.Table]]:
+    """The rows that each record gives alone, whatever the other ranks sent."""
+    for table in TABLES.values():
+        if table.from_records is not None:
+            yield table.name, table.from_records(columns_of(table.layout))
 
 
 def _batches(groups: Iterable[Sequence[Held]]) -> Iterator[list[Held]]:

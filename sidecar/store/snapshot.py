@@ -10,7 +10,7 @@ import pyarrow as pa
 from sidecar.protocol.folder import is_live
 from sidecar.store.manifest import read_manifest
 from sidecar.store.replay import Replay, read_journal
-from sidecar.store.schemas import SCHEMAS
+from sidecar.store.tables import TABLES
 
 
 class Snapshot:
@@ -32,7 +32,7 @@ class Snapshot:
     @cached_property
     def files(self) -> dict[str, list[Path]]:
         """Each table's finished files, oldest first. The first has no rows."""
-        return {table: self.files_for(table) for table in SCHEMAS}
+        return {table: self.files_for(table) for table in TABLES}
 
     def files_for(
         self, table: str, first_step: int | None = None, last_step: int | None = None

@@ -3,21 +3,21 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import pyarrow as pa
 
 from sidecar.protocol.folder import JOURNAL
 from sidecar.store.entries import File
-from sidecar.store.parquet import checksum
-from sidecar.store.schemas import SCHEMAS
+from sidecar.store.parquet import checksum, file_name
 from sidecar.store.snapshot import Snapshot
+from sidecar.store.tables import TABLES
 from sidecar.store.tally import events, pieces
 from sidecar.terms.events import EventKind
 from sidecar.terms.reasons import StepStatus
 
 _STEP = ["attempt", "model", "step"]
 _RANK_STEP = [*_STEP, "rank"]
-_PLACE = ["site", "signal", "sequence", "t"]
 
 
 def problems(snapshot: Snapshot, progress: Callable[[], None] = lambda: None) -> list[str]:
@@ -54,8 +54,9 @@ def _file_problems(snapshot: Snapshot, file: File) -> Iterator[str]:
 
 
 def _strays(snapshot: Snapshot) -> Iterator[str]:
-    last = f"part-{snapshot.checkpoint.number:06d}.parquet"
-    for table in SCHEMAS:
+    last = file_name(snapshot.checkpoint.number)
+    # Not TABLES: a run from before a table existed may have a user's folder of that name.
+    for table in dict.fromkeys(file.table for file in snapshot.checkpoint.files):
         for path in sorted(set((snapshot.path / table).glob("*")) - set(snapshot.files[table])):
             # A checkpoint that is under way, or was cut short, is ahead of the journal.
             if snapshot.state == "finished" or not (path.match("part-*") and path.name > last):
@@ -63,41 +64,58 @@ def _strays(snapshot: Snapshot) -> Iterator[str]:
 
 
 def _account_problems(snapshot: Snapshot, progress: Callable[[], None]) -> Iterator[str]:
+    """Rows that are doubled, and steps on which the tables and the ranks' own counts disagree."""
     steps = pa.concat_tables(pieces(snapshot, "steps", [*_RANK_STEP, "status"]))
-    yield from _repeats("steps", steps, _RANK_STEP)
     stored = steps.join(pa.table({"status": [StepStatus.STORED]}), "status", join_type="left semi")
 
-    held = {}
-    for table, keys in (("stats", _RANK_STEP), ("tensors", _RANK_STEP), ("aggregate", _STEP)):
+    steps_in = {}
+    for name, table in TABLES.items():
+        if not table.key:
+            continue
+        step_key = [column for column in _RANK_STEP if column in table.key]
         distinct = []
-        for piece in pieces(snapshot, table, [*keys, *_PLACE]):
-            yield from _repeats(table, piece, [*keys, *_PLACE])
-            distinct.append(piece.group_by(keys).aggregate([]))
+        for piece in pieces(snapshot, name, list(table.key)):
+            yield from _repeats(name, piece, list(table.key))
+            distinct.append(piece.group_by(step_key).aggregate([]))
             progress()
-        held[table] = pa.concat_tables(distinct)
-        yield from _repeats(table, held[table], keys)  # one step's rows never span two files
-        yield from _unmatched(held[table], stored, keys, f"has rows in {table}, but is not stored")
+        steps_in[name] = pa.concat_tables(distinct)
+        yield from _repeats(name, steps_in[name], step_key)  # one step's rows never span two files
+        if not table.from_entries:  # all its rows come from records
+            what = f"has rows in {name}, but is not stored"
+            yield from _unmatched(steps_in[name], stored, step_key, what)
 
     happened = list(events(snapshot))
     if snapshot.state != "live":
-        late = [
-            {**event, "model": json.loads(event["detail"]).get("model")}
-            for event in happened
-            if event["kind"] == EventKind.LATE
-        ]
-        excused = pa.Table.from_pylist(late, held["stats"].schema)
-        on_time = held["stats"].join(excused, _RANK_STEP, join_type="left anti")
-        yield from _unmatched(on_time, held["aggregate"], _STEP, "is in stats but not in aggregate")
+        yield from _unaggregated(steps_in["stats"], steps_in["aggregate"], happened)
+    yield from _count_problems(steps, happened)
 
+
+def _unaggregated(
+    stats: pa.Table, aggregate: pa.Table, happened: list[dict[str, Any]]
+) -> Iterator[str]:
+    """Steps that came in time for their aggregate, and have none."""
+    late = [
+        {**event, "model": json.loads(event["detail"]).get("model")}
+        for event in happened
+        if event["kind"] == EventKind.LATE
+    ]
+    on_time = stats.join(
+        pa.Table.from_pylist(late, stats.schema), _RANK_STEP, join_type="left anti"
+    )
+    yield from _unmatched(on_time, aggregate, _STEP, "is in stats but not in aggregate")
+
+
+def _count_problems(steps: pa.Table, happened: list[dict[str, Any]]) -> Iterator[str]:
+    """Reported losses, and ranks whose own count of chosen steps differs from their rows."""
     rows = steps.group_by("rank").aggregate([([], "count_all")]).to_pydict()
     counts = Counter(dict(zip(rows["rank"], rows["count_all"], strict=True)))
     chosen: Counter[int] = Counter()
     unclosed: Counter[int] = Counter()
     for event in happened:
-        unclosed[event["rank"]] += {EventKind.RANK_JOINED: 1, EventKind.RANK_CLOSED: -1}.get(
-            event["kind"], 0
-        )
-        if event["kind"] == EventKind.RANK_CLOSED:
+        if event["kind"] == EventKind.RANK_JOINED:
+            unclosed[event["rank"]] += 1
+        elif event["kind"] == EventKind.RANK_CLOSED:
+            unclosed[event["rank"]] -= 1
             chosen[event["rank"]] += json.loads(event["detail"]).get("chosen", 0)
         elif event["kind"] in (EventKind.RECORDS_LOST, EventKind.JOURNAL_DAMAGED):
             yield f"acknowledged records were lost: {event['kind']} {event['detail']}"

@@ -18,14 +18,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from sidecar.protocol.folder import JOURNAL, LOCK, MANIFEST, make_writable
-from sidecar.protocol.record import COLUMNS, SCALE_BYTES
+from sidecar.protocol.record import SCALE_BYTES
 from sidecar.store import journal
+from sidecar.store.columns import read_values
 from sidecar.store.entries import Bytes, Checkpoint, File, Held, Item, Sealed, State
 from sidecar.store.manifest import new_manifest, read_manifest
-from sidecar.store.parquet import Piece, write_files
+from sidecar.store.parquet import Piece, file_name, write_files
 from sidecar.store.replay import Replay, read_journal
-from sidecar.store.schemas import SCHEMAS
-from sidecar.store.tensors import read_values
+from sidecar.store.schemas import FORMAT_VERSION
+from sidecar.store.tables import TABLES
 from sidecar.terms.errors import UsageError
 from sidecar.terms.signals import is_share
 
@@ -43,7 +44,7 @@ class Writer:
         self.is_new = not (path / MANIFEST).exists()
         make_writable(path)
         if self.is_new:
-            _check_vacant(path)
+            _check_vacant(path, TABLES, 0)
         else:
             read_manifest(path)
         self._lock = _take_lock(path)
@@ -56,6 +57,8 @@ class Writer:
             self.crashed = not self.is_new and not self._checkpoint.finished
             self.torn, self.damaged = found.torn, found.damaged
             self._items = found.items
+            _check_vacant(path, self._missing_tables(), self._checkpoint.number + 1)
+            self.describe(format_version=FORMAT_VERSION)  # before any newer entry is written
             if found.damaged:
                 self._set_aside()
             self.checkpoint()
@@ -81,7 +84,7 @@ class Writer:
         if finished:
             replay.seal_all()
         number = self._checkpoint.number + 1
-        files = self._write_tables(replay.pieces(), number)
+        files = self._write_tables(replay.pieces(), number, new=self._missing_tables())
         self._start_journal(
             Checkpoint(number if files else number - 1, self._checkpoint.files + files, finished),
             [
@@ -104,16 +107,23 @@ class Writer:
         self._descriptor = self._lock = -1
 
     def _create(self) -> None:
-        for table in SCHEMAS:
-            (self.path / table).mkdir(exist_ok=True)
-        self._start_journal(Checkpoint(0, self._write_tables([], 0), False), [])
+        self._start_journal(Checkpoint(0, self._write_tables([], 0, new=set(TABLES)), False), [])
         self._write_manifest(new_manifest())  # last: with it, the folder is a run
 
-    def _write_tables(self, pieces: Iterable[Piece], number: int) -> tuple[File, ...]:
-        name = f"part-{number:06d}.parquet"
-        drafts = {table: self._scratch.with_name(f"scratch-{table}") for table in SCHEMAS}
+    def _missing_tables(self) -> set[str]:
+        """The tables that the release which last wrote this run did not have."""
+        return set(TABLES) - {file.table for file in self._checkpoint.files}
+
+    def _write_tables(
+        self, pieces: Iterable[Piece], number: int, new: set[str]
+    ) -> tuple[File, ...]:
+        """Writes one file for each table that has rows or is `new`, and moves it into place."""
+        name = file_name(number)
+        for table in new:
+            (self.path / table).mkdir(exist_ok=True)
+        drafts = {table: self._scratch.with_name(f"scratch-{table}") for table in TABLES}
         try:
-            files = write_files(pieces, drafts, name, even_empty=number == 0)
+            files = write_files(pieces, drafts, name, even_empty=new)
             for table, draft in drafts.items():
                 if any(file.table == table for file in files):
                     os.replace(draft, self.path / table / name)
@@ -163,7 +173,7 @@ def _carry(held: Held) -> Item:
     blocks = []
     for block in record.blocks:
         offset, values = len(payload), None
-        payload += source[block.offset : block.offset + 8 * len(COLUMNS) * block.rows]
+        payload += source[block.offset : block.offset + block.size]
         if block.values is not None and is_share(block.signal):
             values = replace(block.values, offset=len(payload), mask_offset=None)
             payload += read_values(block.values, source).tobytes()
@@ -196,13 +206,17 @@ def _sync_folder(path: Path) -> None:
             os.close(descriptor)
 
 
-def _check_vacant(path: Path) -> None:
-    """Other files may share the folder, but not the names that a run needs."""
-    for name in SCHEMAS:
+def _check_vacant(path: Path, tables: Iterable[str], number: int) -> None:
+    """Raises UsageError if a user's files lie where these tables' folders will be.
+
+    An interrupted start may have left each table's first file, which has this number.
+    """
+    for name in tables:
         place = path / name
-        # The empty first file alone is what an interrupted start leaves.
-        if place.is_file() or any(file.name != "part-000000.parquet" for file in place.glob("*")):
-            raise UsageError(f"{place} is in the way of a new run. Choose another folder")
+        if place.is_file() or any(file.name != file_name(number) for file in place.glob("*")):
+            if number == 0:
+                raise UsageError(f"{place} is in the way of a new run. Choose another folder")
+            raise UsageError(f"{place} is in the way of a table that the run needs. Move it away")
 
 
 def _take_lock(path: Path) -> int:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sidecar.protocol import messages, notes
 from sidecar.protocol.check import decode_record
 from sidecar.protocol.notes import ProtocolError
-from sidecar.protocol.record import Block, Values
+from sidecar.protocol.record import Block, Record, Values, for_encoding
 from sidecar.store.entries import Item, Sealed, Stored
 from sidecar.store.replay import Replay
 from tests.client.fakes import gradients, make_record
@@ -50,6 +50,19 @@ def test_round_trips():
 def test_the_bytes_of_version_1_stay_as_documented():
     assert messages.encode(REQUESTS[0]) == b"GS\x01\x95\xa5Hello\xc4\x10" + SECRET + b"\x01\x00\xc2"
     assert notes.encode_frame(notes.Close(7)) == b"\x0e\0\0\0\x01\x00\x92\xa5Close\x07"
+
+
+def test_a_block_of_statistics_is_sent_without_its_kind():
+    values = Values("bfloat16", "float32", (1, 1), 112, 120)
+    blocks = Block("a", "h", 0, 1, 0, 1, 8), Block("b", "c", 0, 1, 0, 1, 128, values)
+    record = Record("Net", 3, 1.5, 3, 0, 232, blocks)
+    sent = msgspec.msgpack.encode(for_encoding(record))
+    plain = [
+        ["a", "h", 0, 1, 0, 1, 8, None],
+        ["b", "c", 0, 1, 0, 1, 128, ["bfloat16", "float32", [1, 1], 112, 120]],
+    ]
+    assert sent == msgspec.msgpack.encode(["Net", 3, 1.5, 3, 0, 232, plain, False])
+    assert decode_record(replace(SLOT, time=1.5, size=232), sent) == record
 
 
 @quick
@@ -93,6 +106,7 @@ def test_any_record_that_passes_the_check_becomes_valid_rows(header, random, gar
         (lambda block: [replace(block, first=2**31 - 1)], "out of range"),
         (lambda block: [replace(block, site="x" * 1025)], "longer than 1024"),
         (lambda block: [replace(block, signal="param.w")], "a mask goes with"),
+        (lambda block: [replace(block, kind="later")], "unknown kind 'later'"),
         (lambda block: [replace(block, rows=2)], "does not fit"),
         (lambda block: [block, replace(block, first=2, values=None)], "same timestep"),
         (lambda block: [replace(block, sequence=n) for n in range(9)], "more than its payload"),

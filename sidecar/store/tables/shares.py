@@ -3,8 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from sidecar.store.columns import Columns, Floats, Ints
-from sidecar.store.tensors import read_values
+from sidecar.store.columns import Columns, Floats, Ints, read_values
 
 _ELEMENTS_AT_ONCE = 1 << 17
 

@@ -1,4 +1,4 @@
-"""The job's statistics from its ranks', as DDP would have them.
+"""The `aggregate` table: the job's statistics from its ranks', as DDP would have them.
 
 Each rank's gradient is divided by the world size. Per-sample signals are then joined along the
 batch, and parameter shares are summed. Ranks are combined in rank order, so the result does not
@@ -11,11 +11,30 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sidecar.store.columns import Columns, Floats, Ints, to_table
-from sidecar.store.schemas import SCHEMAS
-from sidecar.store.shares import exact_shares
+from sidecar.store.columns import Columns, Floats, Ints
+from sidecar.store.tables.shares import exact_shares
+from sidecar.store.tables.table import (
+    MEASURES,
+    STEP,
+    TIMESTEP,
+    Table,
+    to_table,
+)
 from sidecar.terms.signals import is_share
 
+_SCHEMA = pa.schema(
+    {
+        **STEP,
+        **TIMESTEP,
+        **MEASURES,
+        "entering": pa.int64(),
+        "ranks": pa.int32(),
+        "world_size": pa.int32(),
+        "rank_l2_min": pa.float64(),
+        "rank_l2_max": pa.float64(),
+        "worst_rank": pa.int32(),
+    }
+)
 _SUMMED = ("samples", "count", "zeros", "nonfinite", "clipped", "entering")
 _SCALED = ("l2", "mean", "std", "abs_max")
 
@@ -35,10 +54,10 @@ class _Groups:
         return values if self.single else np.repeat(values, self.sizes)
 
 
-def aggregate_table(columns: Columns) -> pa.Table:
+def _rows(columns: Columns) -> pa.Table:
     """The aggregate of whole steps, whose records are in rank order within each step."""
     if not len(columns.t):
-        return SCHEMAS["aggregate"].empty_table()
+        return _SCHEMA.empty_table()
     keys = _series(columns)[columns.block] << 32 | columns.t
     order = slice(None) if (np.diff(keys) > 0).all() else np.argsort(keys, kind="stable")
     groups = _Groups(keys[order])
@@ -59,7 +78,7 @@ def aggregate_table(columns: Columns) -> pa.Table:
 
     lengths = np.array([each.length for each in columns.blocks])
     return to_table(
-        "aggregate",
+        _SCHEMA,
         {
             **columns.keys(lead),
             **job,
@@ -78,11 +97,10 @@ def _series(columns: Columns) -> Ints:
     """A number for each block, the same for those that differ only in rank and timesteps."""
     numbers: dict[tuple[object, ...], int] = {}
     found = []
-    for entry, _ in columns.records:
-        step = entry.attempt, entry.record.model, entry.record.step
-        for block in entry.record.blocks:
-            key = step, block.site, block.signal, block.sequence
-            found.append(numbers.setdefault(key, len(numbers)))
+    steps = [(entry.attempt, entry.record.model, entry.record.step) for entry, _ in columns.records]
+    for block, record in zip(columns.blocks, columns.record_of_block.tolist(), strict=True):
+        key = steps[record], block.site, block.signal, block.sequence
+        found.append(numbers.setdefault(key, len(numbers)))
     return np.array(found, np.int64)
 
 
@@ -130,3 +148,6 @@ def _worst(rank: Ints, ranks: dict[str, Floats], groups: _Groups) -> Ints:
     badness = np.where(ranks["nonfinite"] > 0, np.inf, ranks["l2"])
     lesser = badness < groups.spread(groups.reduce(np.maximum, badness))
     return groups.reduce(np.minimum, np.where(lesser, np.iinfo(np.int32).max, rank))
+
+
+AGGREGATE = Table(name="aggregate", schema=_SCHEMA, key=(*STEP, *TIMESTEP), from_sealed_steps=_rows)

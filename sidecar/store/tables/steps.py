@@ -1,4 +1,4 @@
-"""Journal entries as rows of `stats`, `steps` and `events`."""
+"""The `steps` table: whether each rank stored or dropped each chosen step."""
 
 import struct
 from collections.abc import Sequence
@@ -6,16 +6,34 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from sidecar.store.columns import Columns, to_table
-from sidecar.store.entries import Dropped, Event
+from sidecar.store.columns import Columns
+from sidecar.store.entries import Dropped
+from sidecar.store.tables.table import (
+    RANK_STEP,
+    TIME,
+    Table,
+    attributes,
+    microseconds,
+    to_table,
+)
 from sidecar.terms.reasons import StepStatus
 
+_SCHEMA = pa.schema(
+    {
+        **RANK_STEP,
+        "world_size": pa.int32(),
+        "time": TIME,
+        "update": pa.int64(),
+        "micro": pa.int64(),
+        "loss_scale": pa.float64(),
+        "overflow": pa.bool_(),
+        "status": pa.string(),
+        "reason": pa.string(),
+    }
+)
 
-def stats_table(columns: Columns) -> pa.Table:
-    return to_table("stats", {**columns.keys(columns.block), "t": columns.t, **columns.measures})
 
-
-def stored_steps(columns: Columns) -> pa.Table:
+def _stored_rows(columns: Columns) -> pa.Table:
     entries = [held.entry for held in columns.records]
     headers = [entry.record for entry in entries]
     overflow = np.zeros(len(entries), bool)
@@ -23,11 +41,11 @@ def stored_steps(columns: Columns) -> pa.Table:
     overflow &= np.array([header.scaler for header in headers], bool)
     scales = [struct.unpack_from("<d", held.payload)[0] for held in columns.records]
     return to_table(
-        "steps",
+        _SCHEMA,
         {
-            **_fields(entries, "attempt", "rank", "world_size"),
-            **_fields(headers, "model", "step", "update", "micro"),
-            "time": [_microseconds(header.time) for header in headers],
+            **attributes(entries, "attempt", "rank", "world_size"),
+            **attributes(headers, "model", "step", "update", "micro"),
+            "time": [microseconds(header.time) for header in headers],
             "loss_scale": np.array(scales, np.float64),
             "overflow": pa.array(overflow),
             "status": [StepStatus.STORED] * len(entries),
@@ -36,18 +54,19 @@ def stored_steps(columns: Columns) -> pa.Table:
     )
 
 
-def dropped_steps(drops: Sequence[Dropped]) -> pa.Table:
+def _dropped_rows(drops: Sequence[Dropped]) -> pa.Table:
     fields = ("attempt", "rank", "world_size", "model", "step", "update", "micro", "reason")
     ranges = to_table(
-        "steps",
+        _SCHEMA,
         {
-            **_fields(drops, *fields),
-            "time": [_microseconds(drop.time) for drop in drops],
+            **attributes(drops, *fields),
+            "time": [microseconds(drop.time) for drop in drops],
             "loss_scale": [None] * len(drops),
             "overflow": [None] * len(drops),
             "status": [StepStatus.DROPPED] * len(drops),
         },
     )
+    # Each range is repeated once for each of its steps.
     counts = np.array([drop.count for drop in drops], np.int64)
     strides = np.array([drop.stride for drop in drops], np.int64)
     source = np.repeat(np.arange(len(drops)), counts)
@@ -57,14 +76,10 @@ def dropped_steps(drops: Sequence[Dropped]) -> pa.Table:
     return table.set_column(table.schema.get_field_index("step"), "step", pa.array(steps))
 
 
-def events_table(events: Sequence[Event]) -> pa.Table:
-    fields = _fields(events, "attempt", "rank", "step", "kind", "detail")
-    return to_table("events", {**fields, "time": [_microseconds(each.time) for each in events]})
-
-
-def _fields(entries: Sequence[object], *names: str) -> dict[str, list[object]]:
-    return {name: [getattr(entry, name) for entry in entries] for name in names}
-
-
-def _microseconds(seconds: float | None) -> int | None:
-    return None if seconds is None else round(seconds * 1e6)
+STEPS = Table(
+    name="steps",
+    schema=_SCHEMA,
+    key=tuple(RANK_STEP),
+    from_records=_stored_rows,
+    from_entries={Dropped: _dropped_rows},
+)

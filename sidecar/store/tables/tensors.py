@@ -1,4 +1,4 @@
-"""Full gradients as rows of `tensors`: one row per timestep, with the samples present at it."""
+"""The `tensors` table: full gradients, one row per timestep, with the samples present at it."""
 
 from math import prod
 from typing import Any
@@ -8,23 +8,35 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sidecar.protocol.record import Values
-from sidecar.store.columns import Columns, Ints, to_table
+from sidecar.store.columns import Columns, Ints, read_values
 from sidecar.store.entries import Bytes
-from sidecar.store.schemas import SCHEMAS
+from sidecar.store.tables.table import (
+    RANK_STEP,
+    TIMESTEP,
+    Table,
+    to_table,
+)
 
+_SCHEMA = pa.schema(
+    {
+        **RANK_STEP,
+        **TIMESTEP,
+        "length": pa.int32(),
+        "batch": pa.int64(),
+        "dtype": pa.string(),
+        "shape": pa.list_(pa.int64()),
+        "sample_index": pa.list_(pa.int64()),
+        "values": pa.list_(pa.float32()),
+        "values64": pa.list_(pa.float64()),
+    }
+)
 _COLUMN_OF_WIRE = {"float32": "values", "float64": "values64"}
 
 
-def read_values(values: Values, payload: Bytes) -> NDArray[Any]:
-    """A block's gradients as `[rows, elements]`, without a copy."""
-    flat = np.frombuffer(payload, values.wire, prod(values.shape), values.offset)
-    return flat.reshape(values.shape[0], prod(values.shape[1:]))
-
-
-def tensors_table(columns: Columns) -> pa.Table:
+def _rows(columns: Columns) -> pa.Table:
     chosen = [index for index, block in enumerate(columns.blocks) if block.values is not None]
     if not chosen:
-        return SCHEMAS["tensors"].empty_table()
+        return _SCHEMA.empty_table()
     bounds = np.searchsorted(columns.block, np.arange(len(columns.blocks) + 1))
     keys = columns.keys(columns.block)
     tables = []
@@ -36,8 +48,8 @@ def tensors_table(columns: Columns) -> pa.Table:
         payload = columns.records[columns.record_of_block[index]].payload
         own = _block_columns(block.values, payload, t - block.first)
         shared = {name: column[span] for name, column in keys.items()}
-        tables.append(to_table("tensors", {**shared, "t": t, **own}))
-    return pa.concat_tables([SCHEMAS["tensors"].empty_table(), *tables])
+        tables.append(to_table(_SCHEMA, {**shared, "t": t, **own}))
+    return pa.concat_tables([_SCHEMA.empty_table(), *tables])
 
 
 def _block_columns(values: Values, payload: Bytes, rows: Ints) -> dict[str, Any]:
@@ -48,7 +60,7 @@ def _block_columns(values: Values, payload: Bytes, rows: Ints) -> dict[str, Any]
         data = data[rows]
     shapes = np.tile(np.array(values.shape[1:], np.int64), (count, 1))
     columns: dict[str, Any] = {
-        name: pa.nulls(count, SCHEMAS["tensors"].field(name).type)
+        name: pa.nulls(count, _SCHEMA.field(name).type)
         for name in ("batch", "sample_index", "values", "values64")
     }
     if values.mask_offset is not None:
@@ -70,3 +82,12 @@ def _lists(values: NDArray[Any], lengths: Ints) -> pa.Array:
     offsets = np.zeros(len(lengths) + 1, np.int32)
     np.cumsum(lengths, out=offsets[1:])
     return pa.ListArray.from_arrays(pa.array(offsets), pa.array(values.ravel()))
+
+
+TENSORS = Table(
+    name="tensors",
+    schema=_SCHEMA,
+    key=(*RANK_STEP, *TIMESTEP),
+    from_records=_rows,
+    compression="zstd",
+)
