@@ -1,6 +1,15 @@
-"""Load, diagnose and plot a stored run."""
+"""Load, diagnose and plot a stored run.
 
-from sidecar.readers._results import Diagnosis
-from sidecar.readers._run import Run, open_run
+Each package imports only those below it:
+
+    _run         `Run` and `open_run`: the public methods
+    _export      a run in another tool's format
+    _rendering   figures, the HTML report and the terminal's summary
+    _diagnosis   measures of a run, and the checks that turn them into findings
+    _data        choosing and reading rows
+"""
+
+from sidecar.readers._diagnosis.result import Diagnosis
+from sidecar.readers._run.run import Run, open_run
 
 __all__ = ["Diagnosis", "Run", "open_run"]

@@ -1,11 +1,11 @@
 """`sidecar export`: a run as Arrow IPC files, or for TensorBoard."""
 
-import shlex
 from pathlib import Path
 
 import click
 
-from sidecar.terms.errors import UsageError
+from sidecar.cli._progress import progress_bar
+from sidecar.terms.exports import EXPORT_FORMATS
 
 _TABLES = ("stats", "aggregate", "tensors", "steps", "events")
 
@@ -15,7 +15,7 @@ _TABLES = ("stats", "aggregate", "tensors", "steps", "events")
 @click.option(
     "--to",
     "kind",
-    type=click.Choice(["arrow", "tensorboard"]),
+    type=click.Choice(EXPORT_FORMATS),
     default="arrow",
     show_default=True,
     help="Arrow IPC files of the tables, or each site's curves for TensorBoard.",
@@ -49,31 +49,12 @@ def command(
     attempt: int | None,
 ) -> None:
     """Copy a run to Arrow IPC files or to TensorBoard."""
-    from sidecar.readers._export import write_arrow
-    from sidecar.readers._output import progress_bar, staged
-    from sidecar.readers._select import select
-    from sidecar.readers._source import Source
-    from sidecar.readers._text import counted
-    from sidecar.store.snapshot import open_snapshot
+    from sidecar.readers import open_run
 
-    if kind == "tensorboard" and (tables or sites or signals):
+    if kind != "arrow" and (tables or sites or signals):
         raise click.UsageError("--table, --sites and --signals are for --to arrow")
-    snapshot = open_snapshot(run)
-    named = run if run.name not in ("", "..") else run.resolve()
-    target = output or named.with_name(f"{named.name}-{kind}")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UsageError(f"{target} is in the way. Remove it, or choose a new folder with -o")
-    where = select(site=sites, signal=signals, model=model, attempt=attempt)
-    with staged(target, folder=True) as draft, progress_bar() as progress:
-        source = Source(snapshot, progress)
-        source.check_names("stats", where)
-        if kind == "arrow":
-            written, noun = write_arrow(source, where, tables or _TABLES, draft), "row"
-        else:
-            from sidecar.readers._tensorboard import write_tensorboard
-
-            written, noun = write_tensorboard(source, where, draft), "event"
-    for name, count in written.items():
-        click.echo(f"Wrote {click.format_filename(target / name)} ({counted(count, noun)})")
-    if kind == "tensorboard":
-        click.echo(f"Next: tensorboard --logdir {shlex.quote(click.format_filename(target))}")
+    with progress_bar() as progress:
+        exported = open_run(run, progress=progress).export(
+            output, to=kind, tables=tables, site=sites, signal=signals, model=model, attempt=attempt
+        )
+    click.echo(click.format_filename(str(exported)))  # a path may hold bytes that are not UTF-8

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from sidecar.cli._progress import progress_bar
+
 if TYPE_CHECKING:
-    from sidecar.readers._analysis import Analysis
+    from sidecar.readers import Run
 
 _REFRESH_SECONDS = 1.0
 _PATIENCE = 10  # refreshes to wait for a crashed sidecar, which `sidecar run` restarts
@@ -28,51 +30,52 @@ def command(run: Path, as_json: bool, follow: bool, model: str | None, attempt: 
     from rich.console import Console
     from rich.live import Live
 
-    from sidecar.readers._terminal import render
-
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(highlight=False)
-    analyses = _analyses(run, model, attempt, follow)
+    snapshots = _snapshots(run, model, attempt, follow)
+    summaries = (opened.summary(model=model, attempt=attempt) for opened in snapshots)
     try:
         if as_json:
-            for analysis in analyses:
-                click.echo(json.dumps(analysis.diagnosis.to_dict(), indent=None if follow else 2))
+            for opened in snapshots:
+                found = opened.diagnose(model=model, attempt=attempt).to_dict()
+                click.echo(json.dumps(found, indent=None if follow else 2))
         elif follow and console.is_interactive:
-            first = render(next(analyses), console)
-            with Live(first, console=console, auto_refresh=False) as screen:
-                for analysis in analyses:
-                    screen.update(render(analysis, console), refresh=True)
+            with Live(next(summaries), console=console, auto_refresh=False) as screen:
+                for summary in summaries:
+                    screen.update(summary, refresh=True)
         else:
-            for analysis in analyses:
-                console.print(render(analysis, console), *([""] if follow else []))
+            for summary in summaries:
+                console.print(summary)
+                if follow:
+                    console.print()
     except KeyboardInterrupt:
         if not follow:
             raise
 
 
-def _analyses(
-    run: Path, model: str | None, attempt: int | None, follow: bool
-) -> "Iterator[Analysis]":
-    """The run as it is now and, when following, again after each change."""
-    from sidecar.readers._analysis import analyse
-    from sidecar.readers._output import progress_bar
-    from sidecar.readers._select import select
-    from sidecar.readers._source import Source
-    from sidecar.store.snapshot import open_snapshot
+def _snapshots(path: Path, model: str | None, attempt: int | None, follow: bool) -> "Iterator[Run]":
+    """The run as it is now and, when following, again whenever its diagnosis changes.
 
-    where = select(model=model, attempt=attempt)
+    Each is diagnosed already, and a `Run` keeps its last diagnosis, so showing it reads nothing.
+    """
+    from sidecar.readers import open_run
+
     started = time.monotonic()
     with progress_bar() as progress:
-        shown = analyse(Source(open_snapshot(run), progress), where)
-    yield shown
-    patience = _PATIENCE if follow and shown.diagnosis.state == "live" else 0
-    while patience:
+        run = open_run(path, progress=progress)
+        shown = run.diagnose(model=model, attempt=attempt)
+    yield run
+    if not follow or run.state != "live":
+        return
+    patience = _PATIENCE
+    while patience and run.state != "finished":
         # A long run is slow to read, and training may share this machine: rest most of the time.
         time.sleep(max(_REFRESH_SECONDS, 3 * (time.monotonic() - started)))
         started = time.monotonic()
-        latest = analyse(Source(open_snapshot(run)), where)
-        patience = {"live": _PATIENCE, "crashed": patience - 1}.get(latest.diagnosis.state, 0)
-        if latest.diagnosis != shown.diagnosis:
+        run = open_run(path)
+        patience = _PATIENCE if run.state == "live" else patience - 1
+        latest = run.diagnose(model=model, attempt=attempt)
+        if latest != shown:
             shown = latest
-            yield shown
+            yield run

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from sidecar.cli._progress import progress_bar
+
 
 @click.command("report")
 @click.argument("run", type=click.Path(path_type=Path))
@@ -18,19 +20,12 @@ import click
 @click.option("--attempt", type=click.IntRange(min=0), metavar="N", help="Only this attempt.")
 def command(run: Path, output: Path | None, model: str | None, attempt: int | None) -> None:
     """Write the findings and figures as one HTML file that works offline."""
-    from sidecar.readers._analysis import analyse
-    from sidecar.readers._output import progress_bar, staged
-    from sidecar.readers._report import check_target, render
-    from sidecar.readers._select import select
-    from sidecar.readers._source import Source
-    from sidecar.store.snapshot import open_snapshot
+    from sidecar.readers import open_run
 
-    snapshot = open_snapshot(run)
-    target = output or run / "report.html"
-    check_target(target)
-    with staged(target) as draft, progress_bar() as progress:
-        analysis = analyse(Source(snapshot, progress), select(model=model, attempt=attempt))
-        draft.write_text(render(analysis), encoding="utf-8")
-    if not analysis.diagnosis.sites:
-        click.echo(repr(analysis.diagnosis), err=True)
+    with progress_bar() as progress:
+        opened = open_run(run, progress=progress)
+        target = opened.report(output, model=model, attempt=attempt)
+        diagnosis = opened.diagnose(model=model, attempt=attempt)
+    if not diagnosis.sites:
+        click.echo(diagnosis, err=True)
     click.echo(f"Wrote {click.format_filename(target)} ({target.stat().st_size / 1e6:.1f} MB)")

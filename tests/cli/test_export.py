@@ -67,7 +67,7 @@ def test_tensorboard_reads_back_every_step(tmp_path):
 
 
 def test_without_tensorboard_the_extra_is_named(run, tmp_path, monkeypatch):
-    monkeypatch.delitem(sys.modules, "sidecar.readers._tensorboard", raising=False)
+    monkeypatch.delitem(sys.modules, "sidecar.readers._export.tensorboard", raising=False)
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
     assert "grad-sidecar[tensorboard]" in sidecar("export", run, "--to", "tensorboard").stderr
     assert list(tmp_path.iterdir()) == [run]

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from sidecar.readers import _report
+from sidecar.readers._rendering.report import page as report_page
 from tests.readers.commands import HOSTILE, eventful_run, sidecar
 from tests.readers.synthetic import Builder, Signal, decaying
 
@@ -74,7 +74,7 @@ def test_figures_give_way_to_the_size_limit(tmp_path, monkeypatch):
     run = eventful_run(tmp_path, ["a", "b", "c"])
     sidecar("report", run)
     limit = (run / "report.html").stat().st_size - 5000
-    monkeypatch.setattr(_report, "_LIMIT", limit)
+    monkeypatch.setattr(report_page, "_LIMIT", limit)
     sidecar("report", run)
     page = (run / "report.html").read_bytes()
     assert len(page) < limit and b"3 are listed and 2 drawn" in page

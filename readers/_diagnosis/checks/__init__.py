@@ -1,0 +1,1 @@
+"""The checks, one to a module. `registry` lists them, and says how to add one."""

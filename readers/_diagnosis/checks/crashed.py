@@ -1,0 +1,15 @@
+"""Warns that the sidecar did not finish the run."""
+
+from collections.abc import Iterator
+
+from sidecar.readers._diagnosis.analysis import Analysis
+from sidecar.readers._diagnosis.finding import Finding
+
+
+def check(analysis: Analysis) -> Iterator[Finding]:
+    if analysis.diagnosis.state == "crashed":
+        yield Finding(
+            "warning",
+            "The sidecar did not finish this run. All that it acknowledged is read here; "
+            "`sidecar recover` writes the rest of the Parquet files.",
+        )

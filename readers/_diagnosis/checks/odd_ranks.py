@@ -1,0 +1,32 @@
+"""Names the ranks whose gradients are unlike the others'."""
+
+from collections.abc import Iterator
+
+from sidecar.readers._diagnosis.analysis import Analysis
+from sidecar.readers._diagnosis.finding import Finding
+from sidecar.readers._diagnosis.wording import (
+    MAX_LISTED,
+    ranks_text,
+    rounded,
+)
+
+
+def check(analysis: Analysis) -> Iterator[Finding]:
+    odd_ranks = analysis.diagnosis.odd_ranks
+    for odd in odd_ranks[:MAX_LISTED]:
+        site = analysis.naming.site(odd.model, odd.site)
+        yield Finding(
+            "warning",
+            f"Rank {odd.rank} stands out: its gradient at {site} is typically "
+            f"{_comparison(odd.factor)} the other ranks'. Compare its data with theirs.",
+        )
+    if rest := [odd.rank for odd in odd_ranks[MAX_LISTED:]]:
+        yield Finding("warning", f"Also out of line: {ranks_text(rest)}.")
+
+
+def _comparison(factor: float) -> str:
+    if factor == 0:
+        return "zero, unlike"
+    if factor > 1:
+        return f"{rounded(factor)} times larger than"
+    return f"{rounded(1 / factor)} times smaller than"

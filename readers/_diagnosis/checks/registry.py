@@ -1,0 +1,51 @@
+"""The checks that make a diagnosis's findings.
+
+A check is a module here with one function, `check(analysis)`, which yields any number of
+`Finding`s. It changes nothing, and does not see what other checks found. It must cope with a run
+that has no steps. To add one, write the module and list it in `CHECKS`.
+"""
+
+from collections.abc import Callable, Iterable
+
+from sidecar.readers._diagnosis.analysis import Analysis
+from sidecar.readers._diagnosis.checks import (
+    clipped,
+    crashed,
+    drops,
+    empty_run,
+    events,
+    missing_state,
+    no_verdict,
+    nonfinite,
+    odd_ranks,
+    overflows,
+    single_step,
+    spikes,
+    verdicts,
+)
+from sidecar.readers._diagnosis.finding import LEVELS, Finding
+
+Check = Callable[[Analysis], Iterable[Finding]]
+
+# Findings of one level are shown in this order.
+CHECKS: tuple[Check, ...] = (
+    empty_run.check,
+    nonfinite.check,
+    missing_state.check,
+    verdicts.check,
+    no_verdict.check,
+    spikes.check,
+    odd_ranks.check,
+    drops.check,
+    crashed.check,
+    events.check,
+    clipped.check,
+    overflows.check,
+    single_step.check,
+)
+
+
+def run_checks(analysis: Analysis) -> tuple[Finding, ...]:
+    """The findings of every check, the gravest first."""
+    findings = [finding for check in CHECKS for finding in check(analysis)]
+    return tuple(sorted(findings, key=lambda finding: LEVELS.index(finding.level)))

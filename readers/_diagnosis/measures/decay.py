@@ -1,0 +1,130 @@
+"""How a site's gradient changes as it goes back in time, and the verdict on that.
+
+docs/diagnosis.md states the thresholds below.
+"""
+
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Literal
+
+import numpy as np
+
+from sidecar.readers._data.select import is_reverse
+from sidecar.readers._data.series import Floats, Series
+from sidecar.readers._diagnosis.measures.norms import BackwardNorms, carried, trace_back
+from sidecar.terms.signals import Group, group_of
+
+Verdict = Literal["vanishing", "exploding", "stable", "unknown"]
+
+LEFT = 0.01
+"""The share of the gradient that is left at the horizon."""
+VANISHING = 0.98
+EXPLODING = 1.02
+GROWTH = 100.0
+_SHORTEST = 3
+
+_ADD_REACH = "Record with --signals state,reach to measure it"
+_HIDDEN = f"so the plain gradient can look flat even if nothing is remembered. {_ADD_REACH}"
+
+
+class Unfit(Enum):
+    """Why a step has no verdict. The values are the words of `Site.reason`."""
+
+    NOT_RECORDED = f"neither state nor reach was recorded. {_ADD_REACH}"
+    MIXED_LENGTHS = f"the samples differ in length, {_HIDDEN}"
+    EARLY_LOSS = f"the loss may enter before the last timestep, {_HIDDEN}"
+    NO_GRADIENT = "the gradient is zero at every timestep"
+    NONFINITE = "the gradient is not finite"
+    TOO_SHORT = f"the gradient spans fewer than {_SHORTEST} timesteps"
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The decay of one site at one step. docs/diagnosis.md defines the fields."""
+
+    verdict: Verdict = "unknown"
+    decay: float | None = None
+    horizon: int | None = None
+    reached: bool = False
+    """Whether the horizon ends within the sequence."""
+    truncation: int | None = None
+    signals: tuple[str, ...] = ()
+    unfit: Unfit | None = None
+    curve: Floats = field(default_factory=lambda: np.empty(0))
+    """The norm at each step back, as a share of the norm at the origin."""
+
+    @property
+    def conclusive(self) -> bool:
+        """False where this step says nothing of the site, though an earlier one may."""
+        return self.unfit not in (Unfit.NONFINITE, Unfit.TOO_SHORT)
+
+
+class _Unknown(Exception):
+    """The rows cannot say how far back the gradient reaches."""
+
+    def __init__(self, why: Unfit) -> None:
+        self.why = why
+
+
+def fit_site(site: str, recorded: dict[str, Series]) -> Fit:
+    """Fits one step of a site, from its reach signals or else from its state."""
+    reach = {name: rows for name, rows in recorded.items() if group_of(name) == Group.REACH}
+    state = {name: rows for name, rows in recorded.items() if group_of(name) == Group.STATE}
+    signals = tuple(reach or state)
+    try:
+        if not signals:
+            raise _Unknown(Unfit.NOT_RECORDED)
+        back = list(reach.values()) or _from_origin(list(state.values()), is_reverse(site))
+        kept = carried(dict(zip(signals, back, strict=True)))
+        return _fit(trace_back(list(kept.values())), tuple(kept))
+    except _Unknown as unknown:
+        # A NaN spreads to timesteps that no loss enters at, so any other reason may be its doing.
+        if any(rows.nonfinite.any() for rows in (reach or state).values()):
+            return Fit(signals=signals, unfit=Unfit.NONFINITE)
+        return Fit(signals=signals, unfit=unknown.why)
+
+
+def _from_origin(state: list[Series], reverse: bool) -> list[Series]:
+    """State gradients with `t` as steps back from the loss, where that equals their reach."""
+    pieces: list[list[Series]] = [[] for _ in state]
+    for sequence in np.unique(np.concatenate([rows.sequence for rows in state])):
+        parts = [rows.of_sequence(sequence) for rows in state]
+        alive = np.concatenate(
+            [rows.t[(rows.squares > 0) | (rows.nonfinite > 0)] for rows in parts]
+        )
+        if not len(alive):
+            continue
+        origin = alive.min() if reverse else alive.max()
+        for found, rows in zip(pieces, parts, strict=True):
+            if (rows.samples != rows.samples[:1]).any():
+                raise _Unknown(Unfit.MIXED_LENGTHS)
+            if rows.entering[rows.t != origin].any():
+                raise _Unknown(Unfit.EARLY_LOSS)
+            back = rows.t - origin if reverse else origin - rows.t
+            found.append(replace(rows, t=back)[back >= 0])
+    if not pieces[0]:
+        raise _Unknown(Unfit.NO_GRADIENT)
+    return [Series.join(found) for found in pieces]
+
+
+def _fit(back: BackwardNorms, signals: tuple[str, ...]) -> Fit:
+    """Reads the decay, horizon and verdict from the norms."""
+    if len(back.norms) < _SHORTEST:
+        raise _Unknown(Unfit.TOO_SHORT)
+    if back.norms[0] == 0:
+        raise _Unknown(Unfit.NO_GRADIENT)
+    curve = back.curve()
+    decay = float(np.exp(back.line(curve)[0]) if back.trusted.sum() > 1 else curve[1])
+    horizon = int(np.flatnonzero(curve > LEFT)[-1]) + 1
+    reached = horizon < len(curve)
+    grown = np.flatnonzero(curve >= GROWTH)
+    verdict: Verdict
+    if decay > EXPLODING or (decay > 1 and len(grown)):
+        verdict, truncation = "exploding", int(grown[0]) if len(grown) else len(curve)
+    elif back.cut_short:
+        raise _Unknown(Unfit.NONFINITE)
+    else:
+        verdict = "vanishing" if decay < VANISHING or reached else "stable"
+        # Twice, because a timestep in the middle of a window sees only half of it.
+        truncation = min(2 * horizon, len(curve))
+    return Fit(verdict, decay, horizon, reached, truncation, signals, None, curve)

@@ -1,0 +1,140 @@
+"""Where, within one step, the first non-finite value arose.
+
+A NaN spreads in the order of computation: forward through time and up through the sites, then in
+the gradient back through both. So a forward NaN outranks any in the gradient, and the origin is
+the bad row that was computed first.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from sidecar.readers._data.select import is_reverse, select
+from sidecar.readers._data.series import Catalogue
+from sidecar.readers._data.source import Source
+from sidecar.readers._data.timeline import Timeline, at_moment, attempt_and_step
+from sidecar.readers._diagnosis.measures.sweep import Sweep
+from sidecar.terms.reasons import StepStatus
+from sidecar.terms.signals import Group, group_of
+
+_COLUMNS = [
+    *("rank", "site", "signal", "sequence", "t", "length"),
+    *("nonfinite", "worst_sample", "forward_nonfinite", "forward_sample"),
+]
+_EARLIEST_FIRST = ["forward", "state", "site_order", "sequence_order", "elapsed", "rank"]
+
+
+@dataclass(frozen=True)
+class Nonfinite:
+    """Where the first NaN or infinity arose."""
+
+    model: str
+    attempt: int
+    step: int
+    rank: int
+    site: str
+    signal: str
+    sequence: int
+    t: int
+    sample: int | None
+    phase: Literal["forward", "backward"]
+    exact: bool
+    """False if the step before went unrecorded, so that the true origin may lie earlier."""
+    ranks: tuple[int, ...]
+    """Every rank with a non-finite value at this step."""
+
+
+def find_first_nonfinite(source: Source, sweeps: list[Sweep]) -> Nonfinite | None:
+    """The earliest NaN or infinity of any model."""
+    found = [
+        _locate(source, sweep.timeline, sweep.first_nonfinite)
+        for sweep in sweeps
+        if sweep.first_nonfinite is not None
+    ]
+    return min(found, key=lambda origin: _attempt_and_time(source, origin), default=None)
+
+
+def _attempt_and_time(source: Source, origin: Nonfinite) -> tuple[int, float]:
+    """Orders the origins of different models, each of which counts its own steps."""
+    where = select(model=origin.model, attempt=origin.attempt, step=origin.step)
+    times = source.read("steps", where, ["time"])["time"].drop_null().to_pylist()
+    return origin.attempt, min((time.timestamp() for time in times), default=np.inf)
+
+
+def _locate(source: Source, timeline: Timeline, moment: int) -> Nonfinite:
+    """Finds the origin within a step that is known to hold a non-finite value."""
+    catalogue = Catalogue()
+    parts = []
+    for batch in source.scan("stats", at_moment(timeline.model, moment), _COLUMNS):
+        codes = catalogue.encode(batch)
+        parts.append(_onsets(batch.to_pandas(), codes, list(catalogue.numbers)))
+    onsets = _earliest_first(pd.concat(parts, ignore_index=True))
+    origin = _origin(onsets)
+    sample = origin["forward_sample" if origin["forward"] else "worst_sample"]
+    attempt, step = attempt_and_step(moment)
+    return Nonfinite(
+        model=timeline.model,
+        attempt=attempt,
+        step=step,
+        rank=int(origin["rank"]),
+        site=origin["site"],
+        signal=origin["signal"],
+        sequence=int(origin["sequence"]),
+        t=int(origin["t"]),
+        sample=None if pd.isna(sample) else int(sample),
+        phase="forward" if origin["forward"] else "backward",
+        exact=_is_first(source, timeline, moment) or _fully_stored(source, timeline, moment - 1),
+        ranks=tuple(sorted(onsets["rank"].unique().tolist())),
+    )
+
+
+def _onsets(rows: pd.DataFrame, codes: Any, names: list[tuple[str, str]]) -> pd.DataFrame:
+    """The first bad row of each site on each rank, with its place in the order of computation."""
+    sites = {site: order for order, site in enumerate(dict.fromkeys(site for site, _ in names))}
+    state = np.array([group_of(signal) == Group.STATE for _, signal in names])[codes]
+    reach = np.array([group_of(signal) == Group.REACH for _, signal in names])[codes]
+    reverse = np.array([is_reverse(site) for site, _ in names])[codes]
+    forward = (rows["forward_nonfinite"] > 0).to_numpy()
+    direction = np.where(forward, 1, -1)
+    rows = rows.assign(
+        forward=forward,
+        state=state,
+        reverse=reverse,
+        site_order=np.array([sites[site] for site, _ in names])[codes] * direction,
+        sequence_order=rows["sequence"] * direction,
+        elapsed=np.where(forward != reverse, rows["t"], rows["length"] - 1 - rows["t"]),
+    )
+    bad = rows[forward | ((rows["nonfinite"] > 0) & ~reach)]
+    return _earliest_first(bad).drop_duplicates(["rank", "site"])
+
+
+def _earliest_first(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.sort_values(_EARLIEST_FIRST, ascending=[False, False, True, True, True, True])
+
+
+def _origin(onsets: pd.DataFrame) -> Any:
+    """The first onset, unless a loop fed it from another site that went bad a timestep earlier."""
+    first = onsets.iloc[0]
+    alike = ["forward", "state", "rank", "reverse", "length"]
+    fed = (onsets[alike] == first[alike]).all(axis=1) & (onsets["elapsed"] == first["elapsed"] - 1)
+    # A site that is bad from its very start may just have been handed the other's final state.
+    return onsets[fed].iloc[0] if fed.any() and first["elapsed"] > 1 else first
+
+
+def _is_first(source: Source, timeline: Timeline, moment: int) -> bool:
+    """Whether the model had made no step yet, whatever number it counts them from."""
+    steps = source.read("steps", at_moment(timeline.model, moment), ["step", "update", "micro"])
+    return any(
+        row["step"] == 0 or (row["update"], row["micro"]) == (0, 0) for row in steps.to_pylist()
+    )
+
+
+def _fully_stored(source: Source, timeline: Timeline, moment: int) -> bool:
+    """Whether every rank stored a step."""
+    steps = source.read("steps", at_moment(timeline.model, moment), ["status"])
+    attempt, _ = attempt_and_step(moment)
+    return bool(
+        steps["status"].to_pylist().count(StepStatus.STORED) >= timeline.world_sizes.get(attempt, 1)
+    )

@@ -1,0 +1,128 @@
+"""The norm of a site's whole state at each step back from the loss, as if no sample ran out.
+
+Samples differ in the size of their gradients, so the norm per sample jumps where one leaves, which
+is no decay. The rows do not say how large the leaver was at its origin, so that is estimated.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sidecar.readers._data.series import Floats, Series
+
+_SETTLING = 3  # the first steps back of an LSTM's h are unlike their neighbours
+_WIDEST_GAP = 16
+_STRAIGHTER = 10
+# Near float32's smallest normal number a gradient loses its digits, and may stick at one value.
+_UNDERFLOW = 1e-36
+
+
+@dataclass(frozen=True)
+class BackwardNorms:
+    """Norms per sample present, by steps back, as far as they are finite."""
+
+    norms: Floats
+    by_signal: Floats
+    samples: Floats
+    cut_short: bool
+    """Whether a non-finite value ended the norms before the sequence did."""
+
+    @property
+    def trusted(self) -> NDArray[np.bool_]:
+        """True at each step whose norm is safely above underflow."""
+        return self.norms > min(_UNDERFLOW, float(self.norms[0]) * 1e-6)
+
+    def curve(self) -> Floats:
+        """The share left of the norm at the origin.
+
+        Bridging every jump is exact where all samples decay alike, and then straightens the curve.
+        But an LSTM's gradient often grows in a sample's first timesteps, just before it leaves, and
+        bridging would add those growths up to an explosion. So it otherwise goes no further than a
+        mean over each sample's timesteps explains, and only if the curve looks like that.
+        """
+        plain: Floats = self.norms / self.norms[0]
+        if not np.diff(self.samples).any():
+            return plain
+        bridged, unaveraged = plain * self._bridges(), plain * self._unaveraging()
+        straightest = min(bridged, unaveraged, key=lambda curve: self.line(curve)[1])
+        if _STRAIGHTER * self.line(straightest)[1] < self.line(plain)[1]:
+            return straightest
+        if self.line(unaveraged, start=1)[1] < self.line(plain, start=1)[1]:
+            return np.clip(bridged, plain, unaveraged)
+        return plain
+
+    def line(self, curve: Floats, start: int = 0) -> tuple[float, float]:
+        """The slope of the curve's log and its misfit, by least squares weighted by samples."""
+        steps = start + np.flatnonzero(self.trusted[start:])
+        if len(steps) < 2:
+            return np.nan, np.nan
+        logs, weights = np.log(curve[steps]), np.sqrt(self.samples[steps])
+        line = np.polyfit(steps, logs, 1, w=weights)
+        return float(line[0]), float(np.linalg.norm((logs - np.polyval(line, steps)) * weights))
+
+    def _unaveraging(self) -> Floats:
+        """The factors that undo the jumps if each sample's gradient goes as 1 / its length."""
+        ending = np.maximum(-np.diff(self.samples, append=0), 0)
+        energy = np.cumsum((ending / np.arange(1, len(ending) + 1) ** 2)[::-1])[::-1]
+        with np.errstate(invalid="ignore"):  # 0 / 0 past the last sample
+            squares = self.samples / self.samples[0] * energy[0] / energy
+        factors: Floats = np.fmax(np.sqrt(squares), 1)
+        return factors
+
+    def _bridges(self) -> Floats:
+        """The factors that give each jump the rate of the steps on either side."""
+        jumps = self._jumps(self.norms)
+        # A sample that leaves moves every signal, and settling only some: take the least.
+        each = np.stack([self._jumps(norms)[:_SETTLING] for norms in self.by_signal])
+        jumps[:_SETTLING] = np.take_along_axis(each, np.abs(each).argmin(0)[None], 0)[0]
+        factors: Floats = np.exp(-np.cumsum([0, *jumps]))
+        return factors
+
+    def _jumps(self, norms: Floats) -> Floats:
+        """Where a sample leaves: that step's log rate, less that of the nearest where none does."""
+        rates = np.diff(np.log(np.where(self.trusted & (norms > 0), norms, np.nan)))
+        same = np.diff(self.samples) == 0
+        sound, left = (np.flatnonzero(np.isfinite(rates) & kind) for kind in (same, ~same))
+        jumps = np.zeros(len(rates))
+        if len(sound):
+            gaps = np.diff(sound, prepend=-1, append=len(rates))[np.searchsorted(sound, left)]
+            left = left[gaps <= _WIDEST_GAP]
+            jumps[left] = rates[left] - np.interp(left, sound, rates[sound])
+        return jumps
+
+
+def carried(signals: dict[str, Series]) -> dict[str, Series]:
+    """The signals that carry gradient back in time, without outputs such as a cell's logits."""
+    state = {name: rows for name, rows in signals.items() if rows.squares[rows.t > 0].any()}
+    starts = any(rows.squares[rows.t == 0].any() for rows in state.values())
+    sound = not any(rows.nonfinite.any() for name, rows in signals.items() if name not in state)
+    return state if starts and sound else signals
+
+
+def trace_back(signals: list[Series]) -> BackwardNorms:
+    """Pools signals, whose `t` must count steps back, into one norm per step."""
+    length = max(int(rows.t.max(initial=0)) for rows in signals) + 1
+    squares, present = np.zeros((len(signals), length)), np.zeros(length)
+    for row, rows, weights in zip(squares, signals, _weights(signals), strict=True):
+        total = np.bincount(rows.t, weights, length)
+        with np.errstate(over="ignore"):
+            np.divide(np.bincount(rows.t, rows.squares, length), total, row, where=total > 0)
+        row[rows.t[rows.nonfinite > 0]] = np.inf
+        present = np.maximum(present, np.bincount(rows.t, rows.samples, length))
+    with np.errstate(over="ignore"):
+        norms = np.sqrt(squares.sum(0))
+    # What came before an overflow still shows the explosion.
+    end = int(np.flatnonzero(~np.isfinite(norms)).min(initial=length))
+    return BackwardNorms(norms[:end], np.sqrt(squares[:, :end]), present[:end], end < length)
+
+
+def _weights(signals: list[Series]) -> list[Floats]:
+    """Each row's samples, times their sequence's size at its origin against the largest."""
+    count = max(int(rows.sequence.max(initial=0)) for rows in signals) + 1
+    sizes = np.zeros(count)
+    for rows in signals:
+        origins = rows[rows.t == 0]
+        sizes += np.bincount(origins.sequence, origins.squares / origins.samples, count)
+    sizes = sizes / sizes.max() if 0 < sizes.max() < np.inf else np.ones(count)
+    return [rows.samples * sizes[rows.sequence] for rows in signals]

@@ -1,0 +1,179 @@
+"""One pass over every row of a model's `stats`, in memory that does not grow with the run.
+
+Training is cut into a fixed number of spans, each a single step until the run outgrows that
+number. A span keeps only its peak, so the result does not depend on the order of the rows.
+"""
+
+import sys
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from sidecar.readers._data.select import Where
+from sidecar.readers._data.series import Catalogue, Floats, Ints
+from sidecar.readers._data.source import Source
+from sidecar.readers._data.timeline import Moments, Timeline, moments_of, read_timeline
+from sidecar.terms.signals import Group, group_of
+
+_SPANS = 2048
+_RANK_SPANS = 128
+_COLUMNS = [
+    *("attempt", "step", "rank", "site", "signal", "t", "count", "l2"),
+    *("nonfinite", "clipped", "worst_sample", "forward_nonfinite"),
+]
+
+
+@dataclass
+class Peaks:
+    """The greatest `l2` of a site at any timestep, by span."""
+
+    l2: Floats
+    place: Ints
+    """For each span, the peak's moment, rank, t and sample (-1 for none)."""
+    by_rank: Floats
+    """`[ranks, spans]`, in coarser spans; -1 where a rank has no finite gradient."""
+
+
+@dataclass
+class Sweep:
+    """What one pass over a model's rows found."""
+
+    timeline: Timeline
+    rows: int = 0
+    first_nonfinite: int | None = None
+    """The first moment with a NaN or an infinity that is no routine overflow."""
+    last: dict[str, int] = field(default_factory=dict)
+    """The last moment of each site, in the model's order."""
+    elements: dict[tuple[str, str], NDArray[np.float64]] = field(default_factory=dict)
+    """By site and signal: elements clipped, and elements in all."""
+    _peaks: dict[tuple[str, bool], Peaks] = field(default_factory=dict)
+    """By site, and by whether the signals are its state."""
+
+    def peaks(self, site: str) -> Peaks | None:
+        """The peaks of a site's state, or of its other signals if the state was not recorded."""
+        return self._peaks.get((site, True)) or self._peaks.get((site, False))
+
+    @property
+    def rows_per_step(self) -> float:
+        return self.rows / max(len(self.timeline.stored), 1)
+
+    def rank_moments(self) -> Moments:
+        """The first moment of each of the spans of `Peaks.by_rank`."""
+        stored = self.timeline.stored
+        spans = min(_RANK_SPANS, len(stored))
+        return stored[-(-np.arange(spans) * len(stored) // spans)]
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        """Takes in a batch of rows."""
+        catalogue = Catalogue()
+        codes = catalogue.encode(batch)
+        names = list(catalogue.numbers)
+        moments = moments_of(batch)
+        self.rows += batch.num_rows
+        not_routine = ~np.isin(moments, self.timeline.routine)
+        # Reach is hypothetical: it ignores rules, and no weight ever receives it.
+        real = (
+            not_routine & np.array([group_of(signal) != Group.REACH for _, signal in names])[codes]
+        )
+        self._note_nonfinite(batch, moments, real)
+        self._note_sites(batch, names, codes, np.where(not_routine, moments, -1))
+        self._note_peaks(batch, names, codes, moments, np.flatnonzero(real))
+
+    def _note_sites(
+        self, batch: pa.RecordBatch, names: list[tuple[str, str]], codes: Ints, moments: Moments
+    ) -> None:
+        """Updates `last` and `elements`. `codes` gives each row's index in `names`."""
+        last = np.full(len(names), -1)
+        np.maximum.at(last, codes, moments)
+        clipped = np.bincount(codes, _numbers(batch, "clipped"))
+        count = np.bincount(codes, _numbers(batch, "count"))
+        for code, (site, signal) in enumerate(names):
+            self.last[site] = max(int(last[code]), self.last.get(site, -1))
+            sums = self.elements.setdefault((site, signal), np.zeros(2))
+            sums += (clipped[code], count[code])
+
+    def _note_peaks(
+        self,
+        batch: pa.RecordBatch,
+        names: list[tuple[str, str]],
+        codes: Ints,
+        moments: Moments,
+        rows: Ints,
+    ) -> None:
+        """Splits `rows` by site, and into state and other signals, and updates each one's peaks."""
+        kinds = [(site, group_of(signal) == Group.STATE) for site, signal in names]
+        distinct = {kind: number for number, kind in enumerate(dict.fromkeys(kinds))}
+        owners = np.array([distinct[kind] for kind in kinds], np.int32)[codes[rows]]
+        order = np.argsort(owners, kind="stable")
+        parts = np.split(rows[order], np.searchsorted(owners[order], np.arange(1, len(distinct))))
+        l2 = np.nan_to_num(batch["l2"].to_numpy(zero_copy_only=False))
+        l2[(l2 == 0) & (_numbers(batch, "nonfinite") > 0)] = -1  # no gradient, not a zero one
+        place = (moments, *(_numbers(batch, name) for name in ("rank", "t")))
+        place += (_numbers(batch, "worst_sample", null=-1),)
+        for kind, part in zip(distinct, parts, strict=True):
+            if len(part):
+                self._raise_peaks(kind, l2[part], [column[part] for column in place])
+
+    def _note_nonfinite(
+        self, batch: pa.RecordBatch, moments: Moments, real: NDArray[np.bool_]
+    ) -> None:
+        """Updates `first_nonfinite`."""
+        # No loss scale touches the forward pass, so a NaN there is never routine.
+        bad = (real & (_numbers(batch, "nonfinite") > 0)) | (
+            _numbers(batch, "forward_nonfinite") > 0
+        )
+        if bad.any():
+            first = int(moments[bad].min())
+            if self.first_nonfinite is None or first < self.first_nonfinite:
+                self.first_nonfinite = first
+
+    def _raise_peaks(self, kind: tuple[str, bool], l2: Floats, place: list[Ints]) -> None:
+        """Keeps the greatest `l2` in each span. `place` has the columns of `Peaks.place`."""
+        stored = self.timeline.stored
+        spans, rank_spans = min(_SPANS, len(stored)), min(_RANK_SPANS, len(stored))
+        if kind not in self._peaks:
+            self._peaks[kind] = Peaks(
+                np.zeros(spans), np.zeros((spans, 4), np.int64), np.zeros((0, rank_spans))
+            )
+        peaks = self._peaks[kind]
+        moments, ranks = place[:2]
+        index = np.minimum(np.searchsorted(stored, moments), len(stored) - 1)
+
+        span = index * spans // len(stored)
+        np.maximum.at(peaks.l2, span, l2)
+        top = np.flatnonzero(l2 == peaks.l2[span])
+        peaks.place[span[top]] = np.stack([column[top] for column in place], axis=1)
+
+        if (more := int(ranks.max()) + 1 - len(peaks.by_rank)) > 0:
+            peaks.by_rank = np.pad(peaks.by_rank, ((0, more), (0, 0)), constant_values=-1)
+        cell = ranks.astype(np.int64) * rank_spans + index * rank_spans // len(stored)
+        np.maximum.at(peaks.by_rank.reshape(-1), cell, l2)
+
+
+def sweep_models(source: Source, where: Where) -> list[Sweep]:
+    """Sweeps each model that `where` chooses."""
+    source.check_names("steps", where)
+    models = source.distinct("steps", "model", where)
+    return [_sweep(source, read_timeline(source, model, where)) for model in models]
+
+
+def _sweep(source: Source, timeline: Timeline) -> Sweep:
+    found = Sweep(timeline)
+    if len(timeline.stored):
+        for batch in source.scan("stats", timeline.where, _COLUMNS, "Reading every step"):
+            found.add(batch)
+    return found
+
+
+def _numbers(batch: pa.RecordBatch, column: str, null: int = 0) -> Ints:
+    """An integer column as an array, with `null` in place of nulls."""
+    numbers: Ints = batch[column].fill_null(null).to_numpy()
+    return numbers
+
+
+def ratio(above: Floats, below: Floats) -> Floats:
+    """Divides peaks, giving the largest float in place of infinity, which JSON lacks."""
+    with np.errstate(over="ignore"):
+        return np.minimum(above / below, sys.float_info.max)

@@ -1,0 +1,1 @@
+"""The plotly figures. `registry` lists them, and says how to add one."""

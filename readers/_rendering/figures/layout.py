@@ -1,0 +1,84 @@
+"""What all figures share: their look, their text, and the axis of training steps."""
+
+import html
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+
+from sidecar.readers._data.series import Floats
+from sidecar.readers._data.timeline import attempt_and_step
+from sidecar.readers._diagnosis.measures.trace import Curve
+from sidecar.readers._diagnosis.wording import plain
+
+MAX_LINES = 8
+RED = "#d1242f"
+GREY = "#8c959f"
+_COLOURS = ["#0969da", "#e16f24", "#1a7f37", "#8250df", "#bf3989", "#1b7c83", "#9a6700", "#57606a"]
+_AXIS = {"gridcolor": "#eaeef2", "zeroline": False, "automargin": True}
+
+
+def literal(text: object) -> str:
+    """Escapes a name, as plotly would obey tags in it and a notebook's MathJax dollar signs."""
+    return html.escape(plain(text, 60), quote=False).replace("$", "&#36;")
+
+
+def new_figure(title: str, subtitle: str, x: str, y: str, y_scale: str = "log") -> go.Figure:
+    """An empty figure in the common style. `x` and `y` are the titles of the axes."""
+    return go.Figure(
+        layout={
+            "template": "none",
+            "title": {
+                "text": title,
+                "subtitle": {"text": subtitle, "font": {"size": 12, "color": "#57606a"}},
+                "font": {"size": 15},
+                "x": 0.01,
+                "xanchor": "left",
+            },
+            "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1f2328"},
+            "colorway": _COLOURS,
+            "height": 340,
+            "margin": {"l": 60, "r": 20, "t": 64, "b": 44},
+            "hoverlabel": {"namelength": -1},
+            "xaxis": {**_AXIS, "title": {"text": x, "standoff": 8}, "exponentformat": "none"},
+            "yaxis": {**_AXIS, "title": {"text": y, "standoff": 8}, "type": y_scale},
+        }
+    )
+
+
+def log_ticks(figure: go.Figure) -> go.Figure:
+    """Labels a log axis in full and sparsely: plotly's own labels call both 0.02 and 20 "2"."""
+    values = np.concatenate([[np.nan], *(line.y for line in figure.data)])
+    decades = np.log10(np.fmax.reduce(values)) - np.log10(np.fmin.reduce(values))
+    figure.update_yaxes(tickformat=".2~e", nticks=7)
+    if 0.5 < decades < 2.5:
+        figure.update_yaxes(dtick="D2")
+    elif 2.5 <= decades < 6:
+        figure.update_yaxes(dtick=1)
+    return figure
+
+
+def step_axis(figure: go.Figure, moments: Sequence[int]) -> list[Any]:
+    """The x of each moment: its step, or a label where a restart made the steps repeat."""
+    places = [attempt_and_step(moment) for moment in moments]
+    steps = [step for _, step in places]
+    if all(earlier < later for earlier, later in pairwise(steps)):
+        if len(steps) <= 8:
+            figure.update_xaxes(tickvals=steps)
+        return steps
+    figure.update_xaxes(type="category", nticks=8, title_text="attempt:training step")
+    return [f"{attempt}:{step}" for attempt, step in places]
+
+
+def drawable(values: Floats) -> Floats:
+    """Values for a log axis, with a gap for any that it cannot show."""
+    return np.where(np.isfinite(values) & (values > 0), values, np.nan)
+
+
+def add_curve(figure: go.Figure, curve: Curve, name: str, **line: str) -> None:
+    """Adds a line, with markers if it has few points. `line` is plotly's line style."""
+    values = drawable(curve.values)
+    mode = "lines" if np.isfinite(values).sum() > 8 else "lines+markers"
+    figure.add_scatter(x=curve.t, y=values, name=name, mode=mode, line=line)

@@ -1,0 +1,61 @@
+"""What all the methods of `Run` share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from sidecar.readers._data.select import Names, Numbers, Where, select, unmatched
+from sidecar.readers._data.source import Source
+from sidecar.readers._diagnosis.analyse import analyse
+from sidecar.readers._diagnosis.analysis import Analysis
+
+_ORDER = ("attempt", "model", "step", "rank")
+
+
+class RunBase:
+    """Holds a run's source of rows, and its latest analysis."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._analysed: tuple[Where, Analysis] | None = None
+
+    @property
+    def path(self) -> Path:
+        """The run's folder, as it was given to `open_run`."""
+        return self._source.snapshot.path
+
+    @property
+    def state(self) -> str:
+        """One of "live", "crashed" and "finished"."""
+        return self._source.snapshot.state
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """The contents of run.json: the command, versions and settings."""
+        return self._source.snapshot.manifest
+
+    def __repr__(self) -> str:
+        return f"<Run {str(self.path)!r}, {self.state}>"
+
+    def _analysis(
+        self, sequence: Numbers | None, model: Names | None, attempt: Numbers | None
+    ) -> Analysis:
+        """Analyses the run, unless the last analysis had the same filters."""
+        within, where = select(sequence=sequence), select(model=model, attempt=attempt)
+        if self._analysed is None or self._analysed[0] != within | where:
+            self._source.check_names("stats", within)
+            source = Source(self._source.snapshot, self._source.progress, within)
+            self._analysed = within | where, analyse(source, where)
+        return self._analysed[1]
+
+    def _table(self, name: str, where: Where, arrow: bool) -> pd.DataFrame | pa.Table:
+        """The chosen rows of a table, in order of attempt, model, step and rank."""
+        table = self._source.read(name, where)
+        self._source.check_names(name, unmatched(where, table))
+        # Ranks arrive in any order. The sort is stable, so sites stay in the order of the model.
+        table = table.sort_by([(key, "ascending") for key in _ORDER if key in table.column_names])
+        return table if arrow else table.to_pandas()

@@ -1,0 +1,87 @@
+"""The methods of `Run` that diagnose it and show the result."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sidecar.readers._data.select import Names, Numbers
+from sidecar.readers._data.staging import staged
+from sidecar.readers._diagnosis.result import Diagnosis
+from sidecar.readers._run.base import RunBase
+
+if TYPE_CHECKING:
+    import plotly.graph_objects as go
+
+    from sidecar.readers._rendering.terminal.summary import Summary
+
+
+class DiagnosisMethods(RunBase):
+    """Gives a diagnosis as data, as text, as figures and as a page."""
+
+    def diagnose(
+        self,
+        *,
+        sequence: Numbers | None = None,
+        model: Names | None = None,
+        attempt: Numbers | None = None,
+    ) -> Diagnosis:
+        """Where gradients vanish, explode or turn to NaN. Print it for the findings in words.
+
+        A site's sequences are pooled, unless `sequence` chooses among them.
+        """
+        return self._analysis(sequence, model, attempt).diagnosis
+
+    def summary(
+        self,
+        *,
+        sequence: Numbers | None = None,
+        model: Names | None = None,
+        attempt: Numbers | None = None,
+    ) -> Summary:
+        """What `sidecar inspect` shows: the findings and the table of sites.
+
+        `print` gives it as plain text, and `rich.print` in colour.
+        """
+        from sidecar.readers._rendering.terminal.summary import Summary
+
+        return Summary(self._analysis(sequence, model, attempt))
+
+    def plot(
+        self,
+        kind: str = "heatmap",
+        *,
+        site: str | None = None,
+        sequence: Numbers | None = None,
+        model: Names | None = None,
+        attempt: Numbers | None = None,
+    ) -> go.Figure:
+        """One of the report's figures, as a plotly Figure, for `site` or else the first site.
+
+        `kind` is "heatmap", "horizon", "decay", "gates", "params", "ranks" or "events".
+        """
+        from sidecar.readers._rendering.figures.plot import plot
+
+        return plot(self._analysis(sequence, model, attempt), kind, site)
+
+    def report(
+        self,
+        output: str | os.PathLike[str] | None = None,
+        *,
+        sequence: Numbers | None = None,
+        model: Names | None = None,
+        attempt: Numbers | None = None,
+    ) -> Path:
+        """Writes the findings and figures as one HTML file, and returns its path.
+
+        The default is report.html in the run's folder. Only an earlier report is ever replaced.
+        """
+        from sidecar.readers._rendering.report import page
+
+        target = self.path / "report.html" if output is None else Path(output)
+        page.check_target(target)
+        with staged(target) as draft:
+            html = page.render(self._analysis(sequence, model, attempt))
+            draft.write_text(html, encoding="utf-8")
+        return target

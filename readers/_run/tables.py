@@ -1,0 +1,73 @@
+"""The methods of `Run` that return a stored table."""
+
+from __future__ import annotations
+
+import pandas as pd
+import pyarrow as pa
+
+from sidecar.readers._data.events import about_models
+from sidecar.readers._data.select import Names, Numbers, select
+from sidecar.readers._run.base import RunBase
+
+
+class TableMethods(RunBase):
+    """Reads `stats`, `aggregate`, `steps` and `events`."""
+
+    def stats(
+        self,
+        site: Names | None = None,
+        signal: Names | None = None,
+        *,
+        steps: Numbers | None = None,
+        ranks: Numbers | None = None,
+        model: Names | None = None,
+        attempt: Numbers | None = None,
+        arrow: bool = False,
+    ) -> pd.DataFrame | pa.Table:
+        """Each rank's statistics: a row per step, rank, site, signal, sequence and timestep."""
+        where = select(
+            site=site, signal=signal, step=steps, rank=ranks, model=model, attempt=attempt
+        )
+        return self._table("stats", where, arrow)
+
+    def aggregate(
+        self,
+        site: Names | None = None,
+        signal: Names | None = None,
+        *,
+        steps: Numbers | None = None,
+        model: Names | None = None,
+        attempt: Numbers | None = None,
+        arrow: bool = False,
+    ) -> pd.DataFrame | pa.Table:
+        """The whole job's statistics, as if one process had trained on every rank's samples."""
+        where = select(site=site, signal=signal, step=steps, model=model, attempt=attempt)
+        return self._table("aggregate", where, arrow)
+
+    def steps(
+        self,
+        *,
+        steps: Numbers | None = None,
+        ranks: Numbers | None = None,
+        model: Names | None = None,
+        attempt: Numbers | None = None,
+        arrow: bool = False,
+    ) -> pd.DataFrame | pa.Table:
+        """A row per chosen step and rank, which says whether it was stored or dropped."""
+        where = select(step=steps, rank=ranks, model=model, attempt=attempt)
+        return self._table("steps", where, arrow)
+
+    def events(
+        self,
+        *,
+        steps: Numbers | None = None,
+        ranks: Numbers | None = None,
+        model: Names | None = None,
+        attempt: Numbers | None = None,
+        arrow: bool = False,
+    ) -> pd.DataFrame | pa.Table:
+        """What happened, in order of time. `model` leaves out events about other models."""
+        where = select(step=steps, rank=ranks, attempt=attempt)
+        table = about_models(self._source.read("events", where), select(model=model))
+        table = table.sort_by("time")
+        return table if arrow else table.to_pandas()

@@ -1,0 +1,43 @@
+"""The list of checks, and what a new check may rely on."""
+
+import pkgutil
+
+from sidecar.readers import open_run
+from sidecar.readers._diagnosis import checks
+from sidecar.readers._diagnosis.checks import registry
+from sidecar.readers._diagnosis.finding import Finding
+from tests.readers.commands import eventful_run, sidecar
+
+
+def test_every_module_with_a_check_is_registered():
+    modules = {module.name for module in pkgutil.iter_modules(checks.__path__)}
+    public = {name for name in modules if not name.startswith("_")} - {"registry"}
+    assert {check.__module__.rpartition(".")[2] for check in registry.CHECKS} == public
+
+
+def test_a_registered_check_is_shown_everywhere_in_order_of_level(tmp_path, monkeypatch):
+    def check(analysis):
+        rows = analysis.source.read("steps", analysis.where)
+        yield Finding("fault", f"There are {len(rows)} rows.")
+
+    monkeypatch.setattr(registry, "CHECKS", (*registry.CHECKS, check))
+    run = open_run(eventful_run(tmp_path))
+    findings = run.diagnose().findings
+    at = findings.index(Finding("fault", "There are 13 rows."))
+    assert (findings[at - 1].level, findings[at + 1].level) == ("fault", "warning")
+    assert "There are 13 rows." in sidecar("inspect", tmp_path).stdout
+    assert b"There are 13 rows." in run.report().read_bytes()
+
+
+def test_checks_share_a_measure_that_is_computed_once(tmp_path, monkeypatch):
+    calls = []
+
+    def measure(analysis):
+        calls.append(analysis)
+        return f"Call {len(calls)}."
+
+    def check(analysis):
+        yield Finding("note", analysis.once(measure))
+
+    monkeypatch.setattr(registry, "CHECKS", (check, check))
+    assert str(open_run(eventful_run(tmp_path)).diagnose()) == "Call 1.\nCall 1."
