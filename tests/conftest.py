@@ -1,7 +1,10 @@
+import os
 import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.mock_cuda import build, loading
 
 settings.register_profile(
     "seeded",
@@ -13,12 +16,63 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        import torch
+def enable_test_device():
+    """Returns why the test device cannot be had, or None once it is enabled."""
+    try:
+        loading.enable()
+    except build.Unavailable as error:
+        return str(error)
+    return None
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+
+# This cannot wait for the options to be parsed: the conftest files below import torch before that.
+if "--mock-cuda" in sys.argv:
+    enable_test_device()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--mock-cuda",
+        action="store_true",
+        help="run the tests marked cuda on a device in host memory (see tests/mock_cuda)",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "card(reason): a cuda test that only a real GPU can run")
+    config.addinivalue_line("markers", "mock_cuda: a cuda test that only the test device can run")
+    config.no_test_device = enable_test_device() if config.getoption("--mock-cuda") else None
+    if config.no_test_device and os.environ.get("CI", "").lower() not in ("", "0", "false"):
+        raise pytest.UsageError(f"{config.no_test_device}. CI may not skip its tests")
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("card") or item.get_closest_marker("mock_cuda"):
+        item.add_marker("cuda")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Without the test device, one skip that says why stands for all of its tests."""
+    if config.no_test_device:
+        needing = [item for item in items if item.get_closest_marker("cuda")]
+        config.hook.pytest_deselected(items=needing[1:])
+        items[:] = [item for item in items if item not in needing[1:]]
+
+
+def pytest_runtest_setup(item):
+    if not item.get_closest_marker("cuda"):
+        return
+    import torch
+
+    if item.config.no_test_device:
+        pytest.skip(f"no cuda test was run: {item.config.no_test_device}")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU, or --mock-cuda")
+    if loading.native is None and item.get_closest_marker("mock_cuda"):
+        pytest.skip("needs the test device")
+    if loading.native is not None and (card := item.get_closest_marker("card")):
+        pytest.skip(f"needs a card: {card.args[0]}")
 
 
 @pytest.fixture(autouse=True)
