@@ -3,7 +3,7 @@
 Each package imports only those below it:
 
     _run         `Run` and `open_run`: the public methods
-    _export      a run in another tool's format
+    _export      a run in another tool's format (beside _rendering: neither imports the other)
     _rendering   figures, the HTML report and the terminal's summary
     _diagnosis   measures of a run, and the checks that turn them into findings
     _data        choosing and reading rows

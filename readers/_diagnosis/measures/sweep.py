@@ -74,9 +74,8 @@ class Sweep:
         self.rows += batch.num_rows
         not_routine = ~np.isin(moments, self.timeline.routine)
         # Reach is hypothetical: it ignores rules, and no weight ever receives it.
-        real = (
-            not_routine & np.array([group_of(signal) != Group.REACH for _, signal in names])[codes]
-        )
+        reach = np.array([group_of(signal) == Group.REACH for _, signal in names])[codes]
+        real = not_routine & ~reach
         self._note_nonfinite(batch, moments, real)
         self._note_sites(batch, names, codes, np.where(not_routine, moments, -1))
         self._note_peaks(batch, names, codes, moments, np.flatnonzero(real))
