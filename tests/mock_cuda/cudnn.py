@@ -64,7 +64,9 @@ def _next_dropout_seed():
 def recurrent(name, overload, x, *args):
     """What `torch.lstm` and its kin do on a card."""
     if not torch.backends.cudnn.enabled or not x.numel():
-        return getattr(getattr(torch.ops.aten, name), overload).decompose(x, *args)
+        # Not `decompose`, which prefers a Python decomposition to torch's own kernel.
+        native = getattr(getattr(torch.ops.aten, name), overload)._op_dk
+        return native(torch._C.DispatchKey.CompositeImplicitAutograd, x, *args)
     batch_sizes = []
     if overload == "data":
         batch_sizes, args = args[0].tolist(), (*args[1:], False)

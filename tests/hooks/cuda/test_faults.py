@@ -1,0 +1,168 @@
+"""What can go wrong only on a device: with cuDNN, autograd's device thread, TF32 or no float64."""
+
+import warnings
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from sidecar.hooks import capture, clamp, rule, steer, watch
+from sidecar.readers import open_run
+from sidecar.terms.errors import UsageError
+from tests.hooks.cuda.twins import Oracle, gradients, loss_of, make, same
+from tests.hooks.oracle import close
+from tests.mock_cuda import controls
+
+pytestmark = pytest.mark.cuda
+
+
+def checkpointed_steps(model, x, reentrant):
+    """Everything that two steps leave behind. The second finds cuDNN's dropout already seeded."""
+    torch.manual_seed(3)
+    outputs = []
+    for _ in range(2):
+        outputs.append(checkpoint(model, x, use_reentrant=reentrant)[0])
+        loss_of(outputs[-1]).backward()
+    return [*outputs, *gradients(model), torch.rand(4, device=x.device)]
+
+
+@pytest.mark.xfail(strict=False, reason="the layers run apart, with torch's dropout masks")
+@pytest.mark.parametrize("form", ["LSTM", "GRU"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_over_a_stack_with_dropout_is_unchanged_and_named(device, form, reentrant):
+    model, twin, x = make(form, device, dropout=0.5)
+    expected = checkpointed_steps(twin, x, reentrant)
+    with pytest.warns(match="(?s)(?=.*not captured)(?=.*dropout)"), capture(model) as grads:
+        same(checkpointed_steps(model, x, reentrant), expected)
+    assert not grads.keys()
+
+
+@pytest.mark.xfail(strict=False, reason="the rule acts on layers with torch's dropout masks")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_rule_on_a_checkpoint_over_a_stack_with_dropout_raises(device, reentrant):
+    model, _, x = make("LSTM", device, dropout=0.5)
+    warnings.filterwarnings("ignore", message="grad-sidecar")
+    raising = pytest.raises((UsageError, RuntimeError), match="dropout")
+    with raising, steer(model, clamp("rnn", "h", 0.01)):
+        checkpointed_steps(model, x, reentrant)
+
+
+@pytest.mark.xfail(strict=False, reason="the backward pass runs the layer again, now with cuDNN")
+@pytest.mark.parametrize("form", ["LSTM", "GRU"])
+def test_a_steered_penalty_whose_forward_alone_is_without_cudnn(device, form):
+    def penalize(model):
+        with torch.backends.cudnn.flags(enabled=False):
+            loss = loss_of(model(x)[0])
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        (loss + slope.square().sum()).backward()
+        return gradients(model)
+
+    model, twin, x = make(form, device)
+    with steer(model, clamp("rnn", "h", 1e6)):
+        same(penalize(model), penalize(twin))
+
+
+@pytest.mark.xfail(strict=False, reason="the second forward pass refills the first's flat buffer")
+def test_parameters_that_are_repointed_between_two_forward_passes(device):
+    def train(model):
+        first = model(x)[0]
+        for parameter in model.parameters():
+            parameter.data = parameter.data * 2
+        model.rnn.flatten_parameters()
+        (loss_of(first) + loss_of(model(x)[0])).backward()
+        return gradients(model)
+
+    model, twin, x = make("LSTM", device)
+    oracle = Oracle(model).backward(x)
+    with capture(model) as grads:
+        same(train(model), train(twin))
+    close(grads["rnn.l0", "h", 0], oracle.states()["rnn.l0", "h"])
+
+
+@pytest.mark.xfail(strict=False, reason="the device's thread takes it for the outer pass")
+@pytest.mark.parametrize("form", ["LSTM", "LSTMCell"])
+def test_a_pass_nested_in_a_hook_on_a_cpu_tensor_is_not_steered(device, form):
+    def train(model):
+        output, inner = model(x)[0], []
+        on_host = output.cpu()
+
+        def nested(grad):
+            inner.extend(torch.autograd.grad(output, x, grad.to(device), retain_graph=True))
+
+        on_host.register_hook(nested)
+        loss_of(on_host).backward()
+        return inner
+
+    def halve(grad, at):
+        timesteps.append(at.t)
+        return grad / 2
+
+    (model, twin, x), timesteps = make(form, device), []
+    with steer(model, rule(model.site(0), "h", halve)):
+        inner = train(model)
+    assert timesteps == [5, 4, 3, 2, 1, 0]
+    same(inner, train(twin))
+
+
+@pytest.mark.parametrize("form", ["LSTM", "GRU"])
+@pytest.mark.parametrize("steered", [False, True])
+def test_the_replay_does_not_use_tf32(device, form, steered):
+    model, _, x = make(form, device, torch.float32)
+    torch.set_float32_matmul_precision("high")
+    try:
+        steering = steer(model, clamp("rnn", "h", 1e6)) if steered else nullcontext()
+        with steering, capture(model) as grads:
+            loss_of(model(x)[0]).backward()
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    Oracle(model).backward(x).check(grads, 2e-5)
+
+
+class CastsWithoutGraph(TorchFunctionMode):
+    """Notes the calls of cuDNN in which autocast would cache a leaf's cast under `no_grad`.
+
+    Torch 2.10 makes that cast without a graph, and then reuses it in the call that trains.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.risky = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ == "gru":
+            leaves = any(tensor.is_leaf and tensor.requires_grad for tensor in args[:2])
+            caching = torch.is_autocast_enabled("cuda") and torch.is_autocast_cache_enabled()
+            self.risky.append(leaves and caching and not torch.is_grad_enabled())
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.xfail(strict=False, reason="cuDNN's dropout is set up on the user's leaves")
+def test_setting_up_cudnns_dropout_leaves_nothing_in_autocasts_cache(device):
+    model, _, x = make("GRU", device, torch.float32, dropout=0.5)
+    start = torch.zeros(2, 3, 4, device=device, requires_grad=True)
+    with capture(model):
+        with torch.autocast("cuda"), CastsWithoutGraph() as calls:
+            output = model(x, start)[0]
+        loss_of(output).backward()
+    assert calls.risky and not any(calls.risky)
+    assert x.grad.any() and start.grad.any()
+
+
+@pytest.mark.xfail(strict=False, reason="the loss scale and the statistics are cast on the device")
+@pytest.mark.mock_cuda
+def test_a_device_without_float64(tmp_path, device):
+    """The first step has only its loss scale on that device, and the second its model too."""
+    scale = torch.tensor(8.0, device=device)
+    model, _, x = make("GRU", "cpu", torch.float32)
+    expected = Oracle(model).backward(x).states()["rnn.l0", "h"].norm(dim=(1, 2))
+    with controls.without_float64(), watch(model, out=tmp_path, every=1, loss_scale=lambda: scale):
+        for place in ("cpu", device):
+            (8 * loss_of(model.to(place)(x.to(place))[0])).backward()
+    run = open_run(tmp_path)
+    assert run.steps().loss_scale.tolist() == [8, 8]
+    for step in (0, 1):
+        norms = run.stats(site="rnn.l0", steps=step).sort_values("t").l2
+        close(torch.tensor(norms.tolist()), expected, 1e-5)
