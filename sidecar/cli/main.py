@@ -7,10 +7,14 @@ import importlib
 
 import click
 
+from sidecar.terms.errors import UsageError
+
 _COMMANDS = ("run", "serve", "inspect", "report", "export", "verify", "recover", "keygen")
 
 
 class _Commands(click.Group):
+    """Imports each command when it is used, and prints a user's mistake without a traceback."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -25,7 +29,7 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly on `sidecar inspect RUN | head`
-        except (ValueError, OSError) as error:
+        except (UsageError, OSError) as error:  # anything else is a bug, and keeps its traceback
             raise click.ClickException(str(error)) from error
 
 

@@ -14,6 +14,8 @@ _DETAILED = 1000  # notes that are kept as they are; beyond them, drops merge an
 
 
 class Backlog:
+    """A queue of notes. When it is long, drops merge into ranges and events are only counted."""
+
     def __init__(self) -> None:
         self._notes: deque[list[Note]] = deque()  # in boxes, so that a range can grow in place
         self._ranges: dict[str, list[Note]] = {}
@@ -43,6 +45,7 @@ class Backlog:
         self._notes.append(box)
 
     def add_first(self, note: Note) -> None:
+        """Puts a note ahead of all that wait."""
         self._notes.appendleft([note])
 
     def flush(self, outbox: Outbox) -> bool:
@@ -59,9 +62,11 @@ class Backlog:
         return True
 
     def steps(self) -> int:
+        """The number of dropped steps that wait."""
         return sum(note.count for [note] in self._notes if isinstance(note, Drop))
 
     def _merge(self, drop: Drop) -> bool:
+        """Extends the model's latest range of drops by this one. Returns whether it could."""
         box = self._ranges.get(drop.model)
         if box is None or not isinstance(last := box[0], Drop) or last.count == notes.MAX_DROPS:
             return False

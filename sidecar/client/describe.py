@@ -14,7 +14,8 @@ from sidecar.protocol.notes import MAX_DETAIL, MAX_NAME, Identity, Notice
 
 
 def identity_note(destination: Destination, choice: Choice) -> Identity:
-    rank, world_size = identity.place() or (0, 1)
+    """The note with which this process begins a stream."""
+    rank, world_size = identity.rank_and_world_size() or (0, 1)
     about = {
         "command": [clean(word, MAX_DETAIL) for word in sys.orig_argv],
         "settings": {**msgspec.structs.asdict(choice), "on_full": destination.on_full},
@@ -32,11 +33,12 @@ def identity_note(destination: Destination, choice: Choice) -> Identity:
 
 
 def notice(kind: str, detail: dict[str, Any], step: int | None) -> Notice:
+    """The note for an event that happens now."""
     return Notice(time.time(), step, clean(kind, MAX_NAME), _fit(detail))
 
 
 def _fit(detail: dict[str, Any]) -> str:
-    """JSON within the limit: the largest values give way, and `truncated` names them."""
+    """A detail as JSON within the limit. The largest values are cut, and `truncated` names them."""
     kept = dict(detail)
     cut: list[str] = []
     while len((text := to_json({**kept, "truncated": cut} if cut else kept)).encode()) > MAX_DETAIL:

@@ -11,7 +11,7 @@ _SCHEDULER_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 _CHILD_COMMANDS = ("from multiprocessing.spawn ", "from multiprocessing.forkserver ")
 
 
-def place() -> tuple[int, int] | None:
+def rank_and_world_size() -> tuple[int, int] | None:
     """Rank and world size, if anything says what they are yet."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
@@ -24,6 +24,7 @@ def place() -> tuple[int, int] | None:
 
 
 def default_job() -> str:
+    """The job's name if the user gave none, which all its ranks derive alike."""
     for name in _SCHEDULER_IDS:
         if os.environ.get(name):
             return os.environ[name]
@@ -36,6 +37,7 @@ def default_job() -> str:
 
 
 def generation() -> str:
+    """A value that changes when torchrun restarts this host's ranks."""
     names = ("TORCHELASTIC_RESTART_COUNT", "MASTER_PORT")
     return "/".join(os.environ.get(name, "") for name in names)
 
@@ -48,10 +50,12 @@ def process_name(pid: int | None = None) -> str:
 
 
 def pid_of(name: str) -> int:
+    """The pid in a `process_name`."""
     return int(name.rsplit(":", 2)[1])
 
 
 def is_running(name: str) -> bool:
+    """Whether the process with this `process_name` is alive, and not a zombie."""
     pid = pid_of(name)
     try:
         os.kill(pid, 0)
@@ -77,6 +81,7 @@ def ancestors() -> set[str]:
 
 
 def _starter_pid() -> int:
+    """The pid of torchrun or of a multiprocessing parent, and otherwise our own."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return os.getppid()
     if parent := multiprocessing.parent_process():

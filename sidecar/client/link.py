@@ -1,4 +1,4 @@
-"""What the capture engine talks to. Every step that it hands over is stored or counted."""
+"""A rank's connection to the sidecar. Every step that it is given is stored or counted."""
 
 import atexit
 import mmap
@@ -15,7 +15,7 @@ from sidecar.client import describe, identity
 from sidecar.client.local import LocalSidecar
 from sidecar.client.outbox import Outbox
 from sidecar.client.pump import Pump
-from sidecar.client.stream import Stream
+from sidecar.client.stream import OutgoingStream
 from sidecar.client.telling import clean, report, say
 from sidecar.protocol import notes, settings
 from sidecar.protocol.address import Endpoint
@@ -28,7 +28,7 @@ from sidecar.terms.reasons import DropReason
 _REPORTED = (EventKind.SITES, EventKind.NOT_CAPTURED, EventKind.CAPTURE_ERROR, EventKind.NO_MATCH)
 _QUIET_WAIT = 0.5  # a blocked rank explains itself after this long
 _OPEN_SLOT_WAIT = 10.0
-_PATIENCE = 6  # times the close wait, while the sidecar still makes progress
+_CLOSE_WAIT_FACTOR = 6  # times the close wait, while the sidecar still makes progress
 
 
 class Slot:
@@ -40,14 +40,19 @@ class Slot:
         self._link, self._frame = link, frame
 
     def commit(self) -> None:
+        """Says that the payload is complete, so that the sidecar may read it."""
         self._link._settle(self._frame, None)
 
     def abandon(self, reason: str) -> None:
+        """Gives the slot up. Its step counts as dropped for this reason."""
         self._link._settle(self._frame, reason)
 
 
 class Link:
-    """A model's steps must come in rising order, through `reserve` or `drop`."""
+    """Sends steps and events to one sidecar. A failure drops steps and warns, but does not raise.
+
+    A model's steps must come in rising order, through `reserve` or `drop`.
+    """
 
     def __init__(
         self,
@@ -57,18 +62,23 @@ class Link:
         local: LocalSidecar | None = None,
     ) -> None:
         self.before_wait: Callable[[], None] | None = None
+        """Called before the link waits, to commit the slots that are still being filled."""
         self.before_unmap: Callable[[], None] | None = None
-        self._blocks, self._local = destination.on_full == "block", local
+        """Called before the ring is unmapped, to release whatever refers to its memory."""
+        self._blocks_when_full = destination.on_full == "block"
+        self._local = local
         self._to = str(local.path) if local else endpoint.address
         self._close_wait = settings.close_wait()
         self._pid = os.getpid()
         self._said: set[str] = set()
-        self._hurried = -1
+        self._hurried = -1  # the acknowledged position when a commit was last asked for
         self._first_to_close = threading.Lock()
         tag = tag_of(endpoint.address, endpoint.public_key)
         self._outbox = Outbox(settings.ring_bytes(choice.tensors), tag)
         self.ring: mmap.mmap | None = self._outbox.memory
-        self._stream = Stream(self._outbox, lambda: describe.identity_note(destination, choice))
+        self._stream = OutgoingStream(
+            self._outbox, lambda: describe.identity_note(destination, choice)
+        )
         self._pump = Pump(endpoint, self._outbox, self._warn, self._on_beat)
         if reason := self._outbox.unshared:
             self._warn("shm", f"no shared memory ({reason}), so records go through the socket")
@@ -81,7 +91,7 @@ class Link:
     @property
     def rank(self) -> int:
         known = self._stream.identity
-        return known.rank if known else (identity.place() or (0, 1))[0]
+        return known.rank if known else (identity.rank_and_world_size() or (0, 1))[0]
 
     def reserve(self, record: Record) -> Slot | None:
         """Room for the record, or None if its step was dropped, which is then accounted for."""
@@ -97,7 +107,7 @@ class Link:
                 reason = DropReason.TOO_LARGE
                 self._warn(reason, "a step's record is over 1 GiB: choose fewer sites or signals")
             elif (place := self._stream.place(record, header)) is None:
-                if self._blocks:
+                if self._blocks_when_full:
                     place = self._wait_for_room(record, header)
                 elif self._pump.refusal is None:
                     self._warn(reason, f"dropping steps, as {self._pump.obstacle()}")
@@ -110,18 +120,20 @@ class Link:
         return None if place is None else Slot(self, *place)
 
     def drop(self, model: str, step: int, update: int, micro: int, reason: str) -> None:
+        """Accounts for a chosen step that has no record."""
         if self._is_usable():
             model, reason = clean(model, notes.MAX_NAME), clean(reason, notes.MAX_NAME)
             self._stream.add(notes.Drop(model, step, 1, 1, time.time(), update, micro, reason))
             self._announce()
 
     def event(self, kind: str, detail: dict[str, Any], step: int | None = None) -> None:
+        """Adds a row to `events`. The launcher's summary is told of some kinds too."""
         if os.getpid() != self._pid:
             return
         if kind in _REPORTED:
             report(kind, detail)
         # Before the first step, init_process_group may be still to come.
-        hold = not (self._stream.identity or identity.place())
+        hold = not (self._stream.identity or identity.rank_and_world_size())
         self._stream.add(describe.notice(kind, detail, step), hold=hold)
         self._announce()
 
@@ -141,7 +153,10 @@ class Link:
             self._announce()
 
     def _announce(self) -> None:
-        """A sidecar that reads the ring looks often enough by itself, until the ring fills."""
+        """Wakes the pump if it must send the new note, or ask for a commit.
+
+        A sidecar that maps the ring polls it, and needs no message until the ring is filling.
+        """
         outbox = self._outbox
         if self._stream.ended:
             return
@@ -154,6 +169,7 @@ class Link:
     def _wait_for_room(
         self, record: Record, header: bytes
     ) -> tuple[memoryview, bool, range] | None:
+        """Blocks until the record has a slot. Returns None if waiting cannot help."""
         self._call(self.before_wait)
         self._pump.wake(urgent=True)
         started = excused = time.monotonic()
@@ -170,16 +186,19 @@ class Link:
         return place
 
     def _explain_wait(self, started: float) -> None:
+        """Tells the user, once for each cause, why a long wait goes on."""
         if time.monotonic() - started > _QUIET_WAIT:
             why = self._pump.obstacle()
             self._warn(f"wait {why}", f"waiting, because on_full is 'block' and {why}")
 
     def _on_beat(self, answered: bool) -> None:
+        """Runs on the pump's thread every second."""
         self._stream.flush()
         if self._local is not None:
             self._local.revive(answered)
 
     def _close(self, at_exit: bool) -> None:
+        """Ends the stream and waits for the sidecar. Only the first call does anything."""
         if os.getpid() != self._pid or not self._first_to_close.acquire(blocking=False):
             return
         self._finalizer.cancel()
@@ -189,7 +208,7 @@ class Link:
         try:
             self._call(self.before_wait)
             self._stream.end()
-            delivered = self._drain(bounded=not self._blocks or not self._stream.chosen)
+            delivered = self._drain(bounded=not self._blocks_when_full or not self._stream.chosen)
             # Close goes apart from the steps: it is acknowledged only once the files are written.
             self._stream.add_close()
             finished = delivered and self._drain(bounded=True)
@@ -197,6 +216,7 @@ class Link:
             self._release(finished, at_exit)
 
     def _drain(self, bounded: bool) -> bool:
+        """Waits until every note is acknowledged. Returns whether that happened."""
         pump, wait, acked = self._pump, self._close_wait, -1
         started = time.monotonic()
         while not self._stream.is_acknowledged() and pump.refusal is None:
@@ -206,12 +226,13 @@ class Link:
                 pump.wake(urgent=True)
             if not bounded:
                 self._explain_wait(started)
-            elif time.monotonic() > min(pump.progress + wait, started + _PATIENCE * wait):
+            elif time.monotonic() > min(pump.progress + wait, started + _CLOSE_WAIT_FACTOR * wait):
                 return False
             pump.nap(started)
         return pump.refusal is None
 
     def _release(self, finished: bool, at_exit: bool) -> None:
+        """Stops the pump, reports what was not delivered, and frees the ring."""
         self._stream.end()
         why = self._pump.obstacle()
         stopped = self._pump.stop()
@@ -229,6 +250,7 @@ class Link:
             self._local.wait_for_exit()
 
     def _call(self, callback: Callable[[], None] | None) -> None:
+        """Runs one of the owner's callbacks, and turns its failure into a warning."""
         try:
             if callback is not None:
                 callback()
@@ -236,6 +258,7 @@ class Link:
             self._warn("callback", f"could not finish the records in flight: {error!r}")
 
     def _warn(self, topic: str, message: str) -> None:
+        """Prints a message, once for each topic."""
         if topic not in self._said:
             self._said.add(topic)
             say(f"rank {self.rank}: {message}")

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from sidecar.client import identity
-from sidecar.client.spawn import let_go, spawn, wait_until_ready
+from sidecar.client.spawn import close_pipes, spawn, wait_until_ready
 from sidecar.client.telling import clean
 from sidecar.protocol import folder, launch
 from sidecar.protocol.address import private_endpoint
@@ -20,19 +20,21 @@ from sidecar.protocol.launch import Destination, Start
 from sidecar.protocol.notes import MAX_NAME
 from sidecar.terms.errors import UsageError
 
-_TURN_WAIT = 150.0
+_LOCK_WAIT = 150.0
 _LONGEST_PAUSE = 30.0
 
 
 class LocalSidecar:
+    """The sidecar of a folder on this host. Making one starts that sidecar, or joins it."""
+
     def __init__(self, path: Path, destination: Destination) -> None:
         self.path = path.resolve()
         self._reaper: threading.Thread | None = None
         self._pause, self._next_start = 1.0, 0.0
-        self._launched = _is_launchers(self.path)
+        self._launched = _is_launcher_folder(self.path)
         folder.make_writable(path)
         if not self._launched:
-            with _turn(path):
+            with _folder_lock(path):
                 if (start := self._plan(path, destination)) is not None:
                     self._start(start)
         self._manifest = folder.read_manifest(path)
@@ -47,11 +49,12 @@ class LocalSidecar:
                 return
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             self._next_start = time.monotonic() + self._pause
-            with contextlib.suppress(OSError, ValueError, RuntimeError), _turn(self.path):
+            with contextlib.suppress(OSError, ValueError, RuntimeError), _folder_lock(self.path):
                 if not folder.is_live(self.path):
                     self._start(Start(run_id=self._manifest["id"]))
 
     def wait_for_exit(self) -> None:
+        """Waits briefly for a sidecar that we started and that has released the folder."""
         if self._reaper is not None and not folder.is_live(self.path):
             self._reaper.join(5)
 
@@ -64,9 +67,9 @@ class LocalSidecar:
         manifest = folder.read_manifest(path)
         folder.check_job(path, destination.job)
         before = manifest.get("started_by") or {}
-        is_kin = before.get("process") in identity.ancestors()
+        is_same_launch = before.get("process") in identity.ancestors()
         if not folder.is_live(path):
-            if is_kin:  # an elastic restart, or a rank that came after the others had left
+            if is_same_launch:  # an elastic restart, or a rank that came after the others had left
                 return Start(run_id=manifest["id"])
             if destination.resume:
                 return Start(resume=True, manifest={"started_by": started_by})
@@ -79,19 +82,25 @@ class LocalSidecar:
                 f"`sidecar serve`, or a sidecar on another host, is already writing to {path}. "
                 "Ranks on several hosts share one `sidecar serve`: pass its address as connect="
             )
-        if is_kin or before.get("job") == job or before.get("process") == identity.starter():
+        if (
+            is_same_launch
+            or before.get("job") == job
+            or before.get("process") == identity.starter()
+        ):
             return None
         raise UsageError(f"another job is already writing a run to {path}. Choose another folder")
 
     def _start(self, start: Start) -> None:
+        """Starts a sidecar that ends with its last rank, and a thread that reaps it."""
         process = spawn(self.path, start)
         wait_until_ready(process)
-        let_go(process)
+        close_pipes(process)
         self._reaper = threading.Thread(target=process.wait, name="grad-sidecar", daemon=True)
         self._reaper.start()
 
 
-def _is_launchers(path: Path) -> bool:
+def _is_launcher_folder(path: Path) -> bool:
+    """Whether `sidecar run` started this process, and runs the sidecar of this folder."""
     try:
         told = msgspec.json.decode(os.environ.get(launch.VARIABLE, ""), type=launch.Launch)
     except msgspec.DecodeError:
@@ -101,10 +110,10 @@ def _is_launchers(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _turn(path: Path) -> Iterator[None]:
-    """Ranks come one at a time, so that the first starts the sidecar and the rest find it."""
+def _folder_lock(path: Path) -> Iterator[None]:
+    """Admits ranks one at a time, so that the first starts the sidecar and the rest find it."""
     descriptor = os.open(path, os.O_RDONLY)
-    deadline = time.monotonic() + _TURN_WAIT
+    deadline = time.monotonic() + _LOCK_WAIT
     try:
         while time.monotonic() < deadline:
             try:

@@ -13,7 +13,10 @@ from sidecar.terms.errors import UsageError
 
 
 def open_link(destination: Destination, choice: Choice) -> Link:
-    """Raises UsageError or OSError, naming the cause and the fix. Nothing raises afterwards."""
+    """Connects to a sidecar, which is started first if the destination is a folder.
+
+    Raises UsageError or OSError, naming the cause and the fix. Nothing raises afterwards.
+    """
     if (destination.out is None) == (destination.connect is None):
         raise UsageError(
             "give either out= (a folder, for which a sidecar is started) or connect= (the address "
@@ -36,5 +39,6 @@ def open_link(destination: Destination, choice: Choice) -> Link:
 
 
 def check_job_name(job: object) -> None:
+    """Raises UsageError unless the name is None, or text that the protocol can carry."""
     if job is not None and (not isinstance(job, str) or not job or clean(job, MAX_NAME) != job):
         raise UsageError(f"a job's name must be text of 1 to {MAX_NAME} bytes")

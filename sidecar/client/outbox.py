@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from sidecar.protocol import notes, ring
-from sidecar.protocol.notes import Frame
+from sidecar.protocol.notes import FramedNote
 
 _ALIGN = 64
 _LEAST_BYTES = 1 << 20
@@ -20,7 +20,10 @@ _SHARE_OF_FREE = 8  # the other ranks and the DataLoader workers need shared mem
 
 
 class Outbox:
-    """One thread at a time may write. Any may read what is not acknowledged yet."""
+    """A rank's ring: a circle of notes, and room for records' data, in shared memory if it can be.
+
+    One thread at a time may write. Any may read what is not acknowledged yet.
+    """
 
     def __init__(self, size: int, tag: bytes) -> None:
         self.secret = secrets.token_bytes(16)
@@ -49,20 +52,23 @@ class Outbox:
 
     @property
     def acked(self) -> int:
+        """The position before which everything is durable, and may be overwritten."""
         try:
             return self._words[ring.ACKED]
         except ValueError:  # another thread has just closed the link, and unmapped the ring
             return self.head
 
     def acknowledge(self, position: int) -> None:
+        """Advances `acked` for a sidecar that cannot write to the ring itself."""
         if self.acked < position <= self.head:
             self._words[ring.ACKED] = position
 
     def beat(self) -> None:
+        """Stamps the ring with the time, so that no sidecar sweeps it as stale."""
         self._words[ring.BEAT] = int(time.time())
 
     def append(self, frame: bytes) -> int | None:
-        """Returns the frame's position, or None if there is no room."""
+        """Adds a frame. Returns its position, or None if there is no room."""
         position = self.head
         if position + len(frame) - self.acked > self._notes_bytes:
             return None
@@ -85,37 +91,42 @@ class Outbox:
         return start if start + size <= oldest else None
 
     def occupy(self, position: int, offset: int, size: int) -> None:
+        """Takes these bytes until the slot at `position` is acknowledged."""
         self._used.append((position, offset, offset + size))
         self._span = (offset + size - 1 - self._used[0][1]) % self.capacity
 
     def has_room_outside(self, size: int) -> bool:
+        """Whether one more record that is too large for the ring may be held in memory."""
         self.forget_outside()
         held = sum(map(len, list(self.outside.values())))
         return not held or held + size <= _OUTSIDE_BYTES
 
     def forget_outside(self) -> None:
+        """Frees the records outside the ring that have been acknowledged."""
         for position in list(self.outside):
             if position < self.acked:
                 self.outside.pop(position, None)
 
     def is_filling(self) -> bool:
-        """Whether a quarter of either part is taken."""
+        """Whether a quarter of the room for notes, or of that for data, is taken."""
         return 4 * self._span > self.capacity or 4 * (self.head - self.acked) > self._notes_bytes
 
     def commit(self, position: int) -> None:
+        """Marks the slot at this position as ready."""
         self._write(position + notes.STATE_AT, bytes([notes.READY]))
 
     def abandon(self, position: int, frame_size: int, reason: bytes) -> None:
+        """Marks the slot at this position as abandoned. The state is written last."""
         self._write(position + frame_size - notes.REASON_BYTES, reason)
         self._write(position + notes.REASON_LENGTH_AT, bytes([len(reason)]))
         self._write(position + notes.STATE_AT, bytes([notes.ABANDONED]))
 
-    def frame_at(self, position: int) -> Frame:
+    def frame_at(self, position: int) -> FramedNote:
         return ring.read_frame(
             lambda offset, size: self.memory[offset : offset + size], self._notes_bytes, position
         )
 
-    def unacknowledged(self) -> Iterator[Frame]:
+    def unacknowledged(self) -> Iterator[FramedNote]:
         position = self.acked
         while position < self.head:
             frame = self.frame_at(position)
@@ -123,6 +134,7 @@ class Outbox:
             yield frame
 
     def release(self, remove: bool) -> None:
+        """Unlocks the ring's file, which tells the sidecar that this rank has gone."""
         if self._descriptor >= 0:
             if remove:
                 self._path.unlink(missing_ok=True)
@@ -138,6 +150,7 @@ class Outbox:
             self.memory.close()
 
     def _share(self, size: int) -> mmap.mmap:
+        """Creates, locks and maps the ring's file. It is smaller if shared memory is short."""
         space = os.statvfs(self._path.parent)
         if space.f_blocks:
             size = min(size, space.f_bavail * space.f_frsize // _SHARE_OF_FREE)
@@ -152,6 +165,7 @@ class Outbox:
         return mmap.mmap(self._descriptor, size)
 
     def _write(self, position: int, data: bytes) -> None:
+        """Writes into the circle of notes, wrapping at its end."""
         start = position % self._notes_bytes
         first = min(len(data), self._notes_bytes - start)
         self.view[ring.HEADER_BYTES + start : ring.HEADER_BYTES + start + first] = data[:first]

@@ -33,6 +33,8 @@ _FAILURES_TO_BLAME_KEY = 3  # a single one may be a sidecar that died as we conn
 
 
 class Pump:
+    """Sends heartbeats and notes to the sidecar, and applies its acknowledgements to the ring."""
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -65,6 +67,7 @@ class Pump:
         self._thread.start()
 
     def wake(self, urgent: bool = False) -> None:
+        """Makes the thread send what is due. With `urgent`, it also asks for a commit."""
         self._urgent |= urgent
         if not self._stopping:
             with contextlib.suppress(BlockingIOError):
@@ -79,7 +82,7 @@ class Pump:
             self._news.get(timeout=min(0.001 + (time.monotonic() - started) / 8, _LONGEST_NAP))
 
     def stop(self) -> bool:
-        """Returns whether the thread has let go of the ring."""
+        """Ends the thread. Returns whether it ended in time, and so no longer reads the ring."""
         self._stopping = True
         with contextlib.suppress(BlockingIOError):
             os.write(self._wake_writer, b"!")
@@ -141,6 +144,7 @@ class Pump:
             self._context.destroy(linger=0)
 
     def _beat(self) -> None:
+        """Once a second: schedules a Hello, and reconnects after a long silence."""
         self._outbox.beat()
         self._outbox.forget_outside()
         if self.refusal is not None:
@@ -153,6 +157,7 @@ class Pump:
             self._reconnect()
 
     def _wait(self, seconds: float, blocked: bool) -> None:
+        """Sleeps until there is a reply, a wake-up or, if `blocked`, room in the socket's queue."""
         if self._outbox.outside and self.mapped and time.monotonic() - self._heard < _QUIET:
             seconds = min(seconds, 0.02)  # its turn is told through the ring, which cannot wake us
         poller = zmq.Poller()
@@ -172,6 +177,7 @@ class Pump:
                 self._receive(self._socket.recv(zmq.NOBLOCK))
 
     def _receive(self, data: bytes) -> None:
+        """Applies a reply: frees what is durable, and goes back to resend what was lost."""
         try:
             reply = messages.decode_reply(data)
         except ProtocolError as error:
@@ -197,6 +203,7 @@ class Pump:
             self._news.put(None)
 
     def _refuse(self, reason: str) -> None:
+        """Stops sending for good, and tells the user why."""
         self.refusal = self.refusal or reason
         self._warn("refused", f"{reason}. Training goes on, unrecorded")
 
@@ -214,7 +221,10 @@ class Pump:
         return True
 
     def _send_parts_then_hello(self) -> None:
-        """In this order, so that an urgent Hello covers the parts. They must not crowd it out."""
+        """Sends a few parts, a Hello, and then the rest.
+
+        An urgent Hello must follow the parts that it is about, but not wait behind a full queue.
+        """
         # Cleared first: a rank that asks again from here on needs another Hello.
         urgent, self._urgent = self._urgent, False
         try:
@@ -232,6 +242,7 @@ class Pump:
         self._send_parts()
 
     def _send_parts(self, limit: int = _QUEUED_MESSAGES) -> None:
+        """Sends up to `limit` parts from the cursor on, except what the sidecar reads itself."""
         outbox = self._outbox
         if self._status is None or self._status.trouble:
             return

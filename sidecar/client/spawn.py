@@ -39,23 +39,25 @@ def spawn(path: Path, start: Start) -> "subprocess.Popen[bytes]":
 
 
 def wait_until_ready(process: "subprocess.Popen[bytes]") -> None:
-    """Raises what kept the sidecar from starting, and then leaves no process."""
+    """Waits for the sidecar's answer. If it cannot start, ends it and raises its error."""
     try:
         _read_answer(process)
     except BaseException:
         process.kill()
         process.wait()
-        let_go(process)
+        close_pipes(process)
         raise
 
 
-def let_go(process: "subprocess.Popen[bytes]") -> None:
+def close_pipes(process: "subprocess.Popen[bytes]") -> None:
+    """Closes our pipes to a sidecar, which then ends when its last rank has gone."""
     for pipe in (process.stdin, process.stdout):
         if pipe is not None:
             pipe.close()
 
 
 def _read_answer(process: "subprocess.Popen[bytes]") -> None:
+    """Reads the line that sidecar/server/__main__.py writes, and raises the error that it names."""
     assert process.stdout is not None
     poller = select.poll()  # select() cannot take the high descriptors of a busy process
     poller.register(process.stdout, select.POLLIN)

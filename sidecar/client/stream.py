@@ -12,10 +12,13 @@ from sidecar.protocol.record import Record
 from sidecar.terms.reasons import DropReason
 
 
-class Stream:
+class OutgoingStream:
+    """Puts one link's notes in order, keeps its open slots, and counts its steps."""
+
     def __init__(self, outbox: Outbox, identify: Callable[[], notes.Identity]) -> None:
         self.identity: notes.Identity | None = None
         self.chosen = 0
+        """The steps handed over so far, whether stored or dropped."""
         self.ended = False
         self._outbox, self._identify = outbox, identify
         self._lock = threading.RLock()
@@ -24,11 +27,12 @@ class Stream:
         self._committed = 0
 
     def add(self, note: notes.Drop | notes.Notice, *, hold: bool = False) -> None:
-        """With `hold`, the note waits until something else makes the rank say who it is."""
+        """Appends a note. With `hold`, it waits until a later note fixes the rank's identity."""
         with self._lock:
             if not self.ended:
                 self._backlog.add(note)
-                self.chosen += isinstance(note, notes.Drop)
+                if isinstance(note, notes.Drop):
+                    self.chosen += 1
                 if not hold:
                     self._identify_and_flush()
 
@@ -74,6 +78,7 @@ class Stream:
                 self._outbox.abandon(frame.start, len(frame), text)
 
     def flush(self) -> None:
+        """Moves waiting notes to the ring, unless another thread is writing to it."""
         # Not waited for: a signal handler may be closing the link from inside the lock.
         if self._backlog and (self.identity or self.ended) and self._lock.acquire(blocking=False):
             try:
@@ -91,14 +96,17 @@ class Stream:
             self.ended = True
 
     def add_close(self) -> None:
+        """Appends the last note, which carries the count of chosen steps."""
         with self._lock:
             self._backlog.add(notes.Close(self.chosen))
             self._backlog.flush(self._outbox)
 
     def is_acknowledged(self) -> bool:
+        """Whether every note so far is durable."""
         return not self._backlog and self._outbox.acked >= self._outbox.head
 
     def waits_for_open_slot(self) -> bool:
+        """Whether the oldest unacknowledged note is a slot that is still being filled."""
         with self._lock:
             return any(frame.start == self._outbox.acked for frame in self._open)
 
@@ -108,13 +116,15 @@ class Stream:
             stored, undelivered = self._committed, self._backlog.steps()
             for frame in self._outbox.unacknowledged():
                 if isinstance(frame.note, notes.Slot):
-                    stored -= frame.state == notes.READY
+                    if frame.state == notes.READY:
+                        stored -= 1
                     undelivered += 1
                 elif isinstance(frame.note, notes.Drop):
                     undelivered += frame.note.count
             return {"chosen": self.chosen, "stored": stored, "undelivered": undelivered}
 
     def _identify_and_flush(self) -> bool:
+        """Flushes the backlog, led by the identity if that is unsent. Returns whether all went."""
         if self.identity is None:
             self.identity = self._identify()
             self._backlog.add_first(self.identity)

@@ -1,4 +1,4 @@
-"""How a rank speaks to its user, and to the launcher. Neither way can fail."""
+"""Messages to the user, and reports to the launcher. Neither ever raises."""
 
 import contextlib
 import os
@@ -12,6 +12,7 @@ from sidecar.protocol.launch import REPORTS, Report
 
 
 def say(message: str) -> None:
+    """Prints one line on standard error."""
     # Not warnings.warn: a filter may turn that into an exception in the training loop.
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stderr.write(f"grad-sidecar: {message}\n")
@@ -32,6 +33,7 @@ def report(kind: str, detail: dict[str, Any]) -> None:
 
 
 def to_json(value: object) -> str:
+    """Any value as JSON. What JSON cannot hold becomes text."""
     try:
         return msgspec.json.encode(value, enc_hook=str).decode()
     except (TypeError, ValueError, RecursionError):
@@ -39,5 +41,5 @@ def to_json(value: object) -> str:
 
 
 def clean(text: str, limit: int) -> str:
-    """Text that UTF-8 can hold, which a file name with stray bytes is not, cut to `limit` bytes."""
+    """The text as valid UTF-8 of at most `limit` bytes. A file name's stray bytes are escaped."""
     return text.encode(errors="backslashreplace")[:limit].decode(errors="ignore")

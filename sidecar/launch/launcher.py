@@ -17,9 +17,9 @@ from sidecar.client import identity
 from sidecar.client.opening import check_job_name
 from sidecar.client.telling import say
 from sidecar.launch import summary
-from sidecar.launch.attendant import Attendant, new_folder
 from sidecar.launch.relay import Relay
 from sidecar.launch.summary import counted
+from sidecar.launch.supervisor import Supervisor, new_folder
 from sidecar.protocol import settings
 from sidecar.protocol.address import parse_endpoint
 from sidecar.protocol.launch import LINK_OPENED, REPORTS, VARIABLE, Launch, Report
@@ -31,37 +31,40 @@ _TERMINATE_WAIT = 10.0
 
 
 def run(launch: Launch, command: Sequence[str]) -> int:
-    """Returns the exit status. Raises UsageError or OSError only before the command starts."""
+    """Runs a command with a sidecar, prints a summary, and returns the exit status.
+
+    Raises UsageError or OSError only before the command starts.
+    """
     _check_command(command)
     check_job_name(launch.destination.job)
     settings.check_all()
-    where, attendant, first_attempt = launch.destination, None, 0
+    where, supervisor, first_attempt = launch.destination, None, 0
     if where.connect is not None:
         address = parse_endpoint(where.connect, where.key).address
         where = replace(where, connect=address, key=where.key and os.path.abspath(where.key))
     else:
         path = new_folder() if where.out is None else Path(where.out)
-        attendant = Attendant(path, command, where.job, where.resume)
+        supervisor = Supervisor(path, command, where.job, where.resume)
         where = replace(where, out=str(path.resolve()))
 
     with contextlib.closing(Relay()) as relay, _reports_file() as reports:
         failure = None
         try:
-            if attendant is not None and attendant.resumed:
-                first_attempt = summary.next_attempt(attendant.path)
+            if supervisor is not None and supervisor.resumed:
+                first_attempt = summary.next_attempt(supervisor.path)
             environment = _environment(replace(launch, destination=where), reports)
-            tend = attendant.tend if attendant else lambda: None
-            status = _run_command(command, environment, relay, tend)
-            _see_ranks_out(_read_reports(reports), status < 0, relay, tend)
+            keep_alive = supervisor.keep_alive if supervisor else lambda: None
+            status = _run_command(command, environment, relay, keep_alive)
+            _wait_for_ranks(_read_reports(reports), status < 0, relay, keep_alive)
         finally:
             try:
-                if attendant is not None:
-                    attendant.finish()
+                if supervisor is not None:
+                    supervisor.finish()
                 for name in rings.names():
                     rings.sweep(name)
             except (UsageError, OSError) as error:
                 failure = str(error)
-        run_path = attendant.path if attendant else None
+        run_path = supervisor.path if supervisor else None
         status = 128 - status if status < 0 else status
         told = _read_reports(reports)
         wrong = summary.show(told, where, run_path, first_attempt, status, failure)
@@ -69,6 +72,7 @@ def run(launch: Launch, command: Sequence[str]) -> int:
 
 
 def _check_command(command: Sequence[str]) -> None:
+    """Raises UsageError, with the likely fix, if the command cannot be run."""
     if shutil.which(command[0]) is not None:
         return
     if command[0].endswith(".py"):
@@ -79,6 +83,7 @@ def _check_command(command: Sequence[str]) -> None:
 
 
 def _environment(launch: Launch, reports: str) -> dict[str, str]:
+    """Our environment, plus what makes the command's Python processes record."""
     paths = [str(Path(__file__).with_name("boot")), os.environ.get("PYTHONPATH")]
     try:
         told = msgspec.json.encode(launch).decode()
@@ -89,8 +94,12 @@ def _environment(launch: Launch, reports: str) -> dict[str, str]:
 
 
 def _run_command(
-    command: Sequence[str], environment: dict[str, str], relay: Relay, tend: Callable[[], None]
+    command: Sequence[str],
+    environment: dict[str, str],
+    relay: Relay,
+    keep_alive: Callable[[], None],
 ) -> int:
+    """Runs the command and passes signals on to it. Returns its status, negative if killed."""
     # Descriptors that we inherited go on to the command: MPI and make pass theirs that way.
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)
@@ -102,15 +111,15 @@ def _run_command(
         for number, to_group in relay.caught():
             if not to_group:
                 child.send_signal(number)
-        tend()
+        keep_alive()
         time.sleep(_POLL)
     return child.returncode
 
 
-def _see_ranks_out(
-    reports: list[Report], killed: bool, relay: Relay, tend: Callable[[], None]
+def _wait_for_ranks(
+    reports: list[Report], killed: bool, relay: Relay, keep_alive: Callable[[], None]
 ) -> None:
-    """Workers outlive a torchrun that is killed: end them. Wait for any left on purpose."""
+    """Waits for ranks that outlive the command. If it was killed, it ends them."""
     ranks = {report.process for report in reports if report.kind == LINK_OPENED}
     deadline = time.monotonic() + _TERMINATE_WAIT
     numbers = [signal.SIGTERM] if killed else []
@@ -129,12 +138,13 @@ def _see_ranks_out(
             for rank in ranks:
                 with contextlib.suppress(OSError):
                     os.kill(identity.pid_of(rank), number)
-        tend()
+        keep_alive()
         time.sleep(_POLL)
 
 
 @contextlib.contextmanager
 def _reports_file() -> Iterator[str]:
+    """A temporary file to which ranks append their reports."""
     descriptor, path = tempfile.mkstemp(prefix="grad-sidecar-reports-")
     os.close(descriptor)
     try:

@@ -9,6 +9,7 @@ from sidecar.terms.signals import STEERABLE, groups_of, in_words, parse_signals,
 
 
 def parse_sites(texts: Iterable[str]) -> tuple[str, ...]:
+    """The patterns of every `--sites`."""
     sites = split(",".join(texts))
     if not sites:
         raise UsageError("no site was given. Name a module's path or a pattern, such as 'rnn.*'")
@@ -16,6 +17,7 @@ def parse_sites(texts: Iterable[str]) -> tuple[str, ...]:
 
 
 def parse_dims(texts: Iterable[str]) -> dict[str, int]:
+    """The axis of each site, from every `--time-dim` or `--batch-dim`."""
     dims: dict[str, int] = {}
     for text in texts:
         site, _, number = (part.strip() for part in text.rpartition("="))

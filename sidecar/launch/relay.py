@@ -25,6 +25,8 @@ _WITNESS = (
 
 
 class Relay:
+    """Catches the launcher's signals, and tells whether each went to its whole process group."""
+
     def __init__(self) -> None:
         self._caught: deque[int] = deque()
         self._witnessed: Counter[int] = Counter()
@@ -55,6 +57,7 @@ class Relay:
             signal.signal(number, handler)
 
     def _was_witnessed(self, number: int, seconds: float) -> bool:
+        """Whether the witness reports this signal within some seconds."""
         deadline = time.monotonic() + seconds
         while not self._witnessed[number]:
             if not self._listen(max(0, deadline - time.monotonic())):
@@ -63,6 +66,7 @@ class Relay:
         return True
 
     def _listen(self, seconds: float) -> bool:
+        """Counts the signals that the witness reports. Returns whether there were any."""
         assert self._witness.stdout is not None
         pipe = self._witness.stdout.fileno()
         numbers = os.read(pipe, 64) if select.select([pipe], [], [], seconds)[0] else b""

@@ -23,6 +23,7 @@ _NOTHING = (
 
 
 def next_attempt(path: Path) -> int:
+    """The number that a new attempt of this run will have."""
     return _tally(path, 0).attempts
 
 
@@ -94,11 +95,12 @@ def describe(tally: "Tally", path: Path) -> list[str]:
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun: "1 step", "2 steps"."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _tally(path: Path, first_attempt: int) -> "Tally":
-    # Not before now: the launcher waits beside a job for days, and needs no pyarrow for that.
+    # Imported late, so that the launcher does not hold pyarrow in memory while the job runs.
     from sidecar.store.snapshot import open_snapshot
     from sidecar.store.tally import tally
 
@@ -128,6 +130,7 @@ def _sent(reports: list[Report], address: str) -> list[str]:
 
 
 def _no_match(detail: dict[str, Any]) -> str:
+    """The error for an option that matched nothing."""
     option = "--" + str(detail.get("option")).lstrip("-").replace("_", "-")
     available = ", ".join(map(str, detail.get("available") or ())) or "none"
     return f"{option} {detail.get('pattern')!r} matched nothing. Those that exist: {available}"
@@ -142,6 +145,7 @@ def _unique(lines: Iterable[str]) -> list[str]:
 
 
 def _listed(names: Iterable[str]) -> str:
+    """The first names, and how many more there are."""
     names = list(names)
     more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
     return ", ".join(names[:_LISTED]) + more

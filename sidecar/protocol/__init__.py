@@ -1,1 +1,1 @@
-"""Messages, codec and ring layout. No sockets, and nothing else of ours."""
+"""What a rank and the sidecar agree on: messages, records and the ring's layout. No sockets."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from sidecar.protocol.folder import check_utf8
 from sidecar.terms.errors import UsageError
 
 _TCP = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[\w.-]+|\*):([0-9]{1,5})", re.ASCII)
@@ -31,6 +32,8 @@ class Key(msgspec.Struct, frozen=True):
 
 
 class Endpoint(NamedTuple):
+    """A checked ZeroMQ address, and the key to use with it."""
+
     address: str
     key: Key | None = None
 
@@ -40,10 +43,14 @@ class Endpoint(NamedTuple):
 
 
 def parse_endpoint(address: str, key_file: str | None, *, bind: bool = False) -> Endpoint:
-    """Raises UsageError for a bad address or key, and for TCP beyond loopback without a key."""
+    """Checks an address, and reads its key file.
+
+    Raises UsageError for a bad address or key, and for TCP beyond loopback without a key.
+    """
     key = None if key_file is None else read_key(Path(key_file))
     if address.startswith("ipc://") and address[6:7] not in ("", "@", "*") and "\0" not in address:
         path = os.path.abspath(address.removeprefix("ipc://"))
+        check_utf8(Path(path))
         if len(os.fsencode(path)) > _MAX_IPC_BYTES:
             raise UsageError(
                 f"the path of {address} is longer than the {_MAX_IPC_BYTES} bytes that a socket "
@@ -62,6 +69,7 @@ def parse_endpoint(address: str, key_file: str | None, *, bind: bool = False) ->
 
 
 def read_key(path: Path) -> Key:
+    """Reads a file from `sidecar keygen`. No error message shows the key."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_KEY_BYTES)

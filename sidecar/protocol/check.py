@@ -1,4 +1,4 @@
-"""Whether a record's header can be trusted. What passes here, the store can turn into rows."""
+"""Checks a record's header. The store can turn any record that passes into rows."""
 
 from functools import lru_cache
 from itertools import pairwise
@@ -15,11 +15,12 @@ _INT32 = 2**31
 _MAX_DIMENSIONS = 32
 _USUAL_BLOCKS = 256
 # What a record's rows may repeat: so many times its payload, within a floor and a ceiling.
-_SWELL, _SWELL_LEAST, _SWELL_MOST = 4, 64 << 10, 256 << 20
+_GROWTH, _GROWTH_FLOOR, _GROWTH_CEILING = 4, 64 << 10, 256 << 20
 _decoder = msgspec.msgpack.Decoder(Record)
 
 
 def decode_record(slot: Slot, header: bytes | memoryview) -> Record:
+    """Decodes and checks the header of a slot's record. Raises ProtocolError if it is wrong."""
     record = decode_with(_decoder, header)
     stated = record.model, record.step, record.time, record.update, record.micro, record.size
     if stated != (slot.model, slot.step, slot.time, slot.update, slot.micro, slot.size):
@@ -30,10 +31,11 @@ def decode_record(slot: Slot, header: bytes | memoryview) -> Record:
 
 
 def _check_blocks(model: str, blocks: tuple[Block, ...], size: int) -> None:
-    # Regions that overlap would let a small record swell into any number of rows.
+    """Checks that the blocks fit a payload of `size` bytes, and that no timestep comes twice."""
+    # Regions that overlap would let a small record expand into any number of rows.
     if sum(_check_block(block, size) for block in blocks) > size:
         raise ProtocolError("a record's blocks hold more than its payload")
-    _check_swelling(model, blocks, size)
+    _check_growth(model, blocks, size)
     spans = [((b.kind, b.site, b.signal, b.sequence), b.first, b.rows) for b in blocks if b.rows]
     for (series, first, rows), (next_series, next_first, _) in pairwise(sorted(spans)):
         if series == next_series and first + rows > next_first:
@@ -43,13 +45,16 @@ def _check_blocks(model: str, blocks: tuple[Block, ...], size: int) -> None:
 _check_usual_blocks = lru_cache(maxsize=64)(_check_blocks)  # most steps are laid out like the last
 
 
-def _check_swelling(model: str, blocks: tuple[Block, ...], size: int) -> None:
-    """Names and masks are sent once, but the tables spell them out in every row."""
+def _check_growth(model: str, blocks: tuple[Block, ...], size: int) -> None:
+    """Bounds how much larger a record becomes in the tables.
+
+    Names and masks are sent once, but the tables repeat them in every row.
+    """
     names = sum(b.rows * len((model + b.site + b.signal).encode()) for b in blocks)
     masked = [b.values.shape for b in blocks if b.values and b.values.mask_offset is not None]
     indices = 8 * sum(shape[0] * shape[1] for shape in masked)
-    limit = max(_SWELL * size, _SWELL_LEAST)
-    if names > min(limit, _SWELL_MOST) or indices > limit:
+    limit = max(_GROWTH * size, _GROWTH_FLOOR)
+    if names > min(limit, _GROWTH_CEILING) or indices > limit:
         raise ProtocolError(
             f"a record of {size} bytes would take {names} bytes of names and {indices} of sample "
             "indices in its rows",
@@ -73,6 +78,7 @@ def _check_block(block: Block, size: int) -> int:
 
 
 def _check_values(block: Block, values: Values, size: int) -> int:
+    """Checks a block's tensor and mask. Returns the tensor's bytes."""
     shape = values.shape
     if not 1 <= len(shape) <= _MAX_DIMENSIONS or shape[0] != block.rows or min(shape) < 0:
         raise ProtocolError("a tensor's shape does not fit its block")
@@ -89,6 +95,7 @@ def _check_values(block: Block, values: Values, size: int) -> int:
 
 
 def _check_region(offset: int, length: int, size: int) -> int:
+    """Checks that a region is aligned and inside the payload. Returns its length."""
     if offset < SCALE_BYTES or offset % 8 or offset + length > size:
         raise ProtocolError("a block lies outside its payload")
     return length

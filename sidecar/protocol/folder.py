@@ -15,6 +15,7 @@ LOCK = "journal/lock"
 
 def read_manifest(path: Path) -> dict[str, Any]:
     """The contents of run.json. Raises UsageError unless the folder is a run."""
+    check_utf8(path)
     if not path.exists():
         raise UsageError(f"{path} does not exist. Give the folder that was passed as --out")
     if not (path / MANIFEST).is_file():
@@ -30,6 +31,14 @@ def read_manifest(path: Path) -> dict[str, Any]:
     if not isinstance(manifest, dict) or type(manifest.get("format_version")) is not int:
         raise UsageError(f"{path} is not a run: its {MANIFEST} has no format_version")
     return manifest
+
+
+def check_utf8(path: Path) -> None:
+    """Raises UsageError for a path with stray bytes, which neither pyarrow nor ZeroMQ can open."""
+    try:
+        str(path).encode()
+    except UnicodeError:
+        raise UsageError(f"the path {str(path)!a} is not valid UTF-8. Use another name") from None
 
 
 def is_live(path: Path) -> bool:
@@ -51,6 +60,7 @@ def is_live(path: Path) -> bool:
 
 def make_writable(path: Path) -> None:
     """Creates the folder if need be. Raises OSError, with the fix, if it cannot be written."""
+    check_utf8(path.absolute())
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:

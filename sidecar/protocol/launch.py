@@ -43,6 +43,8 @@ class Clamp(msgspec.Struct, frozen=True):
 
 
 class Launch(msgspec.Struct, frozen=True, kw_only=True):
+    """The options of one `sidecar run`."""
+
     destination: Destination
     choice: Choice
     clamps: tuple[Clamp, ...] = ()

@@ -22,10 +22,12 @@ Secret = Annotated[bytes, Meta(min_length=16, max_length=16)]
 
 
 class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
-    pass
+    """Encoded as an array of the class's name and its fields."""
 
 
 class Hello(_Message, frozen=True):
+    """A rank's heartbeat. It names its stream, and the position that it knows to be durable."""
+
     stream: Secret
     serial: Count
     acked: Count
@@ -44,6 +46,8 @@ class Part(_Message, frozen=True):
 
 
 class Status(_Message, frozen=True):
+    """The sidecar's account of one stream: what it has received, and what is durable."""
+
     serial: Count
     """That of the Hello which this answers, or 0."""
     position: Count
@@ -72,16 +76,19 @@ def encode(message: Hello | Part | Status | Refusal) -> bytes:
 
 
 def decode_request(data: bytes) -> Hello | Part:
+    """Decodes a message from a rank. Raises ProtocolError for any other bytes."""
     request: Hello | Part = decode_with(_requests, _body(data))
     return request
 
 
 def decode_reply(data: bytes) -> Status | Refusal:
+    """Decodes a message from the sidecar. Raises ProtocolError for any other bytes."""
     reply: Status | Refusal = decode_with(_replies, _body(data))
     return reply
 
 
 def _body(data: bytes) -> memoryview:
+    """The MessagePack in a message, once its size, prefix and version are checked."""
     if len(data) > MAX_MESSAGE:
         raise ProtocolError(
             f"{len(data)} bytes, where the limit is {MAX_MESSAGE}", RefusalReason.OVERSIZED

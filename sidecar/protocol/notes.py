@@ -1,4 +1,4 @@
-"""A stream's notes: everything that a rank has to say, in order.
+"""Notes: the steps and events that a rank sends, in order. One link's notes are its stream.
 
 Notes lie end to end in frames, and a note's *position* is the number of bytes before it. Ring and
 socket carry the same frames, and one position acknowledges all that lies before it.
@@ -39,7 +39,7 @@ _T = TypeVar("_T")
 
 
 class ProtocolError(Exception):
-    """The peer's fault, never ours. `kind` is one of a few words, by which these are counted."""
+    """The peer broke the protocol. The sidecar counts these errors by `kind`."""
 
     def __init__(self, message: str, kind: RefusalReason = RefusalReason.MALFORMED) -> None:
         super().__init__(message[:500])
@@ -47,11 +47,11 @@ class ProtocolError(Exception):
 
 
 class _Note(msgspec.Struct, frozen=True, array_like=True, tag=True):
-    pass
+    """Encoded as an array of the class's name and its fields."""
 
 
 class Identity(_Note, frozen=True):
-    """Comes before any step or event."""
+    """Which rank of which job a stream is from. It comes before any step or event."""
 
     job: Name
     rank: Annotated[int, Meta(ge=0, lt=MAX_WORLD)]
@@ -65,7 +65,7 @@ class Identity(_Note, frozen=True):
 
 
 class Slot(_Note, frozen=True):
-    """A record's place. Its data is the payload, followed by the header."""
+    """Announces a record, and says where its data is: the payload, followed by the header."""
 
     model: Name
     step: Count
@@ -117,10 +117,13 @@ _decoder = msgspec.msgpack.Decoder(Note)
 _object_decoder = msgspec.json.Decoder(dict[str, Any])
 
 
-class Frame(NamedTuple):
+class FramedNote(NamedTuple):
+    """A decoded frame: its note, its state, and the bytes that it was read from."""
+
     note: Note
     state: int
     reason: str
+    """Why a slot was abandoned."""
     raw: bytes
 
     @property
@@ -132,14 +135,15 @@ class Frame(NamedTuple):
 
 
 def encode_frame(note: Note) -> bytes:
-    """A slot's frame starts open; any other is ready."""
+    """A note as a frame. A slot's frame starts open, and any other is ready."""
     body, state = msgspec.msgpack.encode(note), READY
     if isinstance(note, Slot):
         body, state = body + bytes(REASON_BYTES), OPEN
     return PREFIX.pack(PREFIX.size + len(body), state, 0) + body
 
 
-def decode_frame(raw: bytes) -> Frame:
+def decode_frame(raw: bytes) -> FramedNote:
+    """Decodes one whole frame. Raises ProtocolError for any other bytes."""
     if not PREFIX.size < len(raw) <= MAX_FRAME:
         raise ProtocolError(f"a frame of {len(raw)} bytes")
     size, state, reason_length = PREFIX.unpack_from(raw)
@@ -148,14 +152,16 @@ def decode_frame(raw: bytes) -> Frame:
     is_slot = raw.startswith(b"\xa4Slot", PREFIX.size + 1)
     end = max(0, size - REASON_BYTES) if is_slot else size
     note = decode_with(_decoder, raw[PREFIX.size : end])
-    return Frame(note, state, raw[end : end + reason_length].decode(errors="ignore"), raw)
+    return FramedNote(note, state, raw[end : end + reason_length].decode(errors="ignore"), raw)
 
 
 def decode_object(text: str) -> dict[str, Any]:
+    """Decodes a JSON object from a peer. Raises ProtocolError for anything else."""
     return decode_with(_object_decoder, text)
 
 
 def decode_with(decoder: "msgspec.msgpack.Decoder[_T] | msgspec.json.Decoder[_T]", data: Any) -> _T:
+    """Decodes a peer's data, and turns every way in which that can fail into ProtocolError."""
     try:
         return decoder.decode(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError, OverflowError) as error:

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from sidecar.protocol.notes import MAX_FRAME, PREFIX, Frame, ProtocolError, decode_frame
+from sidecar.protocol.notes import MAX_FRAME, PREFIX, FramedNote, ProtocolError, decode_frame
 
 MAGIC = b"GSRING\x00\x01"
 HEADER = struct.Struct("<8s16sQ")  # magic, tag of the destination, bytes of notes
@@ -23,10 +23,12 @@ HEAD, ACKED, BEAT = 8, 16, 24
 
 
 def ring_folder() -> Path:
+    """Where ring files lie: in shared memory, if this system has it."""
     return Path("/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir())
 
 
 def ring_prefix() -> str:
+    """How the names of this user's ring files begin."""
     return f"grad-sidecar-{os.getuid()}-ring-"
 
 
@@ -35,15 +37,16 @@ def ring_path(name: str) -> Path:
 
 
 def stream_name(secret: bytes) -> str:
+    """A stream's public name, from which its secret cannot be derived."""
     return hashlib.sha256(secret).hexdigest()[:32]
 
 
 def tag_of(address: str, public_key: bytes = b"") -> bytes:
-    """Lets a sidecar find the rings of ranks that died before it heard from them."""
+    """A hash of a sidecar's address, by which it finds the rings that are meant for it."""
     return hashlib.sha256(os.fsencode(address) + public_key).digest()[:16]
 
 
-def read_frame(read: Callable[[int, int], bytes], notes_bytes: int, position: int) -> Frame:
+def read_frame(read: Callable[[int, int], bytes], notes_bytes: int, position: int) -> FramedNote:
     """The frame at a position. `read(offset, size)` gives bytes of the ring."""
 
     def around(size: int) -> bytes:
@@ -55,5 +58,5 @@ def read_frame(read: Callable[[int, int], bytes], notes_bytes: int, position: in
     prefix = around(PREFIX.size)
     if len(prefix) < PREFIX.size or (size := PREFIX.unpack(prefix)[0]) > MAX_FRAME:
         raise ProtocolError("a damaged ring")
-    # The state is the one that was read first: all that it vouches for was written before it.
+    # Keep the state from the first read: a slot that was ready then is complete in the second.
     return decode_frame(prefix + around(size)[PREFIX.size :])

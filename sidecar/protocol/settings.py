@@ -6,6 +6,7 @@ from sidecar.terms.errors import UsageError
 
 
 def _number(name: str, default: float, least: float, most: float) -> float:
+    """An environment variable's value, checked against its range."""
     text = os.environ.get(name)
     if not text:
         return default
@@ -18,6 +19,7 @@ def _number(name: str, default: float, least: float, most: float) -> float:
 
 
 def ring_bytes(tensors: bool) -> int:
+    """The size of a rank's ring, which is larger if it records full gradients."""
     return int(_number("GRAD_SIDECAR_RING_MB", 256 if tensors else 32, 1, 65536) * 2**20)
 
 
@@ -37,5 +39,8 @@ def rank_wait() -> float:
 
 
 def check_all() -> None:
-    """Raises UsageError now, rather than in the middle of training."""
-    ring_bytes(False), journal_bytes(), close_wait(), rank_wait()
+    """Checks every setting, so that a wrong one raises UsageError before training starts."""
+    ring_bytes(tensors=False)
+    journal_bytes()
+    close_wait()
+    rank_wait()

@@ -1,7 +1,7 @@
 """A run's own sidecar. Not for users: sidecar/client/spawn.py is the other end.
 
-It reads a Start from stdin and answers with one line on stdout. While stdin stays open, somebody
-attends to it, and it waits to be told when to stop.
+It reads a Start from stdin and answers with one line on stdout. While stdin is open, it runs until
+it gets a signal. Once stdin is closed, it ends when its last rank has gone.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from sidecar.terms.errors import UsageError
 
 
 class _WithoutPandas:
-    """pyarrow would import pandas only to check types, and the ranks wait for us meanwhile."""
+    """An import hook that hides pandas. pyarrow would load it, and so slow the start."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name == "pandas":
@@ -26,11 +26,13 @@ class _WithoutPandas:
 
 
 def _answer(line: str) -> None:
+    """Tells the process that started us that we are ready, or which error stopped us."""
     with contextlib.suppress(OSError):  # whoever restarts a sidecar does not stay to listen
         os.write(1, f"\nsidecar:{' '.join(line.splitlines())}\n".encode(errors="replace"))
 
 
 def main() -> int:
+    """Serves the folder that the command line names. Returns the exit status."""
     sys.meta_path.insert(0, _WithoutPandas())
     # Schedulers send these to a whole job, to warn it of its time limit.
     for number in (signal.SIGUSR1, signal.SIGUSR2):

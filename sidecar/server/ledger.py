@@ -8,7 +8,7 @@ import msgspec
 
 from sidecar.protocol import notes
 from sidecar.protocol.check import decode_record
-from sidecar.protocol.notes import Frame, ProtocolError
+from sidecar.protocol.notes import FramedNote, ProtocolError
 from sidecar.server.roster import Member, Roster
 from sidecar.server.sealing import Sealer
 from sidecar.store.entries import Bytes, Dropped, Entry, Event, Item, Stored
@@ -23,16 +23,17 @@ _MAX_MODELS = 1024
 
 
 class Ledger:
-    """Gathers the next batch. What is in it is promised to nobody until it has been written."""
+    """Gathers the next batch of journal entries. None is acknowledged before it is written."""
 
     def __init__(self, replay: Replay, rank_wait: float, any_job: bool) -> None:
         self.roster = Roster(replay.state, any_job)
         self.now = 0.0
         """Seconds for which the sidecar has been able to receive. Every wait is timed by it."""
         self.weight = 0
+        """The batch's size in bytes, with an allowance for the rows that it becomes."""
         self.about: dict[str, Any] | None = None
         """What the first rank to join said of its job."""
-        self.levelling = False
+        self.defers_new_steps = False
         """No new step is begun, so that a sidecar which stops leaves none half received."""
         self._sealer = Sealer(replay, rank_wait)
         self._items: list[Item] = []
@@ -43,10 +44,12 @@ class Ledger:
         self._next_refusals = 0.0
 
     def resume(self) -> None:
+        """Makes the next rank to join begin a new attempt."""
         self.roster.resume()
         self._add(self.roster.state())
 
     def join(self, name: str, who: notes.Identity) -> Member:
+        """Admits the stream `name` to the run. Raises ProtocolError if it does not belong."""
         about = notes.decode_object(who.about)
         member = self.roster.admit(name, who)
         self.about = self.about or about
@@ -55,8 +58,8 @@ class Ledger:
         self.event(EventKind.RANK_JOINED, detail, member)
         return member
 
-    def take(self, member: Member, frame: Frame, data: Bytes | None) -> None:
-        """Books a note. `data` is None for a slot whose data will never come."""
+    def take(self, member: Member, frame: FramedNote, data: Bytes | None) -> None:
+        """Adds a note's entries to the batch. `data` is None for a slot whose data was lost."""
         note = frame.note
         self.weight += len(frame.raw)
         if isinstance(note, notes.Slot):
@@ -66,7 +69,9 @@ class Ledger:
                 raise ProtocolError(
                     "too many dropped steps for such long names", RefusalReason.OVERSIZED
                 )
-            self._reach(member, note.model, note.step, note.step + (note.count - 1) * note.stride)
+            self._advance_steps(
+                member, note.model, note.step, note.step + (note.count - 1) * note.stride
+            )
             place = member.attempt, member.rank, member.world_size
             self._add(Dropped(*place, *msgspec.structs.astuple(note)), rows=note.count)
             self.weight += note.repeated
@@ -86,25 +91,29 @@ class Ledger:
 
     def defers(self, member: Member | None, note: notes.Note) -> bool:
         """Whether a note is to stay with its rank, for the next sidecar."""
-        if not self.levelling or member is None or not isinstance(note, notes.Slot):
+        if not self.defers_new_steps or member is None or not isinstance(note, notes.Slot):
             return False
         return note.step > self._sealer.newest(member.attempt, note.model)
 
-    def is_level(self) -> bool:
+    def ranks_are_level(self) -> bool:
+        """Whether every running rank has reported the newest step that waits for its aggregate."""
         return not self._sealer.awaits_a_running_rank(self.roster)
 
     def advance(self, member: Member, position: int) -> None:
+        """Notes how far a stream has been read. That is journalled with the batch."""
         member.position = position
         self._changed[member.name] = member
 
-    def lose(self, member: Member, why: str) -> None:
+    def mark_lost(self, member: Member, why: str) -> None:
+        """Stops waiting for a rank that died or fell silent."""
         if member.status == "open":
             member.status = "lost"
             self._changed[member.name] = member
             detail = {"reason": why, "host": member.host, "last_steps": member.last}
             self.event(EventKind.RANK_LOST, detail, member, max(member.last.values(), default=None))
 
-    def find(self, member: Member) -> None:
+    def mark_returned(self, member: Member) -> None:
+        """Waits again for a lost rank that has been heard from."""
         if member.status == "lost":
             member.status = "open"
             self._changed[member.name] = member
@@ -117,12 +126,13 @@ class Ledger:
         of: Member | None = None,
         step: int | None = None,
     ) -> None:
+        """Adds an event of the sidecar's own, about the rank `of` if one is given."""
         attempt, rank = (of.attempt, of.rank) if of else (None, None)
         text = msgspec.json.encode(detail).decode()
         self._add(Event(time.time(), attempt, rank, step, kind, text))
 
     def refuse(self, error: ProtocolError, count: int = 1) -> None:
-        """Counts; a flood of bad messages must not become a flood of rows."""
+        """Counts a refusal. Counts are written now and then, so a flood makes only a few rows."""
         self._refused[error.kind] += count
         self._examples.setdefault(error.kind, str(error))
 
@@ -139,12 +149,14 @@ class Ledger:
         return [*self._items, *(Item(member.state()) for member in self._changed.values())]
 
     def written(self) -> None:
+        """Starts a new batch, now that the last one is durable."""
         self._items, self._changed, self.weight = [], {}, 0
 
     def _take_slot(
-        self, member: Member, slot: notes.Slot, frame: Frame, data: Bytes | None
+        self, member: Member, slot: notes.Slot, frame: FramedNote, data: Bytes | None
     ) -> None:
-        self._reach(member, slot.model, slot.step, slot.step)
+        """Adds a slot's record, or a dropped step if the record is missing or wrong."""
+        self._advance_steps(member, slot.model, slot.step, slot.step)
         place = member.attempt, member.rank, member.world_size
         reason = frame.reason if frame.state == notes.ABANDONED else DropReason.RANK_LOST
         if frame.state == notes.READY and data is not None:
@@ -165,7 +177,8 @@ class Ledger:
         when = slot.time, slot.update, slot.micro
         self._add(Dropped(*place, slot.model, slot.step, 1, 1, *when, reason))
 
-    def _reach(self, member: Member, model: str, first: int, last: int) -> None:
+    def _advance_steps(self, member: Member, model: str, first: int, last: int) -> None:
+        """Notes that a rank has reported these steps. Raises ProtocolError unless they rise."""
         if first <= member.last.get(model, -1):
             raise ProtocolError(f"step {first} of {model} came after step {member.last[model]}")
         if model not in member.last and len(member.last) >= _MAX_MODELS:
@@ -177,6 +190,7 @@ class Ledger:
         member.last[model] = last
 
     def _has_left(self, member: Member) -> bool:
+        """Whether aggregates need no longer wait for this rank."""
         if member.status == "closed":
             return self.now - self._closed_at.get(member.name, 0.0) >= _REOPEN_WAIT
         return member.status == "lost"

@@ -8,13 +8,16 @@ import stat
 import time
 
 from sidecar.protocol import ring
-from sidecar.protocol.notes import MAX_FRAME, Frame, ProtocolError
+from sidecar.protocol.notes import MAX_FRAME, FramedNote, ProtocolError
 
 _GRACE = 60  # seconds that a dead rank's unread records are kept for their own sidecar
 
 
 class Ring:
-    """Read with `pread`, not mapped: 256 mapped rings would all count as our memory."""
+    """A rank's ring, open for reading.
+
+    Only its header is mapped: 256 rings mapped whole would all count as the sidecar's memory.
+    """
 
     def __init__(self, name: str, descriptor: int, tag: bytes, notes_bytes: int) -> None:
         self.name, self.tag = name, tag
@@ -22,7 +25,7 @@ class Ring:
         self._page = mmap.mmap(descriptor, ring.HEADER_BYTES)
         self.words = memoryview(self._page).cast("Q")
 
-    def frame_at(self, position: int) -> Frame:
+    def frame_at(self, position: int) -> FramedNote:
         return ring.read_frame(self._read, self._notes_bytes, position)
 
     def data_at(self, offset: int, size: int) -> bytes:
@@ -32,6 +35,7 @@ class Ring:
         return data
 
     def has_owner(self) -> bool:
+        """Whether the rank that writes this ring is alive, as its lock shows."""
         return _is_locked(self._descriptor)
 
     def close(self, remove: bool = False) -> None:
@@ -61,6 +65,7 @@ def attach(name: str) -> Ring | None:
 
 
 def names() -> list[str]:
+    """The names of this user's rings on this host."""
     prefix = ring.ring_prefix()
     try:
         files = os.listdir(ring.ring_folder())
@@ -82,6 +87,7 @@ def sweep(name: str, tag: bytes | None = None) -> None:
 
 
 def _open(name: str) -> int | None:
+    """Opens a ring's file, if it is a regular file that only this user can access."""
     try:
         descriptor = os.open(ring.ring_path(name), os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError:

@@ -11,7 +11,7 @@ from sidecar.terms.reasons import RefusalReason
 
 
 class Member(msgspec.Struct, array_like=True):
-    """A stream that has said who it is. Journalled with its records, so that the two agree."""
+    """One stream of one rank, and how far it has been read. It is journalled with its records."""
 
     name: str
     rank: int
@@ -26,17 +26,25 @@ class Member(msgspec.Struct, array_like=True):
     """The highest step of each model."""
 
     def state(self) -> State:
+        """The journal entry from which a later sidecar restores this member."""
         return State(f"stream/{self.name}", msgspec.msgpack.encode(self))
 
 
 class _Run(msgspec.Struct, array_like=True):
+    """What the roster remembers of the run as a whole."""
+
     job: str | None = None
     first_open_attempt: int = 0
 
 
 class Roster:
+    """The run's members, by name and by attempt."""
+
     def __init__(self, state: dict[str, bytes], any_job: bool) -> None:
-        """`any_job` is for a private sidecar, whose ranks were vetted when they found it."""
+        """Restores the roster from the journal's state.
+
+        `any_job` is for a private sidecar, whose ranks were checked when they found it.
+        """
         self._any_job = any_job
         self._run = msgspec.msgpack.decode(state["run"], type=_Run) if "run" in state else _Run()
         self.members: dict[str, Member] = {}
@@ -52,6 +60,7 @@ class Roster:
         return self._run.job
 
     def state(self) -> State:
+        """The journal entry from which a later sidecar restores the job and first open attempt."""
         return State("run", msgspec.msgpack.encode(self._run))
 
     def resume(self) -> None:
@@ -59,6 +68,7 @@ class Roster:
         self._run = _Run(None, max(self.attempts, default=-1) + 1)
 
     def admit(self, name: str, who: Identity) -> Member:
+        """Adds a stream to an attempt. Raises ProtocolError for a wrong rank or another job."""
         if who.rank >= who.world_size:
             raise ProtocolError(f"rank {who.rank} in a world of {who.world_size}")
         if self.job not in (None, who.job) and not self._any_job:
@@ -74,7 +84,10 @@ class Roster:
         return member
 
     def move_if_repeating(self, member: Member, model: str, step: int) -> bool:
-        """A process that watches a model again counts its steps afresh: that is a new attempt."""
+        """Moves a member to a later attempt if it repeats its rank's steps. Returns if it did.
+
+        That happens when a process watches a model again, and so counts its steps afresh.
+        """
         moved = False
         while model not in member.last and any(
             other.rank == member.rank and other.last.get(model, -1) >= step
@@ -86,6 +99,7 @@ class Roster:
         return moved
 
     def _assign(self, member: Member, least: int) -> None:
+        """Puts a member in its process's attempt, the latest or a new one, from `least` on."""
         latest = max(self.attempts, default=-1)
         own = [
             other.attempt

@@ -1,4 +1,4 @@
-"""When a step's aggregate may be written: once no rank that could still add to it is behind."""
+"""Sealing a step: deciding that no rank will add to it, so that its aggregate can be written."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -17,6 +17,8 @@ _Series = tuple[int, str]
 
 
 class Sealer:
+    """Keeps the steps that wait for other ranks' records, by attempt and model."""
+
     def __init__(self, replay: Replay, wait: float) -> None:
         self._wait = wait
         self._sealed = dict(replay.sealed)
@@ -40,6 +42,7 @@ class Sealer:
         return max(self._since.get(series, ()), default=self._sealed.get(series, -1))
 
     def awaits_a_running_rank(self, roster: Roster) -> bool:
+        """Whether a waiting step has yet to be reported by a rank whose stream is open."""
         for (attempt, model), since in self._since.items():
             members = roster.attempts[attempt]
             if _passed_by_those(members, model, lambda m: m.status != "open") < max(since):
@@ -49,6 +52,7 @@ class Sealer:
     def due(
         self, roster: Roster, has_left: Callable[[Member], bool], now: float
     ) -> Iterator[Sealed]:
+        """Seals the steps that all ranks have passed, that waited too long, or that overfill."""
         excess = sum(self._bytes.values()) - _WAITING_BYTES
         for series, since in list(self._since.items()):
             passed = _passed_by_all(roster.attempts[series[0]], series[1], has_left)
@@ -78,7 +82,7 @@ def _passed_by_all(members: list[Member], model: str, has_left: Callable[[Member
 def _passed_by_those(
     members: list[Member], model: str, has_left: Callable[[Member], bool]
 ) -> float:
-    """The same, among the ranks that have joined."""
+    """The highest step that every rank which has joined and not left has reported."""
     reported: dict[int, int] = {}
     present = set()
     for member in members:

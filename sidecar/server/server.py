@@ -9,10 +9,10 @@ from sidecar.protocol.messages import HEARTBEAT, Hello, Part, Refusal, Status
 from sidecar.protocol.notes import MAX_RECORD, ProtocolError
 from sidecar.protocol.ring import BEAT, stream_name, tag_of
 from sidecar.server import rings
-from sidecar.server.gate import Gate
-from sidecar.server.keeper import Keeper
+from sidecar.server.committer import Committer
 from sidecar.server.ledger import Ledger
-from sidecar.server.stream import Stream
+from sidecar.server.receiver import Receiver
+from sidecar.server.stream import IncomingStream
 from sidecar.store.manifest import created_at
 from sidecar.store.writer import Writer
 from sidecar.terms.events import EventKind
@@ -21,30 +21,38 @@ from sidecar.terms.reasons import RefusalReason
 MAX_STREAMS = 4096
 _TICK = 0.1
 _SCAN_EVERY = 5.0
-_LAST_CALL = 3 * HEARTBEAT  # how long a stopping sidecar waits for its ranks
+_STOP_WAIT = 3 * HEARTBEAT  # how long a stopping sidecar waits for its ranks
 _FIRST_RANK_WAIT = 10.0
 
 
 class Server:
+    """Serves one run: reads its ranks' streams, commits them, and acknowledges them."""
+
     def __init__(
-        self, writer: Writer, endpoint: Endpoint, gate: Gate | None, *, private: bool, resume: bool
+        self,
+        writer: Writer,
+        endpoint: Endpoint,
+        receiver: Receiver | None,
+        *,
+        private: bool,
+        resume: bool,
     ) -> None:
-        """Without a gate, it can only `finish`, with what rings on this host hold."""
+        """Without a receiver, it can only `finish`, with what rings on this host hold."""
         self.stopping = False
         """Set it, from a signal handler if need be, to end `run`."""
-        self._writer, self._gate, self._private = writer, gate, private
+        self._writer, self._receiver, self._private = writer, receiver, private
         self._rank_wait = settings.rank_wait()
         self._ledger = ledger = Ledger(writer.replay(), self._rank_wait, any_job=private)
-        self._keeper = Keeper(writer, ledger)
+        self._committer = Committer(writer, ledger)
         self._tag = tag_of(endpoint.address, endpoint.public_key)
         self._created = created_at(writer.path, writer.manifest)
-        self._streams: dict[str, Stream] = {}
+        self._streams: dict[str, IncomingStream] = {}
         self._clock = time.monotonic()
         self._next_scan = 0.0
         self._had_rank = False
 
         if writer.crashed:
-            ledger.event(EventKind.SIDECAR_RESTARTED if gate else EventKind.RECOVERED, {})
+            ledger.event(EventKind.SIDECAR_RESTARTED if receiver else EventKind.RECOVERED, {})
         if writer.torn:
             ledger.event(EventKind.JOURNAL_TORN, {"bytes": writer.torn})
         if writer.damaged:
@@ -56,44 +64,44 @@ class Server:
         if resume:
             self._empty_rings(silence=-1)  # what the last attempt left belongs to it
             ledger.resume()
-            self._keeper.commit()
+            self._committer.commit()
 
     def run(self, is_unattended: Callable[[], bool] = lambda: False) -> None:
         """Serves until it is stopped or, once unattended, until its last rank has gone."""
         behind = False
         while not self.stopping:
-            behind = self._take_in(0 if behind else _TICK)
+            behind = self._receive_batch(0 if behind else _TICK)
             if not self._is_busy() and is_unattended():
                 self._scan()  # a rank that has only just opened its link
                 if not self._is_busy() and (self._had_rank or self._ledger.now > _FIRST_RANK_WAIT):
                     break
             self._store()
-        self._last_call(until=lambda: False)
+        self._wait_for_ranks(until=lambda: False)
         # Finishing aggregates every step, so ranks that go on must first reach the same one.
         self._empty_rings(self._rank_wait)
-        self._ledger.levelling = True
-        self._last_call(until=self._ledger.is_level)
-        self.finish(silence=_LAST_CALL - HEARTBEAT)
+        self._ledger.defers_new_steps = True
+        self._wait_for_ranks(until=self._ledger.ranks_are_level)
+        self.finish(silence=_STOP_WAIT - HEARTBEAT)
 
     def finish(self, silence: float = -1) -> None:
-        """Empties the rings and writes the files. Ranks unheard for `silence` seconds are lost."""
+        """Empties the rings and writes the files. A rank is lost after `silence` seconds."""
         self._scan()
         self._empty_rings(silence)
         members = [stream.member for stream in self._streams.values() if stream.is_open]
         if ranks := sorted({member.rank for member in members if member}):
             self._ledger.event(EventKind.SIDECAR_STOPPED, {"ranks_still_running": ranks})
-        if self._gate is not None and (unheard := self._gate.unheard()):
+        if self._receiver is not None and (silent := self._receiver.silent_connections()):
             error = ProtocolError(
                 "no whole message came: a frame over 16 MiB?", RefusalReason.CONNECTION
             )
-            self._ledger.refuse(error, unheard)
-        durable = self._keeper.commit(last=True)
+            self._ledger.refuse(error, silent)
+        durable = self._committer.commit(last=True)
         try:
-            self._keeper.finish()
+            self._committer.finish()
         finally:
             # The last rank may use the folder again as soon as it is acknowledged.
-            if self._gate is not None:
-                self._gate.unlink()
+            if self._receiver is not None:
+                self._receiver.unlink()
             self._writer.close()
             if durable:
                 self._acknowledge()
@@ -101,58 +109,63 @@ class Server:
                 if stream.ring is not None:
                     stream.ring.close()
 
-    def _last_call(self, until: Callable[[], bool]) -> None:
-        deadline, behind = time.monotonic() + _LAST_CALL, False
+    def _wait_for_ranks(self, until: Callable[[], bool]) -> None:
+        """Goes on serving for a short time, until all ranks have closed or `until` is true."""
+        deadline, behind = time.monotonic() + _STOP_WAIT, False
         while self._is_busy() and not until() and time.monotonic() < deadline:
             self._store()
-            behind = self._take_in(0 if behind else _TICK)
+            behind = self._receive_batch(0 if behind else _TICK)
 
     def _is_busy(self) -> bool:
+        """Whether any rank's stream is open."""
         return any(stream.is_open for stream in self._streams.values())
 
     def _is_full(self) -> bool:
-        return bool(self._keeper.trouble) or self._ledger.weight >= self._keeper.room
+        """Whether the batch must be written before more is received."""
+        return bool(self._committer.trouble) or self._ledger.weight >= self._committer.room
 
-    def _take_in(self, seconds: float) -> bool:
-        """Returns whether more is waiting than one batch takes."""
-        if self._gate is not None:
-            self._listen(self._gate, seconds)
-        # A stopped or stalled sidecar must not blame its ranks for the time that passed.
+    def _receive_batch(self, seconds: float) -> bool:
+        """Reads the socket for this long, then the rings. Returns whether the batch filled."""
+        if self._receiver is not None:
+            self._listen(self._receiver, seconds)
+        # Time in which the sidecar was stopped or stalled does not count as its ranks' silence.
         elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
-        self._ledger.now += 0 if self._keeper.trouble else min(elapsed, HEARTBEAT)
+        self._ledger.now += 0 if self._committer.trouble else min(elapsed, HEARTBEAT)
         if self._ledger.now >= self._next_scan:
             self._scan()
         self._read_rings(self._rank_wait)
-        return self._is_full() and not self._keeper.trouble
+        return self._is_full() and not self._committer.trouble
 
     def _store(self) -> None:
-        if self._keeper.commit():
+        """Commits the batch, acknowledges it, and writes files if they are due."""
+        if self._committer.commit():
             members = [stream for stream in self._streams.values() if stream.member]
             if not any(stream.is_open for stream in members) and any(
                 stream.acked < stream.position for stream in members
             ):  # the last rank has closed, and waits for its files
-                self._keeper.checkpoint_if_due(now=True)
+                self._committer.checkpoint_if_due(now=True)
             self._acknowledge()
-            self._keeper.checkpoint_if_due()
+            self._committer.checkpoint_if_due()
 
-    def _listen(self, gate: Gate, seconds: float) -> None:
+    def _listen(self, receiver: Receiver, seconds: float) -> None:
+        """Handles messages for this long, or until the batch is full or a rank waits for it."""
         deadline = time.monotonic() + seconds
         latest = deadline + _TICK  # a flood must not keep the rings waiting
         while True:
-            gate.wait(deadline - time.monotonic(), self._ledger.refuse)
-            while time.monotonic() < latest and (self._keeper.trouble or not self._is_full()):
+            receiver.wait(deadline - time.monotonic(), self._ledger.refuse)
+            while time.monotonic() < latest and (self._committer.trouble or not self._is_full()):
                 try:
-                    if (received := gate.receive()) is None:
+                    if (received := receiver.receive()) is None:
                         break
-                    if self._handle(gate, *received):
+                    if self._handle(receiver, *received):
                         deadline = 0.0
                 except ProtocolError as error:
                     self._ledger.refuse(error)
-            if time.monotonic() >= deadline or (self._is_full() and not self._keeper.trouble):
+            if time.monotonic() >= deadline or (self._is_full() and not self._committer.trouble):
                 return
 
-    def _handle(self, gate: Gate, route: bytes, message: Hello | Part) -> bool:
-        """Returns whether the rank is waiting for a commit."""
+    def _handle(self, receiver: Receiver, route: bytes, message: Hello | Part) -> bool:
+        """Passes a message to its stream. Returns whether the rank is waiting for a commit."""
         name = stream_name(message.stream)
         stream = self._streams.get(name)
         if stream is None:
@@ -165,32 +178,35 @@ class Server:
             stream = self._open(name)
         stream.route, stream.heard = route, self._ledger.now
         if stream.member is not None and not stream.ended:
-            self._ledger.find(stream.member)
+            self._ledger.mark_returned(stream.member)
         if isinstance(message, Hello):
             stream.skip_to(message.acked)
             stream.is_awaited |= message.urgent
-            self._reply(gate, stream, message.serial)
+            self._reply(receiver, stream, message.serial)
             return message.urgent
-        if not self._keeper.trouble and (not message.offset or self._may_grow(stream)):
+        if not self._committer.trouble and (not message.offset or self._may_grow(stream)):
             stream.receive(message)
         return False
 
-    def _may_grow(self, stream: Stream) -> bool:
-        """Half-received records are bounded in all, but the largest can always be completed."""
+    def _may_grow(self, stream: IncomingStream) -> bool:
+        """Whether a half-received record may take more memory. The largest always may."""
         if len(stream.partial) < MAX_RECORD // MAX_STREAMS * 4:
             return True
         sizes = [len(other.partial) for other in self._streams.values()]
         return sum(sizes) < MAX_RECORD or len(stream.partial) == max(sizes)
 
-    def _reply(self, gate: Gate, stream: Stream, serial: int = 0) -> None:
+    def _reply(self, receiver: Receiver, stream: IncomingStream, serial: int = 0) -> None:
+        """Sends a stream's status, or its refusal, to its rank."""
         stream.reply_due = False
         if stream.route is not None:
             wanted = stream.position, len(stream.partial)
-            status = Status(serial, *wanted, stream.acked, bool(stream.ring), self._keeper.trouble)
-            gate.send(stream.route, Refusal(stream.refusal) if stream.refusal else status)
+            status = Status(
+                serial, *wanted, stream.acked, bool(stream.ring), self._committer.trouble
+            )
+            receiver.send(stream.route, Refusal(stream.refusal) if stream.refusal else status)
 
     def _read_rings(self, silence: float) -> None:
-        """One note from each in turn, but none from a rank that is ahead of one with a backlog.
+        """Takes one note from each ring in turn, but skips a rank that is ahead of another.
 
         What is taken ahead must wait for its aggregate, and is copied at every checkpoint.
         """
@@ -199,11 +215,18 @@ class Server:
             least: dict[object, int] = {}
             for series, step in (stream.latest for stream in turn):
                 least[series] = min(step, least.get(series, step))
-            turn = [s for s in turn if s.latest[1] > least[s.latest[0]] or self._read_ring(s)]
+            unfinished = []
+            for stream in turn:
+                series, step = stream.latest
+                is_ahead = step > least[series]
+                if is_ahead or self._read_ring(stream):
+                    unfinished.append(stream)
+            turn = unfinished
         for stream in self._streams.values():
-            stream.check_pulse(silence)
+            stream.check_alive(silence)
 
-    def _read_ring(self, stream: Stream) -> bool:
+    def _read_ring(self, stream: IncomingStream) -> bool:
+        """Takes one note from a ring. Returns whether it did."""
         if self._is_full() or not stream.read_ring():
             return False
         # To the back of the line: a batch may fill before everyone has had a turn.
@@ -211,35 +234,39 @@ class Server:
         return True
 
     def _empty_rings(self, silence: float) -> None:
-        # Rings of the dead are emptied whole. The living could keep us here for ever.
-        deadline = time.monotonic() + _LAST_CALL
+        """Reads and commits what the rings hold, over as many batches as that takes."""
+        # A dead rank's ring is emptied whole. A running rank may never stop, hence the deadline.
+        deadline = time.monotonic() + _STOP_WAIT
         while True:
             self._read_rings(silence)
             dying = [s for s in self._streams.values() if s.is_open and s.ring and s.is_orphaned]
             if not dying and (not self._is_full() or time.monotonic() > deadline):
                 return
-            if not self._keeper.commit(last=True):
+            if not self._committer.commit(last=True):
                 return
-            self._keeper.checkpoint_if_due()
-            if self._keeper.trouble:
+            self._committer.checkpoint_if_due()
+            if self._committer.trouble:
                 return
 
     def _acknowledge(self) -> None:
+        """Tells each rank what is durable, and forgets streams that ended long ago."""
         for stream in list(self._streams.values()):
             stream.acknowledge()
-            if stream.reply_due and self._gate is not None:
-                self._reply(self._gate, stream)
+            if stream.reply_due and self._receiver is not None:
+                self._reply(self._receiver, stream)
             is_silent = self._ledger.now - stream.heard > self._rank_wait
             if is_silent and not stream.is_open and stream.ring is None:
                 del self._streams[stream.name]
 
-    def _open(self, name: str, ring: rings.Ring | None = None) -> Stream:
-        stream = self._streams[name] = Stream(name, self._ledger, ring or rings.attach(name))
+    def _open(self, name: str, ring: rings.Ring | None = None) -> IncomingStream:
+        stream = self._streams[name] = IncomingStream(
+            name, self._ledger, ring or rings.attach(name)
+        )
         self._had_rank = True
         return stream
 
     def _scan(self) -> None:
-        """Adopts the rings that are meant for this run, oldest first, and sweeps the dead."""
+        """Opens the rings that are meant for this run, oldest first, and removes stale ones."""
         self._next_scan = self._ledger.now + _SCAN_EVERY
         found = []
         for name in set(rings.names()) - set(self._streams):
@@ -253,7 +280,8 @@ class Server:
             self._open(ring.name, ring)
 
     def _is_ours(self, ring: rings.Ring) -> bool:
+        """Whether to read a ring whose rank has not said Hello."""
         if ring.tag != self._tag:
             return False
-        # Another run may have had a shared address before, and the living will say Hello.
+        # An earlier run may have used a shared address. A running rank will say Hello anyway.
         return self._private or (ring.words[BEAT] >= self._created and not ring.has_owner())

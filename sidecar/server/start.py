@@ -10,7 +10,7 @@ from pathlib import Path
 from sidecar.protocol import settings
 from sidecar.protocol.address import Endpoint, private_endpoint
 from sidecar.protocol.launch import Start
-from sidecar.server.gate import Gate
+from sidecar.server.receiver import Receiver
 from sidecar.server.server import MAX_STREAMS, Server
 from sidecar.store.manifest import read_manifest
 from sidecar.store.writer import Writer
@@ -26,13 +26,13 @@ def serve(path: Path, endpoint: Endpoint, ready: Callable[[str, bool], None]) ->
     # Bound first, so that a wrong address leaves no folder behind.
     with (
         _stop_on_signals() as attach,
-        contextlib.closing(Gate(endpoint)) as gate,
+        contextlib.closing(Receiver(endpoint)) as receiver,
         contextlib.closing(Writer(path)) as writer,
     ):
         if writer.manifest.get("started_by"):
             writer.describe(started_by=None)
-        server = attach(Server(writer, gate.endpoint, gate, private=False, resume=False))
-        ready(gate.endpoint.address, writer.is_new)
+        server = attach(Server(writer, receiver.endpoint, receiver, private=False, resume=False))
+        ready(receiver.endpoint.address, writer.is_new)
         server.run()
 
 
@@ -48,8 +48,8 @@ def serve_privately(
             raise UsageError(f"{path} already holds a run. Choose another folder")
         writer.describe(**start.manifest)
         endpoint = private_endpoint(path, writer.manifest["id"])
-        with contextlib.closing(Gate(endpoint)) as gate:
-            server = attach(Server(writer, endpoint, gate, private=True, resume=start.resume))
+        with contextlib.closing(Receiver(endpoint)) as receiver:
+            server = attach(Server(writer, endpoint, receiver, private=True, resume=start.resume))
             ready()
             server.run(is_unattended)
 
@@ -64,7 +64,7 @@ def recover(path: Path) -> None:
 
 @contextlib.contextmanager
 def _stop_on_signals() -> Iterator[Callable[[Server], Server]]:
-    """A signal that comes before there is a server is kept for it."""
+    """Yields a function that makes a server stop on a signal, even one that came before it."""
     servers: list[Server] = []
     caught: list[int] = []
 
@@ -90,6 +90,7 @@ def _stop_on_signals() -> Iterator[Callable[[Server], Server]]:
 
 
 def _tune_process() -> None:
+    """Sets the allocator's thresholds, and raises the limit of open files."""
     # glibc would hand every freed batch back to the kernel, and fault it in again for the next.
     with contextlib.suppress(OSError, AttributeError):
         mallopt = ctypes.CDLL(None).mallopt

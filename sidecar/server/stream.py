@@ -1,8 +1,8 @@
-"""One rank's stream as the sidecar sees it: each note is taken once, in order, by either road."""
+"""One rank's stream as the sidecar sees it."""
 
 from sidecar.protocol import notes
 from sidecar.protocol.messages import Part
-from sidecar.protocol.notes import Frame, ProtocolError
+from sidecar.protocol.notes import FramedNote, ProtocolError
 from sidecar.protocol.ring import ACKED, HEAD
 from sidecar.server.ledger import Ledger
 from sidecar.server.rings import Ring
@@ -11,7 +11,9 @@ from sidecar.terms.events import EventKind
 from sidecar.terms.reasons import RefusalReason
 
 
-class Stream:
+class IncomingStream:
+    """Gives each note to the ledger once and in order, whether it comes by ring or by socket."""
+
     def __init__(self, name: str, ledger: Ledger, ring: Ring | None) -> None:
         self.name, self.ring, self._ledger = name, ring, ledger
         self.member = ledger.roster.members.get(name)
@@ -28,11 +30,13 @@ class Stream:
         self.partial = bytearray()
         """What has come of the data at `position`."""
         self.is_orphaned = False
+        """The process that owned the ring has died."""
         if ring is not None:
             self.skip_to(ring.words[ACKED])
 
     @property
     def is_open(self) -> bool:
+        """Whether more notes are expected: the rank has neither closed nor been lost."""
         return not self.ended and (self.member is None or self.member.status == "open")
 
     @property
@@ -40,7 +44,7 @@ class Stream:
         return self.ring is not None and not self.ended and self.position < self.ring.words[HEAD]
 
     def skip_to(self, acked: int) -> None:
-        """The rank has freed all before `acked`. If we lack some of that, it is gone."""
+        """Moves on to the position that the rank holds as acknowledged, and reports any gap."""
         if acked <= self.position or self.ended:
             return
         if self.member is None:
@@ -93,22 +97,22 @@ class Stream:
             if len(self.partial) == frame.data_size:
                 self._take(frame, self.partial)
 
-    def check_pulse(self, silence: float) -> None:
+    def check_alive(self, silence: float) -> None:
         """Declares the rank lost if it has died, or, with no ring to tell, if it is silent."""
         if self.ended:
             return
         if self.ring is None:
             if self._ledger.now - self.heard > silence:
-                self._lose("it stopped answering")
+                self._mark_lost("it stopped answering")
         elif not self.is_orphaned:
             self.is_orphaned = not self.ring.has_owner()
-        # Its death was seen first, so this head is its last.
+        # The owner was found dead before the head was read, so no more notes can come.
         if self.is_orphaned and not self.has_unread:
-            self._lose("its process ended without closing")
+            self._mark_lost("its process ended without closing")
             self.ended = True
 
     def acknowledge(self) -> None:
-        """Call when all that was taken is durable."""
+        """Marks all that was taken as durable, and closes the ring of a stream that has ended."""
         if self.acked != self.position and (self.ring is None or self.is_awaited):
             self.reply_due, self.is_awaited = True, False
         self.acked = self.position
@@ -118,7 +122,8 @@ class Stream:
                 self.ring.close(remove=self.refusal is None or not self.ring.has_owner())
                 self.ring, self.reply_due = None, True
 
-    def _take(self, frame: Frame, data: Bytes | None) -> None:
+    def _take(self, frame: FramedNote, data: Bytes | None) -> None:
+        """Gives one whole note to the ledger, and moves past it even if it is refused."""
         try:
             if self.member is not None:
                 self._ledger.take(self.member, frame, data)
@@ -142,13 +147,14 @@ class Stream:
             self._ledger.advance(self.member, position)
 
     def _refuse(self, error: ProtocolError) -> None:
+        """Ends the stream, because nothing after this error can be trusted."""
         self._ledger.refuse(error)
-        self._lose(f"it was refused: {error}")
+        self._mark_lost(f"it was refused: {error}")
         self.refusal, self.ended, self.reply_due = str(error), True, True
 
-    def _lose(self, why: str) -> None:
+    def _mark_lost(self, why: str) -> None:
         self.partial = bytearray()
         if self.member is None:
             self.ended = True
         else:
-            self._ledger.lose(self.member, why)
+            self._ledger.mark_lost(self.member, why)

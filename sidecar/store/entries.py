@@ -10,7 +10,7 @@ Bytes = bytes | bytearray | memoryview
 
 
 class _Entry(msgspec.Struct, frozen=True, array_like=True, tag=True):
-    pass
+    """Encoded as an array of the class's name and its fields."""
 
 
 class Stored(_Entry, frozen=True):
@@ -43,6 +43,8 @@ class Dropped(_Entry, frozen=True):
 
 
 class Event(_Entry, frozen=True):
+    """One row of `events`. `detail` is a JSON object."""
+
     time: float
     attempt: int | None
     rank: int | None
@@ -90,6 +92,8 @@ Entry = Stored | Dropped | Event | Sealed | State | Checkpoint
 
 
 class Item(NamedTuple):
+    """An entry, with its payload if it is a record."""
+
     entry: Entry
     payload: Bytes = b""
 

@@ -23,6 +23,8 @@ _decoder = msgspec.msgpack.Decoder(list[Entry])
 
 
 class Contents(NamedTuple):
+    """What was read from a journal, and how many bytes could not be."""
+
     items: list[Item]
     damaged: int
     """Unreadable bytes before the last good batch. No crash leaves any."""
@@ -68,6 +70,7 @@ def _for_encoding(entry: Entry) -> Entry:
 
 
 def _decode_batch(view: memoryview, offset: int) -> tuple[list[Item], int] | None:
+    """The items of the batch at `offset`, and where it ends. None if it is not whole."""
     start = offset + _HEADER.size
     if start > len(view):
         return None

@@ -1,4 +1,4 @@
-"""run.json: what a run is, in words that need no library to read."""
+"""run.json: a run's identity, command, settings and versions."""
 
 import platform
 import secrets
@@ -15,6 +15,7 @@ from sidecar.terms.errors import UsageError
 
 
 def new_manifest() -> dict[str, Any]:
+    """The manifest of a run that begins now, before any rank has described its job."""
     try:
         version = metadata.version("grad-sidecar")
     except metadata.PackageNotFoundError:

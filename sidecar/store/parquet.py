@@ -76,6 +76,7 @@ class _Draft:
             self._writer.is_open = False
 
     def add(self, piece: pa.Table) -> None:
+        """Takes rows, and starts writing them once there are enough for a row group."""
         if not piece.num_rows:
             return
         self.rows += piece.num_rows
@@ -86,6 +87,7 @@ class _Draft:
             self._pieces, self._writing = [], self._thread.submit(self._write, rows)
 
     def finish(self, name: str) -> File:
+        """Writes the remaining rows, syncs the file, and returns its entry for the checkpoint."""
         self._wait()
         if self._pieces or not self.rows:
             self._write(pa.concat_tables(self._pieces or [self._schema.empty_table()]))

@@ -39,7 +39,7 @@ def read_journal(path: Path) -> tuple[Checkpoint, journal.Contents]:
 
 
 class Replay:
-    """Journal entries, sorted by what becomes of them."""
+    """Sorts journal entries into sealed steps, waiting steps and the rest, and makes their rows."""
 
     def __init__(self, items: Iterable[Item]) -> None:
         self.state: dict[str, bytes] = {}
@@ -65,6 +65,7 @@ class Replay:
         ]
 
     def seal_all(self) -> None:
+        """Seals every step that still waits, with the ranks that have come."""
         for series, steps in self._waiting.items():
             if steps:
                 self._seal(series, max(steps))
@@ -104,6 +105,7 @@ class Replay:
             steps.setdefault(entry.record.step, []).append(held)
 
     def _seal(self, series: tuple[int, str], last: int) -> None:
+        """Ends the wait of one attempt's and model's steps up to `last`."""
         self.sealed[series] = last
         steps = self._waiting[series]
         for step in sorted(step for step in steps if step <= last):
@@ -118,6 +120,7 @@ def _rank_rows(columns_of: Callable[[Layout], Columns]) -> Iterator[tuple[str, p
 
 
 def _batches(groups: Iterable[Sequence[Held]]) -> Iterator[list[Held]]:
+    """Joins groups of records into batches of some thousands of rows, and splits no group."""
     batch: list[Held] = []
     count = 0
     for group in groups:

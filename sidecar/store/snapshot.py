@@ -59,5 +59,5 @@ class Snapshot:
 
 
 def open_snapshot(path: str | os.PathLike[str]) -> Snapshot:
-    """Raises UsageError for a folder that is missing, is no run, or has a newer format."""
+    """A run as it is now. Raises UsageError if it is missing, is no run, or has a newer format."""
     return Snapshot(Path(path))

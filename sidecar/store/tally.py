@@ -16,7 +16,10 @@ from sidecar.terms.reasons import StepStatus
 
 @dataclass
 class Tally:
-    """A step counts once as stored if any rank stored it, and once for each reason to drop it."""
+    """The counts that commands print.
+
+    A step counts once as stored if any rank stored it, and once for each reason to drop it.
+    """
 
     stored: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
@@ -40,6 +43,7 @@ def pieces(snapshot: Snapshot, table: str, columns: list[str]) -> Iterator[pa.Ta
 
 
 def tally(snapshot: Snapshot, first_attempt: int = 0) -> Tally:
+    """Counts the steps and ranks of the attempts from `first_attempt` on."""
     found, ranks, outcomes = Tally(), set(), []
     keys = ["attempt", "model", "step", "status", "reason"]
     for piece in pieces(snapshot, "steps", [*keys, "rank"]):
@@ -64,5 +68,6 @@ def tally(snapshot: Snapshot, first_attempt: int = 0) -> Tally:
 
 
 def events(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
+    """Each row of `events`, without its time."""
     for piece in pieces(snapshot, "events", ["attempt", "rank", "step", "kind", "detail"]):
         yield from piece.to_pylist()

@@ -54,6 +54,7 @@ def _file_problems(snapshot: Snapshot, file: File) -> Iterator[str]:
 
 
 def _strays(snapshot: Snapshot) -> Iterator[str]:
+    """Files in the table folders that the journal does not list."""
     last = file_name(snapshot.checkpoint.number)
     # Not TABLES: a run from before a table existed may have a user's folder of that name.
     for table in dict.fromkeys(file.table for file in snapshot.checkpoint.files):
@@ -125,12 +126,14 @@ def _count_problems(steps: pa.Table, happened: list[dict[str, Any]]) -> Iterator
 
 
 def _repeats(name: str, table: pa.Table, keys: list[str]) -> Iterator[str]:
+    """A problem if any rows have the same keys."""
     extra = table.num_rows - table.group_by(keys).aggregate([]).num_rows
     if extra:
         yield f"{name} holds the same ({', '.join(keys)}) more than once, {extra} times"
 
 
 def _unmatched(rows: pa.Table, others: pa.Table, keys: list[str], what: str) -> Iterator[str]:
+    """A problem if any of `rows` has no match in `others`. It names the first."""
     missing = rows.select(keys).join(others.select(keys), keys, join_type="left anti")
     if missing.num_rows:
         first = ", ".join(f"{key} {missing[key][0].as_py()}" for key in keys)

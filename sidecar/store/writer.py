@@ -67,6 +67,7 @@ class Writer:
             raise
 
     def replay(self) -> Replay:
+        """The entries that the journal holds now."""
         return Replay(self._items)
 
     def append(self, items: Sequence[Item]) -> None:
@@ -136,6 +137,7 @@ class Writer:
         return files
 
     def _start_journal(self, checkpoint: Checkpoint, kept: list[Item]) -> None:
+        """Replaces the journal, atomically, with one that holds a checkpoint and `kept`."""
         items = [Item(checkpoint), *kept]
         descriptor = os.open(self._scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         try:
@@ -162,6 +164,7 @@ class Writer:
         self.manifest = manifest
 
     def _set_aside(self) -> None:
+        """Keeps a copy of a damaged journal, which the next checkpoint would replace."""
         log = self.path / JOURNAL
         log.with_name(f"damaged-{self._checkpoint.number:06d}").write_bytes(log.read_bytes())
 
@@ -184,6 +187,7 @@ def _carry(held: Held) -> Item:
 
 
 def _write(descriptor: int, pieces: list[Bytes], offset: int) -> int:
+    """Writes the pieces at `offset`, and syncs them. Returns their size."""
     start, index = offset, 0
     while index < len(pieces):
         written = os.pwritev(descriptor, pieces[index : index + _PIECES_PER_WRITE], offset)
@@ -220,6 +224,7 @@ def _check_vacant(path: Path, tables: Iterable[str], number: int) -> None:
 
 
 def _take_lock(path: Path) -> int:
+    """Locks the run for this writer. Returns the descriptor that holds the lock."""
     (path / LOCK).parent.mkdir(exist_ok=True)
     descriptor = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
     deadline = time.monotonic() + _LOCK_WAIT

@@ -7,7 +7,7 @@ from sidecar.protocol import notes
 from sidecar.protocol.notes import ProtocolError
 from sidecar.protocol.record import Block, Record
 from sidecar.server import sealing
-from sidecar.server.keeper import checkpoint_interval
+from sidecar.server.committer import checkpoint_interval
 from sidecar.server.ledger import Ledger
 from sidecar.server.roster import Roster
 from sidecar.store.entries import Sealed

@@ -37,6 +37,7 @@ class _AfterTorch:
         return None
 
     def load(self, loader: Any, module: Any) -> None:
+        """Runs a module with its real loader, and starts recording once torch has loaded."""
         module.__loader__ = module.__spec__.loader = loader
         self._loading += 1
         try:
@@ -50,6 +51,8 @@ class _AfterTorch:
 
 
 class _Loader:
+    """Wraps a module's loader, so that the hook learns when the module has run."""
+
     def __init__(self, loader: Any, hook: _AfterTorch) -> None:
         self._loader, self._hook = loader, hook
 
@@ -61,6 +64,7 @@ class _Loader:
 
 
 def _activate(launch: str) -> None:
+    """Starts recording in this process. A failure raises only if a clamp was asked for."""
     try:
         kind = importlib.import_module("sidecar.protocol.launch").Launch
         decoded = importlib.import_module("msgspec.json").decode(launch, type=kind)
@@ -76,6 +80,7 @@ def _activate(launch: str) -> None:
 
 
 def _run_hidden_sitecustomize() -> None:
+    """Takes this folder off the path, and runs the sitecustomize that it hid, if any."""
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     this = sys.modules.pop("sitecustomize")

@@ -48,9 +48,11 @@ class _Groups:
         self.single = len(self.starts) == len(keys)
 
     def reduce(self, how: np.ufunc, values: NDArray[Any]) -> NDArray[Any]:
+        """One value for each group."""
         return values if self.single else how.reduceat(values, self.starts)
 
     def spread(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Each group's value, repeated for each of its rows."""
         return values if self.single else np.repeat(values, self.sizes)
 
 

@@ -38,6 +38,7 @@ def exact_shares(
 
 
 def _sum(columns: Columns, blocks: Ints, t: Ints) -> Floats:
+    """The sum of some blocks' tensors at these timesteps, in float64."""
     total: Floats | None = None
     for index in blocks:
         block = columns.blocks[index]
@@ -50,6 +51,7 @@ def _sum(columns: Columns, blocks: Ints, t: Ints) -> Floats:
 
 
 def _measure(rows: Floats) -> dict[str, Floats]:
+    """The statistics of each row's elements. It overwrites `rows`."""
     zeros = (rows == 0).sum(axis=1)
     missing = ~np.isfinite(rows)
     nonfinite = missing.sum(axis=1)

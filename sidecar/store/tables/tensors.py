@@ -53,7 +53,7 @@ def _rows(columns: Columns) -> pa.Table:
 
 
 def _block_columns(values: Values, payload: Bytes, rows: Ints) -> dict[str, Any]:
-    """A block stays a chunk of its own, so that its values are written from where they lie."""
+    """The columns that come from one block's tensor, without a copy if all of it is present."""
     count = len(rows)
     data = read_values(values, payload)
     if count < len(data):
@@ -79,6 +79,7 @@ def _block_columns(values: Values, payload: Bytes, rows: Ints) -> dict[str, Any]
 
 
 def _lists(values: NDArray[Any], lengths: Ints) -> pa.Array:
+    """An Arrow array of lists with these lengths."""
     offsets = np.zeros(len(lengths) + 1, np.int32)
     np.cumsum(lengths, out=offsets[1:])
     return pa.ListArray.from_arrays(pa.array(offsets), pa.array(values.ravel()))

@@ -26,7 +26,9 @@ _FAILED = (
 )
 
 
-class Gate:
+class Receiver:
+    """A ROUTER socket that admits the ranks with the right key, and decodes their messages."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         """Binds. Raises OSError, with the fix, if it cannot."""
         self._key = endpoint.key
@@ -62,7 +64,7 @@ class Gate:
         self.endpoint = endpoint._replace(address=router.get_string(zmq.LAST_ENDPOINT))
 
     def wait(self, seconds: float, refuse: Callable[[ProtocolError], None]) -> None:
-        """Returns when a message may be there."""
+        """Waits until a message may be there. Checks keys, and gives failed ones to `refuse`."""
         ready = dict(self._poller.poll(max(0, round(1000 * seconds))))
         while self._zap in ready and self._zap.poll(0):
             request = self._zap.recv_multipart()
@@ -101,8 +103,8 @@ class Gate:
         self._socket.send(route, zmq.SNDMORE)  # a ROUTER never blocks; it drops
         self._socket.send(messages.encode(reply))
 
-    def unheard(self) -> int:
-        """Connections that delivered nothing: all that can be seen of a frame that ZeroMQ cut."""
+    def silent_connections(self) -> int:
+        """Counts connections that delivered no message, as when ZeroMQ cut one for its size."""
         return max(0, self._admitted - len(self._routes))
 
     def unlink(self) -> None:
@@ -117,10 +119,12 @@ class Gate:
         self._context.destroy(linger=500)
 
     def _bind(self, address: str) -> None:
+        """Binds to a TCP address, or to a socket file that only this user can open."""
         if address.startswith("tcp://"):
             host, _, port = address.removeprefix("tcp://").rpartition(":")
             with contextlib.suppress(OSError, UnicodeError):  # "*" and "eth0" are ZeroMQ's to read
-                host = socket.gethostbyname(host) if host[0].isalnum() else host
+                if host[0].isalnum():
+                    host = socket.gethostbyname(host)
             self._socket.bind(f"tcp://{host}:{port}")
             return
         file = Path(address.removeprefix("ipc://"))
@@ -134,7 +138,7 @@ class Gate:
 
 
 def _check_free(file: Path) -> None:
-    """ZeroMQ would delete whatever is there, even another sidecar's socket."""
+    """Raises OSError if the path is in use. ZeroMQ would delete whatever is there."""
     if not os.path.lexists(file):
         return
     if not stat.S_ISSOCK(file.lstat().st_mode):

@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from sidecar.client.identity import process_name
-from sidecar.client.spawn import let_go, spawn, wait_until_ready
+from sidecar.client.spawn import close_pipes, spawn, wait_until_ready
 from sidecar.client.telling import clean, say
 from sidecar.protocol import folder
 from sidecar.protocol.address import private_endpoint
@@ -37,7 +37,9 @@ def new_folder() -> Path:
     return path
 
 
-class Attendant:
+class Supervisor:
+    """Starts the sidecar of `sidecar run`, restarts it if it dies, and stops it at the end."""
+
     def __init__(self, path: Path, command: Sequence[str], job: str | None, resume: bool) -> None:
         self.path = path
         folder.make_writable(path)
@@ -59,7 +61,7 @@ class Attendant:
         self._id = folder.read_manifest(path)["id"]
         self._started, self._pause = time.monotonic(), 0.0
 
-    def tend(self) -> None:
+    def keep_alive(self) -> None:
         """Starts the sidecar again if it has ended, less and less eagerly if it keeps doing so."""
         lived = time.monotonic() - self._started
         if self._process.poll() is None or lived < self._pause:
@@ -69,12 +71,12 @@ class Attendant:
             say(f"the sidecar ended with status {self._process.returncode}; starting it again")
         self._pause = min(2 * self._pause + 0.5, _LONGEST_PAUSE) if failed_to_start else 0.0
         self._started = time.monotonic()
-        let_go(self._process)
+        close_pipes(self._process)
         with contextlib.suppress(OSError):
             self._process = spawn(self.path.resolve(), Start(run_id=self._id))
 
     def finish(self) -> None:
-        """Leaves a whole run, or raises. Either way no process and no ring remains."""
+        """Stops the sidecar, recovers the run if it failed, and removes the dead ranks' rings."""
         self._process.send_signal(signal.SIGTERM)
         self._process.send_signal(signal.SIGCONT)
         try:
@@ -83,7 +85,7 @@ class Attendant:
             say(f"the sidecar did not finish within {_FINISH_WAIT:g} s; taking over from it")
             self._process.kill()
             self._process.wait()
-        let_go(self._process)
+        close_pipes(self._process)
         try:
             if self._process.returncode != 0:
                 from sidecar.server.start import recover

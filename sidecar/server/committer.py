@@ -19,11 +19,13 @@ _YOUNGEST_FILE, _OLDEST_FILE = 60.0, 6 * 3600.0
 
 
 def checkpoint_interval(uptime: float) -> float:
-    """Files come soon in a short run, and a quiet week still makes only some fifty."""
+    """Seconds between checkpoints: few in a short run, and some fifty files in a quiet week."""
     return min(max(_YOUNGEST_FILE, uptime / 4), _OLDEST_FILE)
 
 
-class Keeper:
+class Committer:
+    """Makes the ledger's batches durable, in the journal or as Parquet, and retries on failure."""
+
     def __init__(self, writer: Writer, ledger: Ledger) -> None:
         self.trouble = ""
         """Why nothing can be written for now. The sidecar takes nothing in meanwhile."""
@@ -46,11 +48,12 @@ class Keeper:
         return max(self._limit, self._writer.carried)
 
     def commit(self, last: bool = False) -> bool:
-        """Returns whether all that the ledger has taken is durable."""
+        """Writes the ledger's batch. Returns whether all that the ledger has taken is durable."""
         if self.trouble and not last and time.monotonic() < self._retry_at:
             return False
         try:
-            batch, weight = self._ledger.batch(last), self._ledger.weight
+            batch = self._ledger.batch(last)
+            weight = self._ledger.weight  # after `batch`, which may add to it
             # A backlog, or what would fill the journal, goes straight to Parquet.
             if weight >= min(self.room, self._capacity // 2) and not self.trouble:
                 self._checkpoint(batch)
@@ -70,6 +73,7 @@ class Keeper:
         return True
 
     def checkpoint_if_due(self, now: bool = False) -> None:
+        """Turns the journal into Parquet files if it is full or old, or if `now` is set."""
         moment = time.monotonic()
         old = moment - self._checkpointed > checkpoint_interval(moment - self._started)
         if self._weight and (now or old or self.room <= 0) and moment >= self._retry_at:
@@ -79,7 +83,7 @@ class Keeper:
                 self._fail(error)
 
     def finish(self) -> None:
-        """Raises OSError, with the fix, if the files cannot be written."""
+        """Writes the last files. Raises OSError, with the fix, if it cannot."""
         try:
             if not self.commit(last=True):
                 raise OSError(self.trouble)
@@ -97,6 +101,7 @@ class Keeper:
         self._weight, self._checkpointed, self.trouble = 0, time.monotonic(), ""
 
     def _describe(self, about: dict[str, Any]) -> None:
+        """Copies the first rank's command, settings and torch version to run.json."""
         manifest = self._writer.manifest
         command, chosen, versions = (about.get(key) for key in ("command", "settings", "versions"))
         torch = versions.get("torch") if isinstance(versions, dict) else None
@@ -109,6 +114,7 @@ class Keeper:
         )
 
     def _fail(self, error: OSError) -> None:
+        """Notes a failed write, sets the time to retry, and reports each cause once."""
         self.trouble = os.strerror(error.errno) if error.errno else str(error)
         self._retry_at = time.monotonic() + self._pause
         self._pause = min(1.5 * self._pause, _LONGEST_PAUSE)
