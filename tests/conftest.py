@@ -63,10 +63,10 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if not item.get_closest_marker("cuda"):
         return
-    import torch
-
     if item.config.no_test_device:
         pytest.skip(f"no cuda test was run: {item.config.no_test_device}")
+    import torch
+
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU, or --mock-cuda")
     if loading.native is None and item.get_closest_marker("mock_cuda"):

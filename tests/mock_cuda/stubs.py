@@ -80,6 +80,13 @@ def native_dropout(x, p, train):
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
 
 
+def new_storage(kind, *args, **kwargs):
+    """The CPU build cannot make a CUDA storage directly, which `torch.load` and `deepcopy` do."""
+    if torch.device(kwargs.get("device") or "cpu").type != "cuda":
+        return torch._C.StorageBase.__new__(kind, *args, **kwargs)
+    return torch.empty(args or 0, dtype=torch.uint8, device="cuda").untyped_storage()
+
+
 def _constant(value):
     return lambda *args, **kwargs: value
 
@@ -117,6 +124,7 @@ def install():
     ctypes.c_void_p.in_dll(loading.native, "mock_generator").value = generator.host._cdata
     vars(torch.cuda).update(_CUDA)
     vars(torch.cuda.random).update(device_count=_constant(1), current_device=_constant(0))
+    torch.UntypedStorage.__new__ = new_storage
     _library.impl("native_dropout", native_dropout, "CUDA")
 
     torch._C._has_cudnn = True
