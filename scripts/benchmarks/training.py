@@ -29,10 +29,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sidecar.hooks import clamp, steer, watch
+from sidecar.protocol.settings import ring_bytes
 from sidecar.readers import open_run
 
 Shape = tuple[int, int, int, int]  # timesteps, batch, input, hidden
 SHAPES: list[Shape] = [(200, 1, 6, 32), (100, 32, 64, 128), (35, 20, 650, 650), (256, 32, 256, 256)]
+QUICK_SHAPES: list[Shape] = [(2, 1, 2, 4)]
 BLOCK_SECONDS = 0.1
 _names = itertools.count()
 
@@ -74,6 +76,7 @@ BASELINE = Contender("the baseline: a loop with `retain_grad`", options=None)
 EVERY_STEP = Contender("nn.LSTM, every step")
 CELLS = Contender("LSTMCell loop, every step", Loop)
 CLAMPED = Contender("nn.LSTM with `clamp` on `c`", options=None)
+TENSORS = Contender("nn.LSTM, tensors, every step", options={"every": 1, "tensors": True})
 CONTENDERS = [
     Contender("nn.LSTM, a step that is not recorded", options={"every": 10**9}),
     Contender("nn.LSTM, defaults, mean over steps", options={}),
@@ -81,7 +84,7 @@ CONTENDERS = [
     Contender("nn.GRU, every step", lambda *sizes: Fused(*sizes, nn.GRU)),
     Contender("nn.LSTM, `state,reach`, every step", options={"every": 1, "signals": "state,reach"}),
     Contender("nn.LSTM, `all`, every step", options={"every": 1, "signals": "all"}),
-    Contender("nn.LSTM, tensors, every step", options={"every": 1, "tensors": True}),
+    TENSORS,
 ]
 
 
@@ -103,7 +106,9 @@ class Bench:
             loop.states = []
         (model(self.x) * self.slope).sum().backward()
         if loop is not None:
-            torch.stack([state.grad.norm() for state in loop.states]).tolist()
+            # CUDA's fused cell makes h and c in one node, so the last c gets no gradient.
+            grads = [state.grad for state in loop.states if state.grad is not None]
+            torch.stack([grad.norm() for grad in grads]).tolist()
 
     def seconds(self, steps: int, instrumented: bool = False) -> float:
         """The mean, so that recorded and other steps weigh as they occur."""
@@ -127,16 +132,29 @@ class Bench:
         where = {"connect": self.address, "name": name, "job": "benchmark"}
         return watch(self.model, **where, **self.contender.options)
 
-    def ratios(self, rounds: int, steps: int = 0) -> list[float]:
-        self.seconds(2)
-        steps = steps or max(1, round(BLOCK_SECONDS / self.seconds(1)))
+    def block(self, seconds: float, step_seconds: float, instrumented: bool = False) -> int:
+        """How many steps to time together, so that they take about `seconds`."""
+        steps = max(1, round(seconds / step_seconds))
         if self.contender.options == {}:
-            steps = -(-steps // 10) * 10
+            return -(-steps // 10) * 10  # every tenth is recorded
+        if instrumented and self.contender is TENSORS:
+            # A GPU makes tensors faster than a disk stores them, so a block must fit in the ring,
+            # beside the two steps before it. The ring is empty again when a round begins.
+            h_and_c = 2 * self.slope.nbytes
+            return max(1, min(steps, int(0.8 * ring_bytes(tensors=True) / h_and_c) - 2))
+        return steps
+
+    def ratios(self, rounds: int, seconds: float = BLOCK_SECONDS) -> list[float]:
+        """For each round, an instrumented step's time over that of the plain steps around it."""
+        self.seconds(2)
+        steps, our_steps = self.block(seconds, self.seconds(1)), 0
         ratios, after = [], self.seconds(steps)
         for _ in range(rounds):
             with self.attached():
                 self.step(instrumented=True)  # a site's first recorded step copies more
-                ours = self.seconds(steps, instrumented=True)
+                if not our_steps:  # on a GPU, they may take 50 times as long as plain ones
+                    our_steps = self.block(seconds, self.seconds(1, True), instrumented=True)
+                ours = self.seconds(our_steps, instrumented=True)
             self.step()
             before, after = after, self.seconds(steps)
             ratios.append(2 * ours / (before + after))
@@ -239,7 +257,7 @@ def peaks(number: int, shape: Shape, device: str, address: str) -> tuple[int, in
         return plain, peak(bench)
 
 
-def memory_and_length(device: str, address: str, rounds: int) -> None:
+def memory_and_length(device: str, address: str, rounds: int, large: list[Shape]) -> None:
     # With these, freed memory goes back to the system at once, and the resident size is the truth.
     os.environ |= {"MALLOC_MMAP_THRESHOLD_": "4096", "MALLOC_TRIM_THRESHOLD_": "4096"}
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
@@ -247,11 +265,11 @@ def memory_and_length(device: str, address: str, rounds: int) -> None:
         def measured(contender: Contender, shape: Shape) -> tuple[int, int]:
             return pool.submit(peaks, CONTENDERS.index(contender), shape, device, address).result()
 
-        table("Peak memory of a step, as a multiple", *SHAPES[1:])
+        table("Peak memory of a step, as a multiple", *large)
         for contender in (EVERY_STEP, CELLS, CLAMPED, CONTENDERS[-2]):
-            found = [measured(contender, shape) for shape in SHAPES[1:]]
+            found = [measured(contender, shape) for shape in large]
             row(contender.name, *(f"{ours / plain:.2f}" for plain, ours in found))
-        shapes = [SHAPES[1], (10 * SHAPES[1][0], *SHAPES[1][1:])]
+        shapes = [large[0], (10 * large[0][0], *large[0][1:])]
         table(f"From {shapes[0]} to {shapes[1]}", "time", "unwatched", "memory", "unwatched")
         for contender in (EVERY_STEP, CELLS):
             sizes = [measured(contender, shape) for shape in shapes]
@@ -268,7 +286,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: each that there is")
     parser.add_argument("--rounds", type=int, default=11, choices=range(2, 1000), metavar="N")
+    parser.add_argument("--quick", action="store_true", help="a tiny model, to see that it runs")
     arguments = parser.parse_args()
+    shapes, seconds = (QUICK_SHAPES, 0.0) if arguments.quick else (SHAPES, BLOCK_SECONDS)
     torch.set_num_threads(1)
     keep_freed_memory()
     devices = ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
@@ -278,17 +298,18 @@ def main() -> None:
         hardware = torch.cuda.get_device_name() if device == "cuda" else platform.machine()
         print(f"\n{device} ({hardware}), torch {torch.__version__}, {arguments.rounds} rounds")
         with sidecar() as address:
-            table("(T, batch, input, hidden)", *SHAPES)
-            benches = [Bench(EVERY_STEP, shape, device, address) for shape in SHAPES]
+            table("(T, batch, input, hidden)", *shapes)
+            benches = [Bench(EVERY_STEP, shape, device, address) for shape in shapes]
             times = [statistics.median(bench.seconds(1) for _ in range(21)) for bench in benches]
             row("nn.LSTM unwatched", *(f"{1000 * seconds:.3g} ms" for seconds in times))
             for contender in CONTENDERS:
-                benches = [Bench(contender, shape, device, address) for shape in SHAPES]
-                row(contender.name, *(spread(bench.ratios(arguments.rounds)) for bench in benches))
+                benches = [Bench(contender, shape, device, address) for shape in shapes]
+                ratios = (bench.ratios(arguments.rounds, seconds) for bench in benches)
+                row(contender.name, *map(spread, ratios))
             if device == "cpu":
-                found = (spread(two_ranks(shape, arguments.rounds)) for shape in SHAPES)
+                found = (spread(two_ranks(shape, arguments.rounds)) for shape in shapes)
                 row("nn.LSTM, 2-rank DDP, every step", *found)
-            memory_and_length(device, address, arguments.rounds)
+            memory_and_length(device, address, arguments.rounds, shapes[-3:])
 
 
 if __name__ == "__main__":
