@@ -244,7 +244,7 @@ def peak(bench: Bench) -> int:
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
     bench.step()
-    return status("VmHWM") - before
+    return max(status("VmHWM") - before, 4096)  # a tiny step may touch no new page
 
 
 def peaks(number: int, shape: Shape, device: str, address: str) -> tuple[int, int]:
