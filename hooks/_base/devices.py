@@ -119,3 +119,14 @@ def send(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         return host.to(device)
     with torch.cuda.device(device):  # a copy from pageable memory may wait too
         return host.pin_memory().to(device, non_blocking=True)
+
+
+def with_float64(tensor: Tensor) -> Tensor:
+    """The tensor where float64 can be had: on its device, or on the host for MPS and some XPUs."""
+    if tensor.is_cpu:
+        return tensor
+    try:
+        tensor.new_zeros((), dtype=torch.float64)
+    except (TypeError, RuntimeError):
+        return tensor.cpu()
+    return tensor

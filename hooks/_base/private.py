@@ -1,14 +1,15 @@
-"""Every private torch API that the hooks use. tests/hooks/test_torch.py pins each one down."""
+"""Every private torch API that the hooks use. tests/hooks/base/test_private.py pins each one."""
 
+import functools
 import operator
 import sys
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.jit._recursive
+import torch.utils._pytree
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
@@ -16,9 +17,10 @@ Node: TypeAlias = Any
 """An autograd node, or a stand-in for one under a reentrant checkpoint."""
 _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
-_SHOWS_HOOKS = hasattr(_C._autograd.SavedTensor, "unpack_hook")
-_saved_names: dict[type, list[str]] = {}
 
+SHOWS_SAVED_HOOKS = hasattr(_C._autograd.SavedTensor, "unpack_hook")
+"""Whether `recomputes` can be asked. In torch 2.9 a node does not tell."""
+pytree: Any = torch.utils._pytree
 LEAF = 2**64 - 1
 """The number of every node that accumulates into a leaf."""
 KERNELS: Any = torch._VF
@@ -28,21 +30,44 @@ ENGINE = (torch.autograd, "_engine_run_backward")
 SCRIPTER = (torch.jit._recursive, "create_script_module")
 CHECKPOINT_NODE: Any = torch.utils.checkpoint.CheckpointFunction._backward_cls
 FRAME_INIT = (torch.utils.checkpoint._CheckpointFrame, "__init__")
-LIVE_FRAMES: weakref.WeakSet[Any] = weakref.WeakSet()
-"""The non-reentrant checkpoints whose graph is alive. In torch 2.9 a node does not tell."""
+"""Makes the object that stands for one non-reentrant checkpoint. It has a `recompute_fn`."""
 
-clock: Callable[[], int] = _C._autograd._get_sequence_nr
+next_node_id: Callable[[], int] = _C._autograd._get_sequence_nr
 """The number that this thread's next autograd node will get."""
-
-
-number: Callable[[Node], float] = operator.methodcaller("_sequence_nr")
+node_id: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
 """A node's place in the order of creation."""
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 """Counts the in-place changes to a tensor and its views."""
 
 
+graph_task_id: Callable[[], int] = _C._current_graph_task_id
+"""The run of autograd's engine that this thread works for, or -1. A later run has a higher id."""
+
+
 def in_backward() -> bool:
-    return _C._current_graph_task_id() != -1  # type: ignore[no-any-return]
+    """Whether this thread is running a node or a hook."""
+    return graph_task_id() != -1
+
+
+def use_up_node_id(leaf: Tensor) -> int:
+    """Takes the next node id, so that no real node gets it. `leaf` must require a gradient."""
+    with without_function_modes():
+        enabled = torch.is_grad_enabled()
+        _C._set_grad_enabled(True)
+        try:
+            return node_id(leaf.view_as(leaf).grad_fn)
+        finally:
+            _C._set_grad_enabled(enabled)
+
+
+def without_function_modes() -> AbstractContextManager[None]:
+    """Hides operations from `__torch_function__`."""
+    return _C.DisableTorchFunction()  # type: ignore[no-any-return]
+
+
+def set_cudnn_enabled(enabled: bool) -> None:
+    """Unlike `cudnn.flags`, it leaves the other flags alone."""
+    _C._set_cudnn_enabled(enabled)
 
 
 def transforming() -> bool:
@@ -53,6 +78,7 @@ def transforming() -> bool:
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor of which this is a view, if it is one."""
     return tensor._base
 
 
@@ -90,7 +116,7 @@ def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
     return scaler._scale
 
 
-def expected(node: Node) -> Sequence[Any]:
+def gradient_metadata(node: Node) -> Sequence[Any]:
     """The `shape`, `dtype` and `device` of each gradient that a node takes."""
     return node._input_metadata  # type: ignore[no-any-return]
 
@@ -106,6 +132,7 @@ def readable(tensor: Tensor) -> bool:
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, plus: Tensor | None) -> Tensor:
+    """`x @ weight.T + bias + plus`, by oneDNN."""
     linear = torch.ops.mkldnn._linear_pointwise
     if plus is None:
         return linear.default(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
@@ -136,18 +163,19 @@ def onednn_gates(output: Tensor) -> Tensor | None:
 
 
 def onednn_pack(weight: Tensor, rows: int) -> Tensor:
+    """A weight in the layout that is quickest for `onednn_linear` on so many rows."""
     return torch.ops.mkldnn._reorder_linear_weight(weight, rows)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _saved_attributes(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
 def recomputes(node: Node) -> bool:
     """Whether running a node may make a non-reentrant checkpoint recompute."""
-    if not _SHOWS_HOOKS:
-        return bool(LIVE_FRAMES)
-    kind = type(node)
-    if kind not in _saved_names:
-        _saved_names[kind] = [name for name in dir(kind) if name.startswith("_raw_saved_")]
     try:
-        groups = [getattr(node, name) for name in _saved_names[kind]]
+        groups = [getattr(node, name) for name in _saved_attributes(node.__class__)]
     except RuntimeError:  # already freed, which the engine is about to report
         return False
     return any(
@@ -163,10 +191,11 @@ def untracked() -> AbstractContextManager[None]:
 
 
 def without_autocast() -> AbstractContextManager[None]:
+    """Turns autocast off for every type of device."""
     return _C._DisableAutocast()  # type: ignore[no-any-return]
 
 
-def checkpoint_frame() -> tuple[object | None, bool]:
+def checkpoint_frame() -> tuple[Any, bool]:
     """The non-reentrant checkpoint that is running, and whether it is being recomputed."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(False)
     if hooks is None:

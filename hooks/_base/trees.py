@@ -1,116 +1,162 @@
-"""Tensors inside the tuples, lists, dicts and dataclasses that modules take and return."""
+"""The tensors inside what modules take and return.
+
+torch's pytree does the walking, so a class that is registered with it is looked into. It treats
+dataclasses, and subclasses of the plain containers, as leaves. We open those for it.
+"""
 
 import copy
 import dataclasses
-import inspect
+from collections import Counter
 from collections.abc import Callable, Mapping, MutableMapping
-from functools import lru_cache
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
+from .private import pytree
+
 Path: TypeAlias = tuple[int, ...]
 """Positions from the outside in. A tensor keeps its path when a neighbour is None."""
-_MAX_DEPTH = 8  # containers may hold themselves
+Change: TypeAlias = Callable[[Tensor], Tensor]
+_MOST_VISITS = 8  # a container may hold itself
+
+
+class _Visits(Counter[int]):
+    """Tells pytree to stop at a container that it keeps meeting."""
+
+    def __call__(self, value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return True
+        self[id(value)] += 1
+        return self[id(value)] > _MOST_VISITS
 
 
 def tensors_in(value: Any, path: Path = ()) -> list[tuple[Path, Tensor]]:
+    """Every tensor in a value, with its path."""
     if isinstance(value, Tensor):
         return [(path, value)]
+    return _find(value, path, _Visits())
+
+
+def _find(value: Any, root: Path, visits: _Visits) -> list[tuple[Path, Tensor]]:
+    leaves, spec = pytree.tree_flatten(value, is_leaf=visits)
     found: list[tuple[Path, Tensor]] = []
-    if len(path) < _MAX_DEPTH:
-        for position, item in enumerate(_items(value)):
-            found += tensors_in(item, (*path, position))
+    for path, leaf in zip(_paths(spec, root), leaves, strict=True):
+        if isinstance(leaf, Tensor):
+            found.append((path, leaf))
+        elif visits[id(leaf)] <= _MOST_VISITS and (contents := _contents(leaf)):
+            found += _find(contents, path, visits)
     return found
 
 
-def replace(value: Any, change: Callable[[Path, Tensor], Tensor], path: Path = ()) -> Any:
-    """`value` with each tensor changed. Containers in which nothing changes are not copied."""
-    if isinstance(value, Tensor):
-        return change(path, value)
-    old = list(_items(value)) if len(path) < _MAX_DEPTH else []
-    new = [replace(item, change, (*path, position)) for position, item in enumerate(old)]
-    if all(a is b for a, b in zip(old, new, strict=True)):
-        return value
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(new)
-    if isinstance(value, tuple | list):
-        return type(value)(new)
-    result = copy.copy(value)
-    for key, item in zip(_keys(value), new, strict=True):
-        _put(result, key, item)
-    return result
-
-
-def swap(
-    value: Any, change: Callable[[Path, Tensor], Tensor], undo: list[Any], depth: int = 0
-) -> Any:
-    """Like `replace`, but lists, dicts and dataclasses stay themselves: they may be written to."""
-    if isinstance(value, Tensor):
-        return change((), value)
-    old = list(_items(value)) if depth < _MAX_DEPTH else []
-    new = [swap(item, change, undo, depth + 1) for item in old]
-    if isinstance(value, tuple):
-        same = all(a is b for a, b in zip(old, new, strict=True))
-        return value if same else getattr(value, "_make", type(value))(new)
-    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
-        return value
-    for key, before, after in zip(_keys(value) if old else (), old, new, strict=True):
-        if after is not before:
-            _put(value, key, after)
-            undo.append((value, key, before, after))
-    return value
-
-
-def unswap(undo: list[Any]) -> None:
-    """Puts back what the module has not itself overwritten."""
-    for container, key, before, after in reversed(undo):
-        if dict(zip(_keys(container), _items(container), strict=True)).get(key) is after:
-            _put(container, key, before)
-    undo.clear()
+def _paths(spec: Any, path: Path) -> list[Path]:
+    if spec.is_leaf():
+        return [path]
+    children = spec.children() if hasattr(spec, "children") else spec.children_specs  # torch 2.9
+    return [leaf for k, child in enumerate(children) for leaf in _paths(child, (*path, k))]
 
 
 def outputs_in(value: Any) -> list[tuple[Path, Tensor]]:
-    """Looks into a plain object too, if that is all that a module returns."""
+    """Like `tensors_in`, but looks into a plain object too, if that is all a module returns."""
     found = tensors_in(value)
     if found or isinstance(value, nn.Module) or not hasattr(value, "__dict__"):
         return found
     return tensors_in(dict(vars(value)))
 
 
-def _keys(value: Any) -> list[Any]:
-    if isinstance(value, list | Mapping):
-        return list(range(len(value)) if isinstance(value, list) else value)
-    return [field.name for field in dataclasses.fields(value)]
+def map_tensors(value: Any, change: Change) -> Any:
+    """`value` with each tensor changed. If no tensor changes, it is `value` itself."""
+    pairs = [(tensor, change(tensor)) for _, tensor in tensors_in(value)]
+    replacements = _Replacements({id(old): new for old, new in pairs if new is not old})
+    try:
+        return replacements.apply(value) if replacements else value
+    finally:
+        replacements.clear()  # pytree leaves `is_leaf` in a reference cycle
+
+
+class _Replacements(dict[int, Tensor]):
+    """New tensors, by the `id` of the old. A container that holds none of those is not copied."""
+
+    def apply(self, value: Any) -> Any:
+        return pytree.tree_map(self._rebuild, value, is_leaf=self._is_untouched)
+
+    def _is_untouched(self, part: Any) -> bool:
+        return not any(id(tensor) in self for _, tensor in tensors_in(part))
+
+    def _rebuild(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return self.get(id(leaf), leaf)
+        if self._is_untouched(leaf):
+            return leaf
+        return _with_contents(leaf, self.apply(_contents(leaf)))
+
+
+class Substitution:
+    """Puts other tensors into a call's arguments for as long as the call runs.
+
+    Lists, dicts and dataclasses stay the caller's own objects, as the module may write to them.
+    """
+
+    def __init__(self, change: Change) -> None:
+        self._change = change
+        self._written: list[tuple[Any, Any, Any, Any]] = []  # container, key, old, new
+        self._opened: set[int] = set()
+
+    def apply(self, value: Any) -> Any:
+        """What to pass in place of `value`."""
+        return pytree.tree_map(self._substitute, value, is_leaf=_is_mutable)
+
+    def _substitute(self, leaf: Any) -> Any:
+        if not _is_mutable(leaf):
+            return map_tensors(leaf, self._change)
+        if id(leaf) not in self._opened:
+            self._opened.add(id(leaf))
+            for key, old in _contents(leaf).items():
+                if tensors_in(old) and (new := self.apply(old)) is not old:
+                    _put(leaf, key, new)
+                    self._written.append((leaf, key, old, new))
+        return leaf
+
+    def undo(self) -> None:
+        """Puts back what the module has not itself overwritten."""
+        while self._written:
+            container, key, old, new = self._written.pop()
+            if _contents(container).get(key) is new:
+                _put(container, key, old)
+
+
+def _is_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _is_mutable(value: Any) -> bool:
+    return isinstance(value, list | MutableMapping) or _is_dataclass(value)
+
+
+def _contents(value: Any) -> dict[Any, Any]:
+    """A container's items as a plain dict. Empty for anything else."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if _is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return {}
+
+
+def _with_contents(container: Any, contents: dict[Any, Any]) -> Any:
+    if isinstance(container, tuple):
+        return type(container)(contents.values())
+    if not _is_mutable(container):
+        return MappingProxyType(contents)
+    result = copy.copy(container)
+    for key, item in contents.items():
+        _put(result, key, item)
+    return result
 
 
 def _put(container: Any, key: Any, item: Any) -> None:
     if isinstance(container, list | MutableMapping):
         container[key] = item
     else:
-        object.__setattr__(container, key, item)
-
-
-def _items(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return value
-    if isinstance(value, Mapping):
-        return value.values()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return ()
-
-
-def positions(function: Callable[..., Any], given: int, keywords: Mapping[str, Any]) -> list[int]:
-    """Where each keyword argument stands, so that `f(x, h)` and `f(h=h, x=x)` number alike."""
-    names = _parameter_names(function)
-    others = sorted(key for key in keywords if key not in names)
-    end = max(given, len(names))
-    found = [names.index(key) if key in names else end + others.index(key) for key in keywords]
-    # A keyword-only argument after *args must not land on one of them.
-    return found if min(found, default=given) >= given else [at + given for at in found]
-
-
-@lru_cache(maxsize=256)
-def _parameter_names(function: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(function).parameters)[1:]
+        object.__setattr__(container, key, item)  # a dataclass may be frozen

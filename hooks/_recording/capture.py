@@ -6,72 +6,75 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sidecar.terms.reasons import DropReason
 from sidecar.terms.signals import group_of, parse_signals
 
 from .._base.options import Dims, LossScale, Names, Options, Scale, site_patterns
-from .._collect.pieces import Piece
-from .._replay.scan import precise
-from .._sites import shortlist
-from .._trace import passes
-from .._trace.clients import Handle
-from .._trace.passes import Pass
-from .recorder import EARLY, Recorder, Take
+from .._graph.backward import BackwardPass
+from .._graph.needs import Needs
+from .._intercept.process import TRACER
+from .._signals.blocks import SignalBlock
+from .._sites.handle import Handle
+from .._sites.select import Patterns, shortlist
+from .recorder import KeptPass, Recorder
+from .sinks import StepSink, unscaled
 
 
-class _Take(Take):
-    def keep(self, piece: Piece) -> None:
-        piece.values = unscaled(piece.values, self.scale)
-        piece.state = piece.changed = None
+class _WholeBlocks(StepSink[None]):
+    def keep(self, block: SignalBlock) -> None:
+        block.values = unscaled(block.values, self.scale)
+        block.state = block.changed = None
 
 
-def unscaled(values: Tensor, scale: Scale) -> Tensor:
-    """In at least float32: most of a real gradient is too small for float16."""
-    values = values.to(precise(values.dtype))
-    if isinstance(scale, Tensor):
-        scale = scale.to(values.device, non_blocking=not values.is_cpu)
-    return values if scale is None else values / scale
+class Capture(Recorder[_WholeBlocks]):
+    """Keeps the blocks of the latest pass that reached the model."""
 
-
-class _Capture(Recorder):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.pieces: dict[tuple[str, str], dict[int, list[Piece]]] = {}
+    def __init__(
+        self, model: Any, sites: Patterns, signals: tuple[str, ...], options: Options
+    ) -> None:
+        super().__init__(model, sites, signals, options, Needs(copies=True))
+        self.blocks: dict[tuple[str, str], dict[int, list[SignalBlock]]] = {}
+        """By site and signal, and then by sequence."""
         self.why_empty = "no backward pass has reached the model since `capture` began"
 
-    def take(self, scale: Scale) -> Take:
-        return _Take(self, scale)
+    def new_sink(self, scale: Scale) -> _WholeBlocks:
+        return _WholeBlocks(self.problems, scale)
 
-    def end(self, now: Pass) -> None:
-        if self not in now.fired and not any(self in c.plan.recorders for c in now.arrivals):
+    def on_pass_end(self, backward: BackwardPass, kept: KeptPass[_WholeBlocks] | None) -> None:
+        if not (self.index.steps.trained_in(backward) or self.has_calls_in(backward)):
             return
-        self.pieces = {}
-        take, self.since = self.gather(now), passes.begun
-        if isinstance(take, str):
-            early = "the forward pass must run inside `capture` too"
-            self.why_empty = early if take == EARLY else take
-            return
-        for piece, number, _ in take.numbered():
-            sequences = self.pieces.setdefault((piece.site.name, piece.signal), {})
-            sequences.setdefault(number, []).append(piece)
+        self.blocks = {}
+        result = self.reduce(backward, kept)
+        self.index.since = TRACER.passes.begun
+        if result is DropReason.EARLY:
+            self.why_empty = "the forward pass must run inside `capture` too"
+        elif isinstance(result, str):
+            self.why_empty = result
+        else:
+            for block, number, _ in result.numbered():
+                sequences = self.blocks.setdefault((block.site.name, block.signal), {})
+                sequences.setdefault(number, []).append(block)
 
 
 class Gradients(Handle):
     """`grads[site, signal]` is `[T, B, ...]`. With several sequences, add the number of one."""
 
-    _client: _Capture
+    def __init__(self, recorder: Capture) -> None:
+        super().__init__(recorder.close)
+        self._recorder = recorder
 
     def __getitem__(self, key: tuple[str, str] | tuple[str, str, int]) -> Tensor:
         if not isinstance(key, tuple) or len(key) not in (2, 3):
             raise KeyError(f"give a site and a signal, as in grads['rnn.l0', 'h'], not {key!r}")
         site, signal, sequence = (*key, None)[:3]
-        pieces = self._pieces(str(site), str(signal), sequence)
-        like = pieces[0].values
-        if any(piece.values.dim() != like.dim() for piece in pieces):
+        blocks = self._blocks(str(site), str(signal), sequence)
+        like = blocks[0].values
+        if any(block.values.dim() != like.dim() for block in blocks):
             raise ValueError(f"{site!r} {signal!r} changes its number of axes from call to call")
-        shape = map(max, zip(*(piece.values.shape[1:] for piece in pieces), strict=True))
-        whole = like.new_zeros((pieces[0].length, *shape))
-        for piece in pieces:
-            whole[piece.first :][tuple(map(slice, piece.values.shape))] = piece.values
+        shape = map(max, zip(*(block.values.shape[1:] for block in blocks), strict=True))
+        whole = like.new_zeros((blocks[0].length, *shape))
+        for block in blocks:
+            whole[block.first :][tuple(map(slice, block.values.shape))] = block.values
         return whole
 
     def mask(self, site: str, sequence: int | None = None, *, signal: str | None = None) -> Tensor:
@@ -81,42 +84,42 @@ class Gradients(Handle):
             signals = [name for name in signals if group_of(name) != left_out] or signals
         if not signals:
             raise KeyError(self._unknown(site, "state"))
-        numbers = {n for name in signals for n in self._client.pieces.get((site, name), ())}
-        held = [s for s in signals if sequence in self._client.pieces.get((site, s), ())]
+        numbers = {n for name in signals for n in self._recorder.blocks.get((site, name), ())}
+        held = [s for s in signals if sequence in self._recorder.blocks.get((site, s), ())]
         if sequence is None and len(numbers) > 1:
             raise KeyError(_several(site, numbers))
-        pieces = [p for name in held or signals for p in self._pieces(site, name, sequence)]
-        shape = (pieces[0].length, max(piece.batch for piece in pieces))
-        mask = torch.zeros(shape, dtype=torch.bool, device=pieces[0].values.device)
-        for piece in pieces:
-            part = mask[piece.first : piece.first + len(piece.values), : piece.batch]
-            part |= True if piece.mask is None else piece.mask
+        blocks = [p for name in held or signals for p in self._blocks(site, name, sequence)]
+        shape = (blocks[0].length, max(block.batch for block in blocks))
+        mask = torch.zeros(shape, dtype=torch.bool, device=blocks[0].values.device)
+        for block in blocks:
+            part = mask[block.first : block.first + len(block.values), : block.batch]
+            part |= True if block.mask is None else block.mask
         return mask
 
     def keys(self) -> list[tuple[str, str]]:
         """The (site, signal) pairs of the latest backward pass."""
-        return list(self._client.pieces)
+        return list(self._recorder.blocks)
 
     def sequences(self, site: str) -> int:
         """How many sequences a site had."""
-        held = self._client.pieces.items()
+        held = self._recorder.blocks.items()
         return len({n for (name, _), numbers in held if name == site for n in numbers})
 
     def __iter__(self) -> Iterator[tuple[str, str]]:
         return iter(self.keys())
 
     def __len__(self) -> int:
-        return len(self._client.pieces)
+        return len(self._recorder.blocks)
 
     def __contains__(self, key: Any) -> bool:
-        sequences = self._client.pieces.get(key[:2]) if isinstance(key, tuple) else None
+        sequences = self._recorder.blocks.get(key[:2]) if isinstance(key, tuple) else None
         return sequences is not None and (len(key) == 2 or key[2] in sequences)
 
     def __repr__(self) -> str:
         return f"<gradients: {shortlist(f'{site} {signal}' for site, signal in self)}>"
 
-    def _pieces(self, site: str, signal: str, sequence: int | None) -> list[Piece]:
-        sequences = self._client.pieces.get((site, signal))
+    def _blocks(self, site: str, signal: str, sequence: int | None) -> list[SignalBlock]:
+        sequences = self._recorder.blocks.get((site, signal))
         if sequences is None:
             raise KeyError(self._unknown(site, signal))
         if sequence is None and len(sequences) > 1:
@@ -126,16 +129,19 @@ class Gradients(Handle):
         return sequences[min(sequences) if sequence is None else sequence]
 
     def _unknown(self, site: str, signal: str) -> str:
-        client = self._client
-        why = [why for name, why in client.misses if site == name or site.startswith(f"{name}.")]
-        signals = [name for at, name in client.pieces if at == site]
+        """The message for a key that is not there."""
+        recorder = self._recorder
+        signals = [name for at, name in self if at == site]
         if signals:
             text = f"{site!r} has no signal {signal!r}. It has: {shortlist(signals)}"
-        elif client.pieces:
-            text = f"there is no site {site!r}. There are: {shortlist(s for s, _ in client.pieces)}"
+        elif recorder.blocks:
+            text = f"there is no site {site!r}. There are: {shortlist(at for at, _ in self)}"
         else:
-            text = f"nothing was captured: {client.why_empty}"
-        return ". Not captured: ".join([text, *(reason for reason in why if reason not in text)])
+            text = f"nothing was captured: {recorder.why_empty}"
+        for name, reason in recorder.problems.not_captured:
+            if (site == name or site.startswith(f"{name}.")) and reason not in text:
+                text += f". Not captured: {reason}"
+        return text
 
 
 def _several(site: str, numbers: set[int]) -> str:
@@ -146,6 +152,7 @@ def _several(site: str, numbers: set[int]) -> str:
 
 
 def chosen_signals(model: Any, signals: Names | None) -> tuple[str, ...]:
+    """The patterns in a `signals` argument, or the default ones for a model."""
     if signals is not None:
         return parse_signals(signals)
     bare = isinstance(model, Mapping) and any(isinstance(x, Tensor) for x in model.values())
@@ -167,7 +174,7 @@ def capture(
     """
     patterns = None if sites is None else site_patterns(sites)
     options = Options.of(time_dim, batch_dim, loss_scale)
-    client = _Capture(model, patterns, chosen_signals(model, signals), options)
-    client.check(model)
-    client.open()
-    return Gradients(client)
+    recorder = Capture(model, patterns, chosen_signals(model, signals), options)
+    recorder.check_names()
+    recorder.open()
+    return Gradients(recorder)

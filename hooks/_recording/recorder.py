@@ -1,254 +1,232 @@
-"""The engine behind `capture` and `watch`: what to record, and what could not be."""
+"""What `capture` and `watch` share: choosing sites, keeping a pass, and saying what is missing."""
 
-from typing import Any
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
 
-from torch import nn
+from sidecar.terms.events import EventKind
+from sidecar.terms.reasons import DropReason
+from sidecar.terms.signals import matches
 
-from sidecar.terms.signals import groups_of, matches
-
-from .. import _sites
-from .._base.failures import warn
 from .._base.options import Options, Scale
-from .._collect.harvest import Harvest
-from .._collect.pieces import Piece
-from .._sites import Site
-from .._trace import models, patches
-from .._trace.clients import ONLY_IN_BACKWARD, Client
-from .._trace.keeping import ChangedInPlace
-from .._trace.passes import Graph, Pass
-from .._trace.tracks import Plan, Track
+from .._graph.backward import BackwardPass, Graph
+from .._graph.events import CallHidden, Event, Obstacle
+from .._graph.needs import Needs
+from .._graph.protocols import Listener, PassListener
+from .._graph.saved import ChangedInPlace
+from .._graph.targets import Builtin, Target
+from .._intercept.process import TRACER
+from .._signals.choice import SignalChoice
+from .._signals.tape import Tape
+from .._sites import checks
+from .._sites.index import SiteIndex
+from .._sites.select import Patterns, candidates, chooses, is_live
+from .._sites.site import Site
+from .hidden import explain_unreached
+from .problems import Problems
+from .sinks import StepSink
 
-EARLY = "its forward pass ran before it was due"
-UNREACHED = "the backward pass reached no site"
-_CHANGED = "a tensor was changed in place before it was read; later steps copy it"
-_GRAPHED = "it runs inside a CUDA graph, which recording would break"
-_TORCH_LAYERS = frozenset(dir(nn))
-
-
-class Take:
-    """What one pass gives one recorder. A subclass decides what to keep of each piece."""
-
-    statistics = False
-
-    def __init__(self, recorder: "Recorder", scale: Scale) -> None:
-        self._recorder, self.scale = recorder, scale
-        self.wants, self.asked_by_name = recorder.wants, recorder.asked_by_name
-        self.missed: list[str] = []
-        self._pieces: list[tuple[Piece, Any]] = []
-
-    def keep(self, piece: Piece) -> Any:
-        raise NotImplementedError
-
-    def add(self, piece: Piece) -> None:
-        self._pieces.append((piece, self.keep(piece)))
-
-    def miss(self, site: Site, signal: str, reason: str) -> None:
-        self.missed.append(reason)
-        self._recorder.not_captured(site.name, f"{signal}: {reason}")
-
-    def numbered(self) -> list[tuple[Piece, int, Any]]:
-        """Each piece with the number of its sequence, in the order of the forward pass."""
-        serials: dict[Track, set[int]] = {}
-        for piece, _ in self._pieces:
-            serials.setdefault(piece.site.track, set()).add(piece.sequence.serial)
-        numbers = {s: n for some in serials.values() for n, s in enumerate(sorted(some))}
-        starts = {track: min(some) for track, some in serials.items()}
-        found = [(piece, numbers[piece.sequence.serial], kept) for piece, kept in self._pieces]
-        return sorted(found, key=lambda x: (starts[x[0].site.track], x[0].site.layer, x[1]))
+SinkType = TypeVar("SinkType", bound=StepSink[Any])
 
 
-class Recorder(Client):
-    statistics = False
+@dataclass(frozen=True, slots=True)
+class KeptPass(Generic[SinkType]):
+    """A pass's tape, and the sink that it will be reduced into."""
+
+    tape: Tape
+    sink: SinkType
+
+
+class Recorder(Listener, Generic[SinkType]):
+    """Records one model. A subclass says which passes to keep, and what becomes of them."""
 
     def __init__(
-        self, model: Any, sites: tuple[str, ...] | None, signals: tuple[str, ...], options: Options
+        self,
+        model: Any,
+        sites: Patterns,
+        signals: tuple[str, ...],
+        options: Options,
+        needs: Needs,
+        is_explicit: bool = True,
     ) -> None:
-        super().__init__(model, options)
-        self.patterns, self.signals = sites, signals
-        self.preferred.update(sites or ())
-        self.groups = {group for signal in signals for group in groups_of(signal)}
-        self.misses: dict[tuple[str, str], None] = {}
-        self._errors: set[str] = set()
-        self._wanted: dict[tuple[str, bool], bool] = {}
-        self._candidates: dict[Track, list[Site]] = {}
-        self._bare = [
-            (Site(name, Track(None), named=True), tensor)
-            for name, tensor in self.tensors.items()
-            if (sites is None or any(_sites.chooses(pattern, name) for pattern in sites))
-            and any(matches(signal, "param") or signal == "param.*" for signal in signals)
-        ]
-        self._trouble: str | None = None
+        """`needs` is what the subclass's sink needs of every site."""
+        self.is_explicit, self.patterns = is_explicit, sites
+        self.index = SiteIndex(self, model, options, sites or ())
+        self.signals = SignalChoice(signals)
+        self.problems = Problems(self.emit_event)
+        self._site_needs = replace(needs, records=True, groups=self.signals.groups)
+        self._candidates: dict[Target, list[Site]] = {}
 
-    def check(self, model: Any) -> None:
-        try:
-            self.survey()
-            _sites.check_sites(self, model, "sites", self.patterns or ())
-            _sites.check_dims(self, model)
-            _sites.check_signals(self, self.patterns, self.signals)
-        except BaseException:
-            patches.uninstall()
-            raise
+    @abstractmethod
+    def new_sink(self, scale: Scale) -> SinkType:
+        """The sink for one pass."""
 
-    def survey(self) -> None:
-        super().survey()
+    @abstractmethod
+    def on_pass_end(self, backward: BackwardPass, kept: KeptPass[SinkType] | None) -> None:
+        """Called after every pass. `kept` is discarded afterwards; None if nothing was kept."""
+
+    def emit_event(self, kind: EventKind, detail: dict[str, Any]) -> None:
+        """Stores an event, if there is a place for one."""
+
+    def check_names(self) -> None:
+        """Raises UsageError for a site or signal that the model cannot have."""
+        checks.check_sites(self.index, "sites", self.patterns or ())
+        checks.check_dims(self.index)
+        checks.check_signals(self.index, self.patterns, self.signals.patterns)
+
+    def open(self) -> None:
+        """Starts recording."""
+        self.index.open()
         self._candidates.clear()
 
-    def candidates(self, track: Track) -> list[Site]:
-        known = self._candidates.get(track)
-        if known is None or (track.kind is None and not track.stock):
-            known = self._candidates[track] = _sites.candidates(self, track, self.patterns)
-        return known
+    def close(self) -> None:
+        """Stops recording."""
+        if not self.index.is_closed:
+            self.index.close()
 
-    def sites_of(self, track: Track) -> list[Site]:
-        return [site for site in self.candidates(track) if site.named or track in self.found]
+    def accepts(self, target: Target) -> bool:
+        """Whether a target is this recorder's to record."""
+        return True
+
+    def candidates(self, target: Target) -> list[Site]:
+        """A target's sites that the patterns allow, whether or not they are sites yet."""
+        if not self.accepts(target):
+            return []
+        if target not in self._candidates:
+            self._candidates[target] = candidates(self.index, target, self.patterns)
+        return self._candidates[target]
+
+    def sites_of(self, target: Target) -> list[Site]:
+        """A target's sites."""
+        if target not in self.index.paths:
+            return []
+        return [site for site in self.candidates(target) if is_live(self.index, site)]
 
     def sites(self) -> list[Site]:
-        likely = (t for t in self.paths if self.is_default(t) or self._is_named(t))
-        return [site for track in likely for site in self.sites_of(track)]
+        """The sites of all modules and taps."""
+        index = self.index
+        named = {*(self.patterns or ()), *index.options.time_dim}
+        likely = [
+            each for each, path in index.paths.items() if index.is_default(each) or path in named
+        ]
+        return [site for target in likely for site in self.sites_of(target)]
 
-    def _is_named(self, track: Track) -> bool:
-        path = self.paths[track]
-        return path in (self.patterns or ()) or path in self.options.time_dim
+    def _tensor_sites(self) -> list[Site]:
+        signals, patterns = self.signals.patterns, self.patterns or ("*",)
+        if not any(matches(signal, "param") or signal == "param.*" for signal in signals):
+            return []
+        return [
+            Site(name, target, self.index.names(target), named=True)
+            for name, target in self.index.tensors.items()
+            if any(chooses(pattern, name) for pattern in patterns)
+        ]
 
-    def wants(self, site: Site, signal: str) -> bool:
-        key = (signal, site.track.kind is None and signal.startswith("reach."))
-        if key not in self._wanted:
-            # Backward runs twice through a module that is not built in, so "all" leaves that out.
-            patterns = [p for p in self.signals if not (key[1] and p in ("all", "*"))]
-            self._wanted[key] = any(matches(pattern, signal) for pattern in patterns)
-        return self._wanted[key]
+    def needs(self, target: Target) -> Needs:
+        index = self.index
+        index.steps.hook_module(target)  # FSDP shows the real parameters only during a call
+        sites = self.candidates(target)
+        if not self.is_active() or not (sites or self._loop_matters(target)):
+            return Needs()
+        return replace(
+            self._site_needs if sites else Needs(records=True),
+            named=any(site.named for site in sites),
+            timed=any(site.time_dim is not None for site in sites),
+            is_root=index.is_root(target),
+            names=(index.names(target),),
+        )
 
-    def asked_by_name(self, signal: str) -> bool:
-        return any(p not in ("all", "*") and "reach" in groups_of(p) for p in self.signals)
+    def _loop_matters(self, target: Target) -> bool:
+        """A pattern chooses among the default sites, which depend on the loops around them."""
+        paths = set(self.index.paths.values())
+        return not isinstance(target, Builtin) and not paths.issuperset(self.patterns or ())
 
-    def contribute(self, track: Track, plan: Plan) -> None:
-        super().contribute(track, plan)
-        candidates = self.candidates(track)
-        if not self.armed or (track.kind is not None and self.patterns and not candidates):
-            return
-        # With exact paths alone, no other module's loops matter.
-        if not candidates and all(p in self.paths.values() for p in self.patterns or ()):
-            return
-        plan.recorders.append(self)
-        if candidates:
-            plan.groups |= self.groups
-            plan.named |= any(site.named for site in candidates)
-            plan.timed |= any(site.time_dim is not None for site in candidates)
-            plan.statistics |= self.statistics
-            plan.always_copy |= not self.statistics
-
-    def take(self, scale: Scale) -> Take:
-        raise NotImplementedError
-
-    def begin(self, now: Pass) -> None:
+    def on_backward(self, backward: BackwardPass) -> PassListener:
+        kept = None
         try:
-            if self.armed and self.find_sites():
-                self.invalidate()
-            if now.capturing:  # chosen or not: its replays will run no Python
-                self._trouble = _GRAPHED if self.armed else None
-                for site in self.sites():
-                    self.not_captured(site.name, _GRAPHED)
-            elif self.armed:
-                take = self.take(self.options.scale(now.scale))
-                now.state[self] = Harvest(take, now, self.sites(), self._bare, self.groups)
+            kept = self._keep(backward)
         except Exception as error:
-            self.fail(error)
+            self.on_error(error)
+        return _Recording(self, backward, kept)
 
-    def extend(self, now: Pass, graph: Graph) -> None:
-        try:
-            if self in now.state:
-                now.state[self].extend(graph)
-        except Exception as error:
-            now.failure = error
+    def _keep(self, backward: BackwardPass) -> KeptPass[SinkType] | None:
+        index = self.index
+        index.steps.rehook_if_swapped()
+        if self.is_active() and index.find_sites():
+            index.invalidate()
+        if backward.capturing:  # chosen or not: the graph's replays will run no Python
+            for site in self.sites():
+                self.problems.miss(site.name, Obstacle.CUDA_GRAPH)
+        if backward.capturing or not self.is_active():
+            return None
+        sink = self.new_sink(index.options.scale(lambda: TRACER.scales.of(backward.graph)))
+        sites = [*self.sites(), *self._tensor_sites()]
+        return KeptPass(Tape(self, backward, sites, self.signals, sink), sink)
 
-    def gather(self, now: Pass) -> Take | str:
-        """What the pass gave, or the reason why it gave nothing."""
-        harvest: Harvest | None = now.state.pop(self, None)
-        if harvest is not None and now.failure is not None:
-            self.fail(now.failure)
-        trouble, self._trouble = self._trouble, None
-        if now.raised:
-            return "the backward pass raised an exception"
-        if harvest is None or trouble is not None:
-            return trouble or EARLY
+    def has_calls_in(self, backward: BackwardPass) -> bool:
+        """Whether a pass reached any call that was traced for this recorder."""
+        return any(self in call.recorders for call in backward.reached)
+
+    def reduce(self, backward: BackwardPass, kept: KeptPass[SinkType] | None) -> SinkType | str:
+        """The filled sink, or the reason why the pass gave nothing: a `DropReason`, or a text."""
+        failure = self.problems.take_failure()
+        if backward.raised:
+            return DropReason.RAISED
+        if backward.capturing:
+            return DropReason.CUDA_GRAPH
+        if kept is None or failure is not None:
+            return failure or DropReason.EARLY
         try:
-            reached = harvest.finish(self)
+            reached = kept.tape.reduce()
         except ChangedInPlace:
-            return _CHANGED
+            return DropReason.CHANGED_IN_PLACE
         except Exception as error:
-            self.fail(error)
-            trouble, self._trouble = self._trouble, None
-            return str(trouble)
-        take: Take = harvest.sink  # type: ignore[assignment]
-        reasons = self._explain(now, {site.track for site in harvest.sites}, reached)
-        if take.numbered():
-            if EARLY in reasons.values():
-                for track in (track for track in reasons if reasons[track] == EARLY):
-                    self.not_captured(self.paths[track], EARLY)
-            return take
-        if not (reasons or take.missed or any(self in c.plan.recorders for c in now.arrivals)):
-            return EARLY
-        return next(iter([*reasons.values(), *take.missed]), UNREACHED)
+            return self.problems.fail(error)
 
-    def _explain(self, now: Pass, sites: set[Track], reached: set[Track]) -> dict[Track, str]:
-        """The modules whose parameters got a gradient from calls that we did not see."""
-        reasons: dict[Track, str] = {}
-        fired = [track for track in now.fired.get(self, ()) if track is not None]
-        for track, path in self.paths.items():
-            if (
-                track in reached
-                or (track.called >= self.since and track not in sites)
-                or not self.candidates(track)
-            ):
-                continue
-            # Mixed-precision libraries replace the whole model's `forward`, which hides no site.
-            wrapped = (
-                reached and track not in self._parents and models.has_own_forward(track.module())
-            )
-            suspect = track in sites or (_may_loop(track) and not wrapped)
-            reason = self.why_unseen(track) if suspect else None
-            if reason is None and (track not in sites or track.history.last is not None):
-                continue
-            if not any(self.inside(inner, track) for inner in fired):
-                continue
-            if reason is None:
-                known = next((why for name, why in self.misses if name == path), None)
-                reasons[track] = known or EARLY
-            elif track in sites or not any(self.inside(track, outer) for outer in reasons):
-                reasons[track] = reason
-                self.not_captured(path, reason)
-        return reasons
+        index, sink = self.index, kept.sink
+        chosen = [target for target in index.paths if self.candidates(target)]
+        sites, trained = {site.target for site in kept.tape.sites}, index.steps.trained_in(backward)
+        reasons = explain_unreached(index, self.problems, chosen, sites, reached, trained)
+        if not sink.is_empty:
+            for target, reason in reasons.items():
+                if reason is DropReason.EARLY:
+                    self.problems.miss(index.paths[target], reason)
+            return sink
+        for reason in (*reasons.values(), *sink.missed):
+            return reason
+        return DropReason.UNREACHED if self.has_calls_in(backward) else DropReason.EARLY
 
-    def called_in_backward(self, track: Track) -> None:
-        if self.sites_of(track):
-            self.not_captured(self.paths[track], ONLY_IN_BACKWARD)
+    def on_event(self, event: Event) -> None:
+        if self.index.on_event(event):
+            self._candidates.clear()
+        if not isinstance(event, CallHidden) or event.obstacle is Obstacle.TRANSFORM:
+            return
+        target = event.target
+        # An implicit layer is called during backward, but in the forward pass too.
+        if event.obstacle is Obstacle.ONLY_IN_BACKWARD and target.last_called >= self.index.since:
+            return
+        if self.is_active() and self.sites_of(target):
+            self.problems.miss(self.index.paths[target], event.obstacle)
 
-    def called_in_capture(self, track: Track) -> None:
-        if self.sites_of(track):
-            self.not_captured(self.paths[track], _GRAPHED)
-
-    def not_captured(self, site: str, reason: str) -> None:
-        if (site, reason) not in self.misses:
-            self.misses[site, reason] = None
-            warn(f"site {site!r} is not captured: {reason}")
-            self.tell("not_captured", {"site": site, "reason": reason})
-
-    def fail(self, error: Exception) -> None:
-        text = f"{type(error).__name__}: {error}"
-        self._trouble = f"recording failed with {text}"
-        if type(error).__name__ not in self._errors:
-            self._errors.add(type(error).__name__)
-            warn(f"{self._trouble}. Training goes on")
-            self.tell("capture_error", {"error": text})
-
-    def tell(self, kind: str, detail: dict[str, Any]) -> None:
-        """Stores an event, where there is a place for one."""
+    def on_error(self, error: Exception) -> None:
+        self.problems.spoil_step(error)
 
 
-def _may_loop(track: Track) -> bool:
-    """A hidden Linear or LayerNorm is hardly a recurrence, and naming each would bury the rest."""
-    module = track.module()
-    if module is not None and models.is_scripted(module):
-        name = models.class_name(module)
-        return any(kind in name for kind in ("LSTM", "GRU", "RNN")) or name not in _TORCH_LAYERS
-    return not type(module).__module__.startswith("torch.")
+class _Recording(PassListener, Generic[SinkType]):
+    """A recorder's part in one pass."""
+
+    def __init__(
+        self, recorder: Recorder[SinkType], backward: BackwardPass, kept: KeptPass[SinkType] | None
+    ) -> None:
+        self._recorder, self._backward, self._kept = recorder, backward, kept
+
+    def extend(self, graph: Graph) -> None:
+        if self._kept is not None:
+            self._kept.tape.extend(graph)
+
+    def finish(self) -> None:
+        try:
+            if not self._recorder.index.is_closed:
+                self._recorder.on_pass_end(self._backward, self._kept)
+        finally:
+            if self._kept is not None:
+                self._kept.tape.discard()

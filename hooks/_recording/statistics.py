@@ -8,9 +8,10 @@ from torch import Tensor
 
 from sidecar.terms.signals import is_share
 
+from .._base.devices import with_float64
 from .._base.options import Scale
 from .._base.private import readable
-from .._collect.pieces import Piece
+from .._signals.blocks import SignalBlock
 
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 1 << 16, 1 << 23  # at a time: the cache, and spare memory
 _FLAT = 1e-6  # a variance this small beside the mean's square is lost in their difference
@@ -28,17 +29,17 @@ class _Sums(NamedTuple):
     worst: Tensor
 
 
-def summarize(piece: Piece, scale: Scale) -> Tensor:
-    """`[steps, len(COLUMNS)]`."""
-    share = is_share(piece.signal)
-    values = _cube(piece.values[:, None] if share else piece.values)
+def summarize(block: SignalBlock, scale: Scale) -> Tensor:
+    """A block's statistics, `[steps, len(COLUMNS)]`, with the loss scale divided out."""
+    share = is_share(block.signal)
+    values = _cube(block.values[:, None] if share else block.values)
     steps, _, size = values.shape
-    mask = None if piece.mask is None else piece.mask.to(values.device)
+    mask = None if block.mask is None else block.mask.to(values.device)
 
     def constant(value: float) -> Tensor:
         return values.new_full((steps,), value, dtype=torch.float64)
 
-    samples = constant(piece.batch) if mask is None else mask.sum(1, dtype=torch.float64)
+    samples = constant(block.batch) if mask is None else mask.sum(1, dtype=torch.float64)
     count = constant(size) if share else samples * size
     sums = _reduce(values, None if share else mask, count)
     measures = torch.stack(sums[:4], 1)
@@ -47,17 +48,17 @@ def summarize(piece: Piece, scale: Scale) -> Tensor:
     if scale is not None:
         measures /= scale
     null = constant(math.nan)
-    clipped = constant(0) if piece.changed is None else _cube(piece.changed).sum((1, 2))
-    forward = (null, null) if piece.state is None else _forward(_cube(piece.state), null)
-    entering = null if piece.entering is None else piece.entering.to(values.device)
+    clipped = constant(0) if block.changed is None else _cube(block.changed).sum((1, 2))
+    forward = (null, null) if block.state is None else _forward(_cube(block.state), null)
+    entering = null if block.entering is None else block.entering.to(values.device)
     worst = null if share else sums.worst
     rest = (sums.zeros, sums.nonfinite, clipped, worst, *forward, entering)
     return torch.cat((torch.stack((samples, count), 1), measures, torch.stack(rest, 1)), 1)
 
 
 def _cube(values: Tensor) -> Tensor:
-    if values.device.type == "mps":
-        values = values.cpu()  # it has no float64
+    """Real values as `[steps, samples, features]`."""
+    values = with_float64(values)
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
     return values.unsqueeze(-1).flatten(2)

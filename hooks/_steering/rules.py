@@ -4,18 +4,15 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Real
-from operator import attrgetter
 from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from sidecar.terms.errors import UsageError
-from sidecar.terms.signals import groups_of, matches, parse_signals
+from sidecar.terms.signals import STEERABLE, groups_of, matches, parse_signals
 
 from .._base.options import Names, site_patterns
-
-_STEERABLE = frozenset({"state", "gates", "inputs"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,17 +55,12 @@ class Rule:
         """True if the rule may act on the gradient of an input."""
         return any("inputs" in groups_of(pattern) for pattern in self.signals)
 
-    def _change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
+    def change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
         """Returns one timestep's new gradient, which may be `grad` changed in place.
 
         `grad` is free of the loss scale. `sample_axis` is None if it is a single sample.
         """
         raise NotImplementedError(f"{self!r} does not rewrite the gradient of a timestep")
-
-    _sites = property(attrgetter("sites"))
-    _signals = property(attrgetter("signals"))
-    _chooses = chooses
-    _touches_inputs = touches_inputs
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,13 +75,8 @@ class Clamp(Rule):
         """`[low, high]`, brought within the range of `dtype`."""
         return [_representable(self.low, dtype), _representable(self.high, dtype)]
 
-    def _change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
-        return self._apply(grad)
-
-    def _apply(self, grad: Tensor) -> Tensor:
+    def change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
         return grad.clamp_(*self.bounds(grad.dtype))
-
-    _bounds = bounds
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,10 +86,7 @@ class ClipNorm(Rule):
     name = "clip_norm"
     max_norm: float
 
-    def _change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
-        return self._apply(grad, sample_axis)
-
-    def _apply(self, grad: Tensor, sample_axis: int | None) -> Tensor:
+    def change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
         if not grad.numel():
             return grad
         samples = grad[None] if sample_axis is None else grad.movedim(sample_axis, 0)
@@ -118,16 +102,14 @@ class ClipNorm(Rule):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Custom(Rule):
+class Replace(Rule):
     """Replaces a gradient with what the user's function returns."""
 
     name = "rule"
     function: Callable[[Tensor, At], Tensor]
 
-    def _change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
+    def change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
         return ask(self.function, grad.clone())  # the function may keep what it is given
-
-    _function = property(attrgetter("function"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -137,8 +119,6 @@ class Surrogate(Rule):
     name = "surrogate"
     function: Callable[[Any, At], Any]
 
-    _function = property(attrgetter("function"))
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Route(Rule):
@@ -147,9 +127,6 @@ class Route(Rule):
     name = "route"
     t: int
     to: Tensor
-
-    _t = property(attrgetter("t"))
-    _to = property(attrgetter("to"))
 
 
 def clamp(sites: Names, signals: Names, bound: float | tuple[float, float]) -> Rule:
@@ -173,7 +150,7 @@ def clip_norm(sites: Names, signals: Names, max_norm: float) -> Rule:
 
 def rule(sites: Names, signals: Names, function: Callable[[Tensor, At], Tensor]) -> Rule:
     """Replaces the gradient at each timestep with `function(grad, at)`."""
-    return Custom(site_patterns(sites), _steerable(signals), _checked_function(function))
+    return Replace(site_patterns(sites), _steerable(signals), _checked_function(function))
 
 
 def surrogate(site: str, function: Callable[[Any, At], Any]) -> Rule:
@@ -206,7 +183,7 @@ def _steerable(signals: Names) -> tuple[str, ...]:
     """The patterns in a `signals` argument, each checked to name a gradient that flows on."""
     patterns = parse_signals(signals)
     for pattern in patterns:
-        if not groups_of(pattern) & _STEERABLE:
+        if groups_of(pattern).isdisjoint(STEERABLE):
             raise UsageError(
                 f"a rule cannot act on {pattern!r}, which does not flow on. Choose among the "
                 "signals of state (h, c, output), gates (gate.*) and inputs (input)"

@@ -1,83 +1,97 @@
 """After each backward pass: a rule is never silently skipped."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
 
-from .. import _sites
-from .._sites import Site, shortlist
-from .._trace.passes import Pass
-from .._trace.tracks import Track
+from sidecar.terms.errors import UsageError
+
+from .._graph.backward import BackwardPass
+from .._graph.targets import Builtin, Target
+from .._sites.select import is_live, listing, shortlist
+from .._sites.site import Site
+from .._sites.unseen import why_unseen
+from .rewrite import overwrites_input
 from .rules import Rule
-from .splices import overwrites_input
-
-if TYPE_CHECKING:
-    from .steer import Steering
+from .ruleset import Match, PassState, RuleSet
+from .steered_call import SteeredCall
 
 
-def verify(steering: "Steering", now: Pass) -> bool:
+def verify(ruleset: RuleSet, backward: BackwardPass, state: PassState, is_explicit: bool) -> bool:
     """Raises if a rule should have acted and did not. False if the pass was not the model's."""
-    calls = [call for call in now.arrivals if steering in call.plan.steerers]
-    reached, fired = {call.track for call in calls}, now.fired.get(steering, set())
-    if not (fired or reached):
+    index = ruleset.index
+    calls = [
+        (rules, call.target)
+        for rules, call in backward.steered.items()
+        if isinstance(rules, SteeredCall) and ruleset in rules.rulesets
+    ]
+    reached, trained = {target for _, target in calls}, index.steps.trained_in(backward)
+    if not (trained or reached):
         return False
-    for call in calls:
-        name = steering.paths.get(call.track)
-        if call.overwrote_input and call.track in steering.found:
-            raise RuntimeError(overwrites_input(str(name)))
-        if (routed := now.arrivals[call].routed) and now.accumulates:
-            raise RuntimeError(
-                f"{next(iter(routed))!r} could not deliver its gradient: site {name!r} has no "
-                "floating-point input that its output depends on"
-            )
-    for (route, _), site_name in now.routes.items() if now.accumulates else ():
-        if site_name is not None:
-            raise RuntimeError(
-                f"{route!r}: no gradient reached t={route._t} of site {site_name!r}. If a later "
-                "call does not lead to the loss, make it under no_grad"
-            )
-    targets = [pair for track in steering.paths for pair in steering.targets(track)]
-    for rule, site in targets:
-        if site.track not in reached:
-            _check_unreached(steering, rule, site, fired)
-    for rule in steering.rules if now.accumulates else ():
-        _check_matched(steering, rule, [site for each, site in targets if each is rule], reached)
+    for rules, target in calls:
+        if rules.overwrote_input and target in index.found:
+            raise RuntimeError(overwrites_input(index.paths[target]))
+    if backward.is_complete:
+        _check_routes(ruleset, backward, state, calls)
+    matches = ruleset.all_matches()
+    for match in matches:
+        if match.site.target not in reached:
+            _check_unreached(ruleset, match, trained)
+    if backward.is_complete:
+        for rule in ruleset.rules:
+            sites = [site for each, site in matches if each is rule and is_live(index, site)]
+            if is_explicit and not (sites or ruleset.has_acted(rule)):
+                raise UsageError(
+                    f"{rule!r} matches no site. A pattern chooses only among built-ins and modules "
+                    "called in a loop of three or more: name any other by its exact path. This "
+                    f"model has: {shortlist(listing(index))}"
+                )
+            _check_signals(ruleset, rule, [site for site in sites if site.target in reached])
     return True
 
 
-def _check_unreached(steering: "Steering", rule: Rule, site: Site, fired: set[Any]) -> None:
-    track = site.track
-    if not any(steering.inside(inner, track) for inner in fired if inner is not None):
+def _check_routes(
+    ruleset: RuleSet,
+    backward: BackwardPass,
+    state: PassState,
+    calls: list[tuple[SteeredCall, Target]],
+) -> None:
+    for rules, target in calls:
+        for route in rules.pending(backward).routed:
+            raise RuntimeError(
+                f"{route!r} could not deliver its gradient: site "
+                f"{ruleset.index.paths.get(target)!r} has no floating-point input that its output "
+                "depends on"
+            )
+    for (route, _), site_name in state.routes.items():
+        if site_name is not None:
+            raise RuntimeError(
+                f"{route!r}: no gradient reached t={route.t} of site {site_name!r}. If a later "
+                "call does not lead to the loss, make it under no_grad"
+            )
+
+
+def _check_unreached(ruleset: RuleSet, match: Match, trained: Collection[Target | None]) -> None:
+    """Raises if the site's parameters got a gradient from calls that were hidden from us."""
+    index, (rule, site) = ruleset.index, match
+    if not any(index.is_inside(inner, site.target) for inner in trained if inner is not None):
         return
-    reason = steering.why_unseen(track)
-    if reason is None and site.named and track not in steering.met:
+    reason = why_unseen(index, site.target)
+    if reason is None and site.named and site.target not in ruleset.met:
         reason = (
             "its parameters got a gradient, but not from a call that was seen. Open `steer` before "
             "the forward pass"
         )
-    needed = (
-        site.named or track in steering.found or all(r is not rule for r, _ in steering.applied)
-    )
-    if reason is not None and needed:
+    if reason is not None and (is_live(index, site) or not ruleset.has_acted(rule)):
         raise RuntimeError(f"{rule!r} cannot act on site {site.name!r}: {reason}")
 
 
-def _check_matched(
-    steering: "Steering", rule: Rule, sites: list[Site], reached: set[Track]
-) -> None:
-    live = [site for site in sites if site.named or site.track in steering.found]
-    acted = any(each is rule for each, _ in steering.applied)
-    if not (live or acted) and steering.explicit:
-        raise ValueError(
-            f"{rule!r} matches no site. A pattern chooses only among built-ins and modules called "
-            "in a loop of three or more: name any other by its exact path. This model has: "
-            f"{shortlist(_sites.listing(steering))}"
-        )
-    for site in live:
-        track = site.track
-        skipped = (rule, track) not in steering.applied and (site.name in rule._sites or not acted)
-        if skipped and track in reached and track.kind is None:
-            names = [track.signal("output", path) for path in sorted(track.output_paths)]
-            names += [track.signal("input", path) for path in sorted(track.input_paths)]
-            raise ValueError(
+def _check_signals(ruleset: RuleSet, rule: Rule, reached: list[Site]) -> None:
+    """Raises if a custom site turns out to have none of the rule's signals."""
+    for site in reached:
+        if isinstance(site.target, Builtin) or (rule, site.target) in ruleset.applied:
+            continue
+        if site.name in rule.sites or not ruleset.has_acted(rule):
+            names = [*site.names.all("output"), *site.names.all("input")]
+            raise UsageError(
                 f"{rule!r} met no gradient at site {site.name!r}, at any timestep. The site has: "
                 f"{shortlist(names)}. An input has a gradient only if it requires one"
             )

@@ -3,7 +3,7 @@ import warnings
 import pytest
 import torch
 
-from sidecar.hooks._trace import clients
+from sidecar.hooks._intercept.process import TRACER
 
 
 @pytest.fixture(autouse=True)
@@ -13,9 +13,9 @@ def strict():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
-    left = list(clients.OPEN)
-    for client in left:
-        client.close()
+    left = list(TRACER.listeners)
+    for listener in left:
+        listener.close()
     assert not left, "the test left a handle open"
     messages = [str(warning.message) for warning in caught]
     assert not [text for text in messages if "grad-sidecar" in text or "contiguous chunk" in text]

@@ -28,7 +28,6 @@ def checkpointed_steps(model, x, reentrant):
     return [*outputs, *gradients(model), torch.rand(4, device=x.device)]
 
 
-@pytest.mark.xfail(strict=False, reason="the layers run apart, with torch's dropout masks")
 @pytest.mark.parametrize("form", ["LSTM", "GRU"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_over_a_stack_with_dropout_is_unchanged_and_named(device, form, reentrant):
@@ -39,7 +38,6 @@ def test_a_checkpoint_over_a_stack_with_dropout_is_unchanged_and_named(device, f
     assert not grads.keys()
 
 
-@pytest.mark.xfail(strict=False, reason="the rule acts on layers with torch's dropout masks")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_rule_on_a_checkpoint_over_a_stack_with_dropout_raises(device, reentrant):
     model, _, x = make("LSTM", device, dropout=0.5)
@@ -49,7 +47,6 @@ def test_a_rule_on_a_checkpoint_over_a_stack_with_dropout_raises(device, reentra
         checkpointed_steps(model, x, reentrant)
 
 
-@pytest.mark.xfail(strict=False, reason="the backward pass runs the layer again, now with cuDNN")
 @pytest.mark.parametrize("form", ["LSTM", "GRU"])
 def test_a_steered_penalty_whose_forward_alone_is_without_cudnn(device, form):
     def penalize(model):
@@ -60,11 +57,10 @@ def test_a_steered_penalty_whose_forward_alone_is_without_cudnn(device, form):
         return gradients(model)
 
     model, twin, x = make(form, device)
-    with steer(model, clamp("rnn", "h", 1e6)):
+    with steer(model, clamp("rnn", "h", 1e6)), pytest.warns(match="second-order"):
         same(penalize(model), penalize(twin))
 
 
-@pytest.mark.xfail(strict=False, reason="the second forward pass refills the first's flat buffer")
 def test_parameters_that_are_repointed_between_two_forward_passes(device):
     def train(model):
         first = model(x)[0]
@@ -81,7 +77,6 @@ def test_parameters_that_are_repointed_between_two_forward_passes(device):
     close(grads["rnn.l0", "h", 0], oracle.states()["rnn.l0", "h"])
 
 
-@pytest.mark.xfail(strict=False, reason="the device's thread takes it for the outer pass")
 @pytest.mark.parametrize("form", ["LSTM", "LSTMCell"])
 def test_a_pass_nested_in_a_hook_on_a_cpu_tensor_is_not_steered(device, form):
     def train(model):
@@ -139,7 +134,6 @@ class CastsWithoutGraph(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.xfail(strict=False, reason="cuDNN's dropout is set up on the user's leaves")
 def test_setting_up_cudnns_dropout_leaves_nothing_in_autocasts_cache(device):
     model, _, x = make("GRU", device, torch.float32, dropout=0.5)
     start = torch.zeros(2, 3, 4, device=device, requires_grad=True)
@@ -151,7 +145,6 @@ def test_setting_up_cudnns_dropout_leaves_nothing_in_autocasts_cache(device):
     assert x.grad.any() and start.grad.any()
 
 
-@pytest.mark.xfail(strict=False, reason="the loss scale and the statistics are cast on the device")
 @pytest.mark.mock_cuda
 def test_a_device_without_float64(tmp_path, device):
     """The first step has only its loss scale on that device, and the second its model too."""

@@ -15,10 +15,6 @@ pytestmark = pytest.mark.cuda
 each_form = pytest.mark.parametrize("form", FORMS)
 each_checkpoint = pytest.mark.parametrize("reentrant", [False, True])
 BOUND = 0.004
-UNKEPT = pytest.mark.xfail(strict=False, reason="a steered cell with one state keeps no input")
-each_steered_form = pytest.mark.parametrize(
-    "form", [*FORMS[:-1], pytest.param("GRUCell", marks=UNKEPT)]
-)
 
 
 def clamped(site, signal, t, grad):
@@ -46,7 +42,7 @@ def test_checkpoints(device, form, reentrant):
     Oracle(model).backward(x).check(grads)
 
 
-@each_steered_form
+@each_form
 @each_checkpoint
 def test_steering_under_checkpoints(device, form, reentrant):
     model, _, x = make(form, device)
@@ -128,7 +124,7 @@ def scaled_steps(model, x, before_last=lambda: None):
     return scaler.get_scale()
 
 
-@each_steered_form
+@each_form
 @pytest.mark.parametrize("steered", [False, True])
 def test_autocast_with_a_scaler(device, form, steered):
     (model, twin, x), oracles = make(form, device, torch.float32), []
@@ -171,7 +167,7 @@ def test_packed_batches(device, form, lengths):
     Oracle(model).backward(x, lengths=lengths).check(grads)
 
 
-@each_steered_form
+@each_form
 def test_steering(device, form):
     """A bound that is never met changes nothing, and one that is met gives the oracle's result."""
     model, twin, x = make(form, device)

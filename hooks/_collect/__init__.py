@@ -1,1 +1,0 @@
-"""From the gradients that hooks received to pieces of named signals."""

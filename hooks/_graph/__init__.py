@@ -1,0 +1,1 @@
+"""What tracing knows: targets, their calls and sequences, and the backward pass."""

@@ -1,0 +1,189 @@
+"""One outermost backward pass, and which pass a hook is running in."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from .._base.private import Node, graph_task_id
+from .calls import Call, CallGradients, CallRules
+from .history import NodeOwners
+from .nodes import Edge, walk
+from .targets import Target
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What one run of the engine goes through: a whole pass, or a recomputed checkpoint."""
+
+    roots: list[tuple[Edge, Tensor | None]]
+    """Where it starts, and with which gradients."""
+    checkpoint: int | None = None
+    """The node id of the reentrant checkpoint that was recomputed."""
+    recomputed: Mapping[Target, NodeOwners] | None = None
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Every node, except those of leaves."""
+        return walk(edge[0] for edge, _ in self.roots)
+
+    def owners(self, target: Target) -> NodeOwners:
+        """Finds the call of a target that made one of the nodes."""
+        if self.recomputed is None:
+            return target.history.owners
+        return self.recomputed[target]
+
+
+@dataclass(frozen=True, slots=True)
+class BackwardRequest:
+    """What the user asked of `backward` or `grad`."""
+
+    outputs: tuple[Any, ...]
+    """The tensors, or gradient edges, that it was called on."""
+    retains_graph: bool
+    creates_graph: bool
+    inputs: tuple[Any, ...]
+    """If not empty, only the gradients that lead to these are computed."""
+
+
+class BackwardPass:
+    """What the hooks gather during one call of `backward` or `grad`."""
+
+    def __init__(self, graph: Graph, request: BackwardRequest, capturing: bool) -> None:
+        self.graph = graph
+        self.outputs = request.outputs
+        self.retains_graph, self.creates_graph = request.retains_graph, request.creates_graph
+        self.is_complete = not request.inputs
+        """It computes every gradient."""
+        self.capturing = capturing
+        """It runs inside a CUDA graph capture."""
+        self.raised = False
+        self.recorded: set[Target] = set()
+        """The targets whose gradients are to be kept."""
+        self.reached: dict[Call, CallGradients] = {}
+        self.steered: dict[CallRules, Call] = {}
+        """The reached calls that have rules."""
+        self.second_order: set[Call] = set()
+        """The calls that it enters through the nodes of their own `create_graph` backward."""
+        self.trained: dict[object, set[Target | None]] = {}
+        """By model: the modules whose parameters got a gradient."""
+        self.failure: Exception | None = None
+        """What went wrong in a hook that was added by `listen`."""
+        self.checkpoints: tuple[int, ...] = ()
+        """The node ids of the checkpoints being recomputed, outermost first."""
+        self._handles: list[Any] = []
+        self._holders = 1  # the engine
+        self._nested_in: list[int] = []
+
+    def gradients_of(self, call: Call) -> CallGradients:
+        """What has reached a call so far. Asking counts as reaching it."""
+        gradients = self.reached.get(call)
+        if gradients is None:
+            gradients = self.reached[call] = CallGradients(call.target in self.recorded)
+            if call.rules is not None:
+                self.steered[call.rules] = call
+        return gradients
+
+    def remove_later(self, handle: Any) -> None:
+        """Has a hook removed when the engine returns."""
+        self._handles.append(handle)
+
+    def remove_hooks(self) -> None:
+        """Removes the hooks that were for this pass alone."""
+        while self._handles:
+            self._handles.pop().remove()
+
+    def drop_graph(self) -> None:
+        """Lets go of the user's graph, as whoever holds the pass must not keep that alive."""
+        self.graph, self.outputs = Graph([]), ()
+
+    def hold(self) -> None:
+        """Keeps the tensors of the reached calls until a matching `let_go`."""
+        self._holders += 1
+
+    def let_go(self) -> None:
+        """Ends one hold. The last frees the calls' tensors, unless the graph is retained."""
+        self._holders -= 1
+        if not self._holders and not self.retains_graph:
+            for call in self.reached:
+                call.release()
+
+    @contextmanager
+    def nested_pass(self) -> Iterator[None]:
+        """Marks a pass that a hook or node of this one starts for its own ends, as a DEQ does."""
+        self._nested_in.append(graph_task_id())
+        try:
+            yield
+        finally:
+            self._nested_in.pop()
+
+    def owns_this_thread(self) -> bool:
+        """False while the thread runs a node of a nested pass, which any thread may be given."""
+        return not self._nested_in or graph_task_id() <= self._nested_in[0]
+
+
+class _ThreadPasses(threading.local):
+    stack: tuple[BackwardPass | None, ...] = ()
+    """None stands for a pause."""
+
+
+class Passes:
+    """The backward passes that are running, and a count of those that have."""
+
+    def __init__(self) -> None:
+        self.begun = 0
+        self.completed = 0
+        """Not counting those with `create_graph`, which belong to a forward pass."""
+        self._thread = _ThreadPasses()
+        self._running: list[BackwardPass] = []
+
+    def current(self) -> BackwardPass | None:
+        """The pass that a hook is running in. None when paused, or in a nested pass."""
+        # A device's hooks run on autograd's own thread, which has no stack.
+        stack = self._thread.stack or self._running
+        backward = stack[-1] if stack else None
+        if backward is not None and backward.owns_this_thread():
+            return backward
+        return None
+
+    def is_paused(self) -> bool:
+        """Whether this thread is inside `paused`."""
+        return self._thread.stack[-1:] == (None,)
+
+    @contextmanager
+    def running(self, backward: BackwardPass) -> Iterator[None]:
+        """Makes a pass the current one."""
+        self._thread.stack += (backward,)
+        self._running.append(backward)
+        try:
+            yield
+        finally:
+            self._running.remove(backward)
+            self._thread.stack = self._thread.stack[:-1]
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No gradient that this thread computes in here is recorded or steered."""
+        self._thread.stack += (None,)
+        try:
+            yield
+        finally:
+            self._thread.stack = self._thread.stack[:-1]
+
+    def listen(
+        self, backward: BackwardPass, register: Callable[[Any], Any], hook: Callable[..., None]
+    ) -> None:
+        """Adds a read-only hook for one pass. Its failure does not reach the training."""
+
+        def guarded(*grads: Any) -> None:
+            if self.current() is backward and backward.failure is None:
+                try:
+                    hook(*grads)
+                except Exception as error:
+                    backward.failure = error
+
+        backward.remove_later(register(guarded))

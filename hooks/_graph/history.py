@@ -1,0 +1,170 @@
+"""Which call continues which.
+
+A call owns the autograd nodes that were made while it ran. It continues the latest call whose
+nodes it leads back to. Nothing here holds a node, so a graph dies when the user drops it.
+"""
+
+import threading
+import weakref
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .._base.private import LEAF, Node, node_id
+from .nodes import cast_leaf, sources
+from .sequences import CallPosition, Sequence
+
+_UNSEARCHED: Any = object()
+_FEW_CALLS = 64
+
+
+class NodeOwners:
+    """Finds the call of one target that made a node."""
+
+    def __init__(self) -> None:
+        self.starts: list[int] = []
+        """The first node id of each call, sorted."""
+        self.recursive = False
+        """The module calls itself, so one call's nodes may lie inside another's."""
+        self._positions: list[weakref.ref[CallPosition]] = []
+        self._prune_at = _FEW_CALLS
+
+    def add(self, position: CallPosition) -> None:
+        """Notes a call that has just returned."""
+        if len(self.starts) >= self._prune_at:
+            self.prune()
+        if self.recursive:
+            at = bisect_left(self.starts, position.first_node)
+            for ref in self._positions[at:]:
+                inner = ref()
+                if inner and inner.caller is None and inner.end_node <= position.end_node:
+                    inner.caller = weakref.ref(position)
+        else:
+            at = bisect_right(self.starts, position.first_node)
+        self.starts.insert(at, position.first_node)
+        self._positions.insert(at, weakref.ref(position))
+
+    def at(self, node: int) -> CallPosition | None:
+        """The innermost call that made the node with this id."""
+        at = bisect_right(self.starts, node)
+        if not at:
+            return None
+        position = self._positions[at - 1]()
+        while position is None and at > 1 and self.recursive:
+            at -= 1
+            position = self._positions[at - 1]()
+        while position is not None and node >= position.end_node:
+            position = position.caller() if position.caller else None
+        return position
+
+    def prune(self) -> None:
+        """Drops the calls that are gone, or whose sequence has ended."""
+        positions = (ref() for ref in self._positions)
+        alive = [position for position in positions if position and not position.sequence.ended]
+        self.starts = [position.first_node for position in alive]
+        self._positions = [weakref.ref(position) for position in alive]
+        self._prune_at = _FEW_CALLS + 2 * len(alive)
+
+
+@dataclass(slots=True)
+class _Search:
+    """A node whose sources are being searched, and the latest call found among them so far."""
+
+    node: Node
+    sources: Iterator[Node]
+    best: CallPosition | None = None
+
+
+class History:
+    """The calls of one target that a later call could continue."""
+
+    def __init__(self) -> None:
+        self.longest = 0
+        """The most calls that a sequence has had."""
+        self.indirect = False
+        """Of a built-in: other operations have stood between two calls of a sequence."""
+        self.owners = NodeOwners()
+        self.last: CallPosition | None = None
+        self.cached_weights: set[int] = set()
+        """The ids of the nodes that made weights under `parametrize.cached`."""
+        self._thread = threading.get_ident()
+        self._memo = object()  # the key under which nodes remember the result of a search
+
+    def forget(self) -> None:
+        """Makes the next call start a new sequence."""
+        self.owners, self.last = NodeOwners(), None
+        self._thread, self._memo = threading.get_ident(), object()
+
+    def add(
+        self, previous: CallPosition | None, first_node: int, end_node: int, shape: tuple[int, ...]
+    ) -> CallPosition:
+        """Adds a call after `previous`, or in a new sequence if another call is there already."""
+        if previous is not None and previous.is_last:
+            sequence, index = previous.sequence, previous.index + 1
+            position = CallPosition(first_node, end_node, sequence, index, previous)
+        else:
+            position = CallPosition(first_node, end_node, Sequence(), 0)
+        position.sequence.shapes.append(shape)
+        self.longest = max(self.longest, position.index + 1)
+        self.owners.add(position)
+        self.last = position
+        return position
+
+    def drop_ended(self) -> None:
+        """Lets go of the sequences that have ended, so that no later call searches for them."""
+        self.owners.prune()
+        if not self.owners.starts:
+            self.cached_weights.clear()
+        if self.last is not None and self.last.sequence.ended:
+            self.last = None
+
+    def is_weight(self, node: Node) -> bool:
+        """Whether a node made a weight that all calls share, and so belongs to none of them."""
+        return cast_leaf(node) is not None or node_id(node) in self.cached_weights
+
+    def is_this_thread(self) -> bool:
+        """Whether this thread made the calls. Each thread numbers its nodes from 0."""
+        return self._thread == threading.get_ident()
+
+    def made_by_last(self, node: Node) -> bool:
+        """Whether the last call made a node, as it did the state in the usual loop."""
+        last = self.last
+        return (
+            last is not None
+            and last.first_node <= node_id(node) < last.end_node
+            and self.is_this_thread()
+            and not self.is_weight(node)
+        )
+
+    def latest(self, nodes: Iterable[Node]) -> CallPosition | None:
+        """The latest call that the nodes lead back to. Each node is searched once in its life."""
+        if not self.is_this_thread():
+            self.forget()
+        if not self.owners.starts:
+            return None
+        floor, stack = self.owners.starts[0], [_Search(None, iter(nodes))]
+        while True:
+            search = stack[-1]
+            cannot_improve = search.best is not None and search.best is self.last
+            node = None if cannot_improve else next(search.sources, None)
+            if node is None:
+                found = stack.pop().best
+                if not stack:
+                    return found
+                search.node.metadata[self._memo] = found
+                search = stack[-1]
+            else:
+                at = node_id(node)
+                if at < floor or at == LEAF:
+                    continue
+                found = self.owners.at(at)
+                if found is None:
+                    found = node.metadata.get(self._memo, _UNSEARCHED)
+                    if found is _UNSEARCHED:
+                        stack.append(_Search(node, sources(node)))
+                        continue
+                elif self.is_weight(node):
+                    continue
+            if found and (search.best is None or found.end_node > search.best.end_node):
+                search.best = found

@@ -1,0 +1,59 @@
+"""What listeners want from the calls of one target."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from .names import SignalNames
+
+
+class CallObserver(Protocol):
+    """Sees what a module's calls take and return, without their being traced."""
+
+    def is_observing(self) -> bool:
+        """Whether to be told of the call that is about to be made."""
+
+    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        """Called after a call that ran with gradients on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """One listener's wishes, or those of all listeners merged. The default asks for nothing."""
+
+    records: bool = False
+    """Link the calls into sequences, and keep their gradients."""
+    groups: frozenset[str] = frozenset()
+    """The groups of signals that may be recorded."""
+    statistics: bool = False
+    """Keep the forward values too, to count those that are not finite."""
+    copies: bool = False
+    """Copy every tensor that is kept, as the user will hold it after the pass."""
+    named: bool = False
+    """The calls matter whether or not they form a sequence."""
+    timed: bool = False
+    """A call covers many timesteps: someone gave a `time_dim`."""
+    is_root: bool = False
+    """It is a whole model, so it is not compared with whatever calls it."""
+    restarts_without_grad: bool = False
+    """A call under `no_grad` begins a new call order, as a search for a fixed point does."""
+    names: tuple[SignalNames, ...] = ()
+    """To be told where each call had tensors."""
+    observers: tuple[CallObserver, ...] = ()
+
+    @classmethod
+    def merged(cls, wishes: Iterable["Needs"]) -> "Needs":
+        """What satisfies all."""
+        wishes = list(wishes)
+        return cls(
+            records=any(each.records for each in wishes),
+            groups=frozenset().union(*(each.groups for each in wishes)),
+            statistics=any(each.statistics for each in wishes),
+            copies=any(each.copies for each in wishes),
+            named=any(each.named for each in wishes),
+            timed=any(each.timed for each in wishes),
+            is_root=any(each.is_root for each in wishes),
+            restarts_without_grad=any(each.restarts_without_grad for each in wishes),
+            names=tuple(names for each in wishes for names in each.names),
+            observers=tuple(observer for each in wishes for observer in each.observers),
+        )

@@ -1,0 +1,79 @@
+"""Reading the autograd graph."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+from torch import Tensor
+
+from .._base.private import CHECKPOINT_NODE, LEAF, Node, node_id
+
+Edge: TypeAlias = tuple[Node, int]
+"""A node, and which of its outputs."""
+Key: TypeAlias = tuple[int, int] | int
+"""Names a tensor without keeping the graph alive: (node id, output), or a leaf's `id`."""
+STAND_INS = "sidecar.stand_ins"
+"""In the metadata of a reentrant checkpoint's node: the edge that stands in for each output."""
+
+
+def key_of(tensor: Tensor) -> Key:
+    """The key of a tensor."""
+    node = tensor.grad_fn
+    if node is None:
+        return id(tensor)
+    return node_id(node), tensor.output_nr
+
+
+def key_at(node: Node, output: int) -> Key:
+    """The key of the tensor that an edge leads to."""
+    at = node_id(node)
+    if at == LEAF and hasattr(node, "variable"):
+        return id(node.variable)
+    return at, output
+
+
+def keys_at(node: Node, output: int) -> tuple[Key, ...]:
+    """The key of an edge's tensor and, if that is only a cast of a leaf, the leaf's too."""
+    leaf = cast_leaf(node)
+    if leaf is None:
+        return (key_at(node, output),)
+    return key_at(node, output), key_at(leaf, 0)
+
+
+def cast_leaf(node: Node) -> Node | None:
+    """The leaf that a node only casts. Autocast shares one such node among all calls."""
+    if node.name() != "ToCopyBackward0":
+        return None
+    source = node.next_functions[0][0]
+    if source is not None and node_id(source) == LEAF:
+        return source
+    return None
+
+
+def resolve(node: Node, output: int) -> Edge | None:
+    """An edge, or what stands in for it if it comes out of a reentrant checkpoint."""
+    if node is None:
+        return None
+    if type(node) is CHECKPOINT_NODE and STAND_INS in node.metadata:
+        return node.metadata[STAND_INS][output]  # type: ignore[no-any-return]
+    return node, output
+
+
+def sources(node: Node) -> Iterator[Node]:
+    """The nodes that made a node's inputs."""
+    for source, output in node.next_functions:
+        edge = resolve(source, output)
+        if edge is not None:
+            yield edge[0]
+
+
+def walk(roots: Iterable[Node]) -> list[Node]:
+    """Every node that the roots lead to, except those of leaves."""
+    found = list({node for node in roots if node_id(node) != LEAF})
+    seen = {None, *found}
+    for node in found:
+        for source, _ in node.next_functions:
+            if source not in seen:
+                seen.add(source)
+                if node_id(source) != LEAF:
+                    found.append(source)
+    return found

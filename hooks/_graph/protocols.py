@@ -1,0 +1,151 @@
+"""All that tracing knows of recording, steering and the launcher.
+
+The rule for failures: an exception goes to `on_error` of the listeners for which the failed work
+was done. A recorder warns, and training goes on. Steering raises, as a rule must not be skipped.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from .._base.trees import Path
+from .._replay.layout import Layout
+from .backward import BackwardPass, Graph
+from .calls import Call, CallRules
+from .events import Event
+from .needs import Needs
+from .stand_ins import StandInGraph
+from .targets import Target
+
+LayerKernel: TypeAlias = Callable[[Tensor, list[Tensor], list[Any]], tuple[Tensor, ...]]
+"""Runs one layer or cell on its input, initial states and weights."""
+
+
+@dataclass(frozen=True, slots=True)
+class LayerSpec:
+    """One layer of a built-in's call, in both directions."""
+
+    kernel: LayerKernel
+    index: int
+    layout: Layout | None
+    """None for a cell."""
+    directions: int = 1
+    has_bias: bool = True
+
+
+class CallRewrite(ABC):
+    """Changes the graph of one call, so that rules can act in its backward pass.
+
+    The tracer calls `note_arguments`, then the methods for the kind of target, then `connect` if
+    the call is part of a graph, and last `close`.
+    """
+
+    rules: CallRules
+    """To be given to the `Call`."""
+
+    @abstractmethod
+    def note_arguments(self, arguments: tuple[Any, ...]) -> None:
+        """Shows it what the module was given, in the order of the signature."""
+
+    @abstractmethod
+    def for_kernel(self) -> "CallRewrite":
+        """The rewrite of one kernel call that a subclass of a built-in makes during this call."""
+
+    @abstractmethod
+    def rewrite_arguments(self, arguments: Any, tensors: list[tuple[Path, Tensor]]) -> Any:
+        """The (args, kwargs) that a custom module is to get. `tensors` are those in them."""
+
+    @abstractmethod
+    def note_output(self, output: Any) -> None:
+        """Shows it what the module returned."""
+
+    @abstractmethod
+    def rewrite_output(self, output: Any, first_node: int) -> Any:
+        """What a custom module is to return in place of `output`."""
+
+    @abstractmethod
+    def rewrite_input(self, x: Tensor) -> Tensor:
+        """What a built-in or a tap is to use in place of its input."""
+
+    @abstractmethod
+    def steers(self, layer: LayerSpec) -> bool:
+        """Whether a built-in's layer must be run by `run_layer`."""
+
+    @abstractmethod
+    def run_layer(
+        self, layer: LayerSpec, x: Tensor, initial: list[Tensor], weights: list[Any]
+    ) -> tuple[Tensor, ...]:
+        """Runs the layer's kernel, with a backward pass in which the rules act."""
+
+    @abstractmethod
+    def connect(self, call: Call) -> None:
+        """Hooks the nodes that it has added to the finished call."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Undoes its changes to the caller's arguments."""
+
+
+class Rewriter(ABC):
+    """The rules of one or more listeners for one target."""
+
+    @abstractmethod
+    def join(self, later: "Rewriter") -> "Rewriter":
+        """One rewriter for the rules of both, these first."""
+
+    @abstractmethod
+    def begin(self, needs: Needs, stand_ins: StandInGraph | None) -> CallRewrite:
+        """Starts on one call. There are `stand_ins` in a reentrant checkpoint's first pass."""
+
+
+class PassListener:
+    """One listener's part in one backward pass."""
+
+    def extend(self, graph: Graph) -> None:
+        """Called before the engine runs a reentrant checkpoint's recomputed graph."""
+
+    def finish(self) -> None:
+        """Called when the engine has returned or raised."""
+
+
+class Listener(ABC):
+    """Something that is attached to the tracer, and subscribes to targets."""
+
+    is_explicit = True
+    """The user made it, and not `sidecar run`."""
+
+    def is_active(self) -> bool:
+        """Whether it may record or steer the next backward pass."""
+        return True
+
+    def needs(self, target: Target) -> Needs:
+        """What it wants from a target's calls. Asked again only after `Registry.invalidate`."""
+        return Needs()
+
+    def rewriter(self, target: Target) -> Rewriter | None:
+        """What changes the target's gradients. Asked together with `needs`."""
+        return None
+
+    def on_backward(self, backward: BackwardPass) -> PassListener | None:
+        """Called before the engine starts on any outermost backward pass."""
+        return None
+
+    @abstractmethod
+    def on_event(self, event: Event) -> None:
+        """Takes news of its targets, or of the process."""
+
+    @abstractmethod
+    def on_error(self, error: Exception) -> None:
+        """Takes an exception from work that was done for it. Raising stops the training."""
+
+
+def guarded(listener: Listener, work: Callable[..., Any], *args: Any) -> Any:
+    """Does work for a listener, and hands it any exception. The result is then None."""
+    try:
+        return work(*args)
+    except Exception as error:
+        listener.on_error(error)
+        return None

@@ -1,0 +1,73 @@
+"""Holding a tensor until the backward pass is over, although the user may change it in place.
+
+A copy per timestep would cost more than all the rest. So a site's first recorded step copies, and
+notes whether the originals changed. If none did, later steps hold references, and check them.
+"""
+
+from enum import Enum, auto
+
+from torch import Tensor
+
+from .._base.private import version
+
+
+class ChangedInPlace(Exception):
+    """A tensor that was held by reference no longer has its value."""
+
+
+class InPlace(Enum):
+    """Whether the user changes a target's tensors in place."""
+
+    UNKNOWN = auto()
+    NEVER = auto()
+    SEEN = auto()
+
+
+class Habit:
+    """What has been learnt about one target's tensors."""
+
+    __slots__ = ("in_place",)
+
+    def __init__(self) -> None:
+        self.in_place = InPlace.UNKNOWN
+
+
+class SavedTensors:
+    """The tensors of one call."""
+
+    __slots__ = ("_copies", "_habit", "_held", "_versions")
+
+    def __init__(self, habit: Habit, always_copy: bool) -> None:
+        self._copies = always_copy or habit.in_place is not InPlace.NEVER
+        self._habit: Habit | None = habit
+        if always_copy or habit.in_place is InPlace.SEEN:
+            self._habit = None  # there is nothing to check, or to learn
+        self._held: list[Tensor] = []
+        self._versions = 0
+        """Their sum, which any change raises."""
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """The tensor to read after the backward pass: this one, detached, or a copy."""
+        if tensor.requires_grad:
+            tensor = tensor.detach()  # or the graph would hold itself, through our hook
+        if self._habit is not None:
+            self._held.append(tensor)
+            self._versions += version(tensor)
+        return tensor.clone() if self._copies else tensor
+
+    def check(self) -> None:
+        """Raises ChangedInPlace if a tensor that was not copied has changed."""
+        habit = self._habit
+        if habit is None:
+            return
+        if sum(map(version, self._held)) != self._versions:
+            habit.in_place = InPlace.SEEN
+            if not self._copies:
+                raise ChangedInPlace
+        elif habit.in_place is InPlace.UNKNOWN:
+            habit.in_place = InPlace.NEVER
+
+    def release(self) -> None:
+        """Lets go of the tensors."""
+        self._held.clear()
+        self._versions = 0

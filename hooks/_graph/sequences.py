@@ -1,0 +1,112 @@
+"""Sequences of calls, and where a call stands in one."""
+
+import itertools
+import weakref
+from collections.abc import Sequence as Items
+
+from .._base.trees import Path
+from .nodes import Key
+
+_serials = itertools.count()
+
+
+class Sequence:
+    """Calls that follow one another."""
+
+    __slots__ = ("_starts", "checkpointed", "direct", "ended", "serial", "shapes")
+
+    def __init__(self) -> None:
+        self.serial = next(_serials)
+        """Sequences that began later have higher serials."""
+        self.shapes: list[tuple[int, ...]] = []
+        """Of each call's first output, from which a `time_dim` gives its number of timesteps."""
+        self.direct = True
+        """Of a built-in: each call took the last one's state just as it was returned."""
+        self.checkpointed = False
+        self.ended = False
+        """A backward pass has freed its last call, so no call can continue it."""
+        self._starts: dict[int, list[int]] = {}
+
+    def start(self, index: int, time_dim: int | None) -> int:
+        """The timestep at which the call with this index begins."""
+        if time_dim is None:
+            return index
+        starts = self._starts.setdefault(time_dim, [0])
+        for shape in self.shapes[len(starts) - 1 : index]:
+            has_time = -len(shape) <= time_dim < len(shape)
+            starts.append(starts[-1] + (shape[time_dim] if has_time else 1))
+        return starts[index]
+
+    def length(self, time_dim: int | None) -> int:
+        """The number of timesteps."""
+        return self.start(len(self.shapes), time_dim)
+
+
+class CallOrder(Sequence):
+    """A named module's calls in the order they were made, whether or not they are linked."""
+
+    __slots__ = ("ends", "linked")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ends: list[int] = []
+        """The next node id when each call returned."""
+        self.linked = False
+        """Some call depends on another, so the module is recurrent and this order is not used."""
+
+    def part(self, calls: slice) -> "CallOrder":
+        """The same order, with only some of its calls."""
+        part = CallOrder()
+        part.shapes, part.ends = self.shapes[calls], self.ends[calls]
+        part.serial, part.linked = self.serial, self.linked
+        return part
+
+
+class CallPosition:
+    """Where one call stands: in the graph, in its sequence, and in call order.
+
+    The call made the nodes with ids from `first_node` up to, but not including, `end_node`.
+    """
+
+    __slots__ = (
+        *("__weakref__", "caller", "end_node", "finals", "first_node", "index", "inputs"),
+        *("order", "order_index", "outputs", "parameters", "previous", "sequence"),
+    )
+
+    def __init__(
+        self,
+        first_node: int,
+        end_node: int,
+        sequence: Sequence,
+        index: int,
+        previous: "CallPosition | None" = None,
+    ) -> None:
+        self.first_node, self.end_node = first_node, end_node
+        self.sequence, self.index, self.previous = sequence, index, previous
+        self.order: CallOrder | None = None
+        self.order_index = 0
+        self.caller: weakref.ref[CallPosition] | None = None
+        """The call that made this one, in a module that calls itself."""
+        # Tuples: a loop makes a position per timestep, and the garbage collector counts every list.
+        self.inputs: Items[tuple[Path, Key]] = ()
+        self.outputs: Items[tuple[Path, Key]] = ()
+        self.parameters: Items[tuple[str, Key]] = ()
+        self.finals: tuple[Key | None, ...] = ()
+        """A built-in's final states."""
+
+    @property
+    def is_last(self) -> bool:
+        """Whether no call has continued this one."""
+        return self.index + 1 == len(self.sequence.shapes)
+
+    def locate(self, named: bool) -> tuple[Sequence, int]:
+        """The call's sequence and index. A named module that is not recurrent uses call order."""
+        if named and self.order is not None and not self.order.linked:
+            return self.order, self.order_index
+        return self.sequence, self.index
+
+    def recomputed(self, first_node: int, end_node: int) -> "CallPosition":
+        """The same position, for the call that a checkpoint makes again."""
+        twin = CallPosition(first_node, end_node, self.sequence, self.index)
+        twin.order, twin.order_index = self.order, self.order_index
+        return twin

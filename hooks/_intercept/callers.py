@@ -1,0 +1,37 @@
+"""Finding modules on Python's call stack, for the calls that pass none of our wrappers."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The running frames that are not ours, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_globals.get("__name__", "").startswith("sidecar."):
+            yield frame
+        frame = frame.f_back
+
+
+def first_argument(frame: FrameType) -> Any:
+    """A function's first argument, whatever it is called. For a method, that is the instance."""
+    code = frame.f_code
+    if not code.co_argcount:
+        return None
+    return frame.f_locals.get(code.co_varnames[0])
+
+
+def running_modules() -> list[nn.Module]:
+    """The modules that have a method running, innermost first."""
+    methods = (frame for frame in user_frames() if _is_method(frame))
+    return [each for each in map(first_argument, methods) if isinstance(each, nn.Module)]
+
+
+def _is_method(frame: FrameType) -> bool:
+    """A training function may take the model as its first argument too."""
+    scopes = frame.f_code.co_qualname.split(".")
+    return len(scopes) > 1 and scopes[-2] != "<locals>"

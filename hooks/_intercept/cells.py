@@ -1,0 +1,101 @@
+"""A call of the kernel of LSTMCell, GRUCell or RNNCell."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._base.private import next_node_id
+from .._graph.builtin_call import FINAL_H, CellCall, LayerKeys, SavedLayer
+from .._graph.node_hooks import hook_tensor
+from .._graph.nodes import key_of
+from .._graph.protocols import CallRewrite, LayerSpec
+from .linking import link_builtin
+from .patches import Function
+from .running import CallContext
+from .tracer import Tracer
+
+_STATE_ONLY = frozenset({"state"})
+_SLOTS = ((0, FINAL_H), (0, FINAL_H + 1))
+
+
+def states_of(state: Any) -> list[Tensor]:
+    """`h`, or `h` and `c`, as a list."""
+    return [state] if isinstance(state, Tensor) else list(state)
+
+
+def as_state(states: Any) -> Any:
+    """The reverse of `states_of`: what a kernel takes, and a cell returns."""
+    return states if len(states) > 1 else states[0]
+
+
+def layer_spec(kernel: Function) -> LayerSpec:
+    """A cell as a layer of one timestep."""
+
+    def run_cell(x: Tensor, initial: list[Tensor], weights: list[Any]) -> tuple[Tensor, ...]:
+        return tuple(states_of(kernel(x, as_state(initial), *weights)))
+
+    return LayerSpec(run_cell, 0, None)
+
+
+def run(
+    tracer: Tracer, context: CallContext, rewrite: CallRewrite | None, kernel: Function, args: Any
+) -> Any:
+    """Runs and traces the kernel."""
+    first_node = next_node_id()
+    if rewrite is not None and context.first_pass is None and rewrite.steers(layer_spec(kernel)):
+        x, state, *weights = args
+        x = rewrite.rewrite_input(x)
+        states = rewrite.run_layer(layer_spec(kernel), x, states_of(state), weights)
+        result = as_state(states)
+    else:
+        result = kernel(*args)
+        states = (result,) if isinstance(result, Tensor) else result
+    try:
+        trace(tracer, context, rewrite, first_node, args, states)
+    except Exception as error:
+        context.plan.fail(error)
+    return result
+
+
+def trace(
+    tracer: Tracer,
+    context: CallContext,
+    rewrite: CallRewrite | None,
+    first_node: int,
+    args: Any,
+    states: tuple[Tensor, ...],
+) -> None:
+    """Links and hooks a call that has returned `states`."""
+    plan, h, initial = context.plan, states[0], states_of(args[1])
+    steps = h.requires_grad if context.first_pass is None else context.edge(h) is not None
+    position = link_builtin(tracer, context, first_node, int(steps), args[0], initial, states)
+    if position is None or context.first_pass is not None:
+        return
+    # On CUDA one node makes both states, and only the maths gives the total gradient of c.
+    c_is_total = len(states) > 1 and states[1].grad_fn is not h.grad_fn
+    rules = rewrite.rules if rewrite else None
+    call = CellCall(
+        context.target, position, plan.needs, plan.recorders, rules, c_is_total=c_is_total
+    )
+    for slot, state in zip(_SLOTS, states, strict=False):
+        hook_tensor(tracer.passes, call, slot, state)
+    if plan.recorders:
+        try:
+            _keep(call, args, initial, states)
+        except Exception as error:
+            plan.fail_recording(error)
+
+
+def _keep(call: CellCall, args: Any, initial: list[Tensor], states: tuple[Tensor, ...]) -> None:
+    needs, keep = call.needs, call.saved.keep
+    if needs.statistics:
+        call.values = tuple(map(keep, states))
+    hooks_see_states = call.rules is None and (call.c_is_total or len(states) == 1)
+    if hooks_see_states and needs.groups <= _STATE_ONLY:
+        return
+    keys = None
+    if "reach" in needs.groups:
+        slots = {key_of(state): FINAL_H + k for k, state in enumerate(states)}
+        keys = LayerKeys(call.position.first_node, [*map(key_of, initial)], slots)
+    h = call.values[0] if call.values else keep(states[0])
+    call.keep([SavedLayer(keep(args[0]), [*map(keep, initial)], h, keys)], args[2:])

@@ -1,0 +1,155 @@
+"""The call of a module whose `forward` is not torch's own."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._base.private import cached_weights, next_node_id, node_id
+from .._base.signatures import keyword_positions
+from .._base.trees import Path, outputs_in, tensors_in
+from .._graph.module_call import ModuleCall, is_plain_linear
+from .._graph.nodes import Key, key_of
+from .._graph.protocols import CallRewrite
+from .._graph.targets import Builtin, CustomModule
+from . import lookalikes
+from .contexts import context_for
+from .linking import Linked, link
+from .patches import Function
+from .running import CallContext
+from .tracer import Tracer
+
+
+def ordered_arguments(function: Function, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """All arguments, with those given by keyword in the order of the signature."""
+    if not kwargs:
+        return tuple(args)
+    named = sorted(zip(keyword_positions(function, len(args), kwargs), kwargs, strict=True))
+    return (*args, *(kwargs[name] for _, name in named))
+
+
+class CustomForward:
+    """Made just before the module runs, and finished with what it returned."""
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        context: CallContext,
+        rewrite: CallRewrite | None,
+        function: Function,
+        args: Any,
+        kwargs: Any,
+    ) -> None:
+        self._tracer, self._context, self._rewrite = tracer, context, rewrite
+        self._function = function
+        self._first_node = next_node_id()
+        self._inputs = [pair for k, arg in enumerate(args) for pair in tensors_in(arg, (k,))]
+        if kwargs:
+            positions = keyword_positions(function, len(args), kwargs)
+            for position, value in zip(positions, kwargs.values(), strict=True):
+                self._inputs += tensors_in(value, (position,))
+        self._input_keys: list[tuple[Path, Key]] = []
+        if "inputs" in context.plan.needs.groups:  # now: the module may change them in place
+            self._input_keys = [(path, key_of(x)) for path, x in self._inputs if x.requires_grad]
+        self.arguments = args, kwargs
+        """What the module is to be called with."""
+        if rewrite is not None:
+            self.arguments = rewrite.rewrite_arguments(self.arguments, self._inputs)
+
+    def finish(self, output: Any) -> Any:
+        """Links and hooks the call. Returns what the caller gets."""
+        tracer, rewrite = self._tracer, self._rewrite
+        context: CallContext | None = self._context
+        if isinstance(self._context.target, Builtin):
+            arguments = ordered_arguments(self._function, *self.arguments)
+            adopted = lookalikes.adopt(
+                tracer, self._context, rewrite, self._first_node, arguments, output
+            )
+            if adopted is not None:
+                return adopted
+            context = context_for(tracer, lookalikes.demote(tracer, self._context.target))
+        if context is None:
+            return output
+        target, needs = context.target, context.plan.needs
+        assert isinstance(target, CustomModule)
+        if rewrite is not None:
+            output = rewrite.rewrite_output(output, self._first_node)
+        if not (needs.named or target.look_for_state()):
+            return output
+        outputs = outputs_in(output)
+        linked = self._link(context, target, outputs)
+        if linked is None or context.first_pass is not None:
+            return output
+
+        rules = rewrite.rules if rewrite else None
+        position, recorders = linked.position, context.plan.recorders
+        call = ModuleCall(target, position, needs, recorders, rules, liveness=linked.liveness)
+        position.inputs = self._input_keys
+        if rewrite is not None:
+            rewrite.connect(call)
+        outputs = [(path, tensor) for path, tensor in outputs if tensor.grad_fn is not None]
+        call.hook_outputs(tracer.passes, outputs)
+        try:
+            self._keep(call, outputs)
+        except Exception as error:
+            context.plan.fail_recording(error)
+        return output
+
+    def _link(
+        self, context: CallContext, target: CustomModule, outputs: list[tuple[Path, Tensor]]
+    ) -> Linked | None:
+        for names in context.plan.needs.names:
+            names.note("input", [path for path, _ in self._inputs])
+            names.note("output", [path for path, _ in outputs])
+        for weight in cached_weights().values():
+            if weight is not None and weight.grad_fn is not None:
+                target.history.cached_weights.add(node_id(weight.grad_fn))
+        edges = [context.edge(tensor) for _, tensor in outputs]
+        shape = None
+        for (_, tensor), edge in zip(outputs, edges, strict=True):
+            if edge is not None:
+                shape = () if tensor.is_nested else tuple(tensor.shape)
+                break
+        target.has_visible_output = shape is not None
+        nodes = self._first_node, next_node_id()
+        if not self._may_be_site(context, target):
+            return link(self._tracer, context, nodes, shape, (), ())
+        inputs = (context.edge(tensor) for _, tensor in self._inputs)
+        return link(self._tracer, context, nodes, shape, inputs, edges)
+
+    def _may_be_site(self, context: CallContext, target: CustomModule) -> bool:
+        """True if the module may be called more often than its caller, or the caller is no site."""
+        needs, calls = context.plan.needs, self._tracer.thread.calls
+        if needs.named or needs.is_root or len(calls) < 2:
+            return True
+        caller = calls[-2].target
+        if target.repeats_within(caller, calls[-2].serial):
+            return True
+        return isinstance(caller, CustomModule) and not (
+            caller.has_visible_output and caller.has_state
+        )
+
+    def _keep(self, call: ModuleCall, outputs: list[tuple[Path, Tensor]]) -> None:
+        needs, module = call.needs, call.target.module
+        if needs.statistics:
+            call.keep_outputs(outputs)
+        if "params" in needs.groups:
+            call.position.parameters = _parameters_in_use(module)
+            if needs.timed and is_plain_linear(module) and self._inputs:
+                call.linear_input = call.saved.keep(self._inputs[0][1])
+
+
+def _parameters_in_use(module: Any) -> list[tuple[str, Key]]:
+    """Read during the call: FSDP and `functional_call` put other tensors there afterwards."""
+    found = {name: key_of(each) for name, each in module.named_parameters() if each.requires_grad}
+    if not cached_weights():
+        return list(found.items())
+    for prefix, inner in module.named_modules():
+        if prefix:
+            prefix += "."
+        for (owner, name), weight in cached_weights().items():
+            if owner == id(inner) and weight is not None and weight.requires_grad:
+                # The calls use the cached weight, and only their sum reaches the original.
+                original = f"{prefix}parametrizations.{name}."
+                found = {each: key for each, key in found.items() if not each.startswith(original)}
+                found[prefix + name] = key_of(weight)
+    return list(found.items())

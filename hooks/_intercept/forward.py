@@ -1,0 +1,113 @@
+"""What happens around each call of a module's `forward`."""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from .._base.private import eager, eager_shell, transforming
+from .._base.signatures import signature_of
+from .._graph.needs import CallObserver
+from .._graph.protocols import CallRewrite
+from .._graph.targets import Builtin, CustomModule
+from .contexts import context_for
+from .custom import CustomForward, ordered_arguments
+from .patches import Function
+from .running import RunningCall
+from .tracer import Tracer
+
+
+def wrap_forward(tracer: Tracer, original: Function) -> Function:
+    """What stands in the place of a class's `forward`."""
+    around: Any = _AroundForward(tracer, original)
+
+    @eager_shell
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or around is None:
+            return original(self, *args, **kwargs)
+        call = around.begin(self, args, kwargs)
+        if call is None:
+            return original(self, *args, **kwargs)
+        try:
+            return around.finish(call, original(self, *call.args, **call.kwargs))
+        finally:
+            around.close(call)
+
+    functools.update_wrapper(forward, original)
+    forward.__signature__ = signature_of(original)  # type: ignore[attr-defined]
+    return forward
+
+
+class _AroundForward:
+    """The work before and after one function."""
+
+    def __init__(self, tracer: Tracer, function: Function) -> None:
+        self._tracer, self._function = tracer, function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle stores a script's classes whole, with our wrapper. There, this is None."""
+        return operator.getitem, ((None,), 0)
+
+    @eager
+    def begin(self, module: Any, args: Any, kwargs: Any) -> RunningCall | None:
+        """Starts on a call. None if it is of no interest."""
+        tracer, function = self._tracer, self._function
+        entry = tracer.find(module)
+        if entry is None:
+            return None
+        target, thread = entry.target, tracer.thread
+        calls = thread.calls
+        if calls and calls[-1].target is target and calls[-1].function is not function:
+            return None  # `super().forward()`
+        context = context_for(tracer, entry)
+        observers: tuple[CallObserver, ...] = entry.plan.needs.observers if entry.plan else ()
+        if observers:
+            observers = tuple([observer for observer in observers if observer.is_observing()])
+        is_builtin = isinstance(target, Builtin)
+        if context is None and not observers and not is_builtin:
+            return None  # a built-in's call is noted anyway, so that its kernel knows the module
+
+        rewrite: CallRewrite | None = None
+        custom = None
+        if context is not None:
+            try:
+                if (rewrite := context.begin_rewrite()) is not None:
+                    rewrite.note_arguments(ordered_arguments(function, args, kwargs))
+                if not (isinstance(target, Builtin) and target.has_torch_forward):
+                    custom = CustomForward(tracer, context, rewrite, function, args, kwargs)
+                    args, kwargs = custom.arguments
+            except Exception as error:
+                context.plan.fail(error)
+                return None
+            if isinstance(target, CustomModule) and any(call.target is target for call in calls):
+                target.note_recursion()
+        serial = next(thread.serials)
+        calls.append(
+            RunningCall(target, function, serial, args, kwargs, context, rewrite, observers, custom)
+        )
+        return calls[-1]
+
+    @eager
+    def finish(self, call: RunningCall, output: Any) -> Any:
+        """Takes what the module returned, and gives what the caller gets."""
+        if call.context is not None:
+            try:
+                if call.rewrite is not None:
+                    call.rewrite.note_output(output)
+                if call.custom is not None and not call.ran_kernel:
+                    output = call.custom.finish(output)
+            except Exception as error:
+                call.context.plan.fail(error)
+        if call.observers and torch.is_grad_enabled() and not transforming():
+            for observer in call.observers:
+                observer.observe(call.args, call.kwargs, output)
+        return output
+
+    @eager
+    def close(self, call: RunningCall) -> None:
+        """Ends a call, whether it returned or raised."""
+        self._tracer.thread.calls.pop()
+        if call.rewrite is not None:
+            call.rewrite.close()

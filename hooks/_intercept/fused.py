@@ -1,0 +1,227 @@
+"""A call of the kernel of nn.LSTM, nn.GRU or nn.RNN.
+
+The kernel runs one layer at a time, with the dropout between them that it would have drawn itself.
+That shows each layer's input and output, and on the CPU changes no bit.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base.private import next_node_id, onednn_gates, wants_flat_weights
+from .._graph.builtin_call import OUTPUT, FusedCall, LayerKeys, SavedLayer
+from .._graph.events import CallHidden, Obstacle
+from .._graph.node_hooks import hook_tensor
+from .._graph.nodes import key_of
+from .._graph.protocols import CallRewrite, LayerSpec
+from .._graph.targets import Fused
+from .._replay.backends.interface import LayerRun
+from .._replay.backends.registry import readers_for
+from .._replay.layout import Layout
+from . import cudnn
+from .cells import as_state, states_of
+from .linking import link_builtin
+from .patches import Function
+from .running import CallContext
+from .tracer import Tracer
+
+
+def is_packed(args: Any) -> bool:
+    """Whether a kernel's second argument is the `batch_sizes` of a PackedSequence."""
+    return isinstance(args[3], list | tuple)
+
+
+@dataclass(frozen=True, slots=True)
+class _Arguments:
+    """What the kernel was given."""
+
+    x: Tensor
+    batch_sizes: Tensor | None
+    initial: list[Tensor]
+    weights: list[Tensor]
+    has_bias: bool
+    depth: int
+    dropout: float
+    training: bool
+    bidirectional: bool
+    batch_first: bool = False
+
+    @classmethod
+    def of(cls, args: Any) -> "_Arguments":
+        if is_packed(args):
+            x, batch_sizes, state, *rest = args
+        else:
+            batch_sizes = None
+            x, state, *rest = args
+        return cls(x, batch_sizes, states_of(state), *rest)
+
+    @property
+    def directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    @property
+    def draws_dropout(self) -> bool:
+        return self.training and self.dropout > 0 and self.depth > 1
+
+    def weights_of(self, layer: int) -> list[Tensor]:
+        each = len(self.weights) // self.depth
+        return self.weights[layer * each : (layer + 1) * each]
+
+    def initial_of(self, layer: int) -> list[Tensor]:
+        if self.depth == 1:
+            return self.initial
+        return [state.narrow(0, layer * self.directions, self.directions) for state in self.initial]
+
+    def layout(self, order: Tensor | None) -> Layout:
+        if self.batch_sizes is not None:
+            return Layout(self.batch_sizes.tolist(), order, self.x.device)
+        if self.batch_first:
+            batch, steps = self.x.shape[:2]
+        else:
+            steps, batch = self.x.shape[:2]
+        return Layout([batch] * steps, None, self.x.device)
+
+
+class _Layer(NamedTuple):
+    first_node: int
+    run: LayerRun
+
+
+def run(
+    tracer: Tracer,
+    context: CallContext,
+    rewrite: CallRewrite | None,
+    kernel: Function,
+    args: Any,
+    order: Tensor | None,
+) -> Any:
+    """Runs and traces the kernel. `order` has the user's number of each packed sample."""
+    given, target, plan = _Arguments.of(args), context.target, context.plan
+    assert isinstance(target, Fused)
+    if not given.x.numel():
+        return kernel(*args)
+    if given.draws_dropout and wants_flat_weights(given.weights[0]):
+        if context.is_checkpointed:
+            listeners = [*plan.recorders, *plan.steerers]
+            tracer.tell(listeners, CallHidden(target, Obstacle.CUDNN_DROPOUT))
+            return kernel(*args)
+        cudnn.set_up_dropout(target, kernel, args)
+
+    first_node, layout = next_node_id(), given.layout(order)
+    layers: list[_Layer] = []
+    if context.first_pass is not None:
+        result = kernel(*args)
+    else:
+        try:
+            layers = _run_layers(context, rewrite, kernel, given, layout)
+        except RuntimeError as error:
+            if rewrite is not None or context.in_frame:
+                raise  # the rules, or the checkpoint's other pass, need this very graph
+            result = kernel(*args)  # if the fault is not ours, this raises it again
+            plan.fail_recording(error)
+            return result
+        result = _joined(given, layers)
+    try:
+        _trace(tracer, context, rewrite, first_node, given, layout, layers, result)
+    except Exception as error:
+        plan.fail(error)
+    return result
+
+
+def _run_layers(
+    context: CallContext,
+    rewrite: CallRewrite | None,
+    kernel: Function,
+    given: _Arguments,
+    layout: Layout,
+) -> list[_Layer]:
+    target = context.target
+    assert isinstance(target, Fused)
+    options = (given.has_bias, 1, 0.0, given.training, given.bidirectional)
+
+    def run_layer(k: int, x: Tensor, initial: list[Tensor], weights: list[Any]) -> Any:
+        if given.depth > 1:
+            try:
+                weights = cudnn.flattened(target, k, given.weights_of(k), weights, x.shape[-1])
+            except RuntimeError as error:  # out of memory: cuDNN makes do with what there is
+                context.plan.fail_recording(error)
+        if given.batch_sizes is None:
+            return tuple(kernel(x, as_state(initial), weights, *options, False))
+        return tuple(kernel(x, given.batch_sizes, as_state(initial), weights, *options))
+
+    x = given.x.transpose(0, 1) if given.batch_first else given.x
+    if rewrite is not None:
+        x = rewrite.rewrite_input(x)
+    layers = []
+    for k in range(given.depth):
+        if k and given.draws_dropout:
+            x = torch.nn.functional.dropout(x, given.dropout)
+        initial, weights, first_node = given.initial_of(k), given.weights_of(k), next_node_id()
+        spec = LayerSpec(partial(run_layer, k), k, layout, given.directions, given.has_bias)
+        if rewrite is not None and rewrite.steers(spec):
+            outputs = rewrite.run_layer(spec, x, initial, weights)
+        else:
+            outputs = run_layer(k, x, initial, weights)
+        ran = LayerRun(target.family, layout, given.directions, x, initial, outputs)
+        layers.append(_Layer(first_node, ran))
+        x = outputs[0]
+    return layers
+
+
+def _joined(given: _Arguments, layers: list[_Layer]) -> tuple[Tensor, ...]:
+    """What the kernel would have returned for the whole stack."""
+    output, *finals = layers[-1].run.outputs
+    if len(layers) > 1:
+        by_state = zip(*(layer.run.outputs[1:] for layer in layers), strict=True)
+        finals = [torch.cat(states) for states in by_state]
+    return output.transpose(0, 1) if given.batch_first else output, *finals
+
+
+def _trace(
+    tracer: Tracer,
+    context: CallContext,
+    rewrite: CallRewrite | None,
+    first_node: int,
+    given: _Arguments,
+    layout: Layout,
+    layers: list[_Layer],
+    result: tuple[Tensor, ...],
+) -> None:
+    plan = context.plan
+    steps = 0 if context.edge(result[0]) is None else layout.steps
+    position = link_builtin(tracer, context, first_node, steps, given.x, given.initial, result[1:])
+    if position is None or context.first_pass is not None:
+        return
+    position.outputs = [((OUTPUT,), key_of(result[0]))]
+    call = FusedCall(
+        *(context.target, position, plan.needs, plan.recorders, rewrite.rules if rewrite else None),
+        layout=layout,
+        directions=given.directions,
+        has_bias=given.has_bias,
+    )
+    for k, layer in enumerate(layers):
+        for slot, tensor in enumerate(layer.run.outputs):
+            hook_tensor(tracer.passes, call, (k, slot), tensor)
+    if plan.recorders:
+        try:
+            saved = [_save(call, each, each is layers[0], each is layers[-1]) for each in layers]
+            call.keep(saved, given.weights)
+        except Exception as error:
+            plan.fail_recording(error)
+
+
+def _save(call: FusedCall, layer: _Layer, is_first: bool, is_last: bool) -> SavedLayer:
+    """What passes between the layers is out of the user's reach, and needs no guard."""
+    ran, keep = layer.run, call.saved.keep
+    slots = {key_of(tensor): slot for slot, tensor in enumerate(ran.outputs)}
+    return SavedLayer(
+        x=keep(ran.x) if is_first else ran.x.detach(),
+        initial=[keep(state) for state in ran.initial],
+        output=keep(ran.outputs[0]) if is_last else ran.outputs[0].detach(),
+        keys=LayerKeys(layer.first_node, [key_of(state) for state in ran.initial], slots),
+        gates=onednn_gates(ran.outputs[0]),
+        readers=readers_for(ran),
+    )

@@ -1,0 +1,123 @@
+"""Giving a call its position in a sequence, also under a checkpoint."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._base.private import next_node_id, node_id
+from .._graph.call_order import Liveness, Occasion
+from .._graph.nodes import Edge, Key
+from .._graph.sequences import CallPosition, Sequence
+from .._graph.targets import Custom
+from .running import CallContext, FirstCall
+from .tracer import Tracer
+
+
+class Linked(NamedTuple):
+    """What a `Call` is made from."""
+
+    position: CallPosition
+    liveness: Liveness | None = None
+
+
+def link(
+    tracer: Tracer,
+    context: CallContext,
+    nodes: tuple[int, int],
+    shape: tuple[int, ...] | None,
+    inputs: Iterable[Edge | None],
+    search: Iterable[Edge | None],
+) -> Linked | None:
+    """Finds the position of the call that made `nodes`, a first and an end id.
+
+    A call with no `shape` needs no gradient, and gets no position. If none of its `inputs` comes
+    from the last call, the graph is searched from `search`.
+    """
+    target, first_pass, recomputation = context.target, context.first_pass, context.recomputation
+    position, liveness = None, None
+    if context.is_repeat:
+        position = CallPosition(*nodes, Sequence(), 0)  # no gradient will reach it
+    elif recomputation is not None:
+        if recomputation.waiting[target]:
+            _, position, liveness = recomputation.waiting[target].popleft()
+        if position is not None and first_pass is None:
+            position = position.recomputed(*nodes)
+            recomputation.owners[target].add(position)
+    elif shape is not None:
+        position, liveness = _add(tracer, context, nodes, shape, inputs, search)
+    if first_pass is not None:
+        first_pass.calls[target].append(FirstCall(context.plan, position, liveness))
+    if position is None or shape is None:
+        return None
+    return Linked(position, liveness)
+
+
+def _add(
+    tracer: Tracer,
+    context: CallContext,
+    nodes: tuple[int, int],
+    shape: tuple[int, ...],
+    inputs: Iterable[Edge | None],
+    search: Iterable[Edge | None],
+) -> Linked:
+    target, needs = context.target, context.plan.needs
+    history = target.history
+    if any(edge is not None and history.made_by_last(edge[0]) for edge in inputs):
+        previous = history.last
+    else:
+        previous = history.latest(edge[0] for edge in search if edge is not None)
+    position = history.add(previous, *nodes, shape)
+    position.sequence.checkpointed |= context.is_checkpointed
+    if not (needs.named and isinstance(target, Custom)):
+        return Linked(position)
+
+    calls = tracer.thread.calls
+    training = getattr(target.module, "training", True)
+    occasion = Occasion(training, tracer.passes.completed, calls[0].serial if calls else None)
+    liveness = target.orders.add(position, shape, occasion)
+    assert position.order is not None
+    position.order.linked |= previous is not None
+    if needs.timed and position.order_index:
+        tracer.called_again.add(target)
+    return Linked(position, liveness)
+
+
+def link_builtin(
+    tracer: Tracer,
+    context: CallContext,
+    first_node: int,
+    steps: int,
+    x: Tensor,
+    initial: list[Tensor],
+    final: Iterable[Tensor],
+) -> CallPosition | None:
+    """`link` for a built-in's kernel. A call that needs no gradient has 0 `steps`.
+
+    It also notes the final states, and whether the initial ones were the last call's.
+    """
+    history, end_node = context.target.history, next_node_id()
+    last, given = history.last, _keys(context, initial)
+    continues_last = last is not None and given == last.finals and history.is_this_thread()
+    if steps and continues_last and not context.is_checkpointed:  # the usual loop needs no search
+        position = history.add(last, first_node, end_node, (steps,))
+    else:
+        edges = [context.edge(tensor) for tensor in (*initial, x)]
+        shape = (steps,) if steps else None
+        linked = link(tracer, context, (first_node, end_node), shape, edges, edges)
+        if linked is None:
+            return None
+        position = linked.position
+        previous = position.previous
+        if previous is not None and context.recomputation is None and given != previous.finals:
+            position.sequence.direct, history.indirect = False, True
+    position.finals = _keys(context, final)
+    return position
+
+
+def _keys(context: CallContext, states: Iterable[Tensor]) -> tuple[Key | None, ...]:
+    keys: tuple[Key | None, ...] = ()
+    for state in states:
+        edge = context.edge(state)
+        keys += (edge and (node_id(edge[0]), edge[1]),)
+    return keys

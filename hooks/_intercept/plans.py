@@ -1,0 +1,53 @@
+"""What all listeners together want from a target. It is worked out once, and not at each call."""
+
+from dataclasses import dataclass
+
+from .._graph.needs import Needs
+from .._graph.protocols import Listener, Rewriter, guarded
+from .._graph.targets import Target
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The merged needs of a target's listeners, and who records or steers it."""
+
+    needs: Needs
+    recorders: tuple[Listener, ...]
+    steerers: tuple[Listener, ...]
+    rewriter: Rewriter | None
+    is_active: bool
+    """Calls are to be traced."""
+
+    @classmethod
+    def of(cls, target: Target, listeners: list[Listener]) -> "Plan":
+        """Asks each listener."""
+        wishes, recorders, steerers = [], [], []
+        joined: Rewriter | None = None
+        for listener in listeners:
+            needs = guarded(listener, listener.needs, target) or Needs()
+            wishes.append(needs)
+            if needs.records:
+                recorders.append(listener)
+            if (rewriter := guarded(listener, listener.rewriter, target)) is not None:
+                steerers.append(listener)
+                joined = rewriter if joined is None else joined.join(rewriter)
+        is_active = bool(recorders or steerers)
+        return cls(Needs.merged(wishes), tuple(recorders), tuple(steerers), joined, is_active)
+
+    def without_recording(self) -> "Plan":
+        """The same rules, with nothing kept."""
+        needs = Needs(named=self.needs.named, timed=self.needs.timed, names=self.needs.names)
+        return Plan(needs, (), self.steerers, self.rewriter, bool(self.steerers))
+
+    def fail(self, error: Exception) -> None:
+        """Reports a failure of work that rules need too. It raises if there are any."""
+        for listener in (*self.recorders, *self.steerers):
+            listener.on_error(error)
+
+    def fail_recording(self, error: Exception) -> None:
+        """Reports a failure of work that only recording needs. Training goes on."""
+        for listener in self.recorders:
+            listener.on_error(error)
+
+
+IDLE = Plan(Needs(), (), (), None, is_active=False)

@@ -1,0 +1,7 @@
+"""The tracer of this process. It is the only global that the hooks change."""
+
+from .forward import wrap_forward
+from .tracer import Tracer
+from .wrappers import patch_torch
+
+TRACER = Tracer(patch_torch, wrap_forward)

@@ -1,0 +1,120 @@
+"""What is running on one thread: modules' calls, and the checkpoints around them."""
+
+import itertools
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._graph.call_order import Liveness
+from .._graph.history import NodeOwners
+from .._graph.needs import CallObserver
+from .._graph.nodes import Edge, resolve
+from .._graph.protocols import CallRewrite
+from .._graph.sequences import CallPosition
+from .._graph.stand_ins import StandInGraph
+from .._graph.targets import Target
+from .plans import Plan
+
+
+class FirstCall(NamedTuple):
+    """A call in a reentrant checkpoint's first pass. Its recomputation takes its place."""
+
+    plan: Plan
+    position: CallPosition | None
+    """None if it needed no gradient."""
+    liveness: Liveness | None
+
+
+class CheckpointForward:
+    """The first pass of one reentrant checkpoint."""
+
+    def __init__(self) -> None:
+        self.stand_ins = StandInGraph()
+        self.calls: dict[Target, list[FirstCall]] = defaultdict(list)
+        self.skipped: set[Target] = set()
+        """The targets that had a call with gradients turned off by the user."""
+        self.modes_before: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        """By open `no_grad` or similar block: the grad mode to go back to."""
+
+
+class Recomputation:
+    """One reentrant checkpoint's calls, being made again with a graph."""
+
+    def __init__(self, checkpoint: int, first_pass: CheckpointForward | None) -> None:
+        self.checkpoint = checkpoint
+        """The id of its node."""
+        self.waiting: dict[Target, deque[FirstCall]] = defaultdict(deque)
+        self.owners: dict[Target, NodeOwners] = defaultdict(NodeOwners)
+        self.skipped: set[Target] = set()
+        if first_pass is not None:
+            self.waiting.update((key, deque(calls)) for key, calls in first_pass.calls.items())
+            self.skipped = first_pass.skipped
+
+
+@dataclass(frozen=True, slots=True)
+class CallContext:
+    """All that was decided about one traced call before it began."""
+
+    target: Target
+    plan: Plan
+    first_pass: CheckpointForward | None = None
+    """Set in a reentrant checkpoint's first pass, where the call makes no graph."""
+    recomputation: Recomputation | None = None
+    """Set when a reentrant checkpoint makes the call again."""
+    in_frame: bool = False
+    """It runs under a non-reentrant checkpoint, for the first time or again."""
+    is_repeat: bool = False
+    """A non-reentrant checkpoint runs it again, only for its saved tensors."""
+
+    @property
+    def is_checkpointed(self) -> bool:
+        """Whether it runs under a checkpoint of either kind."""
+        return self.in_frame or self.first_pass is not None or self.recomputation is not None
+
+    def edge(self, tensor: Tensor) -> Edge | None:
+        """Where a tensor is in the graph, or would be."""
+        if self.first_pass is not None:
+            return self.first_pass.stand_ins.edge(tensor)
+        return resolve(tensor.grad_fn, tensor.output_nr)
+
+    def begin_rewrite(self) -> CallRewrite | None:
+        """What changes the call's graph, if it has rules."""
+        if self.plan.rewriter is None:
+            return None
+        stand_ins = self.first_pass.stand_ins if self.first_pass else None
+        return self.plan.rewriter.begin(self.plan.needs, stand_ins)
+
+
+@dataclass(slots=True)
+class RunningCall:
+    """A call of a module's `forward` that has not returned."""
+
+    target: Target
+    function: Callable[..., Any]
+    serial: int
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    context: CallContext | None
+    """None if the call is not traced."""
+    rewrite: CallRewrite | None
+    observers: tuple[CallObserver, ...]
+    custom: Any = None
+    """The `CustomForward`, if the module's `forward` is not torch's own."""
+    ran_kernel: bool = field(default=False, init=False)
+    """It has called a built-in's kernel, which is then the site."""
+
+
+class ThreadState(threading.local):
+    """The stacks of one thread."""
+
+    def __init__(self) -> None:
+        self.calls: list[RunningCall] = []
+        """Outermost first."""
+        self.serials = itertools.count()
+        self.first_pass: CheckpointForward | None = None
+        self.recomputation: Recomputation | None = None

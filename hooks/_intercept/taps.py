@@ -1,0 +1,101 @@
+"""`tap`: a site where there is no module."""
+
+import torch
+from torch import Tensor, nn
+
+from .._base.modules import unwrap
+from .._base.private import eager, eager_shell, node_id
+from .._graph.events import TapCalled
+from .._graph.module_call import ModuleCall
+from .._graph.targets import Tap
+from .callers import running_modules
+from .contexts import context_for, plan_for
+from .linking import link
+from .process import TRACER
+from .registry import Entry
+from .running import CallContext
+from .tracer import Tracer
+
+
+@eager_shell
+def tap(tensor: Tensor, name: str) -> Tensor:
+    """Makes a tensor one timestep of the site `name`, signal `output`. Use what it returns.
+
+    It does nothing unless `capture`, `watch` or `steer` is open, or under `sidecar run`.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return tensor
+    return _tap(TRACER, tensor, name)
+
+
+@eager
+def _tap(tracer: Tracer, tensor: Tensor, name: str) -> Tensor:
+    if not isinstance(tensor, Tensor) or not isinstance(name, str) or not name:
+        raise TypeError(
+            f"tap takes a tensor and a name, as in tap(z, 'z'), not a {type(tensor).__name__} "
+            f"and {name!r}"
+        )
+    tracer.tap_names.add(name)
+    if not tracer.is_open:
+        return tensor
+    entry = _entry(tracer, name, running_modules())
+    context = context_for(tracer, entry)
+    if entry.plan is not None and torch.is_grad_enabled():
+        for observer in entry.plan.needs.observers:
+            if observer.is_observing():
+                observer.observe((tensor,), {}, tensor)
+    if context is None:
+        return tensor
+    try:
+        return _trace(tracer, context, tensor)
+    except Exception as error:
+        context.plan.fail(error)
+        return tensor
+
+
+def _entry(tracer: Tracer, name: str, around: list[nn.Module]) -> Entry:
+    """The tap's entry. If its listeners may have changed, it is offered to all."""
+    owner = unwrap(around[-1]) if around else None
+    entry = tracer.registry.entries.get(Tap.key_for(name, owner))
+    if entry is None:
+        entry = tracer.registry.add(Tap(name, owner), owner)
+    if entry.plan is None:
+        assert isinstance(entry.target, Tap)
+        modules = [each for each in map(tracer.find, around) if each is not None]
+        for each in modules:
+            plan_for(tracer, each)  # under `sidecar run`, this finds the model
+        is_claimed = any(listener.is_explicit for each in modules for listener in each.listeners)
+        tracer.tell(tracer.listeners, TapCalled(entry.target, tuple(around), is_claimed))
+    return entry
+
+
+def _trace(tracer: Tracer, context: CallContext, tensor: Tensor) -> Tensor:
+    plan = context.plan
+    if tensor.requires_grad and tensor.is_leaf and context.first_pass is None:
+        tensor = tensor.view_as(tensor)  # a leaf's node is shared with every other use of it
+    rewrite = context.begin_rewrite()
+    if rewrite is not None:
+        rewrite.note_arguments((tensor,))
+        rewrite.note_output(tensor)
+        if tensor.is_floating_point():
+            tensor = rewrite.rewrite_input(tensor)
+    for names in plan.needs.names:
+        names.note("output", [()])
+    edge = context.edge(tensor)
+    node, shape = 0, None
+    if edge is not None:
+        node, shape = node_id(edge[0]), tuple(tensor.shape)
+    linked = link(tracer, context, (node, node + 1), shape, (), [edge])  # it owns just that node
+    if linked is None or context.first_pass is not None:
+        return tensor
+    rules = rewrite.rules if rewrite else None
+    call = ModuleCall(
+        context.target, linked.position, plan.needs, plan.recorders, rules, liveness=linked.liveness
+    )
+    call.hook_outputs(tracer.passes, [((), tensor)])
+    if plan.needs.statistics:
+        try:
+            call.keep_outputs([((), tensor)])
+        except Exception as error:
+            plan.fail_recording(error)
+    return tensor

@@ -1,0 +1,178 @@
+"""The one owner of our patches and of all state that is shared across the process."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from .._base.private import is_replica, transforming
+from .._graph.backward import Passes
+from .._graph.events import Event, ModelChanged, Reminder, TargetFound
+from .._graph.loss_scale import LossScales
+from .._graph.protocols import Listener, guarded
+from .._graph.second_order import Differentiated
+from .._graph.targets import Target, new_target
+from .patches import Function, Patches, WrapperCache, own_forward
+from .plans import Plan
+from .registry import Entry, Registry
+from .running import CallContext, ThreadState
+
+
+class Tracer:
+    """Patches torch while any listener is attached, and passes on what the patches see.
+
+    Module hooks would not do: they miss direct `.forward()` calls, and are saved with the model.
+    """
+
+    def __init__(
+        self,
+        patch_torch: Callable[["Tracer"], None],
+        wrap_forward: Callable[["Tracer", Function], Function],
+    ) -> None:
+        self._patch_torch, self._wrap_forward = patch_torch, wrap_forward
+        self.lock = threading.RLock()
+        self.patches, self.wrappers = Patches(), WrapperCache()
+        self.grad_mode_patches = Patches()
+        """In place only while `first_passes` is not 0."""
+        self.first_passes = 0
+        """How many threads are in the first pass of a reentrant checkpoint."""
+        self.listeners: list[Listener] = []
+        self.discoverer: Listener | None = None
+        """Under `sidecar run`: it is told of every target, as it has no model of its own."""
+        self.registry, self.passes, self.thread = Registry(), Passes(), ThreadState()
+        self.scales, self.differentiated = LossScales(), Differentiated()
+        self.called_again: weakref.WeakSet[Target] = weakref.WeakSet()
+        """The targets with a `time_dim` that have had several calls in one call order."""
+        self.replicated: weakref.WeakSet[type] = weakref.WeakSet()
+        """The classes of the modules that nn.DataParallel has copied."""
+        self.checkpoint_frames: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The non-reentrant checkpoints whose graph is alive."""
+        self.tap_names: set[str] = set()
+        """Every name that `tap` has been given."""
+        self._classes: weakref.WeakSet[type] = weakref.WeakSet()
+        self._is_patched = False
+        self._outdated: list[Listener] = []
+        self._to_remind: list[Listener] = []
+
+    @property
+    def is_open(self) -> bool:
+        """Whether anyone listens."""
+        return bool(self.listeners) or self.discoverer is not None
+
+    def active_listeners(self) -> list[Listener]:
+        """Those that may record or steer the next backward pass."""
+        return [listener for listener in self.listeners if listener.is_active()]
+
+    def attach(self, listener: Listener) -> None:
+        """Adds a listener. The first one patches torch."""
+        with self.lock:
+            self._patch()
+            self.listeners.append(listener)
+        self.registry.invalidate(self.registry.taps())  # so that they are offered to it
+
+    def detach(self, listener: Listener) -> None:
+        """Removes a listener. The last one leaves torch exactly as it was found."""
+        with self.lock:
+            for waiting in (self.listeners, self._outdated, self._to_remind):
+                if listener in waiting:
+                    waiting.remove(listener)
+            if not self.is_open:
+                self._unpatch()
+                self.wrappers.trim()
+                self.registry.entries.clear()
+                self.scales, self.differentiated = LossScales(), Differentiated()
+
+    def discover(self, listener: Listener) -> None:
+        """Wraps every module class, now and to come, and reports each new target to `listener`."""
+        with self.lock, self.unpatched():
+            self.discoverer = listener
+
+    def subscribe(self, listener: Listener, target: Target) -> None:
+        """Has a target's calls traced as the listener needs."""
+        self.registry.subscribe(listener, target)
+        if (module := target.module) is not None:
+            self.wrap_class(type(module))
+
+    def wrap_class(self, cls: type) -> None:
+        """Wraps each `forward` that the instances of a class can run."""
+        with self.lock:
+            for base in cls.__mro__:
+                if base in self._classes:
+                    continue
+                self._classes.add(base)
+                forward = own_forward(base)
+                if forward is not None and not self.wrappers.is_wrapper(forward):
+                    wrapper = self.wrappers.get(forward, lambda f: self._wrap_forward(self, f))
+                    self.patches.set(base, "forward", wrapper)
+
+    @contextmanager
+    def unpatched(self) -> Iterator[None]:
+        """Takes all patches out for a while. The caller must hold `lock`."""
+        classes = list(self._classes)
+        self._unpatch()
+        try:
+            yield
+        finally:
+            if self.is_open:
+                self._patch()
+                for cls in classes:
+                    self.wrap_class(cls)
+
+    def _patch(self) -> None:
+        if not self._is_patched:
+            self._is_patched = True
+            self._patch_torch(self)
+
+    def _unpatch(self) -> None:
+        self.patches.undo()
+        self._classes.clear()
+        self._is_patched = False
+
+    def find(self, module: Any) -> Entry | None:
+        """The entry of a module that is being called, if anyone may want its calls."""
+        if self._outdated:
+            self.refresh()
+        if self._to_remind:
+            waiting, self._to_remind = self._to_remind, []
+            self.tell(waiting, Reminder())
+        entry = self.registry.entries.get(id(module))
+        if entry is None and isinstance(module, nn.Module):
+            if is_replica(module):
+                self.replicated.add(type(module))
+            elif self.discoverer is not None:
+                return self.registry.add(new_target(module), module)
+        return entry
+
+    def plan(self, entry: Entry) -> Plan:
+        """Works out the plan of an entry that has none."""
+        target = entry.target
+        if self.discoverer is not None and not entry.is_discovered:
+            entry.is_discovered = True
+            self.tell([self.discoverer], TargetFound(target))
+        plan = entry.plan = Plan.of(target, list(entry.listeners))
+        entry.context = CallContext(target, plan)
+        if not plan.is_active:
+            target.history.forget()  # a sequence must not jump over calls that we did not see
+        return plan
+
+    def tell(self, listeners: list[Listener], event: Event) -> None:
+        """Sends an event."""
+        for listener in list(listeners):
+            guarded(listener, listener.on_event, event)
+
+    def remind(self, listener: Listener) -> None:
+        """Has a listener sent one `Reminder`, at the next call of a module."""
+        if listener not in self._to_remind:
+            self._to_remind.append(listener)
+
+    def note_changed(self, entry: Entry) -> None:
+        """Has a module's listeners sent `ModelChanged`, before the next call or backward pass."""
+        self._outdated += [each for each in entry.listeners if each not in self._outdated]
+
+    def refresh(self) -> None:
+        """Sends the `ModelChanged` events that are due."""
+        while self._outdated and not transforming():
+            self.tell([self._outdated.pop()], ModelChanged())

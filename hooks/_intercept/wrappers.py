@@ -1,0 +1,134 @@
+"""The list of what the tracer patches in torch, with the wrappers that are short."""
+
+import functools
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.checkpoint import CheckpointFunction
+
+from .._base import private
+from .._graph.events import OptimizerStepped
+from .._replay.families import FAMILIES
+from .checkpoints import reentrant_backward, reentrant_forward
+from .engine import wrap_engine
+from .kernels import wrap_kernel
+from .patches import Function
+from .tracer import Tracer
+
+
+def patch_torch(tracer: Tracer) -> None:
+    """Makes every change to torch itself, through `tracer.patches`."""
+    patches = tracer.patches
+    for family in FAMILIES:
+        for name in (family.kernel, f"{family.kernel}_cell"):
+            kernel, wrap = getattr(private.KERNELS, name), partial(wrap_kernel, tracer, name)
+            patches.set(private.KERNELS, name, tracer.wrappers.get(kernel, wrap))
+    patches.wrap(*private.ENGINE, partial(wrap_engine, tracer))
+    patches.wrap(*private.SCRIPTER, partial(_wrap_scripter, tracer))
+    _patch_checkpoints(tracer)
+    _patch_optimizers(tracer)
+    _follow_changes_to_modules(tracer)
+    if tracer.discoverer is not None:
+        _wrap_every_class(tracer)
+
+
+def _wrap_scripter(tracer: Tracer, script: Function) -> Function:
+    @functools.wraps(script)
+    def script_unpatched(*args: Any, **kwargs: Any) -> Any:
+        """TorchScript compiles `forward` from its source, and knows kernels by identity."""
+        with tracer.lock, tracer.unpatched():
+            return script(*args, **kwargs)
+
+    return script_unpatched
+
+
+def _patch_checkpoints(tracer: Tracer) -> None:
+    def wrap_init(init: Function) -> Function:
+        def init_and_note(frame: Any, *args: Any, **kwargs: Any) -> None:
+            init(frame, *args, **kwargs)
+            tracer.checkpoint_frames.add(frame)
+
+        return init_and_note
+
+    first, second = CheckpointFunction.forward, CheckpointFunction.backward
+
+    def forward(node: Any, *args: Any) -> Any:
+        return reentrant_forward(tracer, first, node, *args)
+
+    def backward(node: Any, *grads: Any) -> Any:
+        return reentrant_backward(tracer, second, node, *grads)
+
+    tracer.patches.wrap(*private.FRAME_INIT, wrap_init)
+    tracer.patches.set(CheckpointFunction, "forward", staticmethod(forward))
+    tracer.patches.set(CheckpointFunction, "backward", staticmethod(backward))
+
+
+def _patch_optimizers(tracer: Tracer) -> None:
+    @private.outside_graphs  # torch's optimizers break the graph around their step already
+    def after_step(optimizer: Any, *_: Any) -> None:
+        tracer.tell(tracer.listeners, OptimizerStepped(optimizer))
+
+    def wrap_scale(scale: Function) -> Function:
+        @functools.wraps(scale)
+        @private.eager
+        def scale_and_note(scaler: Any, outputs: Any) -> Any:
+            scaled = scale(scaler, outputs)
+            is_on = not is_dynamo_compiling() and scaler.is_enabled()
+            if is_on and (factor := private.scale_of(scaler)) is not None:
+                tracer.scales.note_scaled(factor, scaled)
+            return scaled
+
+        return scale_and_note
+
+    def wrap_step(step: Function) -> Function:
+        @functools.wraps(step)
+        def step_and_note(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            result = step(scaler, optimizer, *args, **kwargs)
+            after_step(optimizer)  # the optimizer's own hook does not see a skipped step
+            return result
+
+        return step_and_note
+
+    def wrap_update(update: Function) -> Function:
+        @functools.wraps(update)
+        def note_and_update(*args: Any, **kwargs: Any) -> Any:
+            tracer.scales.note_update()
+            return update(*args, **kwargs)
+
+        return note_and_update
+
+    tracer.patches.keep(register_optimizer_step_post_hook(after_step))
+    tracer.patches.wrap(torch.amp.GradScaler, "scale", wrap_scale)
+    tracer.patches.wrap(torch.amp.GradScaler, "step", wrap_step)
+    tracer.patches.wrap(torch.amp.GradScaler, "update", wrap_update)
+
+
+def _follow_changes_to_modules(tracer: Tracer) -> None:
+    def on_registration(module: nn.Module, name: str, new: Any) -> None:
+        entry = tracer.registry.entries.get(id(module))
+        if entry is None:
+            return
+        tracer.note_changed(entry)
+        if isinstance(new, nn.Module):
+            for inner in new.modules():
+                tracer.wrap_class(type(inner))
+
+    hooks = nn.modules.module
+    tracer.patches.keep(hooks.register_module_module_registration_hook(on_registration))
+    tracer.patches.keep(hooks.register_module_parameter_registration_hook(on_registration))
+
+
+def _wrap_every_class(tracer: Tracer) -> None:
+    def on_subclass(cls: type[nn.Module], /, **kwargs: Any) -> None:
+        super(nn.Module, cls).__init_subclass__(**kwargs)
+        tracer.wrap_class(cls)
+
+    tracer.patches.set(nn.Module, "__init_subclass__", classmethod(on_subclass))
+    classes = [nn.Module]
+    for cls in classes:
+        tracer.wrap_class(cls)
+        classes += cls.__subclasses__()

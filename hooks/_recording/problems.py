@@ -1,0 +1,51 @@
+"""What could not be recorded. Each thing is said once, as a warning and as an event."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from sidecar.terms.events import EventKind
+
+from .._base.failures import warn
+
+EmitEvent: TypeAlias = Callable[[EventKind, dict[str, Any]], None]
+
+
+class Problems:
+    """The sites that are not captured, and our own failures."""
+
+    def __init__(self, emit_event: EmitEvent) -> None:
+        self._emit_event = emit_event
+        self.not_captured: dict[tuple[str, str], None] = {}
+        """Each site with its reason, in the order in which they came up."""
+        self._error_types: set[str] = set()
+        self._failure: str | None = None
+
+    def miss(self, site: str, reason: str) -> None:
+        """Notes that a site, or some signal of it, cannot be captured."""
+        if (site, reason) not in self.not_captured:
+            self.not_captured[site, reason] = None
+            warn(f"site {site!r} is not captured: {reason}")
+            self._emit_event(EventKind.NOT_CAPTURED, {"site": site, "reason": reason})
+
+    def reason_for(self, site: str) -> str | None:
+        """The first reason that was given for a site."""
+        return next((reason for name, reason in self.not_captured if name == site), None)
+
+    def fail(self, error: Exception) -> str:
+        """Reports a failure of ours. Returns the reason for dropping the step that it spoils."""
+        text = f"{type(error).__name__}: {error}"
+        reason = f"recording failed with {text}"
+        if type(error).__name__ not in self._error_types:
+            self._error_types.add(type(error).__name__)
+            warn(f"{reason}. Training goes on")
+            self._emit_event(EventKind.CAPTURE_ERROR, {"error": text})
+        return reason
+
+    def spoil_step(self, error: Exception) -> None:
+        """Reports a failure that came before the step's end, and keeps it for `take_failure`."""
+        self._failure = self.fail(error)
+
+    def take_failure(self) -> str | None:
+        """Why the step that is ending was spoilt, if it was."""
+        failure, self._failure = self._failure, None
+        return failure

@@ -1,0 +1,75 @@
+"""What the sinks of `capture` and `watch` have in common."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from .._base.options import Scale
+from .._replay.scan import precise
+from .._signals.blocks import SignalBlock
+from .._sites.site import Site
+from .problems import Problems
+
+Kept = TypeVar("Kept")
+
+
+class Numbered(NamedTuple, Generic[Kept]):
+    """A block, the number of its sequence within the step, and what the sink kept of it."""
+
+    block: SignalBlock
+    sequence: int
+    kept: Kept
+
+
+class StepSink(Generic[Kept]):
+    """Takes the blocks of one pass. A subclass decides what to keep of each."""
+
+    statistics = False
+
+    def __init__(self, problems: Problems, scale: Scale) -> None:
+        self._problems, self.scale = problems, scale
+        self.missed: list[str] = []
+        """The reasons why signals could not be captured in this pass."""
+        self._blocks: list[tuple[SignalBlock, Kept]] = []
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has been given no block."""
+        return not self._blocks
+
+    def keep(self, block: SignalBlock) -> Kept:
+        """Reduces a block, and lets go of those of its tensors that are not needed."""
+        raise NotImplementedError
+
+    def add(self, block: SignalBlock) -> None:
+        """Takes a block."""
+        self._blocks.append((block, self.keep(block)))
+
+    def miss(self, site: Site, signal: str, reason: str) -> None:
+        """Names what cannot be captured."""
+        self.missed.append(reason)
+        self._problems.miss(site.name, f"{signal}: {reason}")
+
+    def numbered(self) -> list[Numbered[Kept]]:
+        """The blocks, with sites and sequences in the order of the forward pass."""
+        serials: dict[str, set[int]] = {}
+        for block, _ in self._blocks:
+            serials.setdefault(block.site.path, set()).add(block.sequence.serial)
+        numbers = {s: n for of_module in serials.values() for n, s in enumerate(sorted(of_module))}
+        starts = {path: min(of_module) for path, of_module in serials.items()}
+
+        def order(each: Numbered[Kept]) -> tuple[int, int, int]:
+            return starts[each.block.site.path], each.block.site.layer, each.sequence
+
+        found = [Numbered(each, numbers[each.sequence.serial], kept) for each, kept in self._blocks]
+        return sorted(found, key=order)
+
+
+def unscaled(values: Tensor, scale: Scale) -> Tensor:
+    """Gradients without the loss scale, in at least float32: most are too small for float16."""
+    values = values.to(precise(values.dtype))
+    if scale is None:
+        return values
+    if isinstance(scale, Tensor):
+        scale = scale.to(values.device, non_blocking=not values.is_cpu)
+    return values / scale

@@ -1,0 +1,1 @@
+"""The ways to get the state gradients of a fused layer. `registry.py` lists them."""

@@ -1,0 +1,1 @@
+"""From the gradients that hooks received to blocks of named signals."""

@@ -1,0 +1,184 @@
+"""What collectors produce, and the sink that takes it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .._base.axes import NoSuchAxis, batched, timed
+from .._graph.sequences import Sequence
+from .._sites.site import Site, Timesteps
+
+
+@dataclass(slots=True)
+class SignalBlock:
+    """Consecutive timesteps of one signal. The loss scale is still in it."""
+
+    site: Site
+    signal: str
+    sequence: Sequence
+    first: int
+    values: Tensor
+    """`[steps, samples, ...]`, zero where absent. A parameter share has no axis of samples."""
+    batch: int
+    mask: Tensor | None = None
+    """`[steps, samples]`. None if all are present."""
+    changed: Tensor | None = None
+    """Which elements rules changed."""
+    state: Tensor | None = None
+    """The forward values, of which only the non-finite ones matter."""
+    entering: Tensor | None = None
+    """`[steps]`: how many samples get a gradient from outside the recurrence."""
+    dtype: torch.dtype | None = None
+    """The gradient's own type, if `values` has a wider one."""
+
+    @property
+    def length(self) -> int:
+        """The number of timesteps in the whole sequence."""
+        return self.sequence.length(self.site.time_dim)
+
+
+class Sink(Protocol):
+    """Where the blocks of one backward pass go."""
+
+    statistics: bool
+    """It has a use for a block's `changed`, `state` and `entering`."""
+
+    def add(self, block: SignalBlock) -> None:
+        """Takes a block."""
+
+    def miss(self, site: Site, signal: str, reason: str) -> None:
+        """Names what cannot be captured."""
+
+
+class Row(NamedTuple):
+    """One call's gradient, as the module has it. With a `time_dim`, time is its first axis."""
+
+    t: int
+    grad: Tensor
+    changed: Tensor | None = None
+    state: Tensor | None = None
+    batch: int = 0
+    """Only of a share, which has no axis of samples."""
+
+    def continues(self, last: "Row") -> bool:
+        """Whether it can follow `last` in one block."""
+        return (
+            self.t == last.t + 1
+            and self.grad.shape == last.grad.shape
+            and self.grad.dtype == last.grad.dtype
+            and self.grad.device == last.grad.device
+            and (self.state is None) == (last.state is None)
+            and self.batch == last.batch
+        )
+
+
+def _runs(rows: list[Row]) -> list[list[Row]]:
+    """The rows in order of time, in groups that can each be one block."""
+    runs: list[list[Row]] = []
+    for row in sorted(rows, key=lambda row: row.t):
+        if runs and row.continues(runs[-1][-1]):
+            runs[-1].append(row)
+        else:
+            runs.append([row])
+    return runs
+
+
+class SampleRows:
+    """Gathers one per-sample signal of a loop's calls into blocks."""
+
+    def __init__(
+        self,
+        sink: Sink,
+        site: Site,
+        signal: str,
+        sequence: Sequence,
+        entering: Callable[[], Tensor | None] = lambda: None,
+    ) -> None:
+        self._sink, self._site, self._signal, self._sequence = sink, site, signal, sequence
+        self._entering = entering
+        self.rows: list[Row] = []
+
+    def add(
+        self, timesteps: Timesteps, grad: Tensor, changed: Tensor | None, state: Tensor | None
+    ) -> None:
+        """Takes the gradient of a custom call, wherever its time axis is."""
+        time_dim = self._site.time_dim
+        if time_dim is not None:
+            try:
+                grad = timed(grad, time_dim, timesteps.steps)
+            except NoSuchAxis as problem:
+                self._sink.miss(self._site, self._signal, str(problem))
+                return
+            if changed is not None:
+                changed = changed.movedim(time_dim, 0)
+            if state is not None:
+                state = state.movedim(time_dim, 0)
+        self.rows.append(Row(timesteps.first, grad, changed, state))
+
+    def flush(self, is_finite: bool = False) -> None:
+        """Hands the blocks on. `is_finite`: the forward values are, and so were not given."""
+        runs, self.rows = _runs(self.rows), []
+        entering = self._entering() if runs else None
+        for run in runs:
+            try:
+                self._sink.add(self._block(run, entering, is_finite))
+            except NoSuchAxis as problem:
+                self._sink.miss(self._site, self._signal, str(problem))
+
+    def _block(self, run: list[Row], entering: Tensor | None, is_finite: bool) -> SignalBlock:
+        first, values = run[0].t, self._join(row.grad for row in run)
+        block = SignalBlock(
+            self._site, self._signal, self._sequence, first, values, values.shape[1]
+        )
+        if any(row.changed is not None for row in run):
+            none = torch.zeros_like(run[0].grad, dtype=torch.bool)
+            block.changed = self._join(none if row.changed is None else row.changed for row in run)
+        if is_finite:
+            block.state = values[:, :0]
+        elif run[0].state is not None:
+            block.state = self._join(row.state for row in run if row.state is not None)
+        if entering is not None:
+            block.entering = entering[first : first + len(values)]
+        return block
+
+    def _join(self, tensors: Iterable[Tensor]) -> Tensor:
+        site = self._site
+        join = torch.stack if site.time_dim is None else torch.cat
+        return batched(join(list(tensors)), site.time_dim, site.batch_dim)
+
+
+class ShareRows:
+    """Gathers the shares of one parameter into blocks, and hands them on before they pile up."""
+
+    def __init__(self, sink: Sink, site: Site, signal: str, sequence: Sequence) -> None:
+        self._sink, self._site, self._signal, self._sequence = sink, site, signal, sequence
+        self._rows: list[Row] = []
+        self._elements = 0
+
+    def add(self, t: int, share: Tensor, batch: int) -> None:
+        """Takes one timestep's share."""
+        self._rows.append(Row(t, share, batch=batch))
+        self._elements += share.numel()
+        if self._elements >= share_elements(share):
+            self.flush()
+
+    def flush(self) -> None:
+        """Hands on what has been gathered."""
+        runs, self._rows, self._elements = _runs(self._rows), [], 0
+        for run in runs:
+            values = torch.stack([row.grad for row in run])
+            where = self._site, self._signal, self._sequence, run[0].t
+            self._sink.add(SignalBlock(*where, values, run[0].batch))
+
+
+def share_elements(like: Tensor) -> int:
+    """How many elements of shares to reduce at a time: a cache's worth, or for few launches."""
+    return 1 << 19 if like.is_cpu else 1 << 23
+
+
+def dense(grad: Tensor) -> Tensor:
+    """A gradient in the ordinary layout."""
+    return grad.to_dense() if grad.is_sparse else grad

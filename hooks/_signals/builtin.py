@@ -1,0 +1,143 @@
+"""The signals of fused modules and built-in cells.
+
+A cell's hooks see its states. A fused layer's come from the best backend. All others need a replay.
+"""
+
+from torch import Tensor
+
+from .._base.private import readable
+from .._graph.builtin_call import FINAL_H, CellCall, FusedCall
+from .._graph.sequences import Sequence
+from .._graph.targets import Builtin
+from .._replay.backends.interface import StateGradients
+from .._replay.families import Family
+from .._replay.scan import Incoming, Replay, plain_maths
+from .blocks import Row, SampleRows
+from .collector import Collector, Reached, SitePass
+from .reach import Reach
+from .stretch_blocks import StretchBlocks
+from .stretches import Stretch, stretches_of
+
+SECOND_ORDER = (
+    "a create_graph pass went through it, and the replay cannot follow second-order gradients"
+)
+
+
+class BuiltinSignals(Collector):
+    """Gives every group of a built-in, as they share one replay."""
+
+    def __init__(self, at: SitePass) -> None:
+        super().__init__(at)
+        assert isinstance(at.site.target, Builtin)
+        self._family: Family = at.site.target.family
+
+    @classmethod
+    def applies(cls, at: SitePass) -> bool:
+        return isinstance(at.site.target, Builtin)
+
+    def reduce(self, calls: Reached) -> None:
+        site = self.at.site
+        if not calls:
+            return
+        wanted = list(filter(self.at.wants, self._family.signals(site.target.module)))
+        layer = site.layer // calls[0][0].directions
+        sequences: dict[Sequence, Reached] = {}
+        for call, gradients in sorted(calls, key=lambda pair: pair[0].position.index):
+            if isinstance(call, CellCall) or any(k == layer for k, _ in gradients.grads):
+                sequences.setdefault(call.position.sequence, []).append((call, gradients))
+        with plain_maths():
+            for sequence, reached in sequences.items():
+                self._reduce_sequence(sequence, reached, wanted)
+
+    def _reduce_sequence(self, sequence: Sequence, calls: Reached, wanted: list[str]) -> None:
+        at, states, call = self.at, self._family.states, calls[0][0]
+        entering = None
+        if not set(states).isdisjoint(wanted):
+            entering = at.entering.of_builtin(at.site, sequence, calls)
+        frozen = call.frozen_signals(at.site.layer)
+        left = [signal for signal in wanted if signal not in frozen]
+        if isinstance(call, CellCall) and not any(gradients.scans for _, gradients in calls):
+            hooked = states if call.c_is_total else states[:1]
+            for state in filter(left.__contains__, hooked):
+                self._add_hooked(sequence, calls, state, entering)
+            left = [signal for signal in left if signal not in hooked]
+        if left and any(call in at.backward.second_order for call, _ in calls):
+            at.miss(",".join(left), SECOND_ORDER)
+            return
+        # If the way between the calls is not direct, `ReachThroughGraph` follows it.
+        wants_reach = sequence.direct and any(signal.startswith("reach.") for signal in left)
+        left = [signal for signal in left if not signal.startswith("reach.")]
+        if not (left or wants_reach):
+            return
+        stretches, reach = stretches_of(at.site, calls), Reach(at, sequence)
+        for stretch in reversed(stretches):
+            incoming, replay = stretch.incoming(), None
+            if wants_reach:
+                replay = Replay(stretch.chained_tape())
+                reach.advance(replay, incoming)
+                if stretch is stretches[0]:
+                    reach.finish()  # before the rest takes its memory
+            if left:
+                self._add_stretch(stretch, incoming, replay, left, entering)
+
+    def _add_hooked(
+        self, sequence: Sequence, calls: Reached, state: str, entering: Tensor | None
+    ) -> None:
+        """A cell's state, as its hooks saw it."""
+        at, k = self.at, self._family.states.index(state)
+        rows = SampleRows(at.sink, at.site, state, sequence, lambda: entering)
+        is_finite = at.sink.statistics and self._stays_finite(calls[-1][0])
+        needs_values, slot = at.sink.statistics and not is_finite, (0, FINAL_H + k)
+        for call, gradients in calls:
+            if (grad := gradients.grads.get(slot)) is not None:
+                value = call.values[k] if needs_values else None
+                rows.rows.append(Row(call.position.index, grad, None, value))
+        rows.flush(is_finite)
+
+    def _stays_finite(self, last: CellCall) -> bool:
+        """In a plain loop a non-finite state never recovers, so the last one tells of them all."""
+        if not (last.position.sequence.direct and self._family.nonfinite_persists):
+            return False
+        return all(readable(value) and bool(value.sum().isfinite()) for value in last.values)
+
+    def _add_stretch(
+        self,
+        stretch: Stretch,
+        incoming: Incoming,
+        chained: Replay | None,
+        signals: list[str],
+        entering: Tensor | None,
+    ) -> None:
+        """`chained` is a replay that has been made already, for `reach`."""
+        states, scans = self._family.states, stretch.steered_scans()
+        only_states = set(signals) <= set(states)
+        call = stretch.calls[0][0]
+        is_one_call = len(stretch.calls) == 1
+        needs_replay = bool(scans or chained) or not (only_states and is_one_call)
+        if isinstance(call, FusedCall) and not needs_replay:
+            found = [_read_by_backend(stretch, call, incoming)]
+        else:
+            if not scans:
+                replay = chained if chained and is_one_call else Replay(stretch.parallel_tape())
+                scans = [replay.backward(incoming, keep=not only_states)]
+            found = [StateGradients(scan.states, scan.replay.states) for scan in scans]
+        blocks = StretchBlocks(self.at, stretch, self._family, scans)
+        for signal in signals:
+            if signal in states:
+                blocks.add_state(signal, found, entering)
+            elif signal == "input":
+                blocks.add_input()
+            elif signal in self._family.gates:
+                blocks.add_gate(signal)
+            else:
+                blocks.add_share(signal)
+
+
+def _read_by_backend(stretch: Stretch, call: FusedCall, incoming: Incoming) -> StateGradients:
+    """The state gradients from the first backend that is sure of them."""
+    site = stretch.site.layer
+    tape = call.tape(site)
+    for reader in call.layers[site // call.directions].readers:
+        if (found := reader.read(tape, incoming)) is not None:
+            return found
+    raise RuntimeError("no backend could read the layer")

@@ -1,0 +1,154 @@
+"""How many samples, at each timestep, get a gradient from outside the recurrence.
+
+The diagnosis needs it: with a loss at every step, a flat curve does not mean a long memory.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base.axes import NoSuchAxis, batched, timed
+from .._base.devices import send
+from .._base.private import LEAF, Node, node_id
+from .._base.trees import Path
+from .._graph.backward import BackwardPass
+from .._graph.builtin_call import FINAL_H, OUTPUT, FusedCall
+from .._graph.calls import CallGradients
+from .._graph.sequences import CallPosition, Sequence
+from .._graph.targets import Fused
+from .._intercept.process import TRACER
+from .._sites.site import Site
+from .masks import nonzero, resized
+
+
+class _Entrance(NamedTuple):
+    """A tensor of a call, which the way from the loss meets before any other call of the site."""
+
+    position: CallPosition
+    path: Path | None
+    """None if the call did not return it, but kept it on the module."""
+
+
+class Entering:
+    """For one target in one pass. For a loop, it hooks the edges that lead into the calls."""
+
+    def __init__(self, site: Site, backward: BackwardPass, is_wanted: bool) -> None:
+        self._site, self._is_wanted = site, is_wanted
+        self._grads: list[tuple[_Entrance, Tensor]] = []
+        self._counts: dict[Sequence, Tensor | None] = {}
+        history = site.target.history
+        is_loop = not isinstance(site.target, Fused) or history.longest > 1
+        if is_wanted and is_loop and history.owners.starts:
+            self._hook_entrances(backward)
+
+    def _hook_entrances(self, backward: BackwardPass) -> None:
+        """Walks from the loss, and stops at each call."""
+        history = self._site.target.history
+        floor = history.owners.starts[0]
+        nodes: list[Node] = []
+        seen: set[Node] = set()
+
+        def visit(node: Node, output: int) -> _Entrance | None:
+            at = node_id(node)
+            position = history.owners.at(at)
+            if position is not None and not history.is_weight(node):
+                key = at, output
+                if key in position.finals:
+                    return _Entrance(position, (FINAL_H + position.finals.index(key),))
+                return _Entrance(position, next((p for p, k in position.outputs if k == key), None))
+            if floor <= at != LEAF and node not in seen:
+                seen.add(node)
+                nodes.append(node)
+            return None
+
+        for edge, grad in backward.graph.roots:
+            if (entrance := visit(*edge)) is not None and grad is not None:
+                self._grads.append((entrance, grad.detach()))
+        for node in nodes:
+            entrances = [
+                (k, entrance)
+                for k, edge in enumerate(node.next_functions)
+                if edge[0] is not None and (entrance := visit(*edge))
+            ]
+            if entrances:
+                TRACER.passes.listen(backward, node.register_hook, partial(self._note, entrances))
+
+    def _note(self, entrances: list[tuple[int, _Entrance]], sent: Any, _: Any) -> None:
+        self._grads += [(entrance, sent[k]) for k, entrance in entrances if sent[k] is not None]
+
+    def of_builtin(
+        self, site: Site, sequence: Sequence, calls: list[tuple[Any, CallGradients]]
+    ) -> Tensor | None:
+        """The count at each timestep of one layer of a built-in, or None if it is not known."""
+        call, gradients = calls[0]
+        if self._is_wanted and isinstance(call, FusedCall) and len(sequence.shapes) == 1:
+            return _of_one_call(site, call, gradients)
+        return self.of_loop(sequence)
+
+    def of_loop(self, sequence: Sequence) -> Tensor | None:
+        """The count at each timestep of a sequence of calls, or None if it is not known."""
+        if not self._is_wanted or sequence.checkpointed:
+            return None
+        if sequence not in self._counts:
+            try:
+                self._counts[sequence] = self._count(sequence)
+            except NoSuchAxis:
+                self._counts[sequence] = None
+        return self._counts[sequence]
+
+    def _count(self, sequence: Sequence) -> Tensor | None:
+        site = self._site
+        alike: dict[Any, list[tuple[int, Tensor]]] = {}
+        for (position, path), grad in self._grads:
+            found, first, steps = site.locate(position)
+            if found is sequence:
+                if path is None:
+                    return None  # we do not know the axes of state that is kept on the module
+                alike.setdefault((path, grad.shape, grad.dtype, steps), []).append((first, grad))
+        times: list[int] = []
+        hits = []
+        for (path, _, _, steps), group in alike.items():
+            offset, rows = self._orient(torch.stack([grad for _, grad in group]), path, steps)
+            times += [first + offset + k for first, _ in group for k in range(rows.shape[1])]
+            hits.append(nonzero(rows, 3).flatten(0, 1))
+        if not hits:
+            return None
+        batch = max(hit.shape[1] for hit in hits)
+        rows = torch.cat([resized(hit, 1, batch) for hit in hits]).to(torch.float32)
+        table = rows.new_zeros((sequence.length(site.time_dim), batch))
+        return (table.index_add_(0, send(times, torch.int64, rows.device), rows) > 0).sum(1)
+
+    def _orient(self, calls: Tensor, path: Path, steps: int) -> tuple[int, Tensor]:
+        """The timestep of its call at which each gradient begins, and `[calls, steps, samples]`."""
+        site = self._site
+        if isinstance(site.target, Fused):
+            module = site.target.module
+            if module.bidirectional or calls.dim() != 4:
+                raise NoSuchAxis
+            if path != (OUTPUT,):
+                return steps - 1, calls.transpose(1, 2)[:, None]
+            return 0, calls.transpose(1, 2) if module.batch_first else calls
+        if site.time_dim is None:
+            return 0, batched(calls, None, site.batch_dim)[:, None]
+        each = [timed(grad, site.time_dim, steps) for grad in calls]
+        return 0, torch.stack([batched(grad, site.time_dim, site.batch_dim) for grad in each])
+
+
+def _of_one_call(site: Site, call: FusedCall, gradients: CallGradients) -> Tensor:
+    """A one-way stack is taken as a whole: what a layer gets from the one above does not count."""
+    layout, top = call.layout, len(call.layers) - 1
+    is_one_way = call.directions == 1
+    hit = torch.zeros(layout.rows, dtype=torch.float32, device=layout.device)
+    for layer in range(top + 1) if is_one_way else [site.layer]:
+        incoming = call.incoming(layer, gradients.grads)
+        if incoming is None:
+            continue
+        if incoming.rows[0] is not None and (layer == top or not is_one_way):
+            hit += nonzero(incoming.rows[0], 1)
+        for grad in incoming.final:
+            if grad is not None:
+                rows = layout.final_rows(reverse=bool(layer % call.directions))
+                hit.index_add_(0, rows, nonzero(grad, 1).to(hit.dtype))
+    return layout.pad(hit > 0).sum(1)

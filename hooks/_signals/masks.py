@@ -1,0 +1,27 @@
+"""Small operations on the masks that say which samples have a gradient."""
+
+import torch
+from torch import Tensor
+
+from .._base.private import readable
+
+
+def nonzero(rows: Tensor, lead: int) -> Tensor:
+    """Whether anything past the first `lead` axes is not zero. NaN counts."""
+    flat = rows.unsqueeze(-1).flatten(lead)
+    if not flat.shape[-1]:
+        return flat.new_zeros(flat.shape[:-1], dtype=torch.bool)
+    if readable(flat) and (first := flat[..., 0] != 0).all():
+        return first
+    if flat.is_complex():
+        flat = flat.abs()
+    return (flat.amax(-1) != 0) | (flat.amin(-1) != 0)
+
+
+def resized(tensor: Tensor, axis: int, size: int) -> Tensor:
+    """Cuts an axis, or pads it with zeros: a batch is taken to shrink or grow at its end."""
+    missing = size - tensor.shape[axis]
+    if missing <= 0:
+        return tensor.narrow(axis, 0, size)
+    shape = (*tensor.shape[:axis], missing, *tensor.shape[axis + 1 :])
+    return torch.cat((tensor, tensor.new_zeros(shape)), axis)

@@ -1,0 +1,74 @@
+"""The blocks of each signal group, from the gradients that were found for one stretch."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from .._replay.backends.interface import StateGradients
+from .._replay.families import Family
+from .._replay.scan import LayerGrads, joined
+from .._replay.weights import factors, input_gradient
+from .blocks import SignalBlock
+from .collector import SitePass
+from .shares import add_products
+from .stretches import Stretch
+
+
+class StretchBlocks:
+    """Turns a stretch's rows into padded blocks, in the caller's order of samples."""
+
+    def __init__(
+        self, at: SitePass, stretch: Stretch, family: Family, scans: list[LayerGrads]
+    ) -> None:
+        self._at, self._stretch, self._family, self._scans = at, stretch, family, scans
+        self._gates: tuple[Tensor, ...] = ()
+
+    def add_state(self, signal: str, found: list[StateGradients], entering: Tensor | None) -> None:
+        """Adds `h` or `c`."""
+        k = self._family.states.index(signal)
+        block = self._block(signal, self._pad([each.grads[k] for each in found]))
+        if self._at.sink.statistics:
+            block.state = self._pad([each.values[k] for each in found])
+            if entering is not None:
+                block.entering = entering[block.first : block.first + len(block.values)]
+        self._at.sink.add(block)
+
+    def add_input(self) -> None:
+        """Adds what the stretch sends to its input."""
+        values = self._of_scans(lambda s: input_gradient(s) if s.input is None else s.input)
+        self._at.sink.add(self._block("input", values))
+
+    def add_gate(self, signal: str) -> None:
+        """Adds one gate. All come from one tensor, which is made once."""
+        gates = self._family.gates
+        if not self._gates:
+            self._gates = self._of_scans(lambda scan: scan.rows("input_side")).chunk(len(gates), -1)
+        self._at.sink.add(self._block(signal, self._gates[gates.index(signal)]))
+
+    def add_share(self, signal: str) -> None:
+        """Adds one weight's share at each timestep."""
+        layout = self._stretch.layout
+        pairs = [factors(scan, signal.removeprefix("param.")) for scan in self._scans]
+        left = self._pad([left for left, _ in pairs])
+        rights = [right for _, right in pairs if right is not None]
+        right = self._pad(rights) if rights else None
+        dtype = self._scans[0].replay.tape.weights.weight_ih.dtype
+        timesteps = self._stretch.timesteps
+        add_products(self._at, signal, timesteps, left, right, layout.batch, layout.mask, dtype)
+
+    def _of_scans(self, rows: Callable[[LayerGrads], Tensor]) -> Tensor:
+        return self._pad([rows(scan) for scan in self._scans])
+
+    def _pad(self, parts: list[Tensor]) -> Tensor:
+        return self._stretch.layout.pad(joined(parts))
+
+    def _block(self, signal: str, values: Tensor) -> SignalBlock:
+        site, stretch = self._at.site, self._stretch
+        layout, (sequence, first, _) = stretch.layout, stretch.timesteps
+        block = SignalBlock(site, signal, sequence, first, values, layout.batch, layout.mask)
+        call = stretch.calls[0][0]
+        block.dtype = call.layers[site.layer // call.directions].output.dtype
+        changes = [each.changed.get((site.layer, signal)) for _, each in stretch.calls]
+        if all(changed is not None for changed in changes):
+            block.changed = self._pad(changes)  # type: ignore[arg-type]
+        return block

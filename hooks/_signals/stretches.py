@@ -1,0 +1,104 @@
+"""Grouping a built-in's calls into stretches, each of which is replayed as one layer."""
+
+import itertools
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._graph.builtin_call import BuiltinCall, FusedCall
+from .._graph.calls import CallGradients
+from .._replay.layout import Layout
+from .._replay.scan import Incoming, LayerGrads, LayerTape
+from .._sites.site import Site, Timesteps
+
+
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    """One call over many timesteps, or many consecutive calls of one timestep each."""
+
+    site: Site
+    calls: list[tuple[BuiltinCall, CallGradients]]
+    timesteps: Timesteps
+    layout: Layout
+
+    def chained_tape(self) -> LayerTape:
+        """The calls one after another, so that a gradient flows from each to the one before."""
+        tapes = self._tapes()
+        if len(tapes) == 1:
+            return tapes[0]
+        one, x, h = tapes[0], torch.cat([t.x for t in tapes]), torch.cat([t.h for t in tapes])
+        return LayerTape(one.family, self.layout, False, one.weights, x, one.initial, h)
+
+    def parallel_tape(self) -> LayerTape:
+        """The calls side by side, as one timestep of a large batch. Each has its own gradient."""
+        tapes = self._tapes()
+        if len(tapes) == 1:
+            return tapes[0]
+        one, x, h = tapes[0], torch.cat([t.x for t in tapes]), torch.cat([t.h for t in tapes])
+        initial = [torch.cat(state) for state in zip(*(t.initial for t in tapes), strict=True)]
+        layout = Layout([len(x)], None, x.device)
+        return LayerTape(one.family, layout, False, one.weights, x, initial, h)
+
+    def _tapes(self) -> list[LayerTape]:
+        return [call.tape(self.site.layer) for call, _ in self.calls]
+
+    def steered_scans(self) -> list[LayerGrads]:
+        """What steering found, if it did these calls' backward pass."""
+        layer = self.site.layer
+        return [each.scans[layer] for _, each in self.calls if layer in each.scans]
+
+    def incoming(self) -> Incoming:
+        """The gradients that entered the calls from outside."""
+        each = [call.incoming(self.site.layer, gradients.grads) for call, gradients in self.calls]
+        found = [incoming for incoming in each if incoming is not None]
+        if len(found) == 1:
+            return found[0]
+        states = [
+            _joined([_sum(incoming.rows[k], incoming.final[k]) for incoming in found])
+            for k in range(len(found[0].rows))
+        ]
+        return Incoming(states, [None] * len(states), found[0].c_is_total)
+
+
+def _sum(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    if a is None:
+        return b
+    return a if b is None else a + b
+
+
+def _joined(grads: list[Tensor | None]) -> Tensor | None:
+    """The gradients end to end, with zeros for those that are missing."""
+    like = next((grad for grad in grads if grad is not None), None)
+    if like is None:
+        return None
+    zeros = torch.zeros_like(like)
+    return torch.cat([zeros if grad is None else grad for grad in grads])
+
+
+def stretches_of(site: Site, calls: list[tuple[BuiltinCall, CallGradients]]) -> list[Stretch]:
+    """Splits the calls of one sequence, which are in order."""
+
+    def likeness(numbered: tuple[int, tuple[BuiltinCall, CallGradients]]) -> Hashable:
+        number, (call, gradients) = numbered
+        if isinstance(call, FusedCall) and (
+            call.directions > 1 or call.layout.steps > 1 or not call.layout.dense
+        ):
+            return number  # like no other
+        x, gaps_before = call.layers[site.layer].x, call.position.index - number
+        is_steered = site.layer in gradients.scans
+        return gaps_before, call.weights, x.shape, x.dtype, call.c_is_total, is_steered
+
+    stretches = []
+    for _, run in itertools.groupby(enumerate(calls), likeness):
+        alike = [pair for _, pair in run]
+        call = alike[0][0]
+        if isinstance(call, FusedCall) and len(alike) == 1:
+            layout = call.layout
+        else:
+            x = call.layers[0].x
+            layout = Layout([x.shape[-2]] * len(alike), None, x.device)
+        sequence, first, _ = site.locate(call.position)
+        stretches.append(Stretch(site, alike, Timesteps(sequence, first, layout.steps), layout))
+    return stretches

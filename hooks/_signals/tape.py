@@ -1,0 +1,88 @@
+"""What one backward pass kept for one recorder. Keeping is cheap, and reducing is a step apart."""
+
+import torch
+
+from .._base.private import without_autocast
+from .._graph.backward import BackwardPass, Graph
+from .._graph.targets import Target
+from .._sites.site import Site
+from .blocks import Sink
+from .builtin import BuiltinSignals
+from .choice import SignalChoice
+from .collector import Collector, Reached, SitePass
+from .edges import InputsAndShares
+from .entering import Entering
+from .followers import ReachThroughGraph
+from .outputs import Outputs
+from .uses import TensorUses
+
+COLLECTORS: tuple[type[Collector], ...] = (
+    BuiltinSignals,
+    Outputs,
+    InputsAndShares,
+    TensorUses,
+    ReachThroughGraph,
+)
+
+
+class Tape:
+    """Made before the engine starts. It holds the pass's tensors until `discard`."""
+
+    def __init__(
+        self,
+        recorder: object,
+        backward: BackwardPass,
+        sites: list[Site],
+        choice: SignalChoice,
+        sink: Sink,
+    ) -> None:
+        self.backward, self.sites = backward, sites
+        self._recorder = recorder
+        self._collectors: list[Collector] = []
+        counts_entering = sink.statistics and "state" in choice.groups
+        entering: dict[Target, Entering] = {}
+        for site in sites:
+            backward.recorded.add(site.target)
+            if site.target not in entering:
+                entering[site.target] = Entering(site, backward, is_wanted=counts_entering)
+            at = SitePass(site, backward, choice, sink, entering[site.target])
+            self._collectors += [kind(at) for kind in COLLECTORS if kind.applies(at)]
+        self.extend(backward.graph)
+        backward.hold()
+
+    def extend(self, graph: Graph) -> None:
+        """Lets the collectors hook a graph that the engine is about to run."""
+        for collector in self._collectors:
+            collector.attach(graph)
+
+    def reached(self) -> dict[Target, Reached]:
+        """The calls that got a gradient, for each target that has any."""
+        found: dict[Target, Reached] = {site.target: [] for site in self.sites}
+        for call, gradients in self.backward.reached.items():
+            if call.target in found and self._recorder in call.recorders:
+                if gradients.failure is not None:
+                    raise gradients.failure
+                if gradients.grads:
+                    found[call.target].append((call, gradients))
+        return {target: calls for target, calls in found.items() if calls}
+
+    def reduce(self) -> set[Target]:
+        """Gives every block to the sink, and returns the targets that the pass reached.
+
+        Raises ChangedInPlace if a kept tensor has changed, and whatever failed in a hook.
+        """
+        if self.backward.failure is not None:
+            raise self.backward.failure
+        reached = self.reached()
+        for calls in reached.values():
+            for call, _ in calls:
+                call.saved.check()
+        with torch.no_grad(), without_autocast():
+            for collector in self._collectors:
+                collector.reduce(reached.get(collector.at.site.target, []))
+        return set(reached)
+
+    def discard(self) -> None:
+        """Lets go of the tensors. Call it once, whether or not the tape was reduced."""
+        self._collectors = []
+        self.backward.let_go()

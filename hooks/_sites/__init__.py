@@ -1,0 +1,1 @@
+"""From a model and the user's patterns to named sites."""

@@ -1,0 +1,60 @@
+"""Refusing, up front, the site and signal names that can never match."""
+
+from collections.abc import Iterable
+
+from sidecar.terms.errors import UsageError
+from sidecar.terms.signals import GROUPS, groups_of, matches
+
+from .._graph.targets import Builtin, Target
+from .index import SiteIndex
+from .select import Patterns, callable_targets, candidates, exists, listing, shortlist
+from .tap_names import may_be_tapped
+
+
+def check_sites(index: SiteIndex, option: str, patterns: Iterable[str]) -> None:
+    """Raises UsageError for a pattern that chooses nothing, and cannot be a tap's name."""
+    for pattern in patterns:
+        if not exists(index, pattern) and not may_be_tapped(index, pattern):
+            raise UsageError(
+                f"{option}: no site matches {pattern!r}. This model has: "
+                f"{shortlist(listing(index))}"
+            )
+
+
+def check_dims(index: SiteIndex) -> None:
+    """Checks the sites that `time_dim` and `batch_dim` name."""
+    options = index.options
+    for option, dims in (("time_dim", options.time_dim), ("batch_dim", options.batch_dim)):
+        check_sites(index, option, [site for site in dims if site != "*"])
+
+
+def check_signals(index: SiteIndex, sites: Patterns, signals: tuple[str, ...]) -> None:
+    """Raises UsageError for a signal that no site has. A group may be empty, if not all are."""
+    wrong = [signal for signal in signals if not could_give(index, sites, signal)]
+    if len(wrong) < len(signals):
+        wrong = [signal for signal in wrong if signal not in GROUPS]
+    if not wrong:
+        return
+    chosen = _chosen(index, sites)
+    chosen = [target for target in chosen if isinstance(target, Builtin)] or chosen
+    names = [name for target in (*chosen, *index.tensors.values()) for name in target.signals()]
+    raise UsageError(f"no site here has the signal {wrong[0]!r}. They have: {shortlist(names)}")
+
+
+def could_give(index: SiteIndex, sites: Patterns, signal: str) -> bool:
+    """Whether any chosen site could have a signal. What a module returns is not yet known."""
+    if signal in ("all", "params", "param") and index.tensors:
+        return True
+    side = signal.removeprefix("reach.").partition(".")[0]
+    is_numbered = side in ("input", "output") and bool(groups_of(signal))
+    for target in _chosen(index, sites):
+        if is_numbered and target.has_numbered_signals():
+            return True
+        if any(matches(signal, name) for name in target.signals()):
+            return True
+    tap_may_appear = sites is None or not all(exists(index, pattern) for pattern in sites)
+    return tap_may_appear and any(matches(signal, name) for name in ("output", "reach.output"))
+
+
+def _chosen(index: SiteIndex, sites: Patterns) -> list[Target]:
+    return [target for target in callable_targets(index) if candidates(index, target, sites)]

@@ -1,0 +1,27 @@
+"""What `capture`, `watch` and `steer` return."""
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import Self
+
+
+class Handle:
+    """Active until it is closed, or its `with` block ends."""
+
+    def __init__(self, close: Callable[[], None]) -> None:
+        self._close = close
+
+    def close(self) -> None:
+        """Stops it. The model is then as it was."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()

@@ -1,0 +1,175 @@
+"""One listener's view of one model: its targets, their paths, and which of them are sites."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from .._base.options import Options
+from .._graph.events import Event, ModelChanged, TapCalled
+from .._graph.names import SignalNames
+from .._graph.protocols import Listener
+from .._graph.targets import BareTensor, CustomModule, Tap, Target
+from .._intercept.process import TRACER
+from .steps import StepDetector, parameters_of
+from .tree import parts, tree
+
+_SHORTEST = 3  # calls in a sequence, for a module to be a site without being named
+
+
+class SiteIndex:
+    """Making one changes nothing, so a wrong argument can still raise. `open` starts tracing."""
+
+    def __init__(
+        self, listener: Listener, model: Any, options: Options, named: Iterable[str]
+    ) -> None:
+        """`named` are the paths that the user gave, which a shared module takes as its own."""
+        roots, tensors = parts(model)
+        self._listener, self.options = listener, options
+        self._roots = [(path, weakref.ref(root)) for path, root in roots.items()]
+        # The user's model may be a ModuleList made for the call. One that was found may die.
+        self._held = roots if listener.is_explicit else None
+        self.is_dict = not isinstance(model, nn.Module)
+        self._preferred = {*named, *options.time_dim}
+        self.tensors = {name: BareTensor(tensor) for name, tensor in tensors.items()}
+        self.paths: dict[Target, str] = {}
+        self.found: set[Target] = set()
+        """The modules that have been seen in a loop. They stay sites, so that names are stable."""
+        self.since = TRACER.passes.begun
+        """A module last called before this many passes took no visible part in the current step."""
+        self.steps = StepDetector(TRACER.passes, lambda: self.paths)
+        self.is_closed = False
+        self._parents: dict[Target, Target] = {}
+        self._names: dict[Target, SignalNames] = {}
+        self._survey()
+
+    @property
+    def has_modules(self) -> bool:
+        """False for a model of bare tensors and taps."""
+        return bool(self._roots)
+
+    def roots(self) -> list[nn.Module]:
+        """The outermost modules that are still alive."""
+        return [root for _, ref in self._roots if (root := ref()) is not None]
+
+    def open(self) -> None:
+        """Attaches the listener to the tracer, and subscribes it to every target."""
+        TRACER.attach(self._listener)
+        self.refresh()
+        for bare in self.tensors.values():
+            self.steps.hook(bare.tensor, None)
+
+    def close(self) -> None:
+        """Undoes `open`."""
+        self.is_closed = True
+        for target in self.paths:
+            TRACER.registry.unsubscribe(self._listener, target)
+        self.steps.unhook()
+        TRACER.detach(self._listener)
+
+    def refresh(self) -> None:
+        """Reads the model's structure again."""
+        before = self.paths
+        self._survey()
+        for target in before.keys() - self.paths.keys():
+            TRACER.registry.unsubscribe(self._listener, target)
+            self.found.discard(target)
+            self._names.pop(target, None)
+        for target in self.paths:
+            TRACER.subscribe(self._listener, target)
+            self.steps.hook_module(target)
+        self.steps.is_frozen()  # notes which tensor is hooked, before it can be swapped
+        self.invalidate()
+
+    def _survey(self) -> None:
+        roots = [(path, root) for path, ref in self._roots if (root := ref()) is not None]
+        modules = tree(roots, self._preferred)
+        whole = "(model)" if any(each.path == "model" for each in modules) else "model"
+        targets = {id(each.module): TRACER.registry.target_of(each.module) for each in modules}
+        self.paths = {
+            target: name for target, name in self.paths.items() if isinstance(target, Tap)
+        }
+        self._parents = {}
+        for path, module, parent in modules:
+            self.paths[targets[id(module)]] = path or whole
+            if parent is not None:
+                self._parents[targets[id(module)]] = targets[id(parent)]
+
+    def invalidate(self) -> None:
+        """Has the listener asked again what it needs."""
+        TRACER.registry.invalidate(self.paths)
+
+    def on_event(self, event: Event) -> bool:
+        """Follows changes to the model. Returns whether its targets may have changed."""
+        if self.is_closed:
+            return False
+        if isinstance(event, ModelChanged):
+            self.refresh()
+            return True
+        if isinstance(event, TapCalled) and self._owns_tap(event):
+            self.adopt(event.tap)
+            return True
+        return False
+
+    def _owns_tap(self, event: TapCalled) -> bool:
+        """A tap inside a model is that model's. Any other goes to every handle, but its twins'."""
+        registry = TRACER.registry
+        if any(
+            self._listener in registry.listeners_of(registry.target_of(m)) for m in event.around
+        ):
+            return True
+        classes = set(map(type, event.around))
+        is_twin = any(type(target.module) in classes for target in self.paths)
+        return self._listener.is_explicit and not (is_twin or event.is_claimed)
+
+    def adopt(self, tap: Tap) -> None:
+        """Makes a tap one of the model's targets."""
+        if tap not in self.paths:
+            self.paths[tap] = tap.name
+            TRACER.subscribe(self._listener, tap)
+
+    def names(self, target: Target) -> SignalNames:
+        """What names a target's signals for this listener."""
+        if target not in self._names:
+            self._names[target] = target.new_names()
+        return self._names[target]
+
+    def find_sites(self) -> bool:
+        """Adds the outermost modules whose calls have formed a sequence. True if there is one."""
+        count = len(self.found)
+        for target in self.paths:
+            longest = target.history.longest
+            if longest < _SHORTEST or self.is_default(target):
+                continue
+            if not (isinstance(target, CustomModule) and target.has_state):
+                continue
+            sites_around = filter(self.is_default, self.ancestors(target))
+            if all(outer.history.longest < longest for outer in sites_around):
+                self.found.add(target)
+        return len(self.found) > count
+
+    def is_default(self, target: Target) -> bool:
+        """Whether a target is a site when the user names none."""
+        return target.is_always_site or target in self.found
+
+    def is_root(self, target: Target) -> bool:
+        """Whether no module of the model holds this one."""
+        return target not in self._parents
+
+    def ancestors(self, target: Target) -> list[Target]:
+        """The modules that hold a target, innermost first."""
+        found = []
+        while target in self._parents:
+            target = self._parents[target]
+            found.append(target)
+        return found
+
+    def is_inside(self, target: Target, outer: Target) -> bool:
+        """Whether `outer` is the target, or holds it."""
+        return target is outer or outer in self.ancestors(target)
+
+    def parameter_ids(self) -> set[int]:
+        """The `id` of each parameter and bare tensor."""
+        ids = {id(each) for target in self.paths for each in parameters_of(target).values()}
+        return ids | {id(bare.tensor) for bare in self.tensors.values()}

@@ -1,0 +1,69 @@
+"""Choosing sites by name or pattern."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from sidecar.terms import words
+
+from .._base.modules import is_callable
+from .._graph.targets import Builtin, Fused, Target
+from .index import SiteIndex
+from .site import Site
+
+Patterns = tuple[str, ...] | None
+"""None chooses the default sites."""
+_LISTED = 40
+
+
+def chooses(pattern: str, name: str) -> bool:
+    """Whether a path or pattern chooses a name."""
+    return pattern == name or fnmatchcase(name, pattern)
+
+
+def candidates(index: SiteIndex, target: Target, patterns: Patterns) -> list[Site]:
+    """A target's sites that the patterns choose. Those not `named` count only once `found`."""
+    path, names = index.paths[target], index.names(target)
+
+    def is_chosen(name: str) -> bool:
+        return patterns is None or any(chooses(p, path) or chooses(p, name) for p in patterns)
+
+    if isinstance(target, Builtin):
+        time_dim = 0 if isinstance(target, Fused) else None
+        return [
+            Site(path, target, names, layer, named=True, time_dim=time_dim, suffix=suffix)
+            for layer, suffix in enumerate(target.site_suffixes())
+            if is_chosen(path + suffix)
+        ]
+    if not is_chosen(path):
+        return []
+    named = target.is_always_site or path in (patterns or ()) or path in index.options.time_dim
+    return [Site(path, target, names, 0, named, *index.options.dims(path))]
+
+
+def is_live(index: SiteIndex, site: Site) -> bool:
+    """Whether a candidate is a site by now."""
+    return site.named or site.target in index.found
+
+
+def callable_targets(index: SiteIndex) -> list[Target]:
+    """Every target but the mere containers."""
+    return [each for each in index.paths if each.module is None or is_callable(each.module)]
+
+
+def listing(index: SiteIndex) -> list[str]:
+    """Every name that could be given as a site, the default ones first."""
+    targets = sorted(callable_targets(index), key=lambda target: not index.is_default(target))
+    names = [index.paths[each] + suffix for each in targets for suffix in each.site_suffixes()]
+    return [*index.tensors, *names]
+
+
+def exists(index: SiteIndex, pattern: str) -> bool:
+    """Whether a pattern chooses anything that could be a site."""
+    if any(chooses(pattern, name) for name in index.tensors):
+        return True
+    return any(candidates(index, target, (pattern,)) for target in callable_targets(index))
+
+
+def shortlist(names: Iterable[str]) -> str:
+    """Names for a message."""
+    return words.shortlist(names, _LISTED)

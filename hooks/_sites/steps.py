@@ -1,0 +1,114 @@
+"""Knowing that a backward pass was a step of a model: one of its parameters got a gradient."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._base.private import identity, own_parameters, revive_hooks
+from .._base.trees import tensors_in
+from .._graph.backward import BackwardPass, Passes
+from .._graph.targets import Target
+
+_PRUNE_EVERY = 1024  # hooks: a script may make new parameters at every step
+
+
+class _MarkStep:
+    """The hook on a parameter. It marks the pass as a step of the model."""
+
+    __torch_unserializable__ = True  # or saving a bare tensor would warn
+
+    def __init__(self, passes: Passes, model: object, target: Target | None) -> None:
+        self._passes, self.model, self._target = passes, model, target
+
+    def __call__(self, grad: Any) -> None:
+        backward = self._passes.current()
+        if backward is not None and grad is not None:
+            backward.trained.setdefault(self.model, set()).add(self._target)
+
+
+def parameters_of(target: Target) -> dict[str, Any]:
+    """A target's own parameters, some of which may be None."""
+    module = target.module
+    return {} if module is None else own_parameters(module)
+
+
+class StepDetector:
+    """Hooks a model's parameters. It holds none: even a weak reference breaks `swap_tensors`.
+
+    It is also the `CallObserver` of a frozen model, whose steps are the passes that reach a site.
+    """
+
+    def __init__(self, passes: Passes, targets: Callable[[], Iterable[Target]]) -> None:
+        self._passes, self._targets = passes, targets
+        self._handles: list[Any] = []
+        self._witness: tuple[Target, str, int] | None = None
+        """One parameter that is trained, so that the others need not be looked at."""
+        self._looked_at = -1
+
+    def trained_in(self, backward: BackwardPass) -> Collection[Target | None]:
+        """The modules whose parameters got a gradient. Empty if the pass was not a step."""
+        return backward.trained.get(self, ())
+
+    def hook_module(self, target: Target) -> None:
+        """Hooks those of a module's own parameters that are not hooked yet."""
+        for parameter in parameters_of(target).values():
+            if isinstance(parameter, nn.Parameter) and not nn.parameter.is_lazy(parameter):
+                self.hook(parameter, target)
+
+    def hook(self, tensor: Tensor, target: Target | None) -> None:
+        """Hooks one tensor, also if it is frozen, as it may be unfrozen later."""
+        if any(getattr(hook, "model", None) is self for hook in revive_hooks(tensor).values()):
+            return
+        if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_inference():
+            return
+        is_frozen = not tensor.requires_grad
+        if is_frozen:
+            tensor.requires_grad_(True)
+        self._handles.append(tensor.register_hook(_MarkStep(self._passes, self, target)))
+        if is_frozen:
+            tensor.requires_grad_(False)
+        if len(self._handles) % _PRUNE_EVERY == 0:
+            self._handles = [handle for handle in self._handles if handle.hooks_dict_ref()]
+
+    def is_frozen(self) -> bool:
+        """Whether no parameter requires a gradient."""
+        if self._witness is not None:
+            target, name, _ = self._witness
+            if getattr(parameters_of(target).get(name), "requires_grad", False):
+                return False
+        elif self._looked_at == self._passes.begun:
+            return True
+        trained = (
+            (target, name, identity(parameter))
+            for target in self._targets()
+            for name, parameter in parameters_of(target).items()
+            if parameter is not None and parameter.requires_grad
+        )
+        self._witness, self._looked_at = next(trained, None), self._passes.begun
+        return self._witness is None
+
+    def rehook_if_swapped(self) -> None:
+        """`module.to(...)` may have swapped the tensors under our hooks."""
+        if self._witness is None and self.is_frozen():
+            return
+        assert self._witness is not None
+        target, name, known = self._witness
+        parameter = parameters_of(target).get(name)
+        if parameter is not None and identity(parameter) != known:
+            self._witness = target, name, identity(parameter)
+            for each in self._targets():
+                self.hook_module(each)
+
+    def unhook(self) -> None:
+        """Removes every hook."""
+        while self._handles:
+            self._handles.pop().remove()
+
+    is_observing = is_frozen
+
+    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        """Makes a gradient at a frozen site's output mark a step."""
+        for _, tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(_MarkStep(self._passes, self, None))

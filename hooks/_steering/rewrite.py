@@ -1,0 +1,196 @@
+"""The forward half of steering: it gives a call the nodes on which its rules will act."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._base.private import node_id, version
+from .._base.trees import Path, Substitution, map_tensors, tensors_in
+from .._graph.calls import Call
+from .._graph.module_call import Paths, distinct
+from .._graph.needs import Needs
+from .._graph.node_hooks import hook_tensor
+from .._graph.nodes import Key, key_of
+from .._graph.protocols import CallRewrite, LayerSpec, Rewriter
+from .._graph.stand_ins import StandInGraph
+from .._graph.targets import Builtin, CustomModule, Target
+from .._intercept.process import TRACER
+from .actions import CallValues, InputSpec
+from .layers import SteeredLayer
+from .nodes import RouteNode, SurrogateNode
+from .rules import Replace, Route, Surrogate
+from .ruleset import RuleSet
+from .steered_call import SteeredCall
+
+
+def overwrites_input(site: str) -> str:
+    """The message for a module that changes, in place, an input with a rule on it."""
+    return (
+        f"site {site!r} changes its input in place, so no rule can act on that input. Make the "
+        "operation out of place, or steer the output before it"
+    )
+
+
+class TargetRules(Rewriter):
+    """The rules of one or more handles for one target."""
+
+    def __init__(self, target: Target, rulesets: tuple[RuleSet, ...]) -> None:
+        self.target, self.rulesets = target, rulesets
+        self.path = rulesets[0].index.paths[target]
+        matches = [match for ruleset in rulesets for match in ruleset.matches(target)]
+        self.rules = list(dict.fromkeys(match.rule for match in matches))
+        self.layers = {match.site.layer for match in matches}
+        self.routes = [rule for rule in self.rules if isinstance(rule, Route)]
+        self.surrogate = next((rule for rule in self.rules if isinstance(rule, Surrogate)), None)
+        self.reads_values = any(isinstance(rule, Replace | Surrogate) for rule in self.rules)
+        self.adds_gradient = bool(self.surrogate or self.routes)
+        """A rule gives a gradient to something that would get none from the call."""
+
+    def join(self, later: Rewriter) -> Rewriter:
+        assert isinstance(later, TargetRules)
+        return TargetRules(self.target, self.rulesets + later.rulesets)
+
+    def begin(self, needs: Needs, stand_ins: StandInGraph | None) -> CallRewrite:
+        return _Rewrite(self, needs, stand_ins, CallValues())
+
+
+class _Alias(NamedTuple):
+    """An input with a node of its own, which gets just what this call sends to it."""
+
+    paths: Paths
+    tensor: Tensor
+    version: int
+
+
+@dataclass(slots=True)
+class _Inputs:
+    """What was done to the inputs of a custom module."""
+
+    tensors: list[Tensor]
+    aliases: list[_Alias]
+    added_keys: list[tuple[Path, Key]]
+    """Of the inputs that have a gradient only because of a rule."""
+    substitution: Substitution
+
+
+class _Rewrite(CallRewrite):
+    rules: SteeredCall
+
+    def __init__(
+        self, of: TargetRules, needs: Needs, stand_ins: StandInGraph | None, values: CallValues
+    ) -> None:
+        self._of, self._needs, self._stand_ins = of, needs, stand_ins
+        self.rules = SteeredCall(of.rulesets, values)
+        self._inputs: _Inputs | None = None
+
+    def note_arguments(self, arguments: tuple[Any, ...]) -> None:
+        if self._of.reads_values:
+            self.rules.values.inputs = _snapshot(arguments)
+
+    def note_output(self, output: Any) -> None:
+        if self._of.reads_values:
+            self.rules.values.output = _snapshot(output)
+
+    def for_kernel(self) -> CallRewrite:
+        return _Rewrite(self._of, self._needs, self._stand_ins, self.rules.values)
+
+    def rewrite_input(self, x: Tensor) -> Tensor:
+        routes = self._of.routes
+        if not routes:
+            return x
+        tied: Tensor = RouteNode.apply(self.rules, routes, x, *(route.to for route in routes))  # type: ignore[no-untyped-call]
+        if self._stand_ins is not None:
+            self._stand_ins.add([tied], [x])
+        return tied
+
+    def steers(self, layer: LayerSpec) -> bool:
+        first = layer.index * layer.directions
+        return not self._of.layers.isdisjoint(range(first, first + layer.directions))
+
+    def run_layer(
+        self, layer: LayerSpec, x: Tensor, initial: list[Tensor], weights: list[Any]
+    ) -> tuple[Tensor, ...]:
+        target = self._of.target
+        assert isinstance(target, Builtin)
+        steered = SteeredLayer(target.family, layer, self.rules, len(initial), x.device.type)
+        return steered.apply(x, initial, weights)
+
+    def rewrite_arguments(self, arguments: Any, tensors: list[tuple[Path, Tensor]]) -> Any:
+        of = self._of
+        if isinstance(of.target, CustomModule) and not (self._needs.named or of.target.has_state):
+            return arguments  # it cannot be a site
+        aliases: list[_Alias] = []
+        added_keys: list[tuple[Path, Key]] = []
+        given: dict[int, Tensor] = {}
+        acts_on_inputs = of.adds_gradient or any(rule.touches_inputs() for rule in of.rules)
+        if acts_on_inputs and self._stand_ins is None:
+            for paths, tensor in distinct(tensors):
+                if not (tensor.is_floating_point() and (tensor.requires_grad or of.adds_gradient)):
+                    continue
+                source = tensor
+                if not tensor.requires_grad:
+                    source = tensor.detach().requires_grad_()
+                    added_keys += [(path, key_of(source)) for path in paths]
+                alias = self.rewrite_input(source) if of.routes else source.view_as(source)
+                aliases.append(_Alias(paths, alias, version(alias)))
+                if tensor.requires_grad or of.routes:
+                    given[id(tensor)] = alias
+        substitution = Substitution(lambda tensor: given.get(id(tensor), tensor))
+        self._inputs = _Inputs([x for _, x in tensors], aliases, added_keys, substitution)
+        return substitution.apply(arguments) if given else arguments
+
+    def rewrite_output(self, output: Any, first_node: int) -> Any:
+        of, inputs = self._of, self._inputs
+        if inputs is None:
+            return output
+        if self._stand_ins is not None:
+            if of.adds_gradient:
+                made = [tensor for _, tensor in tensors_in(output)]
+                self._stand_ins.add(made, [*made, *inputs.tensors])
+            return output
+        if any(version(alias.tensor) != alias.version for alias in inputs.aliases):
+            if self._needs.named:
+                raise RuntimeError(overwrites_input(of.path))
+            self.rules.overwrote_input = True  # an error only if it turns out to be a site
+        if of.rules:
+            output = map_tensors(output, lambda tensor: _with_own_node(tensor, first_node))
+        if of.surrogate is not None:
+            output = self._through_surrogate(output, inputs.aliases)
+        return output
+
+    def _through_surrogate(self, output: Any, aliases: list[_Alias]) -> Any:
+        outputs = [t for _, t in distinct(tensors_in(output)) if t.is_floating_point()]
+        if not outputs or not aliases:
+            raise TypeError(
+                f"{self._of.surrogate!r} needs site {self._of.path!r} to take and to return a "
+                "floating-point tensor: no other kind can carry a gradient"
+            )
+        specs = [InputSpec(each.paths, each.tensor.shape, each.tensor.dtype) for each in aliases]
+        sources = [alias.tensor for alias in aliases]
+        new = SurrogateNode.apply(self.rules, specs, *sources, *outputs)  # type: ignore[no-untyped-call]
+        copies = {id(old): tensor for old, tensor in zip(outputs, new, strict=True)}
+        return map_tensors(output, lambda tensor: copies.get(id(tensor), tensor))
+
+    def connect(self, call: Call) -> None:
+        if self._inputs is None:
+            return
+        for alias in self._inputs.aliases:
+            hook_tensor(TRACER.passes, call, ("input", alias.paths), alias.tensor)
+        if "inputs" in call.needs.groups:
+            call.position.inputs = [*call.position.inputs, *self._inputs.added_keys]
+
+    def close(self) -> None:
+        if self._inputs is not None:
+            self._inputs.substitution.undo()
+
+
+def _snapshot(value: Any) -> Any:
+    return map_tensors(value, lambda tensor: tensor.detach().clone())
+
+
+def _with_own_node(tensor: Tensor, first_node: int) -> Tensor:
+    """A tensor that is only passed on needs a node per call, or every call's rule would hit it."""
+    if tensor.grad_fn is not None and node_id(tensor.grad_fn) < first_node:
+        return tensor.view_as(tensor)
+    return tensor

@@ -1,0 +1,103 @@
+"""The rules of one handle, and the sites that each matches."""
+
+import weakref
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from .._base.options import Options, Scale
+from .._graph.backward import BackwardPass, Graph
+from .._graph.sequences import Sequence
+from .._graph.targets import Builtin, Target
+from .._intercept.process import TRACER
+from .._sites.index import SiteIndex
+from .._sites.select import candidates, is_live
+from .._sites.site import Site
+from .rules import Route, Rule, Surrogate
+
+
+class Match(NamedTuple):
+    """A rule, and a site on which it may act."""
+
+    rule: Rule
+    site: Site
+
+
+@dataclass
+class PassState:
+    """What a rule set has done in one backward pass."""
+
+    options: Options
+    graph: Graph
+    routes: dict[tuple[Route, Sequence], str | None] = field(default_factory=dict)
+    """The site at which a route has yet to meet its timestep, or None once it has."""
+
+    @cached_property
+    def scale(self) -> Scale:
+        """The loss scale. It is asked for only if a rule acts."""
+        return self.options.scale(lambda: TRACER.scales.of(self.graph))
+
+
+class RuleSet:
+    """Knows which rule may act where, and which have."""
+
+    def __init__(self, index: SiteIndex, rules: tuple[Rule, ...]) -> None:
+        self.index, self.rules = index, rules
+        self.applied: set[tuple[Rule, Target]] = set()
+        self.met: set[Target] = set()
+        """The targets that have been called since the handle opened."""
+        self._matches: dict[Target, list[Match]] = {}
+        self._states: weakref.WeakKeyDictionary[BackwardPass, PassState]
+        self._states = weakref.WeakKeyDictionary()
+
+    def forget_matches(self) -> None:
+        """Called when the model has changed."""
+        self._matches.clear()
+
+    def matches(self, target: Target) -> list[Match]:
+        """The rules that may act on a target, in the order given."""
+        if target not in self.index.paths:
+            return []
+        if target not in self._matches:
+            self._matches[target] = [
+                Match(rule, site)
+                for rule in self.rules
+                for site in candidates(self.index, target, rule.sites)
+                if _may_act(rule, site)
+            ]
+        return self._matches[target]
+
+    def live_matches(self, target: Target) -> list[Match]:
+        """Those of `matches` whose site is one by now. None, once the handle is closed."""
+        if self.index.is_closed:
+            return []
+        return [match for match in self.matches(target) if is_live(self.index, match.site)]
+
+    def all_matches(self) -> list[Match]:
+        """The matches of every target."""
+        return [match for target in self.index.paths for match in self.matches(target)]
+
+    def has_acted(self, rule: Rule) -> bool:
+        """Whether a rule has met a gradient anywhere."""
+        return any(each is rule for each, _ in self.applied)
+
+    def state(self, backward: BackwardPass) -> PassState:
+        """What it has done in a pass that is running."""
+        if backward not in self._states:
+            self._states[backward] = PassState(self.index.options, backward.graph)
+        return self._states[backward]
+
+    def end(self, backward: BackwardPass) -> PassState:
+        """Like `state`, when the pass is over."""
+        state = self.state(backward)
+        del self._states[backward]
+        return state
+
+
+def _may_act(rule: Rule, site: Site) -> bool:
+    if isinstance(rule, Surrogate | Route) and not site.named:
+        return False
+    target = site.target
+    if not (isinstance(target, Builtin) and target.matches_builtin):
+        return True
+    return any(map(rule.chooses, (*target.family.states, *target.family.gates, "input")))

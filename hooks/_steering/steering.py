@@ -1,0 +1,122 @@
+"""The listener behind `steer` and `--clamp`."""
+
+from typing import Any
+
+from .._base.failures import warn
+from .._base.options import Options
+from .._graph.backward import BackwardPass
+from .._graph.events import CallHidden, Event, Obstacle
+from .._graph.needs import Needs
+from .._graph.protocols import Listener, PassListener, Rewriter
+from .._graph.targets import Builtin, Target
+from .._intercept.process import TRACER
+from .._sites.index import SiteIndex
+from .rewrite import TargetRules
+from .rules import Route, Rule
+from .ruleset import RuleSet
+from .verify import verify
+
+
+class Steering(Listener):
+    """Applies rules to one model. It raises any failure: training without them is wrong."""
+
+    def __init__(
+        self, model: Any, rules: tuple[Rule, ...], options: Options, is_explicit: bool = True
+    ) -> None:
+        self.is_explicit = is_explicit
+        named = [site for rule in rules for site in rule.sites]
+        self.index = SiteIndex(self, model, options, named)
+        self.ruleset = RuleSet(self.index, rules)
+        self._has_stepped = False
+        self._warnings: set[str] = set()
+
+    def open(self) -> None:
+        """Starts steering."""
+        self.index.open()
+        self.ruleset.forget_matches()
+
+    def close(self) -> None:
+        """Stops steering, and warns of each rule that never met a gradient."""
+        if self.index.is_closed:
+            return
+        self.index.close()
+        if self._has_stepped and self.is_explicit:
+            for rule in self.ruleset.rules:
+                if not self.ruleset.has_acted(rule):
+                    warn(f"{rule!r} never acted: no backward pass reached its sites")
+
+    def needs(self, target: Target) -> Needs:
+        self.index.steps.hook_module(target)  # FSDP shows the real parameters only during a call
+        self.ruleset.met.add(target)
+        matches = self.ruleset.matches(target)
+        return Needs(
+            named=any(match.site.named for match in matches),
+            timed=any(match.site.time_dim is not None for match in matches),
+            is_root=self.index.is_root(target),
+            restarts_without_grad=any(isinstance(match.rule, Route) for match in matches),
+            names=(self.index.names(target),),
+        )
+
+    def rewriter(self, target: Target) -> Rewriter | None:
+        # A pattern chooses among the default sites, which depend on the loops around them too.
+        if self.ruleset.matches(target) or any(
+            not site.named and self.index.is_inside(site.target, target)
+            for _, site in self.ruleset.all_matches()
+        ):
+            return TargetRules(target, (self.ruleset,))
+        return None
+
+    def on_backward(self, backward: BackwardPass) -> PassListener:
+        self.index.steps.rehook_if_swapped()
+        self.index.find_sites()
+        return _Verifying(self, backward)
+
+    def verify(self, backward: BackwardPass) -> None:
+        """Raises if a rule was skipped in a pass that has just ended."""
+        state = self.ruleset.end(backward)
+        if backward.raised or backward.creates_graph or self.index.is_closed:
+            return
+        for target in {call.target for call in backward.second_order}:
+            if isinstance(target, Builtin):
+                self._warn_of_second_order(target)
+        if verify(self.ruleset, backward, state, self.is_explicit):
+            self._has_stepped, self.index.since = True, TRACER.passes.begun
+
+    def _warn_of_second_order(self, target: Builtin) -> None:
+        for rule, site in self.ruleset.live_matches(target):
+            self._warn_once(
+                f"{rule!r} cannot act on the second-order gradient that site {site.name!r} gets "
+                "from a create_graph pass, as in a gradient penalty. That part reaches the weights "
+                "unchanged: use clip_grad_norm_ to bound it"
+            )
+
+    def on_event(self, event: Event) -> None:
+        if self.index.on_event(event):
+            self.ruleset.forget_matches()
+        if not isinstance(event, CallHidden):
+            return
+        target, obstacle = event.target, event.obstacle
+        if obstacle is Obstacle.TRANSFORM:
+            if self.ruleset.matches(target):
+                self._warn_once(
+                    "rules do not act under torch.func or jit.trace, as under create_graph"
+                )
+        elif obstacle is not Obstacle.ONLY_IN_BACKWARD or target.last_called < self.index.since:
+            for rule, site in self.ruleset.live_matches(target):
+                raise RuntimeError(f"{rule!r} cannot act on site {site.name!r}: {obstacle}")
+
+    def on_error(self, error: Exception) -> None:
+        raise error
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            warn(message)
+
+
+class _Verifying(PassListener):
+    def __init__(self, steering: Steering, backward: BackwardPass) -> None:
+        self._steering, self._backward = steering, backward
+
+    def finish(self) -> None:
+        self._steering.verify(self._backward)

@@ -1,1 +1,0 @@
-"""Seeing calls in the forward pass, and gradients in the backward pass."""
