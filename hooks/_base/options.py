@@ -30,13 +30,17 @@ class Options:
     time_dim: Mapping[str, int] = field(default_factory=dict)
     batch_dim: Mapping[str, int] = field(default_factory=dict)
     loss_scale: LossScale = None
+    loops: bool = True
+    """Whether to look for loops that have no cell module."""
 
     @classmethod
-    def of(cls, time_dim: Dims, batch_dim: Dims, loss_scale: LossScale) -> "Options":
+    def of(cls, time_dim: Dims, batch_dim: Dims, loss_scale: LossScale, loops: bool) -> "Options":
         """Checks the arguments as the user gave them."""
         if loss_scale is not None and not callable(loss_scale):
             loss_scale = _checked_scale(loss_scale)
-        options = cls(_dims("time_dim", time_dim), _dims("batch_dim", batch_dim), loss_scale)
+        options = cls(
+            _dims("time_dim", time_dim), _dims("batch_dim", batch_dim), loss_scale, bool(loops)
+        )
         for site, axis in options.time_dim.items():
             if options.batch_dim.get(site) == axis:
                 raise UsageError(f"time_dim and batch_dim of {site!r} are both {axis}")

@@ -55,7 +55,9 @@ class Launcher(Listener):
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._options = Options(launch.choice.time_dim, launch.choice.batch_dim)
+        self._options = Options(
+            launch.choice.time_dim, launch.choice.batch_dim, loops=launch.choice.loops
+        )
         self._rules = tuple(clamp(c.sites, c.signals, (c.low, c.high)) for c in launch.clamps)
         self._unchecked_rules = list(self._rules)
         self._watchers: list[Watcher] = []

@@ -167,13 +167,14 @@ def capture(
     time_dim: Dims = None,
     batch_dim: Dims = None,
     loss_scale: LossScale = None,
+    loops: bool = True,
 ) -> Gradients:
     """Keeps the gradient at every timestep of the latest backward pass, until closed.
 
     `model` is a module, or a dict of named tensors and modules. `signals` defaults to "state".
     """
     patterns = None if sites is None else site_patterns(sites)
-    options = Options.of(time_dim, batch_dim, loss_scale)
+    options = Options.of(time_dim, batch_dim, loss_scale, loops)
     recorder = Capture(model, patterns, chosen_signals(model, signals), options)
     recorder.check_names()
     recorder.open()

@@ -71,6 +71,9 @@ def watch(
     job: str | None = None,
     key: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    incidents: Literal["off", "locate", "save"] = "locate",
+    health: bool = True,
+    loops: bool = True,
 ) -> Handle:
     """Records every `every`th backward pass of a model, until closed or until the process ends.
 
@@ -81,7 +84,9 @@ def watch(
         raise UsageError(f"name must be a text of 1 to 200 characters, not {name!r}")
     if on_full not in ("drop", "block"):
         raise UsageError(f"on_full must be 'drop' or 'block', not {on_full!r}")
-    options = Options.of(time_dim, batch_dim, loss_scale)
+    if incidents not in ("off", "locate", "save"):
+        raise UsageError(f"incidents must be 'off', 'locate' or 'save', not {incidents!r}")
+    options = Options.of(time_dim, batch_dim, loss_scale, loops)
     choice = Choice(
         sites=None if sites is None else site_patterns(sites),
         signals=chosen_signals(model, signals),
@@ -90,6 +95,9 @@ def watch(
         every=whole_number("every", every, 1),
         tensors=bool(tensors),
         start_step=whole_number("start_step", start_step, 0),
+        incidents=incidents,
+        health=bool(health),
+        loops=options.loops,
     )
     destination = Destination(
         out=None if out is None else os.fspath(out),

@@ -22,6 +22,7 @@ def steer(
     time_dim: Dims = None,
     batch_dim: Dims = None,
     loss_scale: LossScale = None,
+    loops: bool = True,
 ) -> Handle:
     """Applies rules to the gradient at every timestep of every backward pass, until closed."""
     if not rules or not all(isinstance(rule, Rule) for rule in rules):
@@ -29,7 +30,7 @@ def steer(
             "steer takes a model and then one or more rules, as in "
             "steer(model, clamp('rnn', 'c', 1.0))"
         )
-    steering = Steering(model, rules, Options.of(time_dim, batch_dim, loss_scale))
+    steering = Steering(model, rules, Options.of(time_dim, batch_dim, loss_scale, loops))
     check_dims(steering.index)
     for rule in rules:
         check_sites(steering.index, repr(rule), rule.sites)

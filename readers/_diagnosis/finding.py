@@ -1,7 +1,7 @@
 """A finding: one thing that a check has to tell the user."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 Level = Literal["fault", "warning", "note"]
 
@@ -16,3 +16,12 @@ class Finding:
     level: Level
     text: str
     """Whole sentences. Any text from the run must have gone through `wording.plain`."""
+    code: str | None = None
+    """What kind of finding it is, for programs."""
+    fix: str | None = None
+    """What to change, in whole sentences."""
+    model: str | None = None
+    site: str | None = None
+    step: int | None = None
+    evidence: dict[str, Any] = field(default_factory=dict)
+    """The numbers behind it. They must be valid JSON, so none is NaN or infinite."""

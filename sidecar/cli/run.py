@@ -66,6 +66,15 @@ def _repeated(
 @_repeated("--batch-dim", parse=parse_dims, metavar="SITE=N", help="The batch axis of a site.")
 @click.option("--tensors", is_flag=True, help="Store full gradients, as well as statistics.")
 @click.option(
+    "--incidents",
+    type=click.Choice(["off", "locate", "save"]),
+    default="locate",
+    show_default=True,
+    help="Store every step with a NaN or a spike. `save` also stores its data and weights.",
+)
+@click.option("--health/--no-health", default=True, help="Test whether the model learns well.")
+@click.option("--loops/--no-loops", default=True, help="Look for loops that have no cell module.")
+@click.option(
     "--on-full",
     type=click.Choice(["drop", "block"]),
     default="drop",

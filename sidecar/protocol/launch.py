@@ -31,6 +31,9 @@ class Choice(msgspec.Struct, frozen=True, kw_only=True):
     every: int = 10
     tensors: bool = False
     start_step: int = 0
+    incidents: Literal["off", "locate", "save"] = "locate"
+    health: bool = True
+    loops: bool = True
 
 
 class Clamp(msgspec.Struct, frozen=True):
