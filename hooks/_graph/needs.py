@@ -29,6 +29,8 @@ class Needs:
     """Keep the forward values too, to count those that are not finite."""
     copies: bool = False
     """Copy every tensor that is kept, as the user will hold it after the pass."""
+    is_standby: bool = False
+    """The step is kept only in case it turns out to be an incident, so keeping must be cheap."""
     named: bool = False
     """The calls matter whether or not they form a sequence."""
     timed: bool = False
@@ -45,11 +47,13 @@ class Needs:
     def merged(cls, wishes: Iterable["Needs"]) -> "Needs":
         """What satisfies all."""
         wishes = list(wishes)
+        recorded = [each for each in wishes if each.records]
         return cls(
             records=any(each.records for each in wishes),
             groups=frozenset().union(*(each.groups for each in wishes)),
             statistics=any(each.statistics for each in wishes),
             copies=any(each.copies for each in wishes),
+            is_standby=bool(recorded) and all(each.is_standby for each in recorded),
             named=any(each.named for each in wishes),
             timed=any(each.timed for each in wishes),
             is_root=any(each.is_root for each in wishes),

@@ -24,6 +24,8 @@ class Target:
 
     is_always_site: ClassVar[bool] = True
     """It is a site without being named, and without having been seen in a loop."""
+    kept_on_standby: ClassVar[bool] = True
+    """Its calls are cheap enough to keep on every step, in case that is an incident."""
 
     def __init__(self, key: Hashable, module: nn.Module | None) -> None:
         self.key = key

@@ -59,6 +59,7 @@ class Reducing(StepSink[_Reduced]):
     """Keeps each block's statistics, and its values if they are to be stored too."""
 
     statistics = True
+    entering = True
 
     def __init__(self, problems: Problems, scale: Scale, tensors: bool) -> None:
         super().__init__(problems, scale)

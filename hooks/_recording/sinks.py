@@ -25,6 +25,7 @@ class StepSink(Generic[Kept]):
     """Takes the blocks of one pass. A subclass decides what to keep of each."""
 
     statistics = False
+    entering = False
 
     def __init__(self, problems: Problems, scale: Scale) -> None:
         self._problems, self.scale = problems, scale

@@ -44,7 +44,9 @@ class Sink(Protocol):
     """Where the blocks of one backward pass go."""
 
     statistics: bool
-    """It has a use for a block's `changed`, `state` and `entering`."""
+    """It has a use for a block's `changed` and `state`."""
+    entering: bool
+    """It has a use for `entering`, which takes hooks of its own in a loop."""
 
     def add(self, block: SignalBlock) -> None:
         """Takes a block."""

@@ -35,18 +35,19 @@ class Tape:
         sites: list[Site],
         choice: SignalChoice,
         sink: Sink,
+        collectors: tuple[type[Collector], ...] = COLLECTORS,
     ) -> None:
         self.backward, self.sites = backward, sites
         self._recorder = recorder
         self._collectors: list[Collector] = []
-        counts_entering = sink.statistics and "state" in choice.groups
+        counts_entering = sink.entering and "state" in choice.groups
         entering: dict[Target, Entering] = {}
         for site in sites:
             backward.recorded.add(site.target)
             if site.target not in entering:
                 entering[site.target] = Entering(site, backward, is_wanted=counts_entering)
             at = SitePass(site, backward, choice, sink, entering[site.target])
-            self._collectors += [kind(at) for kind in COLLECTORS if kind.applies(at)]
+            self._collectors += [kind(at) for kind in collectors if kind.applies(at)]
         self.extend(backward.graph)
         backward.hold()
 

@@ -14,6 +14,8 @@ from sidecar.readers._diagnosis.checks import (
     drops,
     empty_run,
     events,
+    health,
+    influence,
     missing_state,
     no_verdict,
     nonfinite,
@@ -22,6 +24,7 @@ from sidecar.readers._diagnosis.checks import (
     single_step,
     spikes,
     verdicts,
+    wiring,
 )
 from sidecar.readers._diagnosis.finding import LEVELS, Finding
 
@@ -31,6 +34,9 @@ Check = Callable[[Analysis], Iterable[Finding]]
 CHECKS: tuple[Check, ...] = (
     empty_run.check,
     nonfinite.check,
+    wiring.check,
+    health.check,
+    influence.check,
     missing_state.check,
     verdicts.check,
     no_verdict.check,

@@ -1,0 +1,1 @@
+"""The measures of a health check. `registry.py` lists their collectors."""
