@@ -71,6 +71,8 @@ class BackwardPass:
         """The calls that it enters through the nodes of their own `create_graph` backward."""
         self.trained: dict[object, set[Target | None]] = {}
         """By model: the modules whose parameters got a gradient."""
+        self.gauges: dict[object, Callable[[Tensor], None]] = {}
+        """By model: what is to be shown each parameter's gradient, before it is accumulated."""
         self.failure: Exception | None = None
         """What went wrong in a hook that was added by `listen`."""
         self.checkpoints: tuple[int, ...] = ()
