@@ -54,7 +54,7 @@ class Integers:
 
 @dataclass(frozen=True)
 class Patterns:
-    """Chosen values of the `model`, `site` or `signal` column."""
+    """Chosen values of the `model`, `site`, `signal` or `measure` column."""
 
     column: str
     patterns: tuple[str, ...]
@@ -94,6 +94,7 @@ def select(
     model: Names | None = None,
     site: Names | None = None,
     signal: Names | None = None,
+    measure: Names | None = None,
     attempt: Numbers | None = None,
     step: Numbers | None = None,
     rank: Numbers | None = None,
@@ -106,7 +107,8 @@ def select(
     for column, numbers in counted.items():
         if numbers is not None:
             where[column] = Integers(_integers(column, numbers))
-    for column, names in (("model", model), ("site", site), ("signal", signal)):
+    named = {"model": model, "site": site, "signal": signal, "measure": measure}
+    for column, names in named.items():
         if names is not None:
             patterns = _strings(column, names, exact)
             where[column] = Patterns(column, patterns, exact or column == "model")

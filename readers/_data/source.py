@@ -22,7 +22,7 @@ Progress = Callable[[str, float], None]
 """Called with the name of a task and the fraction of it that is done."""
 
 _BATCH_ROWS = 1 << 17
-_NAMES = ("model", "site", "signal")
+_NAMES = ("model", "site", "signal", "measure")
 _NUMBERED = {"attempt": "steps", "sequence": "stats"}  # and the table that has them all
 
 
@@ -83,14 +83,14 @@ class Source:
 
     def _check_patterns(self, table: str, chosen: Patterns) -> None:
         """Raises UsageError for the first pattern that chooses nothing."""
-        table = "steps" if chosen.column == "model" else table  # it has dropped steps too
+        column = chosen.column
+        tables = _tables_that_list(column, table)
         for pattern in chosen.patterns:
-            if not self.is_empty(table, {chosen.column: replace(chosen, patterns=(pattern,))}):
+            one: Where = {column: replace(chosen, patterns=(pattern,))}
+            if not all(self.is_empty(each, one) for each in tables):
                 continue
-            if names := self.distinct(table, chosen.column):
-                raise UsageError(
-                    f"this run has no {chosen.column} {pattern!r}. It has {shortlist(names)}"
-                )
+            if names := [name for each in tables for name in self.distinct(each, column)]:
+                raise UsageError(f"this run has no {column} {pattern!r}. It has {shortlist(names)}")
 
     def _batches(
         self, table: str, where: Where, columns: list[str], task: str
@@ -122,6 +122,15 @@ class Source:
         if not steps.values:
             return []
         return self.snapshot.files_for(table, steps.values[0], steps.values[-1])
+
+
+def _tables_that_list(column: str, table: str) -> tuple[str, ...]:
+    """The tables in which to look for a name that was asked of `table`."""
+    if column == "model":
+        return ("steps",)  # it has dropped steps too
+    if column == "site" and table == "health":
+        return "health", "stats"  # a site may have no measure
+    return (table,)
 
 
 def _read_file(

@@ -11,7 +11,7 @@ from sidecar.readers._run.base import RunBase
 
 
 class TableMethods(RunBase):
-    """Reads `stats`, `aggregate`, `steps` and `events`."""
+    """Reads every table but `tensors`."""
 
     def stats(
         self,
@@ -56,6 +56,49 @@ class TableMethods(RunBase):
         """A row per chosen step and rank, which says whether it was stored or dropped."""
         where = select(step=steps, rank=ranks, model=model, attempt=attempt)
         return self._table("steps", where, arrow)
+
+    def metrics(
+        self,
+        *,
+        steps: Numbers | None = None,
+        ranks: Numbers | None = None,
+        model: Names | None = None,
+        attempt: Numbers | None = None,
+        arrow: bool = False,
+    ) -> pd.DataFrame | pa.Table:
+        """The loss and the gradient's norm: a row for every step and rank, chosen or not."""
+        where = select(step=steps, rank=ranks, model=model, attempt=attempt)
+        return self._table("metrics", where, arrow)
+
+    def incidents(
+        self,
+        *,
+        steps: Numbers | None = None,
+        ranks: Numbers | None = None,
+        model: Names | None = None,
+        attempt: Numbers | None = None,
+        arrow: bool = False,
+    ) -> pd.DataFrame | pa.Table:
+        """A row for each step and rank at which the gradient spiked, or a value was not finite."""
+        where = select(step=steps, rank=ranks, model=model, attempt=attempt)
+        return self._table("incidents", where, arrow)
+
+    def health(
+        self,
+        site: Names | None = None,
+        measure: Names | None = None,
+        *,
+        steps: Numbers | None = None,
+        ranks: Numbers | None = None,
+        model: Names | None = None,
+        attempt: Numbers | None = None,
+        arrow: bool = False,
+    ) -> pd.DataFrame | pa.Table:
+        """What the health checks measured: a row per step, rank, site, measure and lag."""
+        where = select(
+            site=site, measure=measure, step=steps, rank=ranks, model=model, attempt=attempt
+        )
+        return self._table("health", where, arrow)
 
     def events(
         self,

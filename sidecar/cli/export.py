@@ -7,8 +7,6 @@ import click
 from sidecar.cli._progress import progress_bar
 from sidecar.terms.exports import EXPORT_FORMATS
 
-_TABLES = ("stats", "aggregate", "tensors", "steps", "events")
-
 
 @click.command("export")
 @click.argument("run", type=click.Path(path_type=Path))
@@ -30,7 +28,7 @@ _TABLES = ("stats", "aggregate", "tensors", "steps", "events")
 @click.option(
     "--table",
     "tables",
-    type=click.Choice(_TABLES),
+    metavar="NAME",
     multiple=True,
     help="Only this table, for Arrow. May be repeated.",
 )
