@@ -100,9 +100,7 @@ class LstmChunk(Chunk):
         on_h, on_c, on_i, on_f, on_g, on_o = (
             ops.adapt(hooks.get(name)) for name in (*LSTM.states, *LSTM.gates)
         )
-        projection = None
-        if self.weights.weight_hr is not None:
-            projection = ops.view(self.weights.weight_hr)
+        projects = self.weights.weight_hr is not None
         slopes, h_to_c, unprojected = self._slopes()
         gate_grads = slopes[:, :, 1:].flatten(2)  # a view: the loop turns slopes into gradients
         by_gate = slopes.transpose(1, 2)
@@ -123,8 +121,8 @@ class LstmChunk(Chunk):
                 add_recurrent(dh, later_gates)
             if on_h:
                 on_h(t, dh)
-            if projection is not None:
-                dh = ops.matmul(dh, projection)
+            if projects:
+                dh = ops.unproject(dh)
             if c_enters:
                 carried_dc = dc + carried_dc
             addcmul(carried_dc, dh, h_to_c_t, dc)

@@ -45,6 +45,11 @@ class LayerTape:
     h: Tensor
     gates: Tensor | None = None
     """The kernel's own gates after their activations, if it kept them. They are checked first."""
+    backward_weights: Weights | None = None
+    """The weights as the backward pass finds them, if they were changed through `.data` since.
+
+    Like autograd, we then take the gates from `weights`, and multiply gradients by these.
+    """
 
 
 @dataclass(slots=True)
@@ -66,6 +71,9 @@ class Replay:
         self.tape = tape
         self.dtype = precise(torch.promote_types(tape.h.dtype, tape.weights.weight_ih.dtype))
         self.weights = tape.weights.cast(self.dtype)
+        self.backward_weights = self.weights
+        if tape.backward_weights is not None:
+            self.backward_weights = tape.backward_weights.cast(self.dtype)
         self.x = tape.x.detach().to(self.dtype)
         self.states = [tape.h.detach().to(self.dtype)]
         """Each state, `[rows, features]`. The chunks fill in those after `h`."""
@@ -81,7 +89,8 @@ class Replay:
         if self.x.is_cpu:
             most_rows = max(_CHUNK_ROWS, _CHUNK_ELEMENTS // self.states[-1].shape[-1])
         slices = layout.slices(most_rows, tape.reverse)
-        ops = choose_ops(self.weights.weight_hh, layout.batch, layout.steps)
+        weights = self.backward_weights
+        ops = choose_ops(weights.weight_hh, weights.weight_hr, layout.batch, layout.steps)
         latest = [state.to(self.dtype, copy=True) for state in tape.initial]
         chunks = []
         for time in slices:

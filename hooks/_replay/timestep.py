@@ -23,7 +23,7 @@ _WORTH_TORCH = 1 << 16
 
 
 class TimestepOps(Protocol):
-    """Operations on one timestep's `[samples, features]`, for one layer's `weight_hh`."""
+    """Operations on one timestep's `[samples, features]`, for one layer's weights."""
 
     def view(self, tensor: Tensor) -> Array:
         """The tensor as an array that shares its memory."""
@@ -40,8 +40,8 @@ class TimestepOps(Protocol):
     def addcmul(self, base: Array, a: Array, b: Array, out: Array) -> None:
         """`out[...] = base + a * b`."""
 
-    def matmul(self, left: Array, right: Array) -> Array:
-        """`left @ right`."""
+    def unproject(self, dh: Array) -> Array:
+        """`dh @ weight_hr`, the gradient of `h` before its projection."""
 
     def add_recurrent(self, total: Array, gates: Array) -> None:
         """`total += gates @ weight_hh`, which carries a gradient one timestep back."""
@@ -50,7 +50,10 @@ class TimestepOps(Protocol):
 class TorchOps:
     """`TimestepOps` on tensors, for any size and device."""
 
-    def __init__(self, weight_hh: Tensor, samples: int, steps: int) -> None:
+    def __init__(
+        self, weight_hh: Tensor, weight_hr: Tensor | None, samples: int, steps: int
+    ) -> None:
+        self._weight_hr = weight_hr
         self._recurrent = RepeatedProduct(weight_hh, samples, steps)
 
     def view(self, tensor: Tensor) -> Array:
@@ -68,8 +71,9 @@ class TorchOps:
     def addcmul(self, base: Array, a: Array, b: Array, out: Array) -> None:
         torch.addcmul(base, a, b, out=out)
 
-    def matmul(self, left: Array, right: Array) -> Array:
-        return matmul(left, right)
+    def unproject(self, dh: Array) -> Array:
+        assert self._weight_hr is not None
+        return matmul(dh, self._weight_hr)
 
     def add_recurrent(self, total: Array, gates: Array) -> None:
         self._recurrent.add_to(total, gates)
@@ -78,8 +82,9 @@ class TorchOps:
 class NumpyOps:
     """`TimestepOps` on numpy views, for small layers on the CPU."""
 
-    def __init__(self, weight_hh: Tensor) -> None:
-        self._weight_hh = weight_hh.detach().numpy()
+    def __init__(self, weight_hh: Tensor, weight_hr: Tensor | None) -> None:
+        self._weight_hh = weight_hh.numpy()
+        self._weight_hr = None if weight_hr is None else weight_hr.numpy()
 
     def view(self, tensor: Tensor) -> Array:
         return tensor.numpy()
@@ -102,15 +107,17 @@ class NumpyOps:
     def addcmul(self, base: Array, a: Array, b: Array, out: Array) -> None:
         np.add(base, a * b, out)
 
-    def matmul(self, left: Array, right: Array) -> Array:
-        return left @ right
+    def unproject(self, dh: Array) -> Array:
+        return dh @ self._weight_hr
 
     def add_recurrent(self, total: Array, gates: Array) -> None:
         total += gates.dot(self._weight_hh)
 
 
-def choose_ops(weight_hh: Tensor, samples: int, steps: int) -> TimestepOps:
+def choose_ops(
+    weight_hh: Tensor, weight_hr: Tensor | None, samples: int, steps: int
+) -> TimestepOps:
     """The quicker operations for a layer of this size, on its device."""
     if steps > 1 and samples * weight_hh.numel() < _WORTH_TORCH and readable(weight_hh):
-        return NumpyOps(weight_hh)
-    return TorchOps(weight_hh, samples, steps)
+        return NumpyOps(weight_hh, weight_hr)
+    return TorchOps(weight_hh, weight_hr, samples, steps)

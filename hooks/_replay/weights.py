@@ -14,8 +14,9 @@ def input_gradient(grads: LayerGrads) -> Tensor:
     """The gradient of the layer's input, `[rows, features]`."""
     replay = grads.replay
     rows = replay.x.new_empty(replay.x.shape)
+    weight = replay.backward_weights.weight_ih
     for chunk, gates in grads.by_chunk():
-        chunk.time.of(rows).copy_(linear(gates.input_side(), replay.weights.weight_ih.t()))
+        chunk.time.of(rows).copy_(linear(gates.input_side(), weight.t()))
     return rows
 
 
