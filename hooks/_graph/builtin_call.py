@@ -1,51 +1,23 @@
 """The call of a built-in module or cell, and what is kept of it for the backends."""
 
-import weakref
 from collections.abc import Sequence as Items
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._base.private import version
+from .._base.private import graph_task_id
 from .._replay.backends.interface import LayerReader
 from .._replay.chunk import Weights
 from .._replay.layout import Layout
 from .._replay.scan import Incoming, LayerTape
-from .calls import Call
+from .calls import Call, CallGradients
 from .nodes import Key
-from .sequences import Sequence
 from .targets import Builtin
+from .weights import Flat, SavedWeights
 
 OUTPUT, FINAL_H = range(2)
 """A call's slots are (layer, one of these). The final `c` follows `h`. A cell has no `OUTPUT`."""
-
-
-class SavedWeights:
-    """Copies of the weights that a kernel was given.
-
-    Reading the module again could draw a new mask. And by the end of the backward pass, FSDP has
-    freed them, or an optimizer that runs in a hook has changed them without a trace.
-    """
-
-    def __init__(self, weights: Items[Tensor | None]) -> None:
-        self.flat = [None if weight is None else weight.detach().clone() for weight in weights]
-        self.trained = [weight is not None and weight.requires_grad for weight in weights]
-        self._originals = [(weakref.ref(w), version(w)) for w in weights if w is not None]
-
-    @classmethod
-    def shared(
-        cls, target: Builtin, sequence: Sequence, weights: Items[Tensor | None]
-    ) -> "SavedWeights":
-        """The copies that the sequence's last call made, if they are still right, or new ones."""
-        saved: SavedWeights | None = target.saved_weights.get(sequence.serial)
-        if saved is None or not saved._are([weight for weight in weights if weight is not None]):
-            saved = target.saved_weights[sequence.serial] = cls(weights)
-        return saved
-
-    def _are(self, weights: list[Tensor]) -> bool:
-        pairs = zip(weights, self._originals, strict=False)
-        return all(ref() is weight and version(weight) == then for weight, (ref, then) in pairs)
 
 
 class LayerKeys(NamedTuple):
@@ -66,8 +38,8 @@ class SavedLayer(NamedTuple):
     keys: LayerKeys | None
     gates: Tensor | None = None
     """The kernel's own, if they can be had."""
-    readers: tuple[LayerReader, ...] = ()
-    """The backends that can give this layer's state gradients, best first."""
+    reader: LayerReader | None = None
+    """What can give its state gradients with no replay."""
 
 
 class BuiltinCall(Call):
@@ -85,14 +57,41 @@ class BuiltinCall(Call):
         self.layers: Items[SavedLayer] = ()
         self.weights: SavedWeights | None = None
 
-    def keep(self, layers: Items[SavedLayer], weights: Items[Tensor | None]) -> None:
+    def keep(self, layers: Items[SavedLayer], weights: SavedWeights) -> None:
         """Holds what the replay needs."""
-        self.weights = SavedWeights.shared(self.target, self.position.sequence, weights)
-        self.layers = layers
+        self.layers, self.weights = layers, weights
 
-    def tape(self, site: int) -> LayerTape:
-        """The replay's input for one site. `site` counts layers and directions together."""
+    def receive(self, gradients: CallGradients, slot: Any, grad: Tensor) -> Tensor:
+        if gradients.is_recorded:
+            try:
+                gradients.grads[slot] = self.saved.keep(grad)
+                if self.weights is not None and gradients.task == -1:
+                    gradients.task = graph_task_id()
+                    gradients.weights = self.weights.note_backward()
+            except Exception as error:
+                gradients.failure = error
+        return grad
+
+    def tape(self, site: int, gradients: CallGradients | None = None) -> LayerTape:
+        """The replay's input for one site. `site` counts layers and directions together.
+
+        It is for the pass that gave `gradients`, or else the latest. Raises ChangedInPlace if the
+        weights were not copied, and have changed.
+        """
+        assert self.weights is not None
+        tape = self._tape(site, self._named(self.weights.flat, site))
+        changed = self.weights.of_backward if gradients is None else gradients.weights
+        if changed is not None:
+            tape.backward_weights = self._named(changed, site)
+        return tape
+
+    def _tape(self, site: int, weights: Weights) -> LayerTape:
         raise NotImplementedError
+
+    def _named(self, flat: Flat | list[bool], site: int) -> Weights:
+        """One site's part of a list that has an item for each of the kernel's weights."""
+        each = len(flat) // (len(self.layers) * self.directions)
+        return Weights.of(flat[site * each : (site + 1) * each], self.has_bias)
 
     def incoming(self, site: int, grads: dict[tuple[int, int], Tensor]) -> Incoming | None:
         """The gradients that enter one site, from those by slot. None if there are none."""
@@ -109,17 +108,15 @@ class BuiltinCall(Call):
         """The signals of one site's weights that get no gradient."""
         if self.weights is None:
             return set()
-        trained = Weights.of(self.weights.trained[self._weights_of(site)], self.has_bias)
+        trained = self._named(self.weights.trained, site)
         pairs = zip(Weights._fields, trained, strict=True)
         return {f"param.{name}" for name, is_trained in pairs if not is_trained}
 
-    def _weights_of(self, site: int) -> slice:
-        assert self.weights is not None
-        each = len(self.weights.flat) // (len(self.layers) * self.directions)
-        return slice(site * each, (site + 1) * each)
-
     def release(self) -> None:
         super().release()
+        for layer in self.layers:
+            if layer.reader is not None:
+                layer.reader.release()
         self.layers, self.weights = (), None
 
 
@@ -134,11 +131,9 @@ class CellCall(BuiltinCall):
         self.values: Items[Tensor] = ()
         """The states that it returned, if statistics need them."""
 
-    def tape(self, site: int) -> LayerTape:
-        assert self.weights is not None
+    def _tape(self, site: int, weights: Weights) -> LayerTape:
         layer = self.layers[0]
         layout = Layout([len(layer.x)], None, layer.x.device)
-        weights = Weights._make((*self.weights.flat, None))
         family = self.target.family
         return LayerTape(family, layout, False, weights, layer.x, layer.initial, layer.output)
 
@@ -160,14 +155,13 @@ class FusedCall(BuiltinCall):
         super().__init__(*args)
         self.layout, self.directions, self.has_bias = layout, directions, has_bias
 
-    def tape(self, site: int) -> LayerTape:
-        assert self.weights is not None
+    def _tape(self, site: int, weights: Weights) -> LayerTape:
         layer, direction = self.layers[site // self.directions], site % self.directions
         return LayerTape(
             self.target.family,
             self.layout,
             bool(direction),
-            Weights.of(self.weights.flat[self._weights_of(site)], self.has_bias),
+            weights,
             layer.x.flatten(0, -2),
             [state[direction] for state in layer.initial],
             direction_rows(layer.output, direction, self.directions),

@@ -19,7 +19,10 @@ from .targets import Target
 class CallGradients:
     """What reached one call in one backward pass."""
 
-    __slots__ = ("before_rules", "changed", "failure", "grads", "is_recorded", "scans")
+    __slots__ = (
+        *("before_rules", "changed", "failure", "grads"),
+        *("is_recorded", "scans", "task", "weights"),
+    )
 
     def __init__(self, is_recorded: bool) -> None:
         self.is_recorded = is_recorded
@@ -34,6 +37,10 @@ class CallGradients:
         """A custom call's output gradients as they arrived, since `reach` ignores rules."""
         self.scans: dict[int, Any] = {}
         """Of a steered built-in, by site: the `LayerGrads` that were its backward pass."""
+        self.task = -1
+        """Of a built-in that keeps its layers: the run of autograd's engine that reached it."""
+        self.weights: list[Tensor | None] | None = None
+        """What that run multiplied by, if that may not be what the forward pass did."""
 
 
 class CallRules(Protocol):

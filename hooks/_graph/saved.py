@@ -26,10 +26,14 @@ class InPlace(Enum):
 class Habit:
     """What has been learnt about one target's tensors."""
 
-    __slots__ = ("in_place",)
+    __slots__ = ("in_place", "weights_after", "weights_before")
 
     def __init__(self) -> None:
         self.in_place = InPlace.UNKNOWN
+        self.weights_before = InPlace.UNKNOWN
+        """Of a built-in: its weights change between a call and a backward pass through it."""
+        self.weights_after = InPlace.UNKNOWN
+        """They change, or are freed, before the step is reduced."""
 
 
 class SavedTensors:

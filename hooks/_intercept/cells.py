@@ -9,6 +9,7 @@ from .._graph.builtin_call import FINAL_H, CellCall, LayerKeys, SavedLayer
 from .._graph.node_hooks import hook_tensor
 from .._graph.nodes import key_of
 from .._graph.protocols import CallRewrite, LayerSpec
+from .._graph.weights import SavedWeights
 from .linking import link_builtin
 from .patches import Function
 from .running import CallContext
@@ -81,12 +82,14 @@ def trace(
         hook_tensor(tracer.passes, call, slot, state)
     if plan.recorders:
         try:
-            _keep(call, args, initial, states)
+            _keep(call, tracer.passes.begun, args, initial, states)
         except Exception as error:
             plan.fail_recording(error)
 
 
-def _keep(call: CellCall, args: Any, initial: list[Tensor], states: tuple[Tensor, ...]) -> None:
+def _keep(
+    call: CellCall, epoch: int, args: Any, initial: list[Tensor], states: tuple[Tensor, ...]
+) -> None:
     needs, keep = call.needs, call.saved.keep
     if needs.statistics:
         call.values = tuple(map(keep, states))
@@ -98,4 +101,5 @@ def _keep(call: CellCall, args: Any, initial: list[Tensor], states: tuple[Tensor
         slots = {key_of(state): FINAL_H + k for k, state in enumerate(states)}
         keys = LayerKeys(call.position.first_node, [*map(key_of, initial)], slots)
     h = call.values[0] if call.values else keep(states[0])
-    call.keep([SavedLayer(keep(args[0]), [*map(keep, initial)], h, keys)], args[2:])
+    weights = SavedWeights.shared(call.target, args[2:], epoch, is_needed=not needs.is_standby)
+    call.keep([SavedLayer(keep(args[0]), [*map(keep, initial)], h, keys)], weights)

@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from .._base.private import next_node_id, onednn_gates, wants_flat_weights
+from .._base.private_kernels import suits_onednn
 from .._graph.builtin_call import OUTPUT, FusedCall, LayerKeys, SavedLayer
 from .._graph.events import CallHidden, Obstacle
 from .._graph.node_hooks import hook_tensor
 from .._graph.nodes import key_of
 from .._graph.protocols import CallRewrite, LayerSpec
 from .._graph.targets import Fused
+from .._graph.weights import SavedWeights
 from .._replay.backends.interface import LayerRun
-from .._replay.backends.registry import readers_for
+from .._replay.backends.registry import reader_for
 from .._replay.layout import Layout
 from . import cudnn
 from .cells import as_state, states_of
@@ -207,21 +209,35 @@ def _trace(
             hook_tensor(tracer.passes, call, (k, slot), tensor)
     if plan.recorders:
         try:
-            saved = [_save(call, each, each is layers[0], each is layers[-1]) for each in layers]
-            call.keep(saved, given.weights)
+            _keep(call, tracer.passes.begun, given, layers)
         except Exception as error:
             plan.fail_recording(error)
 
 
-def _save(call: FusedCall, layer: _Layer, is_first: bool, is_last: bool) -> SavedLayer:
-    """What passes between the layers is out of the user's reach, and needs no guard."""
-    ran, keep = layer.run, call.saved.keep
-    slots = {key_of(tensor): slot for slot, tensor in enumerate(ran.outputs)}
-    return SavedLayer(
-        x=keep(ran.x) if is_first else ran.x.detach(),
-        initial=[keep(state) for state in ran.initial],
-        output=keep(ran.outputs[0]) if is_last else ran.outputs[0].detach(),
-        keys=LayerKeys(layer.first_node, [key_of(state) for state in ran.initial], slots),
-        gates=onednn_gates(ran.outputs[0]),
-        readers=readers_for(ran),
+def _keep(call: FusedCall, epoch: int, given: _Arguments, layers: list[_Layer]) -> None:
+    """A step on standby is seldom reduced, so it keeps the least, and relies on the replay."""
+    needs, first = call.needs, layers[0].run
+    # The calls of a stepped module are replayed all at once, which is quicker than reading each.
+    reads = not needs.is_standby and call.layout.steps > 1 and _may_read(needs.groups)
+    readers = [reader_for(layer.run) if reads else None for layer in layers]
+    replays = not needs.is_standby and (needs.groups != {"state"} or None in readers)
+    saved = []
+    for layer, reader in zip(layers, readers, strict=True):
+        # What passes between the layers is out of the user's reach, and needs no guard.
+        ran, keep = layer.run, call.saved.keep
+        x = keep(ran.x) if layer is layers[0] else ran.x.detach()
+        output = keep(ran.outputs[0]) if layer is layers[-1] else ran.outputs[0].detach()
+        slots = {key_of(tensor): slot for slot, tensor in enumerate(ran.outputs)}
+        keys = LayerKeys(layer.first_node, [*map(key_of, ran.initial)], slots)
+        gates = onednn_gates(ran.outputs[0]) if replays else None
+        saved.append(SavedLayer(x, [*map(keep, ran.initial)], output, keys, gates, reader))
+    on_onednn = suits_onednn(first.x, first.initial, call.layout.sizes[-1] < call.layout.batch)
+    weights = SavedWeights.shared(
+        call.target, given.weights, epoch, is_needed=replays or needs.copies, on_onednn=on_onednn
     )
+    call.keep(saved, weights)
+
+
+def _may_read(groups: frozenset[str]) -> bool:
+    """Whether a backend would be asked. The other groups need a scan that gives the states too."""
+    return "state" in groups and groups <= {"state", "reach"}

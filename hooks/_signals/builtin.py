@@ -3,13 +3,16 @@
 A cell's hooks see its states. A fused layer's come from the best backend. All others need a replay.
 """
 
+import math
+
 from torch import Tensor
 
 from .._base.private import readable
-from .._graph.builtin_call import FINAL_H, CellCall, FusedCall
+from .._graph.builtin_call import FINAL_H, CellCall, FusedCall, direction_rows
 from .._graph.sequences import Sequence
 from .._graph.targets import Builtin
-from .._replay.backends.interface import StateGradients
+from .._replay.backends.interface import Request, StateGradients
+from .._replay.backends.registry import state_gradients
 from .._replay.families import Family
 from .._replay.scan import Incoming, Replay, plain_maths
 from .blocks import Row, SampleRows
@@ -41,6 +44,8 @@ class BuiltinSignals(Collector):
             return
         wanted = list(filter(self.at.wants, self._family.signals(site.target.module)))
         layer = site.layer // calls[0][0].directions
+        for weights in {call.weights for call, _ in calls} - {None}:
+            weights.learn()
         sequences: dict[Sequence, Reached] = {}
         for call, gradients in sorted(calls, key=lambda pair: pair[0].position.index):
             if isinstance(call, CellCall) or any(k == layer for k, _ in gradients.grads):
@@ -113,9 +118,8 @@ class BuiltinSignals(Collector):
         only_states = set(signals) <= set(states)
         call = stretch.calls[0][0]
         is_one_call = len(stretch.calls) == 1
-        needs_replay = bool(scans or chained) or not (only_states and is_one_call)
-        if isinstance(call, FusedCall) and not needs_replay:
-            found = [_read_by_backend(stretch, call, incoming)]
+        if isinstance(call, FusedCall) and only_states and is_one_call and not scans:
+            found = [_read_by_backend(stretch, incoming, chained)]
         else:
             if not scans:
                 replay = chained if chained and is_one_call else Replay(stretch.parallel_tape())
@@ -133,11 +137,20 @@ class BuiltinSignals(Collector):
                 blocks.add_share(signal)
 
 
-def _read_by_backend(stretch: Stretch, call: FusedCall, incoming: Incoming) -> StateGradients:
-    """The state gradients from the first backend that is sure of them."""
-    site = stretch.site.layer
-    tape = call.tape(site)
-    for reader in call.layers[site // call.directions].readers:
-        if (found := reader.read(tape, incoming)) is not None:
-            return found
-    raise RuntimeError("no backend could read the layer")
+def _read_by_backend(stretch: Stretch, incoming: Incoming, made: Replay | None) -> StateGradients:
+    """The state gradients of a stretch of one fused call. `made` is its replay, if there is one."""
+    (call, gradients), site = stretch.calls[0], stretch.site.layer
+    layer, direction = call.layers[site // call.directions], site % call.directions
+    h = direction_rows(layer.output, direction, call.directions)
+    is_finite = False
+    if call.target.family.nonfinite_persists and readable(h):
+        telling = [h, *layer.initial[1:]]  # only an infinite initial c leaves no trace in h
+        if stretch.layout.dense:
+            telling[0] = h[: stretch.layout.batch] if direction else h[-stretch.layout.batch :]
+        is_finite = all(math.isfinite(tensor.sum()) for tensor in telling)
+
+    def replay() -> Replay:
+        return made or Replay(call.tape(site, gradients))
+
+    request = Request(direction, gradients.task, incoming, h, is_finite, replay)
+    return state_gradients(layer.reader, request)

@@ -28,7 +28,8 @@ class StretchBlocks:
         k = self._family.states.index(signal)
         block = self._block(signal, self._pad([each.grads[k] for each in found]))
         if self._at.sink.statistics:
-            block.state = self._pad([each.values[k] for each in found])
+            values = [each.values[k] for each in found if each.values is not None]
+            block.state = self._pad(values) if values else block.values[:, :0]
             if entering is not None:
                 block.entering = entering[block.first : block.first + len(block.values)]
         self._at.sink.add(block)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class Stretch:
         if len(tapes) == 1:
             return tapes[0]
         one, x, h = tapes[0], torch.cat([t.x for t in tapes]), torch.cat([t.h for t in tapes])
-        return LayerTape(one.family, self.layout, False, one.weights, x, one.initial, h)
+        return replace(one, layout=self.layout, x=x, h=h, gates=None)
 
     def parallel_tape(self) -> LayerTape:
         """The calls side by side, as one timestep of a large batch. Each has its own gradient."""
@@ -39,10 +39,10 @@ class Stretch:
         one, x, h = tapes[0], torch.cat([t.x for t in tapes]), torch.cat([t.h for t in tapes])
         initial = [torch.cat(state) for state in zip(*(t.initial for t in tapes), strict=True)]
         layout = Layout([len(x)], None, x.device)
-        return LayerTape(one.family, layout, False, one.weights, x, initial, h)
+        return replace(one, layout=layout, x=x, initial=initial, h=h, gates=None)
 
     def _tapes(self) -> list[LayerTape]:
-        return [call.tape(self.site.layer) for call, _ in self.calls]
+        return [call.tape(self.site.layer, gradients) for call, gradients in self.calls]
 
     def steered_scans(self) -> list[LayerGrads]:
         """What steering found, if it did these calls' backward pass."""

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from ..families import Family
 from ..layout import Layout
-from ..scan import Incoming, LayerTape
+from ..scan import Incoming, Replay
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class LayerRun:
     """One layer's kernel call, just after it returned. Its tensors are still in the graph."""
 
@@ -24,19 +24,39 @@ class LayerRun:
     """The output, and then each final state."""
 
 
+@dataclass(slots=True)
+class Request:
+    """Asks for the state gradients of one direction of a layer, after a backward pass."""
+
+    direction: int
+    task: int
+    """The run of autograd's engine that is meant."""
+    incoming: Incoming
+    h: Tensor
+    """What the direction returned, `[rows, features]`."""
+    is_finite: bool
+    """All its forward states are known to be finite."""
+    replay: Callable[[], Replay]
+    """Builds the replay, which is costly. It raises if the weights are no longer at hand."""
+
+
 class StateGradients(NamedTuple):
     """For each state of one direction, as `[rows, features]`."""
 
     grads: list[Tensor]
-    values: list[Tensor]
-    """The states themselves."""
+    values: list[Tensor] | None
+    """The states themselves. They may be left out if all are finite."""
 
 
-class LayerReader(Protocol):
+class LayerReader:
     """A backend's hold on one layer of one call. It must not keep the graph alive."""
 
-    def read(self, tape: LayerTape, incoming: Incoming) -> StateGradients | None:
-        """The total gradients, after the backward pass. None hands over to the next backend."""
+    def read(self, request: Request) -> StateGradients | None:
+        """The total gradients. On any doubt it gives None, which hands over to the replay."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Frees its tensors. Its hooks keep it alive for as long as the user holds the loss."""
 
 
 Backend: TypeAlias = Callable[[LayerRun], LayerReader | None]

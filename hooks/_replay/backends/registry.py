@@ -1,12 +1,20 @@
-"""The backends, best first."""
+"""The backends that read the real backward pass, best first. The replay stands behind them all."""
 
-from .interface import Backend, LayerReader, LayerRun
-from .replay import ReplayReader
+from . import replay, timesteps, workspace
+from .interface import Backend, LayerReader, LayerRun, Request, StateGradients
 
-BACKENDS: tuple[Backend, ...] = (ReplayReader,)
+BACKENDS: tuple[Backend, ...] = (workspace.attach, timesteps.attach)
 
 
-def readers_for(run: LayerRun) -> tuple[LayerReader, ...]:
-    """A reader from each backend that can read a layer."""
-    readers = (backend(run) for backend in BACKENDS)
-    return tuple(reader for reader in readers if reader is not None)
+def reader_for(run: LayerRun) -> LayerReader | None:
+    """The reader of the first backend that can read a layer."""
+    for backend in BACKENDS:
+        if (reader := backend(run)) is not None:
+            return reader
+    return None
+
+
+def state_gradients(reader: LayerReader | None, request: Request) -> StateGradients:
+    """What the reader gives if it is sure, and otherwise what the replay does."""
+    found = None if reader is None else reader.read(request)
+    return found or replay.read(request)

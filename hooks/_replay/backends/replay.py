@@ -1,16 +1,9 @@
 """The backend that works for every layer: it computes the gates again, and scans backwards."""
 
-from ..scan import Incoming, LayerTape, Replay
-from .interface import LayerRun, StateGradients
+from .interface import Request, StateGradients
 
 
-class ReplayReader:
-    """Needs nothing but the tape."""
-
-    def __init__(self, run: LayerRun) -> None:
-        pass
-
-    def read(self, tape: LayerTape, incoming: Incoming) -> StateGradients:
-        """Replays one direction."""
-        replay = Replay(tape)
-        return StateGradients(replay.backward(incoming, keep=False).states, replay.states)
+def read(request: Request) -> StateGradients:
+    """Replays one direction. It needs no hold on the graph."""
+    replay = request.replay()
+    return StateGradients(replay.backward(request.incoming, keep=False).states, replay.states)

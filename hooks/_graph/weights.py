@@ -1,0 +1,208 @@
+"""The weights of a built-in's call, as its forward pass used them and as its backward pass did.
+
+The two differ if the weights were changed through `.data`, which leaves no trace. Autograd then
+takes the old activations with the new weights, and so must the replay.
+
+Copying and comparing at every call would cost too much. So a target's first recorded step does
+both, and notes whether the weights changed. If they did not, later steps trust them further, but
+still check. When that trust was wrong they raise `WeightsChanged`, and are careful from then on.
+"""
+
+import weakref
+from collections.abc import Sequence as Items
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._base.private import graph_task_id, readable, version
+from .._base.private_kernels import has_saved_tensor_hooks, keeps_graph
+from .saved import ChangedInPlace, InPlace
+from .targets import Builtin
+
+Flat: TypeAlias = list[Tensor | None]
+"""Weights in the order that the kernel takes them. A cell has None for a missing bias."""
+_SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class WeightsChanged(ChangedInPlace):
+    """The values that a call's weights had are not known any more."""
+
+
+class SavedWeights:
+    """The weights that a kernel was given, as copies or by reference. A loop's calls share them.
+
+    Reading the module again could draw a new mask. And by the end of the backward pass, FSDP has
+    freed them, or an optimizer that runs in a hook has changed them.
+    """
+
+    def __init__(
+        self, target: Builtin, weights: Items[Tensor | None], epoch: int, on_onednn: bool
+    ) -> None:
+        self.trained = [weight is not None and weight.requires_grad for weight in weights]
+        self._habit, self._epoch, self._on_onednn = target.habit, epoch, on_onednn
+        self._originals = {
+            k: (weakref.ref(weight), version(weight))
+            for k, weight in enumerate(weights)
+            if weight is not None
+        }
+        self._live: Flat = [None if weight is None else weight.detach() for weight in weights]
+        self._matrices = {k: w for k, w in enumerate(self._live) if w is not None and w.dim() > 1}
+        first = self._matrices[0]
+        self._is_readable = readable(first)
+        self._is_cast = _autocast_copies(first)
+        self._has_hooks = has_saved_tensor_hooks()
+        self._copies: Flat | None = None
+        self._sample = b""
+        """If there are no copies: a few values, which any update of the weights changes."""
+        self._is_assumed = False
+        """Some calls share these weights without their having been compared."""
+        self._is_lost = False
+        self._task = -1
+        self.of_backward: Flat | None = None
+        """What the latest backward pass multiplied by. None if known to be the same."""
+
+    @classmethod
+    def shared(
+        cls,
+        target: Builtin,
+        weights: Items[Tensor | None],
+        epoch: int,
+        *,
+        is_needed: bool,
+        on_onednn: bool = False,
+    ) -> "SavedWeights":
+        """Those of an earlier call, if they are still right, or new ones.
+
+        `epoch` counts backward passes. Unless the replay `is_needed` for sure, they may be held by
+        reference.
+        """
+        saved: SavedWeights | None = target.saved_weights.get(id(weights[0]))
+        if saved is None or saved._epoch != epoch or not saved._can_stand_for(weights, is_needed):
+            saved = target.saved_weights[id(weights[0])] = cls(target, weights, epoch, on_onednn)
+            saved._keep(is_needed)
+        return saved
+
+    def _keep(self, is_needed: bool) -> None:
+        habit = self._habit
+        are_left_alone = habit.weights_before is habit.weights_after is InPlace.NEVER
+        if is_needed or not (are_left_alone and self._is_readable):
+            self._copies = _cloned(self._live)
+        else:
+            self._sample = self._take_sample()
+
+    def _can_stand_for(self, weights: Items[Tensor | None], is_needed: bool) -> bool:
+        if len(weights) != len(self._live) or (is_needed and self._copies is None):
+            return False
+        for k, (ref, then) in self._originals.items():
+            weight = weights[k]
+            if weight is None or ref() is not weight or version(weight) != then:
+                return False
+        if self._is_readable and self._habit.weights_before is not InPlace.NEVER:
+            return self._copies is not None and _are_same(self._copies, weights)
+        self._is_assumed = True
+        return True
+
+    def _take_sample(self) -> bytes:
+        diagonals = (matrix.diagonal().clone() for matrix in self._matrices.values())
+        return b"".join(diagonal.view(torch.uint8).numpy().tobytes() for diagonal in diagonals)
+
+    def _still_hold(self) -> bool:
+        """Whether weights that are held by reference have the values that they had."""
+        for k, (ref, then) in self._originals.items():
+            live, original = self._live[k], ref()
+            assert live is not None
+            if version(live) != then or _is_freed(live):
+                return False
+            if self._on_onednn and original is not None and original.data_ptr() != live.data_ptr():
+                return False
+        return self._take_sample() == self._sample
+
+    @property
+    def flat(self) -> Flat:
+        """The values that the forward pass used. Raises WeightsChanged if they are gone."""
+        if self._copies is None and not self._is_lost and not self._still_hold():
+            self._is_lost, self._habit.weights_after = True, InPlace.SEEN
+        if self._is_lost:
+            raise WeightsChanged(
+                "its weights were changed through .data between a forward pass and its backward "
+                "pass, and their old values are not known. Update the weights after backward"
+            )
+        return self._copies or self._live
+
+    def note_backward(self) -> Flat | None:
+        """Called before a backward pass runs the call's nodes. Updates `of_backward`."""
+        if self._task != graph_task_id():
+            self._task = graph_task_id()
+            if self._copies is None and keeps_graph() and self._still_hold():
+                self._copies = _cloned(self._live)  # a later pass may come after an update
+            if self._copies is not None:
+                self.of_backward = self._changed_weights(self._copies)
+        return self.of_backward
+
+    def _changed_weights(self, copies: Flat) -> Flat | None:
+        if not self._is_readable:  # comparing would mean waiting for the device
+            if self._is_cast or self._has_hooks or _is_freed(self._matrices[0]):
+                return None
+            return _cloned(self._live)
+        if any(map(_is_freed, self._matrices.values())):
+            return None  # autograd reads something else, as under a checkpoint with FSDP
+        current = self._current()
+        if _are_same(copies, current):
+            self._is_assumed = False
+            if self._habit.weights_before is InPlace.UNKNOWN:
+                self._habit.weights_before = InPlace.NEVER
+            return None
+        self._habit.weights_before = InPlace.SEEN
+        # Under hooks, autograd may have copied the weights, or may compute the activations again.
+        self._is_lost |= self._is_assumed or self._has_hooks
+        if self._is_cast:
+            return None
+        return _cloned(current if self._on_onednn else self._live)
+
+    def _current(self) -> Flat:
+        """The weights now. Of all nodes, only oneDNN's follows them if `.data` was assigned to."""
+        current = list(self._live)
+        for k, (ref, _) in self._originals.items():
+            if (original := ref()) is not None:
+                current[k] = original
+        return current
+
+    def learn(self) -> None:
+        """Called when a step is reduced. Notes whether references would have done."""
+        habit = self._habit
+        if self._copies is None or not self._is_readable:
+            return
+        if habit.weights_after is InPlace.UNKNOWN:
+            is_freed = any(map(_is_freed, self._matrices.values()))
+            is_kept = not is_freed and _are_same(self._copies, self._live)
+            habit.weights_after = InPlace.NEVER if is_kept else InPlace.SEEN
+
+
+def _autocast_copies(weight: Tensor) -> bool:
+    """Whether the kernel works on a cast of the weight, which no later change reaches."""
+    device = weight.device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return False
+    return weight.dtype not in (torch.float64, torch.get_autocast_dtype(device))
+
+
+def _is_freed(weight: Tensor) -> bool:
+    return type(weight) is Tensor and not weight.untyped_storage().nbytes()
+
+
+def _cloned(weights: Flat) -> Flat:
+    return [None if weight is None else weight.detach().clone() for weight in weights]
+
+
+def _are_same(copies: Flat, weights: Items[Tensor | None]) -> bool:
+    """Compares bits, so that a NaN is the same as itself. For tensors in host memory."""
+    for copy, weight in zip(copies, weights, strict=True):
+        if copy is None or weight is None:
+            continue
+        if (copy.shape, copy.dtype, copy.device) != (weight.shape, weight.dtype, weight.device):
+            return False
+        bits = _SAME_WIDTH.get(copy.element_size(), copy.dtype)
+        if not (copy.view(bits).numpy() == weight.detach().view(bits).numpy()).all():
+            return False
+    return True
