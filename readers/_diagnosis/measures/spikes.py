@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from sidecar.readers._data.series import Floats
+from sidecar.readers._data.source import Source
 from sidecar.readers._data.timeline import attempt_and_step
 from sidecar.readers._diagnosis.measures.sweep import Sweep, ratio
 
@@ -28,7 +29,7 @@ class Spike:
     factor: float
 
 
-def find_spikes(sweep: Sweep) -> list[Spike]:
+def find_spikes(sweep: Sweep, source: Source | None = None) -> list[Spike]:
     """A model's spikes. One spreads through the sites, so each step gives only its steepest."""
     found: dict[int, Spike] = {}
     for site in sweep.last:
