@@ -31,6 +31,8 @@ class SiteIndex:
         # The user's model may be a ModuleList made for the call. One that was found may die.
         self._held = roots if listener.is_explicit else None
         self.is_dict = not isinstance(model, nn.Module)
+        self.has_modules = bool(roots)
+        """False for a model of bare tensors and taps."""
         self._preferred = {*named, *options.time_dim}
         self.tensors = {name: BareTensor(tensor) for name, tensor in tensors.items()}
         self.paths: dict[Target, str] = {}
@@ -44,14 +46,20 @@ class SiteIndex:
         self._names: dict[Target, SignalNames] = {}
         self._survey()
 
-    @property
-    def has_modules(self) -> bool:
-        """False for a model of bare tensors and taps."""
-        return bool(self._roots)
-
     def roots(self) -> list[nn.Module]:
         """The outermost modules that are still alive."""
         return [root for _, ref in self._roots if (root := ref()) is not None]
+
+    def add_copy(self, root: nn.Module) -> None:
+        """Makes a copy of the model part of it. Its targets get the paths that the model's have."""
+        self._roots.append(("", weakref.ref(root)))
+        for target in self._place([("", root)]):
+            TRACER.subscribe(self._listener, target)
+            self.steps.hook_module(target)
+
+    def set_roots(self, roots: Iterable[tuple[str, nn.Module]]) -> None:
+        """Replaces the outermost modules. The listener must then be sent `ModelChanged`."""
+        self._roots = [(path, weakref.ref(root)) for path, root in roots]
 
     def open(self) -> None:
         """Attaches the listener to the tracer, and subscribes it to every target."""
@@ -83,18 +91,24 @@ class SiteIndex:
         self.invalidate()
 
     def _survey(self) -> None:
-        roots = [(path, root) for path, ref in self._roots if (root := ref()) is not None]
+        self.paths = {
+            target: name
+            for target, name in self.paths.items()
+            if isinstance(target, Tap) and TRACER.registry.entry_of(target) is not None
+        }
+        self._parents = {}
+        self._place([(path, root) for path, ref in self._roots if (root := ref()) is not None])
+
+    def _place(self, roots: list[tuple[str, nn.Module]]) -> list[Target]:
+        """Notes the path and the parent of every module under these roots."""
         modules = tree(roots, self._preferred)
         whole = "(model)" if any(each.path == "model" for each in modules) else "model"
         targets = {id(each.module): TRACER.registry.target_of(each.module) for each in modules}
-        self.paths = {
-            target: name for target, name in self.paths.items() if isinstance(target, Tap)
-        }
-        self._parents = {}
         for path, module, parent in modules:
             self.paths[targets[id(module)]] = path or whole
             if parent is not None:
                 self._parents[targets[id(module)]] = targets[id(parent)]
+        return list(targets.values())
 
     def invalidate(self) -> None:
         """Has the listener asked again what it needs."""

@@ -83,7 +83,7 @@ class StepDetector:
             (target, name, identity(parameter))
             for target in self._targets()
             for name, parameter in parameters_of(target).items()
-            if parameter is not None and parameter.requires_grad
+            if isinstance(parameter, Tensor) and parameter.requires_grad
         )
         self._witness, self._looked_at = next(trained, None), self._passes.begun
         return self._witness is None
@@ -95,7 +95,7 @@ class StepDetector:
         assert self._witness is not None
         target, name, known = self._witness
         parameter = parameters_of(target).get(name)
-        if parameter is not None and identity(parameter) != known:
+        if isinstance(parameter, Tensor) and identity(parameter) != known:
             self._witness = target, name, identity(parameter)
             for each in self._targets():
                 self.hook_module(each)
