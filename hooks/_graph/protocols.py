@@ -7,6 +7,7 @@ was done. A recorder warns, and training goes on. Steering raises, as a rule mus
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -111,6 +112,18 @@ class PassListener:
         """Called when the engine has returned or raised."""
 
 
+class LoopDemand(IntEnum):
+    """How much a listener needs Python's loops to be traced until the next backward pass."""
+
+    NONE = 0
+    RECORD = 1
+    """Trace if it has a loop, or if it is time to look for new ones."""
+    SEARCH = 2
+    """Trace in any case, as it has nothing else to record."""
+    STEER = 3
+    """A rule may act on a loop, so none must be missed."""
+
+
 class Listener(ABC):
     """Something that is attached to the tracer, and subscribes to targets."""
 
@@ -124,6 +137,10 @@ class Listener(ABC):
     def needs(self, target: Target) -> Needs:
         """What it wants from a target's calls. Asked again only after `Registry.invalidate`."""
         return Needs()
+
+    def loop_demand(self) -> LoopDemand:
+        """Asked when it is attached, and after each backward pass."""
+        return LoopDemand.NONE
 
     def rewriter(self, target: Target) -> Rewriter | None:
         """What changes the target's gradients. Asked together with `needs`."""
