@@ -48,7 +48,11 @@ COLUMNS = (
 )
 STATISTICS = Layout("statistics", COLUMNS)
 
-LAYOUTS = {layout.kind: layout for layout in (STATISTICS,)}
+# In a block of health, `signal` is the measure. Row `i` of HEALTH_BY_LAG is lag `first + i`.
+HEALTH_BY_LAG = Layout("health_by_lag", ("samples", "value"))
+HEALTH_OF_SITE = Layout("health_of_site", ("samples", "value"))
+
+LAYOUTS = {layout.kind: layout for layout in (STATISTICS, HEALTH_BY_LAG, HEALTH_OF_SITE)}
 """Every kind of block. A sidecar refuses a record that has any other."""
 
 

@@ -12,6 +12,11 @@ class EventKind(StrEnum):
     CAPTURE_ERROR = "capture_error"
     NO_MATCH = "no_match"
     PINNING_FAILED = "pinning_failed"
+    RULES = "rules"
+    NONFINITE_OUTPUT = "nonfinite_output"
+    INCIDENTS_OMITTED = "incidents_omitted"
+    CHAINED_PASSES = "chained_passes"
+    WIRING = "wiring"
 
     # From a rank's client.
     NO_SHARED_MEMORY = "no_shared_memory"

@@ -28,11 +28,15 @@ class Group(StrEnum):
     A signal belongs to a group by the part of its name before the first dot.
     """
 
-    STATE = "state", Definition(("h", "c", "output", "output.N"), steerable=True)
+    STATE = "state", Definition(("h", "c", "output", "output.N", "state.NAME"), steerable=True)
     INPUTS = "inputs", Definition(("input", "input.N"), steerable=True)
     GATES = "gates", Definition(tuple(f"gate.{gate}" for gate in "ifgorznh"), steerable=True)
     PARAMS = "params", Definition(("param", "param.NAME"))
-    REACH = "reach", Definition(("reach.h", "reach.c", "reach.output", "reach.output.N"))
+    REACH = (
+        "reach",
+        Definition(("reach.h", "reach.c", "reach.output", "reach.output.N", "reach.state.NAME")),
+    )
+    INFLUENCE = "influence", Definition(("influence", "influence.N"), in_all=False)
 
     definition: Definition
 
