@@ -1,0 +1,132 @@
+"""Tells a cell that is not handed its state from a readout or an encoder, by its arguments.
+
+In the graph they look the same: many calls, none of which leads to another.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base.private import readable
+from .._base.signatures import signature_of
+from .._base.trees import tensors_in
+from .._graph.targets import Builtin, CustomModule, Target
+
+FEWEST_CALLS = 4
+_MOST_CALLS = 8
+_STATE = re.compile(
+    r"((prev|previous|last|old|init|initial|cur|rnn|lstm|gru|cell|recurrent)_?)?"
+    r"(h|hx|hc|hid|hidden|state|carry|mem)s?(_?(0|t|tm1|in|prev|cur|states?))?",
+    re.IGNORECASE,
+)
+_CELL = re.compile(r"RNN|LSTM|GRU|Cell")
+
+Given = Literal["nothing", "zeros", "the same", "detached"]
+
+
+class Mistake(NamedTuple):
+    """What most calls were given in place of the state."""
+
+    argument: str
+    given: Given
+
+
+def may_take_state(target: Target) -> bool:
+    """Whether a module has weights, and takes something after its input."""
+    if isinstance(target, Builtin):
+        return True
+    if not (isinstance(target, CustomModule) and target.has_state):
+        return False
+    return len(_parameters(target)) > 1
+
+
+def _parameters(target: Target) -> dict[str, Any]:
+    """The named arguments of a module's `forward`, with their defaults."""
+    try:
+        _, *parameters = signature_of(type(target.module).forward).parameters.values()
+    except (AttributeError, TypeError, ValueError):  # scripted, or written in C
+        return {}
+    named = (
+        each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    )
+    return {each.name: each.default for each in named}
+
+
+class StateArguments:
+    """A `CallObserver` that looks at the first few calls of one module before a pass."""
+
+    def __init__(self, target: Target, is_looking: Callable[[], bool]) -> None:
+        self._is_looking, self._is_builtin = is_looking, isinstance(target, Builtin)
+        self._defaults = _parameters(target)
+        later = list(self._defaults)[1:]
+        self._states = [name for name in later if _STATE.fullmatch(name)]
+        if not self._states and _CELL.search(type(target.module).__name__):
+            self._states = later[-1:]
+        self._calls = 0
+        self._mistakes: Counter[Mistake] = Counter()
+        self._last_outputs: list[Tensor] = []
+        self._last_given: dict[str, list[Tensor]] = {}
+
+    def is_observing(self) -> bool:
+        return self._calls < _MOST_CALLS and self._is_looking()
+
+    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        self._calls += 1
+        try:
+            values = self._defaults | dict(zip(self._defaults, args, strict=False)) | kwargs
+            given = {name: _detached(values[name]) for name in list(self._defaults)[1:]}
+            if self._calls > 1:  # the first call rightly has no state
+                for name, tensors in given.items():
+                    if (what := self._classify(name, values[name], tensors)) is not None:
+                        self._mistakes[Mistake(name, what)] += 1
+            self._last_given = given
+            self._last_outputs = _detached(output, lambda tensor: tensor.requires_grad)
+        except Exception:  # an argument that cannot be looked into is no evidence
+            self._calls = _MOST_CALLS
+
+    def _classify(self, name: str, value: Any, tensors: list[Tensor]) -> Given | None:
+        """What is wrong with one argument, if it should have been the last call's state."""
+        constants = _detached(value, lambda tensor: not tensor.requires_grad)
+        if any(_same_storage(x, output) for x in constants for output in self._last_outputs):
+            return "detached"
+        if name not in self._states:
+            return None
+        if value is None:
+            return "nothing"
+        shapes = {output.shape for output in self._last_outputs}
+        if not tensors or any(tensor.shape not in shapes for tensor in tensors):
+            return None
+        if all(readable(tensor) and not tensor.any() for tensor in tensors):
+            return "zeros"
+        pairs = zip(tensors, self._last_given[name], strict=False)
+        if self._last_given[name] and all(a.data_ptr() == b.data_ptr() for a, b in pairs):
+            return "the same"
+        if self._is_builtin and len(constants) == len(tensors):
+            return "detached"
+        return None
+
+    def take_mistake(self) -> Mistake | None:
+        """What all calls since the last pass had wrong, if anything. Forgets those calls."""
+        calls, mistakes = self._calls, self._mistakes
+        self._calls, self._mistakes = 0, Counter()
+        self._last_outputs, self._last_given = [], {}
+        if calls < FEWEST_CALLS:
+            return None
+        return next((each for each, count in mistakes.items() if count == calls - 1), None)
+
+
+def _detached(value: Any, keep: Callable[[Tensor], bool] = lambda _: True) -> list[Tensor]:
+    """The dense floating-point tensors in a value, without their graphs."""
+    return [
+        tensor.detach()
+        for _, tensor in tensors_in(value)
+        if tensor.is_floating_point() and tensor.layout is torch.strided and keep(tensor)
+    ]
+
+
+def _same_storage(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() != 0
