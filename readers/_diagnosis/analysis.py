@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from sidecar.readers._data.events import EventLog
 from sidecar.readers._data.select import Where
 from sidecar.readers._data.source import Source
+from sidecar.readers._diagnosis.measures.health_rows import HealthRows
 from sidecar.readers._diagnosis.measures.sites import SiteTrace
 from sidecar.readers._diagnosis.result import Diagnosis
 from sidecar.readers._diagnosis.wording import Naming
@@ -27,6 +28,7 @@ class Analysis:
     traces: list[SiteTrace]
     """One for each of `diagnosis.sites`."""
     events: EventLog
+    health: HealthRows
     _results: dict[object, Any] = field(default_factory=dict, repr=False)
 
     @cached_property

@@ -37,4 +37,9 @@ class Diagnosis:
         return plain
 
     def __repr__(self) -> str:
-        return "\n".join(finding.text for finding in self.findings)
+        lines = []
+        for finding in self.findings:
+            lines.append(finding.text)
+            if finding.fix:
+                lines.append(f"  Fix: {finding.fix}")
+        return "\n".join(lines)

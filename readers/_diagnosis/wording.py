@@ -1,17 +1,20 @@
 """Names and numbers as people read them."""
 
+from collections import Counter
 from collections.abc import Sequence
 
+from sidecar.readers._diagnosis.finding import LEVELS, Level
 from sidecar.readers._diagnosis.measures.sites import Site
 from sidecar.readers._diagnosis.result import Diagnosis
 from sidecar.terms.words import shortlist
 
 MAX_LISTED = 8
 """The most items of one kind that findings name one by one."""
+HEALTHY = "healthy"
 LEGEND = (
-    "Decay is the factor by which the gradient changes per timestep back, fitted over the whole "
-    "sequence. Horizon counts the timesteps back until 1% is left; + means that the sequence ended "
-    "first. Truncate suggests a length for truncated backpropagation."
+    "Decay is the factor by which the gradient changes per timestep back, up to the horizon, "
+    "where 1% is left; + means that the sequence ended first. A verdict only describes that curve: "
+    "a gradient that fades is normal. Check that the timesteps and samples are those you meant."
 )
 
 
@@ -24,6 +27,13 @@ class Naming:
         self.shows_attempt = any(
             site.attempt or any(point.attempt for point in site.history) for site in diagnosis.sites
         )
+        self._own_rows = {(site.model, site.site) for site in diagnosis.sites if site.own_rows}
+
+    def sample(self, model: str, site: str, index: int) -> str:
+        """A sample of a site, with a caveat where its index may not be the user's."""
+        if (model, site) in self._own_rows:
+            return f"sample {index} (its row in that call; not yours if you sort or cut the batch)"
+        return f"sample {index}"
 
     def site(self, model: str, site: str) -> str:
         return f"{plain(model)}:{plain(site)}" if self.shows_model else plain(site)
@@ -77,6 +87,21 @@ def detail_text(detail: dict[str, object]) -> str:
             value = shortlist(value)
         parts.append(f"{key}: {value}")
     return plain("; ".join(parts), 400)
+
+
+def gravest(diagnosis: Diagnosis) -> Level:
+    """The level of the first finding."""
+    return diagnosis.findings[0].level if diagnosis.findings else "note"
+
+
+def judgement(diagnosis: Diagnosis, is_checked: bool) -> str:
+    """Whether a run is healthy, in a few words. `is_checked`: it has had a health check."""
+    levels = Counter(finding.level for finding in diagnosis.findings)
+    if counts := [counted(levels[level], level) for level in LEVELS[:-1] if levels[level]]:
+        return ", ".join(counts)
+    if not diagnosis.sites:
+        return "nothing to judge yet"
+    return HEALTHY if is_checked else "no problem found, but no health check ran"
 
 
 def overview(diagnosis: Diagnosis) -> str:

@@ -17,10 +17,11 @@ def run(tmp_path_factory):
 
 def test_findings_come_first_and_the_gravest_leads(run):
     lines = sidecar("inspect", run).stdout.splitlines()
-    assert lines[0] == f"{run}: finished, 6 steps stored, 1 dropped, 2 ranks"
+    assert lines[0] == f"{run}: 1 fault, 4 warnings (finished, 6 steps stored, 1 dropped, 2 ranks)"
     assert "forward state at step 5: rank 1, rnn.l0, sample 1, timestep 17." in lines[2]
     assert "rnn.l0 forgets after 44 timesteps" in lines[3]
-    assert ["rnn.l0", "vanishing", "0.900", "44", "60", "4"] in [line.split()[:6] for line in lines]
+    row = ["rnn.l0", "vanishing", "0.900", "44", "60", "2", "1", "4"]
+    assert row in [line.split()[:8] for line in lines]
 
 
 def test_json_is_strict_and_has_the_promised_keys(run):
@@ -135,4 +136,5 @@ def test_the_table_names_the_attempt_where_there_are_several(tmp_path):
         for attempt, step in ((0, 30), (1, 4)):
             builder.record(step, Signal("rnn", "h", decaying(0.9)), attempt=attempt)
     lines = sidecar("inspect", tmp_path).stdout.splitlines()
-    assert ["rnn", "vanishing", "0.900", "44", "60", "1:4"] in [line.split()[:6] for line in lines]
+    row = ["rnn", "vanishing", "0.900", "44", "60", "2", "1", "1:4"]
+    assert row in [line.split()[:8] for line in lines]

@@ -18,4 +18,4 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         site = analysis.naming.site(clipped.model, clipped.site)
         shares.append(f"{rounded(100 * clipped.share)}% of {site} {plain(clipped.signal)}")
     if shares:
-        yield Finding("note", f"Rules changed {shortlist(shares, MAX_LISTED)}.")
+        yield Finding("note", f"Rules changed {shortlist(shares, MAX_LISTED)}.", "clipped")

@@ -10,6 +10,7 @@ def check(analysis: Analysis) -> Iterator[Finding]:
     if analysis.diagnosis.state == "crashed":
         yield Finding(
             "warning",
-            "The sidecar did not finish this run. All that it acknowledged is read here; "
+            "The sidecar did not finish this run. All that it acknowledged is read here.",
+            "crashed",
             "`sidecar recover` writes the rest of the Parquet files.",
         )

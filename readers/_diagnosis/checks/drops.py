@@ -20,8 +20,11 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         if analysis.naming.shows_model:
             steps += f" of {plain(drop.model)}"
         text = f"Dropped {steps} on {ranks_text(drop.ranks)} ({plain(drop.reason)})."
+        fix = None
         if drop.reason == DropReason.RING_FULL:
-            text += " Raise --every, or let training wait with --on-full block."
-        yield Finding("warning", text)
+            fix = "Raise --every, or let training wait with --on-full block."
+        evidence = {"reason": drop.reason, "count": drop.count, "ranks": list(drop.ranks)}
+        yield Finding("warning", text, "dropped", fix, drop.model, evidence=evidence)
     if rest := sum(drop.count for drop in drops[MAX_LISTED:]):
-        yield Finding("warning", f"Dropped {counted(rest, 'more step')} for other reasons.")
+        text = f"Dropped {counted(rest, 'more step')} for other reasons."
+        yield Finding("warning", text, "dropped", evidence={"count": rest})

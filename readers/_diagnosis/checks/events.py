@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from sidecar.readers._data.events import Event
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.finding import Finding
 from sidecar.readers._diagnosis.wording import (
@@ -45,4 +46,14 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         details = list(dict.fromkeys(detail_text(event.detail) for event in kept))
         if shown := [detail for detail in details[:_DETAILS] if detail]:
             text += f": {' | '.join(shown)}"
-        yield Finding("warning", f"{text}.")
+        model, site = (_shared(kept, key) for key in ("model", "site"))
+        evidence = {"count": log.counts[kind], "ranks": ranks}
+        yield Finding("warning", f"{text}.", str(kind), None, model, site, kept[0].step, evidence)
+
+
+def _shared(events: list[Event], key: str) -> str | None:
+    """The name under a key of the events' details, if all have the same."""
+    first = events[0].detail.get(key)
+    if isinstance(first, str) and all(event.detail.get(key) == first for event in events):
+        return first
+    return None

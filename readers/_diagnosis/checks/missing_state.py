@@ -15,7 +15,9 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "The state was not recorded, so a NaN that began in the forward pass shows only where "
-            "the gradient starts. Add state to --signals to find its origin.",
+            "the gradient starts.",
+            "missing_state",
+            "Add state to --signals to find its origin.",
         )
 
 

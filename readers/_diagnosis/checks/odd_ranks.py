@@ -18,10 +18,16 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         yield Finding(
             "warning",
             f"Rank {odd.rank} stands out: its gradient at {site} is typically "
-            f"{_comparison(odd.factor)} the other ranks'. Compare its data with theirs.",
+            f"{_comparison(odd.factor)} the other ranks'.",
+            "odd_rank",
+            "Compare its data with theirs.",
+            odd.model,
+            odd.site,
+            evidence={"rank": odd.rank, "factor": odd.factor},
         )
     if rest := [odd.rank for odd in odd_ranks[MAX_LISTED:]]:
-        yield Finding("warning", f"Also out of line: {ranks_text(rest)}.")
+        text = f"Also out of line: {ranks_text(rest)}."
+        yield Finding("warning", text, "odd_rank", evidence={"ranks": rest})
 
 
 def _comparison(factor: float) -> str:

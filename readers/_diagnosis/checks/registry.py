@@ -15,6 +15,7 @@ from sidecar.readers._diagnosis.checks import (
     empty_run,
     events,
     health,
+    idle_rules,
     influence,
     missing_state,
     no_verdict,
@@ -23,6 +24,7 @@ from sidecar.readers._diagnosis.checks import (
     overflows,
     single_step,
     spikes,
+    state_wiring,
     verdicts,
     wiring,
 )
@@ -34,6 +36,7 @@ Check = Callable[[Analysis], Iterable[Finding]]
 CHECKS: tuple[Check, ...] = (
     empty_run.check,
     nonfinite.check,
+    state_wiring.check,
     wiring.check,
     health.check,
     influence.check,
@@ -46,12 +49,28 @@ CHECKS: tuple[Check, ...] = (
     crashed.check,
     events.check,
     clipped.check,
+    idle_rules.check,
     overflows.check,
     single_step.check,
 )
 
+# The fix for a symptom would be wrong where a cause explains it.
+_CAUSES = ("state_not_passed", "axes_swapped", "reverse_unused", "padding")
+_SYMPTOMS = ("vanishing", "truncated", "memory", "no_verdict")
+
 
 def run_checks(analysis: Analysis) -> tuple[Finding, ...]:
-    """The findings of every check, the gravest first."""
+    """The findings of every check, the gravest first, less the symptoms of a wiring mistake."""
     findings = [finding for check in CHECKS for finding in check(analysis)]
+    explained = {
+        (finding.model, site)
+        for finding in findings
+        if finding.code in _CAUSES
+        for site in finding.evidence["sites"]
+    }
+    findings = [
+        finding
+        for finding in findings
+        if finding.code not in _SYMPTOMS or (finding.model, finding.site) not in explained
+    ]
     return tuple(sorted(findings, key=lambda finding: LEVELS.index(finding.level)))

@@ -1,11 +1,151 @@
-"""The wiring findings."""
+"""Names the wiring mistakes that the health checks show: in axes, directions and padding."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from statistics import median
+from typing import Any
 
+from sidecar.readers._data.select import is_reverse
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.finding import Finding
+from sidecar.readers._diagnosis.measures.decay import LEFT
+from sidecar.readers._diagnosis.measures.shapes import module_of
+from sidecar.readers._diagnosis.measures.sites import SiteTrace
+from sidecar.readers._diagnosis.wording import counted, rounded
+
+_NEARLY_ALL = 0.9
+_SOME = 0.1
+_SHORTEST_PADDING = 3
 
 
-def check(analysis: Analysis) -> Iterable[Finding]:
-    """Gives none yet."""
-    return ()
+def check(analysis: Analysis) -> Iterator[Finding]:
+    swapped = set()
+    for trace in analysis.traces:
+        site = _Site(analysis, trace)
+        if site.module in swapped:
+            continue
+        if (finding := _axes_swapped(site)) is not None:
+            swapped.add(site.module)  # all else that it shows follows from this
+            yield finding
+            continue
+        found = (_direction_unused(site), _read_past_end(site), _dies_in_padding(site))
+        yield from filter(None, found)
+
+
+class _Site:
+    """One site's measures, and the making of its findings."""
+
+    def __init__(self, analysis: Analysis, trace: SiteTrace) -> None:
+        self._health, self.site = analysis.health, trace.site
+        model, name = trace.site.model, trace.site.site
+        self.label = analysis.naming.site(model, name)
+        self.module = model, module_of(name)
+        self.module_label = analysis.naming.site(*self.module)
+        self.is_fused = module_of(name) != name
+        self.layers = [
+            each
+            for each in analysis.traces
+            if (each.site.model, module_of(each.site.site)) == self.module
+        ]
+        self.same_direction = [
+            each for each in self.layers if is_reverse(each.site.site) == is_reverse(name)
+        ]
+
+    def values(self, measure: str) -> list[float]:
+        return self._health.values(self.site.model, self.site.site, measure)
+
+    def always(self, measure: str, least: float) -> bool:
+        """Whether a measure was taken, and was at least this at each of the last checks."""
+        return min(self.values(measure), default=0) >= least
+
+    def finding(
+        self, code: str, text: str, fix: str, explains: list[SiteTrace], **evidence: Any
+    ) -> Finding:
+        site = self.site
+        evidence |= {"timesteps": site.timesteps, "samples": site.samples}
+        evidence["sites"] = [each.site.site for each in explains]
+        return Finding("warning", text, code, fix, site.model, site.site, site.step, evidence)
+
+
+def _axes_swapped(at: _Site) -> Finding | None:
+    if at.always("last_sample_only", 1):
+        sign, seen = "last_sample_only", "only the last sample gets a gradient, at every timestep"
+    elif at.always("samples_pooled", 1):
+        sign, seen = "samples_pooled", "the loss reads a mean or sum over the samples"
+    else:
+        return None
+    steps, samples = counted(at.site.timesteps, "timestep"), counted(at.site.samples, "sample")
+    text = (
+        f"{at.module_label} seems to have time and batch swapped: it runs {samples} for {steps}, "
+        f"and {seen}."
+    )
+    if at.is_fused:
+        fix = (
+            "If the input is [batch, time, features], set batch_first=True. If it is "
+            "[time, batch, features], leave batch_first out. If the counts above are right, "
+            "take the output's last timestep, or its mean, along the other axis."
+        )
+    else:
+        fix = "Loop over the time axis, as in x[:, t] for [batch, time, features]."
+    return at.finding("axes_swapped", text, fix, at.layers, sign=sign)
+
+
+def _direction_unused(at: _Site) -> Finding | None:
+    if not at.always("read_at_start", _NEARLY_ALL):
+        return None
+    direction = "reverse" if is_reverse(at.site.site) else "forward"
+    text = (
+        f"{at.label} is read at its first timestep of {at.site.timesteps:,}: the loss enters where "
+        f"the {direction} direction has seen one input at most, so its weight_hh learns nothing "
+        "from the sequence."
+    )
+    fix = (
+        "Read each direction at its own end: torch.cat([h_n[-2], h_n[-1]], dim=1), in place of one "
+        "row of the output."
+    )
+    share = median(at.values("read_at_start"))
+    return at.finding("reverse_unused", text, fix, at.same_direction, share=share)
+
+
+def _read_past_end(at: _Site) -> Finding | None:
+    share = median(at.values("read_past_end") or [0])
+    if share < _SOME or is_reverse(at.site.site):
+        return None
+    text = (
+        f"{at.label} gives no gradient to {share:.0%} of its samples: the loss reads the last row "
+        "of the unpacked output, which is padding for all but the longest."
+    )
+    fix = "Read h_n[-1], which holds each sample's state at its own end."
+    return at.finding("padding", text, fix, at.same_direction, share=share)
+
+
+def _dies_in_padding(at: _Site) -> Finding | None:
+    lag = int(median(at.values("padding") or [0]))
+    if lag < _SHORTEST_PADDING:
+        return None
+    least, most = int(min(at.values("padding_least"))), int(max(at.values("padding_most")))
+    if least == most:  # a blank stretch of one length is a delay that the task asks for
+        return None
+    shares = [share for each in at.same_direction if (share := _share_left(each, lag)) is not None]
+    if not shares or max(shares) > LEFT:
+        return None
+    left = f"{rounded(max(shares))} of it is" if max(shares) else "nothing is"
+    text = (
+        f"The gradient of {at.label} dies in the padding. The loss reads the state after a median "
+        f"of {lag:,} padded timesteps, of {at.site.timesteps:,}, and {left} left at the data."
+    )
+    fix = "Read each sample's state at its own last timestep, as in states[lengths - 1, range(B)]."
+    if at.is_fused:
+        fix = (
+            "Pass the input through pack_padded_sequence(x, lengths, enforce_sorted=False), with "
+            "the module's batch_first, and read h_n. The padding must come after the data."
+        )
+    evidence = {"lag": lag, "least": least, "most": most, "left": max(shares)}
+    return at.finding("padding", text, fix, at.same_direction, **evidence)
+
+
+def _share_left(trace: SiteTrace, lag: int) -> float | None:
+    """A site's curve at a lag, or at its end if it is shorter."""
+    curve = trace.latest.back
+    if not len(curve.values):
+        return None
+    return float(curve.values[min(lag // curve.stride, len(curve.values) - 1)])

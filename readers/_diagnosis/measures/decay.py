@@ -22,6 +22,7 @@ VANISHING = 0.98
 EXPLODING = 1.02
 GROWTH = 100.0
 _SHORTEST = 3
+_TINY = 1e-20  # the square of a smaller gradient underflows float32
 
 _ADD_REACH = "Record with --signals state,reach to measure it"
 _HIDDEN = f"so the plain gradient can look flat even if nothing is remembered. {_ADD_REACH}"
@@ -36,6 +37,12 @@ class Unfit(Enum):
     NO_GRADIENT = "the gradient is zero at every timestep"
     NONFINITE = "the gradient is not finite"
     TOO_SHORT = f"the gradient spans fewer than {_SHORTEST} timesteps"
+    TINY_ORIGIN = "the gradient is near underflow where it enters, so its growth means nothing"
+    BYPASSED = (
+        "what it returns does not carry the recurrence, as the state reaches the next timestep by "
+        "another way. Return the state from the cell, or mark it with sidecar.hooks.tap"
+    )
+    IN_LOOP = "it is one part of a loop, whose own site has the verdict"
 
 
 @dataclass(frozen=True)
@@ -50,13 +57,15 @@ class Fit:
     truncation: int | None = None
     signals: tuple[str, ...] = ()
     unfit: Unfit | None = None
+    peak: float | None = None
+    """The curve's greatest value."""
     curve: Floats = field(default_factory=lambda: np.empty(0))
     """The norm at each step back, as a share of the norm at the origin."""
 
     @property
     def conclusive(self) -> bool:
         """False where this step says nothing of the site, though an earlier one may."""
-        return self.unfit not in (Unfit.NONFINITE, Unfit.TOO_SHORT)
+        return self.unfit not in (Unfit.NONFINITE, Unfit.TOO_SHORT, Unfit.TINY_ORIGIN)
 
 
 class _Unknown(Exception):
@@ -84,6 +93,14 @@ def fit_site(site: str, recorded: dict[str, Series]) -> Fit:
         return Fit(signals=signals, unfit=unknown.why)
 
 
+def fit_norms(back: BackwardNorms, signals: tuple[str, ...], is_bridged: bool = False) -> Fit:
+    """Fits norms that are by steps back already. `is_bridged`: they have no jumps to take out."""
+    try:
+        return _fit(back, signals, is_bridged)
+    except _Unknown as unknown:
+        return Fit(signals=signals, unfit=Unfit.NONFINITE if back.cut_short else unknown.why)
+
+
 def _from_origin(state: list[Series], reverse: bool) -> list[Series]:
     """State gradients with `t` as steps back from the loss, where that equals their reach."""
     pieces: list[list[Series]] = [[] for _ in state]
@@ -107,24 +124,43 @@ def _from_origin(state: list[Series], reverse: bool) -> list[Series]:
     return [Series.join(found) for found in pieces]
 
 
-def _fit(back: BackwardNorms, signals: tuple[str, ...]) -> Fit:
+def _fit(back: BackwardNorms, signals: tuple[str, ...], is_bridged: bool = False) -> Fit:
     """Reads the decay, horizon and verdict from the norms."""
     if len(back.norms) < _SHORTEST:
         raise _Unknown(Unfit.TOO_SHORT)
     if back.norms[0] == 0:
         raise _Unknown(Unfit.NO_GRADIENT)
-    curve = back.curve()
-    decay = float(np.exp(back.line(curve)[0]) if back.trusted.sum() > 1 else curve[1])
+    curve = back.norms if is_bridged else back.curve()
     horizon = int(np.flatnonzero(curve > LEFT)[-1]) + 1
     reached = horizon < len(curve)
+    decay = _rate(back, curve, horizon)
     grown = np.flatnonzero(curve >= GROWTH)
     verdict: Verdict
     if decay > EXPLODING or (decay > 1 and len(grown)):
-        verdict, truncation = "exploding", int(grown[0]) if len(grown) else len(curve)
+        verdict, window = "exploding", int(grown.min(initial=len(curve)))
     elif back.cut_short:
         raise _Unknown(Unfit.NONFINITE)
     else:
         verdict = "vanishing" if decay < VANISHING or reached else "stable"
-        # Twice, because a timestep in the middle of a window sees only half of it.
-        truncation = min(2 * horizon, len(curve))
-    return Fit(verdict, decay, horizon, reached, truncation, signals, None, curve)
+        window = 2 * horizon  # a timestep in the middle of a window sees only half of it
+    if back.norms[0] < _TINY and (verdict == "exploding" or not curve[1:].any()):
+        raise _Unknown(Unfit.TINY_ORIGIN)
+    if not curve[1:].any() and all(is_output(signal) for signal in signals):
+        raise _Unknown(Unfit.BYPASSED)
+    truncation = window if window < len(curve) else None
+    peak = float(curve.max())
+    return Fit(verdict, decay, horizon, reached, truncation, signals, None, peak, curve)
+
+
+def _rate(back: BackwardNorms, curve: Floats, horizon: int) -> float:
+    """The factor per timestep up to the horizon. Beyond it, a curve often falls at another rate."""
+    if horizon == len(curve):
+        return float(np.exp(back.line(curve)[0]))
+    if curve[horizon] == 0 and horizon > 1:  # it was cut off there, and did not decay
+        horizon -= 1
+    return float(curve[horizon] ** (1 / horizon))
+
+
+def is_output(signal: str) -> bool:
+    """Whether a signal is that of a module which is not built in."""
+    return signal.removeprefix("reach.").partition(".")[0] == "output"

@@ -20,7 +20,7 @@ _SHADES = ["#b6d7ff", "#6cb0fb", "#217fe8", "#0a3069"]  # the latest step is the
 
 
 def draw(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
-    fitted = [step for step in trace.steps if step.fit.decay is not None]
+    fitted = [step for step in trace.fitted if step.fit.decay is not None]
     if not fitted:
         return None
     figure = new_figure(

@@ -41,10 +41,10 @@ def draw_state(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
 
 def draw_horizon(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
     """The share of the gradient left, by timesteps back and training step."""
-    fits = [step.fit for step in trace.steps]
+    fits = [step.fit for step in trace.fitted]
     if all(fit.decay is None for fit in fits):
         return None
-    shares, stride = _grid([step.back for step in trace.steps])
+    shares, stride = _grid([step.back for step in trace.fitted])
     subtitle = "Share of the gradient left"
     if any(fit.reached for fit in fits):
         subtitle += "; the line is the horizon, at 1%"
@@ -52,7 +52,7 @@ def draw_horizon(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
         subtitle += ", which stays over 1% for the whole sequence"
     title = "Horizon over training"
     figure = new_figure(title, subtitle, "training step", "timesteps back", "linear")
-    steps = step_axis(figure, [step.moment for step in trace.steps])
+    steps = step_axis(figure, [step.moment for step in trace.fitted])
     axes = {"x": steps, "y": np.arange(len(shares)) * stride}
     _paint(figure, axes, shares, decades=8, hover="%{y} timesteps back<br>log10 of the share")
     return figure.add_scatter(

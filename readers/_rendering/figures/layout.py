@@ -15,8 +15,10 @@ from sidecar.readers._diagnosis.wording import plain
 
 MAX_LINES = 8
 RED = "#d1242f"
+BLUE = "#0969da"
+ORANGE = "#e16f24"
 GREY = "#8c959f"
-_COLOURS = ["#0969da", "#e16f24", "#1a7f37", "#8250df", "#bf3989", "#1b7c83", "#9a6700", "#57606a"]
+_COLOURS = [BLUE, ORANGE, "#1a7f37", "#8250df", "#bf3989", "#1b7c83", "#9a6700", "#57606a"]
 _AXIS = {"gridcolor": "#eaeef2", "zeroline": False, "automargin": True}
 
 
@@ -58,6 +60,12 @@ def log_ticks(figure: go.Figure) -> go.Figure:
     elif 2.5 <= decades < 6:
         figure.update_yaxes(dtick=1)
     return figure
+
+
+def legend_below(figure: go.Figure) -> go.Figure:
+    """Puts the legend under the plot, which keeps its whole width."""
+    place = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0}
+    return figure.update_layout(showlegend=True, legend=place)
 
 
 def step_axis(figure: go.Figure, moments: Sequence[int]) -> list[Any]:

@@ -12,7 +12,16 @@ import plotly.graph_objects as go
 
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.measures.sites import SiteTrace
-from sidecar.readers._rendering.figures import decay, events, heatmaps, ranks, signals
+from sidecar.readers._rendering.figures import (
+    decay,
+    dependence,
+    events,
+    heatmaps,
+    losses,
+    ranks,
+    signals,
+    units,
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,8 @@ SITE_FIGURES = {
     "heatmap": SiteFigure(heatmaps.draw_state, "Record with --signals state"),
     "horizon": SiteFigure(heatmaps.draw_horizon),
     "decay": SiteFigure(decay.draw),
+    "dependence": SiteFigure(dependence.draw, "It needs a verdict, and health checks that test it"),
+    "units": SiteFigure(units.draw, "Health checks measure them in built-in cells"),
     "gates": SiteFigure(signals.draw_gates, "Built-in cells give them with --signals state,gates"),
     "params": SiteFigure(signals.draw_params, "Record with --signals state,params"),
     "ranks": SiteFigure(ranks.draw, "Record with --signals state"),
@@ -36,4 +47,6 @@ SITE_FIGURES = {
 
 RUN_FIGURES: dict[str, Callable[[Analysis], go.Figure]] = {
     "events": events.draw,
+    "loss": losses.draw_loss,
+    "grad_norm": losses.draw_norm,
 }

@@ -13,7 +13,7 @@ from string import Template
 from plotly.offline import get_plotlyjs
 
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._rendering.report import events, findings, markup, sites, spikes, title
+from sidecar.readers._rendering.report import events, findings, losses, markup, sites, spikes, title
 from sidecar.terms.errors import UsageError
 
 Section = Callable[[Analysis], Iterable[str]]
@@ -21,6 +21,7 @@ Section = Callable[[Analysis], Iterable[str]]
 BEFORE_SITES: tuple[Section, ...] = (
     title.render,
     findings.render,
+    losses.render,
 )
 AFTER_SITES: tuple[Section, ...] = (
     spikes.render,

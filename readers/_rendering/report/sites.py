@@ -11,11 +11,12 @@ from sidecar.readers._diagnosis.wording import (
 )
 from sidecar.readers._rendering.figures.registry import SITE_FIGURES
 from sidecar.readers._rendering.report import markup
+from sidecar.readers._rendering.report.findings import figures_shown
 from sidecar.terms.signals import Group
 
 _MAX_DRAWN = 12
 _WORST_FIRST = ("exploding", "vanishing", "unknown", "stable")
-_HEADER = ["Site", "Verdict", "Decay", "Horizon", "Truncate", "At"]
+_HEADER = ["Site", "Verdict", "Decay", "Horizon", "Timesteps", "Samples", "Sequences", "At"]
 
 
 def render(analysis: Analysis, room: int) -> Iterator[str]:
@@ -29,13 +30,15 @@ def render(analysis: Analysis, room: int) -> Iterator[str]:
 
 
 def _worst_first(analysis: Analysis) -> list[int]:
-    """The indices of the sites: that of the first NaN, then the others by verdict."""
-    origin = analysis.diagnosis.first_nonfinite
+    """The indices of the sites: that of the first NaN, those with a warning, then by verdict."""
+    origin, findings = analysis.diagnosis.first_nonfinite, analysis.diagnosis.findings
+    warned = {(finding.model, finding.site) for finding in findings if finding.level != "note"}
 
-    def order(index: int) -> tuple[bool, int]:
+    def order(index: int) -> tuple[bool, bool, int]:
         site = analysis.traces[index].site
         faulty = origin is not None and (origin.model, origin.site) == (site.model, site.site)
-        return not faulty, _WORST_FIRST.index(site.verdict)
+        is_warned = (site.model, site.site) in warned
+        return not faulty, not is_warned, _WORST_FIRST.index(site.verdict)
 
     return sorted(range(len(analysis.traces)), key=order)
 
@@ -60,6 +63,8 @@ def _draw_site(analysis: Analysis, index: int) -> str:
     kinds = list(SITE_FIGURES)
     if analysis.diagnosis.world_size <= 1:
         kinds.remove("ranks")
+    shown = analysis.once(figures_shown)
+    kinds = [kind for kind in kinds if (site.model, site.site, kind) not in shown]
     figures = {kind: SITE_FIGURES[kind].draw(analysis, trace) for kind in kinds}
     label = analysis.naming.site(site.model, site.site)
     parts = [
@@ -83,7 +88,8 @@ def _table(analysis: Analysis, drawn: dict[int, str]) -> str:
             f" Of {len(analysis.traces):,} sites, the worst {len(listed)} are listed and "
             f"{len(drawn)} drawn; run.plot draws any."
         )
-    return f'{markup.table(_HEADER, rows, wide=0)}\n<p class="quiet">{note}</p>'
+    table = markup.table(_HEADER, rows, wide=0)
+    return f'<h2>Sites</h2>\n{table}\n<p class="quiet">{note}</p>'
 
 
 def _row(analysis: Analysis, index: int, linked: bool) -> list[str]:
@@ -96,6 +102,6 @@ def _row(analysis: Analysis, index: int, linked: bool) -> list[str]:
         f'<span class="{site.verdict}">{site.verdict}</span>',
         decay_text(site),
         horizon_text(site),
-        f"{site.truncation or '-'}",
+        *(f"{count:,}" for count in (site.timesteps, site.samples, site.sequences)),
         analysis.naming.step(site.attempt, site.step),
     ]

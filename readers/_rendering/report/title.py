@@ -1,10 +1,13 @@
-"""The run's path, state and command."""
+"""The run's path, health, state and command."""
 
 import shlex
 from collections.abc import Iterator
 
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.wording import (
+    HEALTHY,
+    gravest,
+    judgement,
     overview,
 )
 from sidecar.readers._rendering.report import markup
@@ -15,5 +18,7 @@ def render(analysis: Analysis) -> Iterator[str]:
     about = overview(analysis.diagnosis)
     if command := snapshot.manifest.get("command"):
         about += f" · {shlex.join(map(str, command))}"
-    yield f"<h1>{markup.text(snapshot.path)}</h1>"
+    verdict = judgement(analysis.diagnosis, bool(analysis.health))
+    level = gravest(analysis.diagnosis) if verdict != HEALTHY else "healthy"
+    yield f'<h1>{markup.text(snapshot.path)}: <span class="{level}">{verdict}</span></h1>'
     yield f'<p class="quiet">{markup.text(about, 400)}</p>'

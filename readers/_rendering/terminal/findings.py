@@ -1,4 +1,4 @@
-"""The findings, each marked with its level."""
+"""The findings, each marked with its level, and followed by its fix."""
 
 from collections.abc import Iterator
 
@@ -17,4 +17,7 @@ def render(analysis: Analysis, options: ConsoleOptions) -> Iterator[RenderableTy
     table.add_column(overflow="fold")
     for finding in analysis.diagnosis.findings:
         table.add_row(Text(*_MARKS[finding.level]), Text(finding.text))
-    yield table
+        if finding.fix:
+            table.add_row("", Text.assemble(("Fix: ", "bold green"), finding.fix))
+    if table.rows:
+        yield table

@@ -12,31 +12,32 @@ from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.measures.trace import Curve
 from sidecar.readers._diagnosis.wording import LEGEND, decay_text, horizon_text
 
-_VERDICTS = {"exploding": "red", "vanishing": "yellow", "stable": "green", "unknown": "dim"}
+_VERDICTS = {"exploding": "red", "vanishing": "", "stable": "", "unknown": "dim"}
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 _DECADES = 4
-_BAR_COUNT = 16
-_WIDTH_FOR_BARS = 76
+_BAR_COUNT = 12
+_WIDTH_WITHOUT_SITE = 73  # of the table with its bars
 
 
 def render(analysis: Analysis, options: ConsoleOptions) -> Iterator[RenderableType]:
     if analysis.traces:
         yield _table(analysis, options)
-        yield Text(f"{LEGEND} The bars go back in time from the loss, on a log scale.", "dim")
+        yield Text(LEGEND, "dim")
 
 
 def _table(analysis: Analysis, options: ConsoleOptions) -> Table:
     naming = analysis.naming
     bars = _ASCII_BARS if options.ascii_only else _BARS
-    with_bars = options.max_width >= _WIDTH_FOR_BARS
+    labels = [naming.site(trace.site.model, trace.site.site) for trace in analysis.traces]
+    with_bars = options.max_width >= _WIDTH_WITHOUT_SITE + min(max(map(len, labels)), 30)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("site", overflow="fold")
     table.add_column("verdict", no_wrap=True)
     step_title = "attempt:step" if naming.shows_attempt else "step"
-    for title in ("decay", "horizon", "truncate", step_title):
+    for title in ("decay", "horizon", "timesteps", "samples", "sequences", step_title):
         table.add_column(title, justify="right", no_wrap=True)
     if with_bars:
-        table.add_column("gradient", no_wrap=True)
+        table.add_column("reach (log)", no_wrap=True)
     for trace in analysis.traces:
         site = trace.site
         cells: list[RenderableType] = [
@@ -44,7 +45,7 @@ def _table(analysis: Analysis, options: ConsoleOptions) -> Table:
             Text(site.verdict, _VERDICTS[site.verdict]),
             decay_text(site),
             horizon_text(site),
-            f"{site.truncation or '-'}",
+            *(f"{count:,}" for count in (site.timesteps, site.samples, site.sequences)),
             f"{site.attempt}:{site.step}" if naming.shows_attempt else f"{site.step}",
         ]
         if with_bars:

@@ -1,4 +1,4 @@
-"""The first line: the run's path, state and size."""
+"""The first line: the run's path, whether it is healthy, and its state and size."""
 
 from collections.abc import Iterator
 
@@ -6,9 +6,14 @@ from rich.console import ConsoleOptions, RenderableType
 from rich.text import Text
 
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.wording import overview, plain
+from sidecar.readers._diagnosis.wording import HEALTHY, gravest, judgement, overview, plain
+
+_STYLES = {"fault": "bold red", "warning": "bold yellow", "note": "bold"}
 
 
 def render(analysis: Analysis, options: ConsoleOptions) -> Iterator[RenderableType]:
     path = plain(analysis.source.snapshot.path)
-    yield Text.assemble((path, "bold"), ": ", overview(analysis.diagnosis))
+    diagnosis = analysis.diagnosis
+    verdict = judgement(diagnosis, bool(analysis.health))
+    style = "bold green" if verdict == HEALTHY else _STYLES[gravest(diagnosis)]
+    yield Text.assemble((path, "bold"), ": ", (verdict, style), f" ({overview(diagnosis)})")

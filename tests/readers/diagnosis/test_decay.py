@@ -13,11 +13,11 @@ from tests.readers.synthetic import Builder, Signal, decaying, judge
     ("decay", "length", "verdict", "horizon", "reached", "truncation"),
     [
         (0.9, 100, "vanishing", 44, True, 88),  # 0.9**43 = 0.0108, 0.9**44 = 0.0097
-        (0.9, 20, "vanishing", 20, False, 20),
-        (0.99, 100, "stable", 100, False, 100),
+        (0.9, 20, "vanishing", 20, False, None),
+        (0.99, 100, "stable", 100, False, None),
         (0.99, 1000, "vanishing", 459, True, 918),
-        (1.0, 100, "stable", 100, False, 100),
-        (1.01, 100, "stable", 100, False, 100),
+        (1.0, 100, "stable", 100, False, None),
+        (1.01, 100, "stable", 100, False, None),
         (1.01, 1000, "exploding", 1000, False, 463),
         (1.1, 100, "exploding", 100, False, 49),  # 1.1**49 = 107
     ],
@@ -35,6 +35,39 @@ def test_the_size_of_the_gradient_does_not_matter(tmp_path, scale):
     assert (site.decay, site.horizon) == (pytest.approx(0.8), 21)
 
 
+def test_decay_is_the_rate_up_to_the_horizon(tmp_path):
+    lags = np.arange(100.0)
+    curve = 0.65 ** np.minimum(lags, 11) * 0.94 ** np.maximum(lags - 11, 0)
+    site = judge(tmp_path, Signal("rnn", "reach.h", curve[:, None, None]))
+    assert (site.decay, site.horizon, site.truncation) == (pytest.approx(0.65), 11, 22)
+
+
+def test_a_gradient_that_is_cut_off_has_the_rate_that_it_had_before(tmp_path):
+    grad = np.concatenate([np.zeros((20, 2, 3)), decaying(0.99, 30)])
+    site = judge(tmp_path, Signal("rnn", "h", grad))
+    assert (site.decay, site.horizon, site.truncation) == (pytest.approx(0.99), 30, None)
+
+
+@pytest.mark.parametrize("decay", [3.0, 0.0])
+def test_an_origin_near_underflow_neither_explodes_nor_forgets_at_once(tmp_path, decay):
+    site = judge(tmp_path, Signal("rnn", "h", decaying(decay, 30, scale=1e-25)))
+    assert site.verdict == "unknown" and "near underflow" in site.reason
+
+
+def test_an_output_that_no_later_call_reads_gets_no_verdict(tmp_path):
+    site = judge(tmp_path, Signal("cell", "reach.output", decaying(0.0)[::-1]))
+    assert site.verdict == "unknown" and "does not carry the recurrence" in site.reason
+
+
+def test_the_verdict_goes_to_the_loop_around_a_module(tmp_path):
+    with Builder(tmp_path) as run:
+        loop = Signal("rnn.loop0", "h", decaying(1.0))
+        parts = [Signal(site, "output", decaying(0.5)) for site in ("rnn.u", "other")]
+        run.record(0, loop, *parts)
+    verdicts = {site.site: site.verdict for site in open_run(tmp_path).diagnose().sites}
+    assert verdicts == {"rnn.loop0": "stable", "rnn.u": "unknown", "other": "vanishing"}
+
+
 def test_a_tail_stuck_in_float32_underflow_is_left_out(tmp_path):
     grad = np.maximum(decaying(0.6, 500), 1.4e-45)
     assert judge(tmp_path, Signal("rnn", "h", grad)).decay == pytest.approx(0.6)
@@ -49,7 +82,7 @@ def test_the_whole_state_of_an_lstm_is_h_and_c(tmp_path):
     h, c = decaying(0.5), decaying(0.9, scale=0.1)
     whole = np.hypot(h, c)[::-1, 0, 0]
     site = judge(tmp_path, Signal("rnn", "h", h), Signal("rnn", "c", c, enters=()))
-    assert site.decay == pytest.approx(np.exp(np.polyfit(range(60), np.log(whole), 1)[0]))
+    assert site.decay == pytest.approx((whole[22] / whole[0]) ** (1 / 22))
     assert site.horizon == np.argmax(whole < 0.01 * whole[0]) == 22
 
 

@@ -1,0 +1,65 @@
+"""How far the gradient reaches, beside how far the remaining error depends on the inputs."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from sidecar.readers._diagnosis.analysis import Analysis
+from sidecar.readers._diagnosis.measures.sites import SiteTrace
+from sidecar.readers._diagnosis.measures.trace import POINTS
+from sidecar.readers._rendering.figures.layout import (
+    BLUE,
+    ORANGE,
+    add_curve,
+    drawable,
+    legend_below,
+    new_figure,
+)
+
+_FLOOR = -12  # the lowest power of ten that is shown
+
+
+def draw(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
+    checks = analysis.health.checks(trace.site.model, trace.site.site, "dependence")
+    if not checks or not len(trace.latest.back.values):
+        return None
+    each = pd.concat([pd.Series(check.values, check.lags) for check in checks])
+    mean = each.replace(np.inf, np.nan).groupby(level=0).mean().dropna()
+    if len(mean) > POINTS:  # keep the strongest lag of each bin
+        mean = mean[mean.groupby(np.arange(len(mean)) * POINTS // len(mean)).idxmax()]
+    figure = new_figure(
+        "Reach and dependence",
+        "The gradient should reach the inputs on which the error still depends",
+        "timesteps back",
+        "share of the gradient left",
+    )
+    add_curve(figure, trace.latest.back, "reach", color=BLUE)
+    figure.add_scatter(
+        x=mean.index,
+        y=mean.to_numpy(),
+        name="dependence of the error on the input",
+        yaxis="y2",
+        mode="lines+markers",
+        line={"color": ORANGE, "width": 1.5},
+        marker={"size": 3},
+    )
+    logs = np.log10(drawable(trace.latest.back.values))
+    low, high = max(min(np.nanmin(logs), -2), _FLOOR), np.nanmax(logs)
+    reach_axis = {
+        "range": [low - 0.2, high + 0.2],
+        "dtick": int((high - low) / 7 + 1),
+        "tickformat": ".0e",
+        "color": BLUE,
+    }
+    dependence_axis = {
+        "title": {"text": "dependence", "standoff": 8},
+        "range": [-0.05, 1.05],
+        "color": ORANGE,
+        "overlaying": "y",
+        "side": "right",
+        "tickvals": [0, 0.25, 0.5, 0.75, 1],
+        "showgrid": False,
+        "zeroline": False,
+        "automargin": True,
+    }
+    return legend_below(figure.update_layout(yaxis=reach_axis, yaxis2=dependence_axis))
