@@ -1,7 +1,8 @@
 """Sending a second gradient through the user's graph, beside the real one.
 
 Nodes are called directly, just before the engine runs and frees them. So no hook of the user's
-fires, no `.grad` changes, and the graph need not be retained.
+fires, no `.grad` changes, and the graph need not be retained. A custom `autograd.Function`
+may do anything in its backward, so it runs as a `rehearsal`.
 """
 
 from collections.abc import Iterable
@@ -18,11 +19,15 @@ from .._base.private import (
     node_id,
     recomputes,
 )
+from .._base.private_functions import saved_tensor_hook
 from .._graph.nodes import Edge, Key, key_at
 from .._intercept.process import TRACER
+from .rehearsal import Refused, rehearse
+
+__all__ = ["Refusal", "Refused", "Shadow", "refusal"]
 
 _RECOMPUTED = "it runs under a checkpoint, whose graph cannot be run twice"
-_ONCE_ONLY = ("CudnnRnn", "MiopenRnn", "LstmMps", "CompiledFunction")
+_ONCE_ONLY = ("CudnnRnn", "MiopenRnn", "LstmMps", "CompiledFunction", "torch::autograd::CppNode")
 # FSDP and module hooks add these for their side effects, which must happen once.
 _IDENTITIES = ("RegisterPostBackwardFunctionBackward", "BackwardHookFunctionBackward")
 
@@ -32,31 +37,42 @@ class Refusal(NamedTuple):
 
     reason: str
     is_users_function: bool = False
-    """The node is a custom `autograd.Function`, which the user may allow to run twice."""
+    """It is the user's `autograd.Function` or saved-tensor hook, which they may allow."""
 
 
 def refusal(nodes: Iterable[Node], checkpointed: bool, allow_functions: bool) -> Refusal | None:
-    """None if the nodes can be run twice."""
+    """None if the nodes can be run twice, as far as can be told before running them."""
     if checkpointed:
         return Refusal(_RECOMPUTED)
     for node in nodes:
         name = node.name()
-        if name.startswith("CheckpointFunction") or _may_recompute(node):
+        hook = saved_tensor_hook(node)
+        if name.startswith("CheckpointFunction") or _may_recompute(node, hook):
             return Refusal(_RECOMPUTED)
         if name.startswith(_ONCE_ONLY):
             return Refusal(f"{name} is on its way, and cannot be run twice")
+        if (
+            hook is not None and not allow_functions
+        ):  # an offloader may give a tensor back only once
+            return Refusal(f"a saved-tensor hook of {name} would run twice", is_users_function=True)
         if not _is_function(node) or name in _IDENTITIES:
             continue
         home = function_of(node).__module__
         if home.startswith(("torch.distributed", "torch.nn.modules._functions")):
             return Refusal(f"{name} is on its way, and would talk to the other ranks again")
-        if not (allow_functions or home.startswith("sidecar.")):
+        if not (allow_functions or _is_ours(node)):
             return Refusal(f"{name} is on its way, and would run twice", is_users_function=True)
     return None
 
 
-def _may_recompute(node: Node) -> bool:
-    return recomputes(node) if SHOWS_SAVED_HOOKS else bool(TRACER.checkpoint_frames)
+def _may_recompute(node: Node, saved_hook: object) -> bool:
+    if not SHOWS_SAVED_HOOKS:
+        return bool(TRACER.checkpoint_frames)
+    return saved_hook is not None and recomputes(node)
+
+
+def _is_ours(node: Node) -> bool:
+    return function_of(node).__module__.startswith("sidecar.")
 
 
 def _is_function(node: Node) -> bool:
@@ -76,7 +92,11 @@ class Shadow:
         self.waiting[key] = grad
 
     def run(self, node: Node) -> None:
-        """Sends what waits at a node's outputs on to its inputs."""
+        """Sends what waits at a node's outputs on to its inputs.
+
+        Raises Refused if a custom Function tries what must not happen twice. Training is then
+        unharmed, but this shadow is incomplete.
+        """
         at, outputs = node_id(node), range(len(gradient_metadata(node)))
         grads = [self.waiting.pop((at, output), None) for output in outputs]
         if all(grad is None for grad in grads):
@@ -110,8 +130,10 @@ def _function_backward(node: Node, grads: list[Tensor | None]) -> list[Tensor | 
             given.append(grad.clone())  # a custom backward may change its argument in place
     if node.name() in _IDENTITIES:  # FSDP's takes its own state first
         made = (*[None] * (len(node.needs_input_grad) - len(given)), *given)
-    else:
+    elif _is_ours(node):
         made = _as_tuple(node.apply(*given))
+    else:
+        made = _as_tuple(rehearse(node, given))
     return [grad for grad, needed in zip(made, node.needs_input_grad, strict=False) if needed]
 
 

@@ -1,0 +1,63 @@
+"""The private torch APIs for running a custom `autograd.Function` a second time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .private import Node, _saved_attributes, pytree
+
+_C: Any = torch._C
+# These update running statistics, though their schemas do not say so.
+_UNDECLARED_WRITES = ("running_mean", "running_var")
+
+
+class OperationMode(TorchDispatchMode):
+    """Sees every operation of this thread, and of the backward passes that it starts."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or its first use would spend seconds importing the compiler
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """The tensors in nested lists, tuples and dicts."""
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def written_by(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that an operation is about to change in place."""
+    parameters = operation._schema.arguments
+    given = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)}
+    given |= kwargs
+    names = [p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write]
+    if given.get("training") and "backward" not in operation.name():
+        names += _UNDECLARED_WRITES
+    return tensors_in([given.get(name) for name in names])
+
+
+def memory_id(tensor: Tensor) -> int:
+    """The same number for a tensor and all its views."""
+    if tensor.layout != torch.strided:
+        return tensor._cdata
+    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+
+
+def accumulating_leaf() -> Tensor | None:
+    """The tensor whose `.grad` the engine is writing on this thread, if it is writing one."""
+    return getattr(_C._current_autograd_node(), "variable", None)
+
+
+def saved_tensor_hook(node: Node) -> Any:
+    """A hook that unpacks a tensor which the node saved, other than that of `save_on_cpu`."""
+    for name in _saved_attributes(node.__class__):
+        try:
+            slots = getattr(node, name)
+        except RuntimeError:  # already freed, which the engine is about to report
+            return None
+        for slot in slots if isinstance(slots, tuple) else (slots,):
+            hook = getattr(slot, "unpack_hook", None)
+            if hook is not None and getattr(hook, "__module__", None) != "torch.autograd.graph":
+                return hook
+    return None
