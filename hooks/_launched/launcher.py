@@ -3,9 +3,10 @@
 import atexit
 import multiprocessing.util
 import os
-from typing import Any
+import weakref
 
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from sidecar.client import Link, open_link
@@ -28,8 +29,13 @@ from .._recording.watcher import Watcher, names_in_use
 from .._sites.select import shortlist
 from .._steering.rules import clamp
 from .._steering.steering import Steering
+from .copies import Copies, was_called
 from .matches import Matches
-from .modules import LiveModules
+from .model import Model
+from .modules import Kind, LiveModules, holders, is_functional, live_roots, weights
+from .origins import Origins
+
+_MOST_DORMANT = 16  # models with no module alive, of which another copy may yet come
 
 
 def activate(launch: Launch) -> None:
@@ -41,10 +47,12 @@ def activate(launch: Launch) -> None:
         """A forked child is a rank only if it runs a backward pass itself."""
         assert isinstance(TRACER.discoverer, Launcher)
         TRACER.discoverer.close_models()
-        TRACER.discoverer = Launcher(launch)
+        TRACER.discoverer = Launcher(launch, origins)
         TRACER.registry.forget_discovery()
 
-    TRACER.discover(Launcher(launch))
+    origins = Origins()
+    origins.open()
+    TRACER.discover(Launcher(launch, origins))
     os.register_at_fork(after_in_child=begin_again)
 
 
@@ -53,18 +61,20 @@ class Launcher(Listener):
 
     is_explicit = False
 
-    def __init__(self, launch: Launch) -> None:
-        self._launch = launch
+    def __init__(self, launch: Launch, origins: Origins) -> None:
+        self._launch, self._origins = launch, origins
         self._options = Options(
             launch.choice.time_dim, launch.choice.batch_dim, loops=launch.choice.loops
         )
         self._rules = tuple(clamp(c.sites, c.signals, (c.low, c.high)) for c in launch.clamps)
         self._unchecked_rules = list(self._rules)
-        self._watchers: list[Watcher] = []
-        self._steerings: list[Steering] = []
-        self._owners: dict[Target, Watcher] = {}
+        self._models: list[Model] = []
+        self._outside: list[Watcher | Steering] = []
+        """The listeners of what runs outside all modules, which is one model."""
+        self._owners: weakref.WeakKeyDictionary[Target, Watcher] = weakref.WeakKeyDictionary()
         """A module that two models share is recorded by the first."""
-        self._modules, self._matches = LiveModules(), Matches(launch.choice, self._rules)
+        self._modules, self._copies = LiveModules(origins), Copies(origins, self._models)
+        self._matches = Matches(launch.choice, self._rules)
         self._names: set[str] = set()
         self._connection: tuple[Link, Courier] | None = None
         self._pid: int | None = None
@@ -73,17 +83,27 @@ class Launcher(Listener):
 
     def close_models(self) -> None:
         """Closes every watcher and every set of rules."""
-        for listener in self._listeners():
+        for model in list(self._models):
+            self._close(model)
+        for listener in self._outside:
             listener.close()
 
-    def _listeners(self) -> list[Watcher | Steering]:
-        return [*self._watchers, *self._steerings]
+    def _watchers(self) -> list[Watcher]:
+        outside = [each for each in self._outside if isinstance(each, Watcher)]
+        return [*(model.watcher for model in self._models), *outside]
+
+    def _steerings(self) -> list[Steering]:
+        listeners = [*(model.steering for model in self._models), *self._outside]
+        return [each for each in listeners if isinstance(each, Steering)]
 
     def accepts(self, watcher: Watcher, target: Target) -> bool:
         """Whether a target is this watcher's, and not the script's own or another model's."""
         if TRACER.registry.is_claimed(target):
             return False
-        return self._owners.setdefault(target, watcher) is watcher
+        owner = self._owners.get(target)
+        if owner is None or target not in owner.index.paths:
+            owner = self._owners[target] = watcher
+        return owner is watcher
 
     def outlet_for(self, watcher: Watcher) -> Outlet | None:
         """Names a model, once it turns out to hold a site."""
@@ -111,54 +131,108 @@ class Launcher(Listener):
         # A loss or an activation, perhaps made anew at every step, is not worth a scan.
         is_plain = isinstance(target, CustomModule) and not target.has_state
         if not (is_plain and type(target.module).__module__.startswith("torch.nn.")):
-            self._add_model(self._modules.outermost(target.module))
+            self._admit(self._modules.outermost(target.module))
 
     def _adopt_tap(self, tap: Tap) -> None:
-        """The taps outside all modules are one model."""
-        if all(watcher.index.has_modules for watcher in self._watchers):
-            self._add_model({})
-        for listener in self._listeners():
-            if not listener.index.has_modules:
-                listener.index.adopt(tap)
+        if not self._outside:
+            watcher, steering = self._new_listeners({})
+            self._outside = [watcher, *([steering] if steering else [])]
+            for listener in self._outside:
+                listener.open()
+        for listener in self._outside:
+            listener.index.adopt(tap)
 
-    def _add_model(self, model: Any) -> None:
-        if isinstance(model, nn.Module) and _has_found_model(TRACER.registry.target_of(model)):
+    def _new_listeners(self, model: object, steps: int = 0) -> tuple[Watcher, Steering | None]:
+        choice = self._launch.choice
+        choice = replace(choice, start_step=choice.start_step + steps)
+        watcher = Watcher(model, choice, self._options, self)
+        if not self._rules:
+            return watcher, None
+        return watcher, Steering(model, self._rules, self._options, is_explicit=False)
+
+    def _admit(self, root: nn.Module) -> None:
+        """Makes an outermost module a new model, or a member of a known one."""
+        if _has_found_model(TRACER.registry.target_of(root)):
             return
-        self._retire(model)
-        self._watchers.append(Watcher(model, self._launch.choice, self._options, self))
-        self._watchers[-1].open()
-        if self._rules:
-            self._steerings.append(Steering(model, self._rules, self._options, is_explicit=False))
-            self._steerings[-1].open()
+        copies = self._copies
+        if (model := copies.model_wrapped_by(root)) is not None:
+            model.add(root, model.kin).has_own_weights = False
+        elif (model := copies.model_copied_by(root)) is not None:
+            model.add(root, copies.origin(root).kin)
+        else:
+            self._retire(root)
+            if not self._is_mere_wrapper(root):
+                self._add_model(root)
 
-    def _retire(self, model: Any) -> None:
+    def _is_mere_wrapper(self, root: nn.Module) -> bool:
+        """Whether all its parameters are those of one known model, which records their calls."""
+        inner = holders(root)
+        return bool(inner) and any(all(map(model.has, inner)) for model in self._models)
+
+    def _add_model(self, root: nn.Module, steps: int = 0) -> Model:
+        kind, origin = Kind.of(root), self._copies.origin(root)
+        if is_functional(root) and (source := origin.kin.source()) is not None:
+            kind = Kind.of(source)  # its class may have been made for this one copy
+        if kind in origin.kin.models:
+            origin = self._origins.set_apart(self._copies.core(root))
+        watcher, steering = self._new_listeners(root, steps)
+        watcher.class_name = kind.name
+        model = origin.kin.models[kind] = Model(root, origin.kin, watcher, steering, self._part)
+        self._models.append(model)
+        return model
+
+    def _part(self, model: Model, copy: nn.Module, steps: int) -> None:
+        """Makes a model of a copy that has proved to be long-lived."""
+        self._add_model(copy, steps)
+        if model.watcher.outlet is not None:
+            name = model.watcher.outlet.name
+            warn(
+                f"a copy of {name!r} keeps training beside it, and is a model of its own from now "
+                f"on. Its first {steps} steps were counted as those of {name!r}"
+            )
+
+    def _retire(self, root: nn.Module) -> None:
         """Closes what has died, and what a larger model now holds before it has been recorded."""
-        held = set(map(id, model.modules())) if isinstance(model, nn.Module) else set()
-        for listener in self._listeners():
-            roots = listener.index.roots()
-            is_recorded = isinstance(listener, Watcher) and listener.outlet is not None
-            is_replaced = not is_recorded and any(id(root) in held for root in roots)
-            if listener.index.has_modules and (is_replaced or not roots):
-                self._note_matches()
-                listener.close()
-        self._watchers = [each for each in self._watchers if not each.index.is_closed]
-        self._steerings = [each for each in self._steerings if not each.index.is_closed]
-        self._owners = {t: each for t, each in self._owners.items() if not each.index.is_closed}
+        held, dormant = set(map(id, root.modules())), []
+        for model in list(self._models):
+            parts = model.watcher.index.roots()
+            is_replaced = model.watcher.outlet is None and any(id(p) in held for p in model.roots())
+            if is_replaced and self._is_mere_wrapper(root):
+                is_replaced = not any(member.awaits_backward for member in model.members)
+            if is_replaced:
+                self._close(model)
+            elif not parts and model.may_return():
+                dormant.append(model)
+            elif not parts:
+                self._close(model)
+        for model in dormant[:-_MOST_DORMANT]:
+            self._close(model)
+
+    def _close(self, model: Model) -> None:
+        self._matches.note([model.watcher], [model.steering] if model.steering else [])
+        self._models.remove(model)
+        model.close()
+        model.kin.models = {k: each for k, each in model.kin.models.items() if each is not model}
+        for target in [t for t, owner in self._owners.items() if owner is model.watcher]:
+            del self._owners[target]
 
     def on_backward(self, backward: BackwardPass) -> None:
         if self._pid is None and torch.utils.data.get_worker_info() is None:
             self._become_rank()
         if self._unchecked_rules and self._pid is not None:
             self._check_rules()
+        passes = TRACER.passes.begun
+        if passes & (passes - 1) == 0:  # ever more rarely. At exit, all copies may be gone.
+            self._note_matches()
 
     def _become_rank(self) -> None:
         self._pid = os.getpid()
         # Scripted and compiled models pass no wrapper of ours, but must be named.
-        for root in sorted(self._modules.roots(), key=is_scripted, reverse=True):
-            known = {key for watcher in self._watchers for key in watcher.index.parameter_ids()}
+        for root in sorted(live_roots(), key=is_scripted, reverse=True):
+            known = {key for model in self._models for key in model.watcher.index.parameter_ids()}
             # The module that was scripted may still be alive, with the same parameters.
-            if set(map(id, root.parameters())) - known:
-                self._add_model(root)
+            if set(map(id, weights(root))) - known and not self._is_template(root):
+                self._admit(root)
         try:
             link = open_link(self._launch.destination, self._launch.choice)
             self._connection = link, Courier(link)
@@ -168,11 +242,16 @@ class Launcher(Listener):
         multiprocessing.util.Finalize(None, self._report, exitpriority=1)
         self._note_matches()
 
+    def _is_template(self, root: nn.Module) -> bool:
+        """Whether only copies of a module have been trained."""
+        origin = self._copies.origin(root)
+        return not (origin.is_copy or was_called(root)) and bool(origin.kin.models)
+
     def _check_rules(self) -> None:
         """A typo must not train unclamped for a week. But the recurrent model may come later."""
-        matched = {rule for each in self._steerings for rule, _ in each.ruleset.all_matches()}
+        matched = {rule for each in self._steerings() for rule, _ in each.ruleset.all_matches()}
         self._unchecked_rules = [rule for rule in self._unchecked_rules if rule not in matched]
-        indexes = [steering.index for steering in self._steerings]
+        indexes = [steering.index for steering in self._steerings()]
         has_site = any(index.is_default(target) for index in indexes for target in index.paths)
         if self._unchecked_rules and has_site:
             self._note_matches()
@@ -182,7 +261,7 @@ class Launcher(Listener):
             )
 
     def _note_matches(self) -> None:
-        self._matches.note(self._watchers, self._steerings)
+        self._matches.note(self._watchers(), self._steerings())
 
     def _report(self) -> None:
         """At exit: says which options matched nothing."""

@@ -1,42 +1,109 @@
 """Finding the model that a module belongs to, when nobody has named one."""
 
 import gc
-import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from .._base.modules import unwrap
+from .._base.modules import class_name, unwrap
+from .._base.private import own_parameters
+from .._intercept.callers import running_modules
+from .._sites.tree import tree
+from .origins import Origins
 
-_FREE_SCANS, _SCAN_SHARE = 20, 0.02  # after that many, scans may take this share of the time
+Found = TypeVar("Found")
+
+
+class Kind(NamedTuple):
+    """What a model and its copies have in common."""
+
+    name: str
+    paths: tuple[str, ...]
+
+    @classmethod
+    def of(cls, root: nn.Module) -> "Kind":
+        return cls(class_name(root), tuple(each.path for each in tree([("", root)], ())))
 
 
 class LiveModules:
-    """Scans the heap. A registration hook would give wrong names after a deepcopy or a load."""
+    """Finds outermost modules. A scan of the heap is sure but slow, so each kind gets just one."""
 
-    def __init__(self) -> None:
-        self._scans, self._seconds, self._born = 0, 0.0, time.monotonic()
+    def __init__(self, origins: Origins) -> None:
+        self._origins = origins
+        self._outermost_kinds: set[Kind] = set()
 
     def outermost(self, module: nn.Module) -> nn.Module:
         """The outermost module that holds this one."""
+        guess = self._guess(module)
+        if Kind.of(guess) in self._outermost_kinds:
+            return guess
         parents: dict[int, nn.Module] = {}
-        for parent in self._scan():
+        for parent in live_modules():
             for child in parent.children():
                 parents.setdefault(id(child), parent)
         while id(module) in parents:
             module = parents.pop(id(module))
+        self._outermost_kinds.add(Kind.of(unwrap(module)))
         return unwrap(module)
 
-    def roots(self) -> list[nn.Module]:
-        """Every module that no other holds."""
-        modules = self._scan()
-        inner = {id(child) for module in modules for child in module.children()}
-        return [unwrap(module) for module in modules if id(module) not in inner]
+    def _guess(self, module: nn.Module) -> nn.Module:
+        """The outermost holder that has a method running, or that was seen to be put together."""
+        for running in running_modules():
+            if any(inner is module for inner in running.modules()):
+                module = running
+        seen = {id(module)}
+        while (parent := self._origins.parent(module)) is not None and id(parent) not in seen:
+            module = parent
+            seen.add(id(module))
+        return unwrap(module)
 
-    def _scan(self) -> list[nn.Module]:
-        started = time.monotonic()
-        if self._scans >= _FREE_SCANS and self._seconds > _SCAN_SHARE * (started - self._born):
-            return []
-        found = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-        self._scans += 1
-        self._seconds += time.monotonic() - started
-        return [module for module in found if "_modules" in vars(module)]
+
+def live_modules() -> list[nn.Module]:
+    """Every module in the process."""
+    return [module for module in _live(nn.Module) if "_modules" in vars(module)]
+
+
+def live_roots() -> list[nn.Module]:
+    """Every module that no other holds."""
+    modules = live_modules()
+    inner = {id(child) for module in modules for child in module.children()}
+    return [unwrap(module) for module in modules if id(module) not in inner]
+
+
+def optimized_parameters() -> set[int]:
+    """The `id` of every parameter that some optimizer has."""
+    optimizers = _live(torch.optim.Optimizer)
+    groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
+    return {id(parameter) for group in groups for parameter in group["params"]}
+
+
+def _live(cls: type[Found]) -> list[Found]:
+    return [each for each in gc.get_objects() if issubclass(type(each), cls)]
+
+
+def weights(root: nn.Module) -> Iterator[Any]:
+    """What a module and those inside it have as parameters. A functional copy has plain tensors."""
+    for module in root.modules():
+        yield from (each for each in own_parameters(module).values() if each is not None)
+
+
+def holders(root: nn.Module) -> list[nn.Module]:
+    """The modules that have parameters of their own."""
+    return [module for module in root.modules() if own_parameters(module)]
+
+
+def is_functional(root: nn.Module) -> bool:
+    """Whether other tensors stand in the place of its parameters, as in MAML."""
+    return not isinstance(next(weights(root), None), nn.Parameter | None)
+
+
+def parameter_behind(root: nn.Module) -> nn.Parameter | None:
+    """The parameter from which a functional copy's first weight was cloned, and then updated."""
+    weight = next(weights(root), None)
+    node: Any = weight.grad_fn if isinstance(weight, Tensor) else None
+    while node is not None and node.next_functions:
+        node = node.next_functions[0][0]
+    leaf = getattr(node, "variable", None)
+    return leaf if isinstance(leaf, nn.Parameter) else None

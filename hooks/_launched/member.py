@@ -1,0 +1,110 @@
+"""One outermost module of a model: the original, a copy, or a wrapper that was made anew."""
+
+import weakref
+from typing import Any
+
+from torch import nn
+
+from .._base.trees import tensors_in
+from .._graph.events import Event
+from .._graph.needs import CallObserver, Needs
+from .._graph.protocols import Listener
+from .._graph.targets import Target
+from .._intercept.process import TRACER
+from .modules import holders, is_functional
+from .origins import Kin
+
+_LONGEST_HOLD = 100  # backward passes
+
+
+class _Token:
+    """Kept by a graph, so that we learn when the graph has gone."""
+
+
+class Member(Listener):
+    """Keeps its module alive from a forward pass to the backward pass, as the script may not."""
+
+    is_explicit = False
+
+    def __init__(self, root: nn.Module, kin: Kin, step_marker: CallObserver) -> None:
+        """`step_marker` counts the steps of a functional copy, which has no parameters to hook."""
+        self.root, self.kin = weakref.ref(root), kin
+        self.is_functional = is_functional(root)
+        self.has_own_weights = not self.is_functional
+        self.is_lasting = False
+        """The script holds it, so we need not."""
+        self.steps = 0
+        self.first_step = self.last_step = self.last_used = TRACER.passes.begun
+        """In backward passes since the process began."""
+        self._step_marker = step_marker
+        self._held: nn.Module | None = None
+        self._token: weakref.ref[_Token] | None = None
+        self._targets = [TRACER.registry.target_of(each) for each in (root, *holders(root))]
+        for target in self._targets:
+            TRACER.registry.subscribe(self, target)
+
+    def close(self) -> None:
+        """Stops following the module's calls."""
+        self._let_go()
+        for target in self._targets:
+            TRACER.registry.unsubscribe(self, target)
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether a graph of its calls is alive, and no pass has gone through it."""
+        return self._token is not None
+
+    def settle(self) -> None:
+        """Makes its calls cost nothing from now on."""
+        self.is_lasting = True
+        TRACER.registry.invalidate(self._targets)
+
+    def needs(self, target: Target) -> Needs:
+        return Needs(observers=() if self.is_lasting else (self,))
+
+    def is_observing(self) -> bool:
+        return self.is_functional or self._token is None
+
+    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        root = self.root()
+        if root is None:
+            return
+        self.kin.is_used, self.last_used = True, TRACER.passes.begun
+        if self.is_functional and is_functional(root):  # not so after `functional_call`
+            self._step_marker.observe(args, kwargs, output)
+        if self._token is None:
+            token = _Token()
+            self._held, self._token = root, weakref.ref(token, self._let_go)
+            for _, tensor in tensors_in(output):
+                if tensor.grad_fn is not None:
+                    tensor.grad_fn.metadata[_Token, id(self)] = token
+
+    def end_pass(self, trained: set[int], retains_graph: bool) -> None:
+        """`trained` has the `id` of each module whose parameters got a gradient."""
+        root, now = self.root(), TRACER.passes.begun
+        if root is None:
+            return
+        if any(id(module) in trained for module in root.modules()):
+            if not self.steps:
+                self.first_step = now
+            self.steps += 1
+            self.last_step = self.last_used = now
+            if self.has_own_weights and not retains_graph:
+                self._let_go()
+        elif self._held is not None and now - self.last_used > _LONGEST_HOLD and _has_graph(root):
+            self._held = None  # it holds its own graph, so the token would never die
+
+    def _let_go(self, _: object = None) -> None:
+        self._held = self._token = None
+
+    def on_event(self, event: Event) -> None:
+        """Takes no interest."""
+
+    def on_error(self, error: Exception) -> None:
+        raise error
+
+
+def _has_graph(root: nn.Module) -> bool:
+    """Whether a module keeps a tensor of a graph: its state, or a functional copy's weights."""
+    values = (value for module in root.modules() for value in vars(module).values())
+    return any(tensor.grad_fn is not None for value in values for _, tensor in tensors_in(value))

@@ -1,0 +1,204 @@
+"""A model of a launched script: one watcher and one set of rules, for all its copies."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import nn
+
+from .._graph.backward import BackwardPass
+from .._graph.events import Event, ModelChanged, OptimizerStepped
+from .._graph.protocols import Listener, PassListener
+from .._graph.targets import Target
+from .._intercept.process import TRACER
+from .._recording.watcher import Watcher
+from .._steering.steering import Steering
+from .member import Member
+from .modules import Kind, weights
+from .origins import Kin
+
+_FEW_MEMBERS = 8
+_LONG_LIFE = 10  # steps
+
+
+class Model(Listener):
+    """Takes copies in as they are called, and lets them go, so that time and memory stay flat."""
+
+    is_explicit = False
+
+    def __init__(
+        self,
+        root: nn.Module,
+        kin: Kin,
+        watcher: Watcher,
+        steering: Steering | None,
+        on_parting: Callable[["Model", nn.Module, int], None],
+    ) -> None:
+        """`on_parting` takes a copy that turns out to be a model of its own, and its steps."""
+        self.kind, self.kin, self.watcher, self.steering = Kind.of(root), kin, watcher, steering
+        self._listeners: list[Watcher | Steering] = [watcher, *([steering] if steering else [])]
+        self._on_parting = on_parting
+        self.has_stepped = False
+        self._has_real_weights = isinstance(next(weights(root), None), nn.Parameter)
+        self._longest_life = 0
+        """The most steps of a member that has gone."""
+        self._prune_at = _FEW_MEMBERS
+        self._longest_sequences: dict[str, int] = {}
+        self._found: set[str] = set()
+        for listener in self._listeners:
+            listener.open()
+        TRACER.attach(self)  # last, so that a pass lets go of no copy before it is recorded
+        self.members = [Member(root, kin, watcher.index.steps)]
+
+    def close(self) -> None:
+        """Stops recording and steering."""
+        for member in self.members:
+            member.close()
+        for listener in self._listeners:
+            listener.close()
+        TRACER.detach(self)
+
+    def roots(self) -> list[nn.Module]:
+        """The members that are alive."""
+        return [root for member in self.members if (root := member.root()) is not None]
+
+    def has(self, module: nn.Module) -> bool:
+        """Whether a module is part of this model."""
+        return TRACER.registry.target_of(module) in self.watcher.index.paths
+
+    def may_return(self) -> bool:
+        """Whether a copy may yet come when all its modules have gone."""
+        return self.kin.has_copies or not self._has_real_weights
+
+    def add(self, root: nn.Module, kin: Kin) -> Member:
+        """Takes in a copy. What was learnt about the loops of the others holds for it too."""
+        if len(self.members) >= self._prune_at:
+            self._remove([member for member in self.members if member.root() is None])
+            self._prune_at = _FEW_MEMBERS + 2 * len(self.members)
+        for listener in self._listeners:
+            listener.index.add_copy(root)
+        for target in map(TRACER.registry.target_of, root.modules()):
+            path = self.watcher.index.paths.get(target, "")
+            history = target.history
+            history.longest = max(history.longest, self._longest_sequences.get(path, 0))
+            if path in self._found:
+                for listener in self._listeners:
+                    listener.index.found.add(target)
+        self.members.append(Member(root, kin, self.watcher.index.steps))
+        return self.members[-1]
+
+    def is_active(self) -> bool:
+        return False
+
+    def on_backward(self, backward: BackwardPass) -> PassListener | None:
+        return _AfterPass(self, backward)
+
+    def end_pass(self, backward: BackwardPass) -> None:
+        """Counts each member's steps, and removes the members that are done."""
+        targets = self.watcher.index.steps.trained_in(backward)
+        self.has_stepped |= bool(targets)
+        trained = {id(target.module) for target in targets if target is not None}
+        for member in self.members:
+            member.end_pass(trained, backward.retains_graph)
+        done = [member for member in self.members if member.root() is None]
+        if len(self.members) > _FEW_MEMBERS:  # the script may keep every copy that it has made
+            done = [member for member in self.members if member in done or _is_idle(member)]
+        parting = [member for member in self.members if self._lives_apart(member)]
+        if done or parting or len(self.members) > 1 or self.kin.has_copies:
+            self._learn()
+        self._remove(done, parting)
+        for member in self.members:
+            if member.steps > 1 and not (member.is_lasting or self.kin.has_copies):
+                member.settle()
+
+    def _lives_apart(self, member: Member) -> bool:
+        """Whether a copy has trained beside an older member for longer than any task took."""
+        long = max(_LONG_LIFE, 2 * self._longest_life)
+        if member.steps <= long or member.awaits_backward or not member.has_own_weights:
+            return False
+        older = self.members[: self.members.index(member)]
+        return member.root() is not None and any(
+            each.steps >= long and each.last_step > member.first_step for each in older
+        )
+
+    def _learn(self) -> None:
+        for listener in self._listeners:
+            for target, path in listener.index.paths.items():
+                longest = max(target.history.longest, self._longest_sequences.get(path, 0))
+                self._longest_sequences[path] = longest
+                if target in listener.index.found:
+                    self._found.add(path)
+
+    def _remove(self, done: list[Member], parting: Iterable[Member] = ()) -> None:
+        """A member that is still alive is found again if it is called again."""
+        leaving = [*done, *parting]
+        if not leaving:
+            return
+        self._longest_life = max([self._longest_life, *(member.steps for member in done)])
+        alive, index = self.roots(), self.watcher.index
+        self.members = [member for member in self.members if member not in leaving]
+        for member in leaving:
+            member.close()
+        roots = [*(("", root) for root in self.roots()), *self._parts_outside(alive)]
+        before = list(index.paths)
+        for listener in self._listeners:
+            if parting:
+                listener.index.steps.unhook()
+            listener.index.set_roots(roots)
+            listener.on_event(ModelChanged())
+        for target in before:
+            if target not in index.paths and (entry := TRACER.registry.entry_of(target)):
+                entry.is_discovered, entry.plan = False, None
+        if self.steering is not None:
+            _forget_targets(self.steering)
+        for member in parting:
+            if (root := member.root()) is not None:
+                self._on_parting(self, root, member.steps)
+
+    def _parts_outside(self, roots: list[nn.Module]) -> list[tuple[str, nn.Module]]:
+        """The modules that have outlived the wrapper around them, which keep their paths."""
+        index = self.watcher.index
+        inside = {id(module) for root in roots for module in root.modules()}
+        parts: dict[Target, nn.Module] = {}
+        for target in index.paths:
+            module = target.module
+            if module is not None and target.key == id(module) and id(module) not in inside:
+                parts[target] = module
+        return [
+            (index.paths[target], module)
+            for target, module in parts.items()
+            if parts.keys().isdisjoint(index.ancestors(target))
+        ]
+
+    def on_event(self, event: Event) -> None:
+        # The original may never be called, and yet its optimizer is the one that counts.
+        source = self.kin.source()
+        if isinstance(event, OptimizerStepped) and self.kin.has_copies and source is not None:
+            self.watcher.counter.count_update(event.optimizer, lambda: self._parameter_ids(source))
+
+    def _parameter_ids(self, source: nn.Module) -> set[int]:
+        return self.watcher.index.parameter_ids() | set(map(id, weights(source)))
+
+    def on_error(self, error: Exception) -> None:
+        (self.steering or self.watcher).on_error(error)
+
+
+class _AfterPass(PassListener):
+    def __init__(self, model: Model, backward: BackwardPass) -> None:
+        self._model, self._backward = model, backward
+
+    def finish(self) -> None:
+        if not self._model.watcher.index.is_closed:
+            self._model.end_pass(self._backward)
+
+
+def _is_idle(member: Member) -> bool:
+    is_recent = member.last_used >= TRACER.passes.begun - 1
+    return not (is_recent or member.awaits_backward or member.is_lasting)
+
+
+def _forget_targets(steering: Steering) -> None:
+    """Drops the targets that have left, but for one per rule, to show that the rule has acted."""
+    ruleset, paths = steering.ruleset, steering.index.paths
+    ruleset.met.intersection_update(paths)
+    gone: dict[Any, Target] = {r: target for r, target in ruleset.applied if target not in paths}
+    ruleset.applied = {pair for pair in ruleset.applied if pair[1] in paths} | set(gone.items())
