@@ -44,10 +44,6 @@ class Backlog:
             self._omitted = box
         self._notes.append(box)
 
-    def add_first(self, note: Note) -> None:
-        """Puts a note ahead of all that wait."""
-        self._notes.appendleft([note])
-
     def flush(self, outbox: Outbox) -> bool:
         """Moves notes to the ring. Returns whether all went."""
         while self._notes:

@@ -10,7 +10,8 @@ import msgspec
 from sidecar.client import identity
 from sidecar.client.telling import clean, to_json
 from sidecar.protocol.launch import Choice, Destination
-from sidecar.protocol.notes import MAX_DETAIL, MAX_NAME, Identity, Notice
+from sidecar.protocol.notes import MAX_DETAIL, MAX_NAME, Identity, Incident, Notice
+from sidecar.terms.incidents import Captured, IncidentKind
 
 
 def identity_note(destination: Destination, choice: Choice) -> Identity:
@@ -35,6 +36,22 @@ def identity_note(destination: Destination, choice: Choice) -> Identity:
 def notice(kind: str, detail: dict[str, Any], step: int | None) -> Notice:
     """The note for an event that happens now."""
     return Notice(time.time(), step, clean(kind, MAX_NAME), _fit(detail))
+
+
+def incident_note(
+    model: str,
+    numbers: tuple[int, int, int],
+    kind: IncidentKind,
+    factor: float | None,
+    captured: Captured,
+    reason: str | None,
+    detail: dict[str, Any],
+) -> Incident:
+    """The note for an incident that is reported now. `numbers` are its step, update and micro."""
+    step, update, micro = numbers
+    when = clean(model, MAX_NAME), step, time.time(), update, micro
+    reason = reason and clean(reason, MAX_NAME)
+    return Incident(*when, kind, factor, captured, reason, _fit(detail))
 
 
 def _fit(detail: dict[str, Any]) -> str:

@@ -7,7 +7,8 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -23,6 +24,7 @@ from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Choice, Destinatio
 from sidecar.protocol.record import Record, for_encoding
 from sidecar.protocol.ring import tag_of
 from sidecar.terms.events import EventKind
+from sidecar.terms.incidents import Captured, IncidentKind
 from sidecar.terms.reasons import DropReason
 
 _REPORTED = (EventKind.SITES, EventKind.NOT_CAPTURED, EventKind.CAPTURE_ERROR, EventKind.NO_MATCH)
@@ -30,28 +32,31 @@ _QUIET_WAIT = 0.5  # a blocked rank explains itself after this long
 _OPEN_SLOT_WAIT = 10.0
 _CLOSE_WAIT_FACTOR = 6  # times the close wait, while the sidecar still makes progress
 
+_T = TypeVar("_T")
+
 
 class Slot:
     """Room for one record's payload. Fill it and commit, or abandon it."""
 
-    def __init__(self, link: "Link", payload: memoryview, in_ring: bool, frame: range) -> None:
+    def __init__(self, link: "Link", payload: memoryview, in_ring: bool, position: int) -> None:
         self.payload = payload
         self.in_ring = in_ring
-        self._link, self._frame = link, frame
+        self._link, self._position = link, position
 
     def commit(self) -> None:
-        """Says that the payload is complete, so that the sidecar may read it."""
-        self._link._settle(self._frame, None)
+        """Says that the payload is complete and will not change, so the sidecar may read it."""
+        self._link._settle(self._position, None)
 
     def abandon(self, reason: str) -> None:
         """Gives the slot up. Its step counts as dropped for this reason."""
-        self._link._settle(self._frame, reason)
+        self._link._settle(self._position, reason)
 
 
 class Link:
     """Sends steps and events to one sidecar. A failure drops steps and warns, but does not raise.
 
-    A model's steps must come in rising order, through `reserve` or `drop`.
+    A model's steps must come in rising order, through `reserve` or `drop`. Rows of `metrics` and
+    `incidents` may come in any order, and are no chosen steps.
     """
 
     def __init__(
@@ -71,6 +76,7 @@ class Link:
         self._close_wait = settings.close_wait()
         self._pid = os.getpid()
         self._said: set[str] = set()
+        self._models: set[str] = set()
         self._hurried = -1  # the acknowledged position when a commit was last asked for
         self._first_to_close = threading.Lock()
         tag = tag_of(endpoint.address, endpoint.public_key)
@@ -103,12 +109,15 @@ class Link:
             header = msgspec.msgpack.encode(for_encoding(record))
             if len(record.model) > notes.MAX_NAME:
                 raise ValueError(f"a model's name is longer than {notes.MAX_NAME} characters")
-            if record.size > notes.MAX_RECORD or len(header) > notes.MAX_HEADER:
+            if not self._admits(record.model):
+                reason = DropReason.TOO_MANY_MODELS
+                self._warn(reason, f"dropping the steps of all but {notes.MAX_MODELS} models")
+            elif record.size > notes.MAX_RECORD or len(header) > notes.MAX_HEADER:
                 reason = DropReason.TOO_LARGE
                 self._warn(reason, "a step's record is over 1 GiB: choose fewer sites or signals")
             elif (place := self._stream.place(record, header)) is None:
                 if self._blocks_when_full:
-                    place = self._wait_for_room(record, header)
+                    place = self._wait_for_room(partial(self._stream.place, record, header))
                 elif self._pump.refusal is None:
                     self._warn(reason, f"dropping steps, as {self._pump.obstacle()}")
         except Exception as error:  # no memory for a large record, say
@@ -123,8 +132,69 @@ class Link:
         """Accounts for a chosen step that has no record."""
         if self._is_usable():
             model, reason = clean(model, notes.MAX_NAME), clean(reason, notes.MAX_NAME)
+            self._admits(model)
             self._stream.add(notes.Drop(model, step, 1, 1, time.time(), update, micro, reason))
             self._announce()
+
+    def metrics(
+        self,
+        model: str,
+        step: int,
+        update: int,
+        micro: int,
+        loss: float | None,
+        grad_norm: float | None,
+    ) -> None:
+        """Adds a row to `metrics`. If the ring has no room for it, it is counted in an event."""
+        if not self._is_usable():
+            return
+        if model not in self._models:
+            model = clean(model, notes.MAX_NAME)
+        note = notes.Metrics(model, step, time.time(), update, micro, loss, grad_norm)
+        sent = self._stream.add_metrics(note)
+        try:
+            sent = sent or bool(self._wait_for_room(partial(self._stream.add_metrics, note)))
+        finally:  # Ctrl-C in the wait passes through here too
+            if not sent:
+                self._stream.omit("metrics", model, step)
+        if sent:
+            self._announce(can_wait=True)
+        elif self._pump.refusal is None and "metrics" not in self._said:
+            self._warn("metrics", f"leaving out rows of metrics, as {self._pump.obstacle()}")
+
+    def incident(
+        self,
+        model: str,
+        step: int,
+        update: int,
+        micro: int,
+        kind: IncidentKind,
+        factor: float | None,
+        captured: Captured,
+        reason: str | None,
+        detail: dict[str, Any],
+        file: bytes | None,
+    ) -> None:
+        """Adds a row to `incidents`, and has the sidecar save its safetensors file, if any.
+
+        If the file cannot be sent, the row is still stored, and its `reason` says why.
+        """
+        if not self._is_usable():
+            return
+        numbers = step, update, micro
+        note = describe.incident_note(model, numbers, kind, factor, captured, reason, detail)
+        if not file:
+            self._stream.add_incident(note)
+        elif len(file) > notes.MAX_FILE:
+            self._stream.add_incident(note.without_file("the file is over 256 MiB"))
+        else:
+            send, sent = partial(self._stream.add_incident_and_file, note, file), None
+            try:
+                sent = send() or self._wait_for_room(send)
+            finally:
+                if not sent:
+                    self._stream.add_incident(note.without_file("the ring was full"))
+        self._announce()
 
     def event(self, kind: str, detail: dict[str, Any], step: int | None = None) -> None:
         """Adds a row to `events`. The launcher's summary is told of some kinds too."""
@@ -147,15 +217,16 @@ class Link:
             return False
         return not self._stream.ended
 
-    def _settle(self, frame: range, reason: str | None) -> None:
+    def _settle(self, position: int, reason: str | None) -> None:
         if os.getpid() == self._pid:
-            self._stream.settle(frame, reason)
+            self._stream.settle(position, reason)
             self._announce()
 
-    def _announce(self) -> None:
+    def _announce(self, can_wait: bool = False) -> None:
         """Wakes the pump if it must send the new note, or ask for a commit.
 
         A sidecar that maps the ring polls it, and needs no message until the ring is filling.
+        A note that `can_wait` goes to any other sidecar with the next heartbeat.
         """
         outbox = self._outbox
         if self._stream.ended:
@@ -163,17 +234,23 @@ class Link:
         if self._hurried != outbox.acked and (outbox.outside or outbox.is_filling()):
             self._hurried = outbox.acked
             self._pump.wake(urgent=True)
-        elif not self._pump.mapped:
+        elif not (self._pump.mapped or can_wait):
             self._pump.wake()
 
-    def _wait_for_room(
-        self, record: Record, header: bytes
-    ) -> tuple[memoryview, bool, range] | None:
-        """Blocks until the record has a slot. Returns None if waiting cannot help."""
+    def _admits(self, model: str) -> bool:
+        """Whether a model is among the first of this link, which are all that a sidecar follows."""
+        if len(self._models) < notes.MAX_MODELS:
+            self._models.add(model)
+        return model in self._models
+
+    def _wait_for_room(self, attempt: Callable[[], _T]) -> _T | None:
+        """With on_full="block", repeats an attempt until it succeeds, or waiting cannot help."""
+        if not self._blocks_when_full:
+            return None
         self._call(self.before_wait)
         self._pump.wake(urgent=True)
         started = excused = time.monotonic()
-        while (place := self._stream.place(record, header)) is None:
+        while not (result := attempt()):
             if self._stream.ended or self._pump.refusal:
                 break
             # Another thread may be filling that slot. If it is our caller's, we wait in vain.
@@ -183,7 +260,7 @@ class Link:
                 break
             self._explain_wait(started)
             self._pump.nap(started)
-        return place
+        return result
 
     def _explain_wait(self, started: float) -> None:
         """Tells the user, once for each cause, why a long wait goes on."""
@@ -208,7 +285,8 @@ class Link:
         try:
             self._call(self.before_wait)
             self._stream.end()
-            delivered = self._drain(bounded=not self._blocks_when_full or not self._stream.chosen)
+            has_data = self._stream.chosen or self._stream.undelivered_rows()
+            delivered = self._drain(bounded=not (self._blocks_when_full and has_data))
             # Close goes apart from the steps: it is acknowledged only once the files are written.
             self._stream.add_close()
             finished = delivered and self._drain(bounded=True)
@@ -237,11 +315,16 @@ class Link:
         why = self._pump.obstacle()
         stopped = self._pump.stop()
         counts = self._stream.counts()
-        if missing := counts["undelivered"]:
-            self._warn("lost", f"{missing} of {counts['chosen']} steps were not delivered: {why}")
+        missing, rows = counts["undelivered"], self._stream.undelivered_rows()
+        of_tables = " and ".join(f"{count} rows of {table}" for table, count in rows.items())
+        if missing:
+            steps = f"{missing} of {counts['chosen']} steps were not delivered"
+            self._warn("lost", f"{steps}, nor {of_tables}: {why}" if rows else f"{steps}: {why}")
+        elif rows:
+            self._warn("lost", f"{of_tables} were not delivered: {why}")
         report(LINK_CLOSED, {**counts, "to": self._to, "why": why if missing else None})
         # A run's own sidecar can still empty the ring when it comes back, and then removes it.
-        self._outbox.release(remove=not missing or self._local is None)
+        self._outbox.release(remove=not (missing or rows) or self._local is None)
         if stopped and not at_exit:
             self._call(self.before_unmap)
             self.ring = None

@@ -10,7 +10,11 @@ from collections import deque
 from collections.abc import Iterator
 
 from sidecar.protocol import notes, ring
+from sidecar.protocol.checksums import add_checksum
 from sidecar.protocol.notes import FramedNote
+
+# How full the circle of notes may be: metrics give way first, and incidents last.
+METRICS_SHARE, USUAL_SHARE, INCIDENT_SHARE = 0.625, 0.875, 1.0
 
 _ALIGN = 64
 _LEAST_BYTES = 1 << 20
@@ -29,8 +33,8 @@ class Outbox:
         self.secret = secrets.token_bytes(16)
         self.unshared: str | None = None
         """Why the ring is in private memory, if it is."""
-        self.outside: dict[int, mmap.mmap] = {}
-        """The data of slots that are too large for the ring, by position."""
+        self.outside: dict[int, mmap.mmap | bytes] = {}
+        """The records and files that are too large for the ring, by position."""
         self.head = 0
         self._path = ring.ring_path(ring.stream_name(self.secret))
         self._descriptor = -1
@@ -67,11 +71,17 @@ class Outbox:
         """Stamps the ring with the time, so that no sidecar sweeps it as stale."""
         self._words[ring.BEAT] = int(time.time())
 
-    def append(self, frame: bytes) -> int | None:
-        """Adds a frame. Returns its position, or None if there is no room."""
-        position = self.head
-        if position + len(frame) - self.acked > self._notes_bytes:
+    def has_room(self, size: int, share: float) -> bool:
+        """Whether a frame of this size leaves the notes within a share of their room."""
+        taken = self.head + size + notes.CHECKSUM.size - self.acked
+        return taken <= share * self._notes_bytes
+
+    def append(self, frame: bytes, share: float = USUAL_SHARE) -> int | None:
+        """Adds a frame, and its checksum. Returns its position, or None if there is no room."""
+        if not self.has_room(len(frame), share):
             return None
+        position = self.head
+        frame = add_checksum(frame, position)
         self._write(position, frame)
         self.head = self._words[ring.HEAD] = position + len(frame)
         return position
@@ -111,15 +121,11 @@ class Outbox:
         """Whether a quarter of the room for notes, or of that for data, is taken."""
         return 4 * self._span > self.capacity or 4 * (self.head - self.acked) > self._notes_bytes
 
-    def commit(self, position: int) -> None:
-        """Marks the slot at this position as ready."""
-        self._write(position + notes.STATE_AT, bytes([notes.READY]))
-
-    def abandon(self, position: int, frame_size: int, reason: bytes) -> None:
-        """Marks the slot at this position as abandoned. The state is written last."""
-        self._write(position + frame_size - notes.REASON_BYTES, reason)
-        self._write(position + notes.REASON_LENGTH_AT, bytes([len(reason)]))
-        self._write(position + notes.STATE_AT, bytes([notes.ABANDONED]))
+    def settle(self, position: int, frame: bytes) -> None:
+        """Replaces an open slot's frame by its ready or abandoned one. The state goes last."""
+        frame, rest = add_checksum(frame, position), notes.STATE_AT + 1
+        self._write(position + rest, frame[rest:])
+        self._write(position + notes.STATE_AT, frame[notes.STATE_AT : rest])
 
     def frame_at(self, position: int) -> FramedNote:
         return ring.read_frame(

@@ -17,13 +17,14 @@ from zmq.utils.monitor import recv_monitor_message
 from sidecar.client.outbox import Outbox
 from sidecar.protocol import messages, notes
 from sidecar.protocol.address import Endpoint
-from sidecar.protocol.messages import CHUNK, HEARTBEAT, Hello, Part, Refusal, Status
+from sidecar.protocol.messages import CHUNK, HEARTBEAT, Frames, Hello, Part, Refusal, Status
 from sidecar.protocol.notes import ProtocolError
 
 _QUIET = 3 * HEARTBEAT
 _RECONNECT = 10.0  # TCP backs off for minutes in a partition; a new connection does not
 _LONGEST_NAP = 0.25
 _QUEUED_MESSAGES = 64
+_FRAMES_BYTES = 16 << 10
 _FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -261,12 +262,27 @@ class Pump:
                 raise
             if frame.state == notes.OPEN:
                 return
-            end, data = min(offset + CHUNK, frame.data_size), b""
-            if isinstance(frame.note, notes.Slot):
-                start = frame.note.offset or 0
-                data = (outside or outbox.memory)[start + offset : start + end]
+            if not frame.data_size:
+                frames = self._frames_from(position, frame.raw)
+                self._socket.send(messages.encode(frames), zmq.NOBLOCK)
+                self._cursor = (position + sum(map(len, frames.frames)), 0)
+                continue
+            start, end = frame.data_offset or 0, min(offset + CHUNK, frame.data_size)
+            data = (outside or outbox.memory)[start + offset : start + end]
             part = Part(outbox.secret, position, frame.raw, offset, data)
             self._socket.send(messages.encode(part), zmq.NOBLOCK)
             done = end == frame.data_size
             self._cursor = (position + len(frame.raw), 0) if done else (position, end)
         self.wake()  # there may be more: come back after reading the replies
+
+    def _frames_from(self, position: int, first: bytes) -> Frames:
+        """One message for a frame that has no data, and those like it that follow."""
+        frames, end = [first], position + len(first)
+        with contextlib.suppress(ProtocolError):  # acknowledged and written over meanwhile
+            while end < min(self._outbox.head, position + _FRAMES_BYTES):
+                frame = self._outbox.frame_at(end)
+                if frame.state == notes.OPEN or frame.data_size:
+                    break
+                frames.append(frame.raw)
+                end += len(frame.raw)
+        return Frames(self._outbox.secret, position, frames)

@@ -2,18 +2,34 @@
 
 import mmap
 import threading
+from collections import Counter, deque
 from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from sidecar.client.backlog import Backlog
-from sidecar.client.outbox import Outbox
+from sidecar.client.omissions import Omissions
+from sidecar.client.outbox import INCIDENT_SHARE, METRICS_SHARE, Outbox
 from sidecar.client.telling import clean
 from sidecar.protocol import notes
+from sidecar.protocol.checksums import data_checksum
 from sidecar.protocol.record import Record
 from sidecar.terms.reasons import DropReason
 
+_WAITING_INCIDENTS = 1000  # beyond these, they are only counted
+
+
+class Place(NamedTuple):
+    """An open slot."""
+
+    payload: memoryview
+    in_ring: bool
+    position: int
+
 
 class OutgoingStream:
-    """Puts one link's notes in order, keeps its open slots, and counts its steps."""
+    """Puts one link's notes in order, keeps its open slots, and counts its steps and rows."""
 
     def __init__(self, outbox: Outbox, identify: Callable[[], notes.Identity]) -> None:
         self.identity: notes.Identity | None = None
@@ -23,8 +39,12 @@ class OutgoingStream:
         self._outbox, self._identify = outbox, identify
         self._lock = threading.RLock()
         self._backlog = Backlog()
-        self._open: set[range] = set()
+        self._incidents: deque[bytes] = deque()  # frames that wait for room
+        self._omissions = Omissions()
+        self._close: notes.Close | None = None
+        self._open: dict[int, tuple[bytes, slice | None]] = {}  # a frame, and its data in the ring
         self._committed = 0
+        self._rows: Counter[str] = Counter()
 
     def add(self, note: notes.Drop | notes.Notice, *, hold: bool = False) -> None:
         """Appends a note. With `hold`, it waits until a later note fixes the rank's identity."""
@@ -36,8 +56,64 @@ class OutgoingStream:
                 if not hold:
                     self._identify_and_flush()
 
-    def place(self, record: Record, header: bytes) -> tuple[memoryview, bool, range] | None:
-        """Opens a slot: its payload, whether that is in the ring, and its frame. None if full."""
+    def add_metrics(self, note: notes.Metrics) -> bool:
+        """Appends a row of `metrics` if the ring has room to spare. Returns whether it had."""
+        frame = notes.encode_frame(note)
+        with self._lock:
+            if self.ended:
+                return False
+            if self.identity is None or self._is_holding_notes():
+                self._identify_and_flush()
+            if self._outbox.append(frame, METRICS_SHARE) is None:
+                return False
+            self._rows["metrics"] += 1
+            return True
+
+    def omit(self, table: str, model: str, step: int) -> None:
+        """Counts a row for which there was no room."""
+        with self._lock:
+            if not self.ended:
+                self._rows[table] += 1
+                self._omissions.add(table, model, step)
+
+    def add_incident(self, note: notes.Incident) -> None:
+        """Appends a row of `incidents` that has no file. It goes ahead of all else that waits."""
+        with self._lock:
+            if len(self._incidents) >= _WAITING_INCIDENTS:
+                self.omit("incidents", note.model, note.step)
+            elif not self.ended:
+                self._incidents.append(notes.encode_frame(note))
+                self._rows["incidents"] += 1
+                self._identify_and_flush()
+
+    def add_incident_and_file(self, note: notes.Incident, file: bytes) -> bool:
+        """Appends a row of `incidents` with its file, if there is room. Returns whether it did."""
+        outbox, size = self._outbox, len(file)
+        with self._lock:
+            if self.ended:
+                return False
+            self._identify_and_flush()
+            note = replace(note, size=size)
+            # In the ring, a file outlives the rank. It must leave room for records, though.
+            offset = outbox.find_room(size) if 2 * size <= outbox.capacity else None
+            if offset is not None:
+                outbox.view[offset : offset + size] = file
+                note = replace(note, offset=offset, checksum=data_checksum(memoryview(file)))
+            elif not outbox.has_room_outside(size):
+                return False
+            frame = notes.encode_frame(note)
+            if not outbox.has_room(len(frame), INCIDENT_SHARE):
+                return False
+            if offset is None:  # first, as the pump may send the frame at once
+                outbox.outside[outbox.head] = file
+            else:
+                outbox.occupy(outbox.head, offset, size)
+            outbox.append(frame, INCIDENT_SHARE)
+            self._rows["incidents"] += 1
+            return True
+
+    def place(self, record: Record, header: bytes) -> Place | None:
+        """Opens a slot for a record. Returns None if there is no room."""
         outbox, size = self._outbox, record.size + len(header)
         with self._lock:
             if self.ended or not self._identify_and_flush():
@@ -56,59 +132,73 @@ class OutgoingStream:
             frame = notes.encode_frame(notes.Slot(*step, offset, record.size, len(header)))
             if (position := outbox.append(frame)) is None:
                 return None
-            self._open.add(span := range(position, position + len(frame)))
+            self._open[position] = frame, None if offset is None else slice(offset, offset + size)
             self.chosen += 1
             if offset is not None:
                 outbox.occupy(position, offset, size)
             elif outside is not None:
                 outbox.outside[position] = outside
-            return data[: record.size], offset is not None, span
+            return Place(data[: record.size], offset is not None, position)
 
-    def settle(self, frame: range, reason: str | None) -> None:
+    def settle(self, position: int, reason: str | None) -> None:
         """Commits a slot, or abandons it for a reason. Only the first call counts."""
         with self._lock:
-            if frame not in self._open:
+            if position not in self._open:
                 return
-            self._open.remove(frame)
+            frame, span = self._open[position]
             if reason is None:
-                self._outbox.commit(frame.start)
-                self._committed += 1
+                checksum = 0 if span is None else data_checksum(self._outbox.view[span])
+                frame = notes.ready_frame(frame, checksum)
             else:
-                text = clean(reason, notes.REASON_BYTES).encode()
-                self._outbox.abandon(frame.start, len(frame), text)
+                frame = notes.abandoned_frame(frame, clean(reason, notes.REASON_BYTES).encode())
+            # Only now: after Ctrl-C in a long checksum, `end` must still find the slot open.
+            if self._open.pop(position, None) is not None:
+                self._outbox.settle(position, frame)
+                self._committed += reason is None
 
     def flush(self) -> None:
         """Moves waiting notes to the ring, unless another thread is writing to it."""
+        is_due = self._is_holding_notes() and (self.identity or self.ended)
         # Not waited for: a signal handler may be closing the link from inside the lock.
-        if self._backlog and (self.identity or self.ended) and self._lock.acquire(blocking=False):
+        if is_due and self._lock.acquire(blocking=False):
             try:
-                self._backlog.flush(self._outbox)
+                self._flush()
             finally:
                 self._lock.release()
 
     def end(self) -> None:
-        """Takes no more steps or events."""
+        """Takes no more steps, rows or events."""
         with self._lock:
-            for frame in list(self._open):
-                self.settle(frame, DropReason.UNFINISHED_AT_CLOSE)
-            if self._backlog:
+            for position in list(self._open):
+                self.settle(position, DropReason.UNFINISHED_AT_CLOSE)
+            if self._is_holding_notes():
                 self._identify_and_flush()
             self.ended = True
 
     def add_close(self) -> None:
-        """Appends the last note, which carries the count of chosen steps."""
+        """Appends the last note, which carries the counts of chosen steps and of rows."""
         with self._lock:
-            self._backlog.add(notes.Close(self.chosen))
-            self._backlog.flush(self._outbox)
+            self._close = notes.Close(self.chosen, self._rows["metrics"], self._rows["incidents"])
+            self._flush()
 
     def is_acknowledged(self) -> bool:
         """Whether every note so far is durable."""
-        return not self._backlog and self._outbox.acked >= self._outbox.head
+        return not self._is_holding_notes() and self._outbox.acked >= self._outbox.head
 
     def waits_for_open_slot(self) -> bool:
         """Whether the oldest unacknowledged note is a slot that is still being filled."""
         with self._lock:
-            return any(frame.start == self._outbox.acked for frame in self._open)
+            return self._outbox.acked in self._open
+
+    def undelivered_rows(self) -> Counter[str]:
+        """By table, the rows of which the sidecar has acknowledged nothing, not even a count."""
+        with self._lock:
+            rows = Counter({table: self._omissions.rows(table) for table in self._rows})
+            rows["incidents"] += len(self._incidents)
+            for frame in self._outbox.unacknowledged():
+                rows["metrics"] += isinstance(frame.note, notes.Metrics)
+                rows["incidents"] += isinstance(frame.note, notes.Incident)
+            return +rows
 
     def counts(self) -> dict[str, int]:
         """Steps chosen, known to be stored, and of which the sidecar has acknowledged nothing."""
@@ -123,9 +213,29 @@ class OutgoingStream:
                     undelivered += frame.note.count
             return {"chosen": self.chosen, "stored": stored, "undelivered": undelivered}
 
+    def _is_holding_notes(self) -> bool:
+        """Whether anything waits for room in the ring."""
+        return bool(self._backlog or self._incidents or self._omissions or self._close)
+
     def _identify_and_flush(self) -> bool:
-        """Flushes the backlog, led by the identity if that is unsent. Returns whether all went."""
+        """Sends the identity if that is unsent, and what waits. Returns whether a slot may open."""
         if self.identity is None:
-            self.identity = self._identify()
-            self._backlog.add_first(self.identity)
-        return self._backlog.flush(self._outbox)
+            identity = self._identify()
+            self._outbox.append(notes.encode_frame(identity))  # the ring is still empty
+            self.identity = identity
+        return self._flush()
+
+    def _flush(self) -> bool:
+        """Moves what waits to the ring, incidents first. Returns whether the backlog all went."""
+        outbox, incidents = self._outbox, self._incidents
+        while incidents and outbox.append(incidents[0], INCIDENT_SHARE) is not None:
+            incidents.popleft()
+        if not self._backlog.flush(outbox):
+            return False
+        # A gap is reported when it is over, or there would be an event for each row.
+        if self._omissions and (self.ended or outbox.has_room(notes.MAX_NAME, METRICS_SHARE)):
+            self._omissions.flush(outbox)
+        is_last = self._close is not None and not incidents and not self._omissions
+        if self._close and is_last and outbox.append(notes.encode_frame(self._close)) is not None:
+            self._close = None
+        return True

@@ -7,13 +7,23 @@ from math import prod
 import msgspec
 
 from sidecar.protocol.notes import MAX_NAME, ProtocolError, Slot, decode_with
-from sidecar.protocol.record import LAYOUTS, SCALE_BYTES, STATISTICS, Block, Record, Values
+from sidecar.protocol.record import (
+    HEALTH_BY_LAG,
+    HEALTH_OF_SITE,
+    LAYOUTS,
+    SCALE_BYTES,
+    STATISTICS,
+    Block,
+    Record,
+    Values,
+)
 from sidecar.terms.reasons import RefusalReason
 from sidecar.terms.signals import is_share
 
 _INT32 = 2**31
 _MAX_DIMENSIONS = 32
 _USUAL_BLOCKS = 256
+_ROW_BYTES = 8 * len(STATISTICS.columns)
 # What a record's rows may repeat: so many times its payload, within a floor and a ceiling.
 _GROWTH, _GROWTH_FLOOR, _GROWTH_CEILING = 4, 64 << 10, 256 << 20
 _decoder = msgspec.msgpack.Decoder(Record)
@@ -53,7 +63,9 @@ def _check_growth(model: str, blocks: tuple[Block, ...], size: int) -> None:
     names = sum(b.rows * len((model + b.site + b.signal).encode()) for b in blocks)
     masked = [b.values.shape for b in blocks if b.values and b.values.mask_offset is not None]
     indices = 8 * sum(shape[0] * shape[1] for shape in masked)
-    limit = max(_GROWTH * size, _GROWTH_FLOOR)
+    # A narrow row, such as one of health, may have names as long as a row of statistics.
+    widened = size + sum(_ROW_BYTES * b.rows - b.size for b in blocks)
+    limit = max(_GROWTH * widened, _GROWTH_FLOOR)
     if names > min(limit, _GROWTH_CEILING) or indices > limit:
         raise ProtocolError(
             f"a record of {size} bytes would take {names} bytes of names and {indices} of sample "
@@ -68,6 +80,10 @@ def _check_block(block: Block, size: int) -> int:
         raise ProtocolError(f"a block of the unknown kind {block.kind!r}")
     if block.values is not None and block.kind != STATISTICS.kind:
         raise ProtocolError("only a block of statistics may have tensors")
+    if block.kind == HEALTH_OF_SITE.kind and (block.first, block.rows) != (0, 1):
+        raise ProtocolError("a measure of a whole site has one row")
+    if block.kind in (HEALTH_OF_SITE.kind, HEALTH_BY_LAG.kind) and block.sequence:
+        raise ProtocolError("a measure of health has no sequence")
     numbers = block.sequence, block.length, block.first, block.rows, block.first + block.rows
     if min(numbers) < 0 or max(numbers) >= _INT32:
         raise ProtocolError("a block's timesteps are out of range")

@@ -4,6 +4,7 @@ ZeroMQ may lose any message, so none of them matters alone. A rank says Hello ev
 Status that answers it tells what arrived, and the rank sends again from there.
 """
 
+from collections.abc import Iterator
 from typing import Annotated
 
 import msgspec
@@ -12,11 +13,12 @@ from msgspec import Meta
 from sidecar.protocol.notes import Count, ProtocolError, decode_with
 from sidecar.terms.reasons import RefusalReason
 
-VERSION = 1
+VERSION = 2
+OLDEST_VERSION = 1
 CHUNK = 256 << 10
 MAX_MESSAGE = 1 << 20
 HEARTBEAT = 1.0
-_PREFIX = b"GS" + bytes([VERSION])
+_PREFIX_BYTES = 3
 
 Secret = Annotated[bytes, Meta(min_length=16, max_length=16)]
 
@@ -45,6 +47,21 @@ class Part(_Message, frozen=True):
     data: bytes
 
 
+class Frames(_Message, frozen=True):
+    """Consecutive frames that have no data, such as many steps' metrics."""
+
+    stream: Secret
+    position: Count
+    frames: list[bytes]
+
+    def parts(self) -> Iterator[Part]:
+        """The same, with one message for each frame."""
+        position = self.position
+        for frame in self.frames:
+            yield Part(self.stream, position, frame, 0, b"")
+            position += len(frame)
+
+
 class Status(_Message, frozen=True):
     """The sidecar's account of one stream: what it has received, and what is durable."""
 
@@ -67,17 +84,23 @@ class Refusal(_Message, frozen=True):
     reason: str
 
 
-_requests = msgspec.msgpack.Decoder(Hello | Part)
+Request = Hello | Part | Frames
+_requests = msgspec.msgpack.Decoder(Request)
 _replies = msgspec.msgpack.Decoder(Status | Refusal)
 
 
-def encode(message: Hello | Part | Status | Refusal) -> bytes:
-    return _PREFIX + msgspec.msgpack.encode(message)
+def encode(message: Request | Status | Refusal, version: int = VERSION) -> bytes:
+    return b"GS" + bytes([version]) + msgspec.msgpack.encode(message)
 
 
-def decode_request(data: bytes) -> Hello | Part:
+def reply_version(data: bytes) -> int:
+    """The version in which to answer a message: its own, or else the one that all can read."""
+    return VERSION if data[2:_PREFIX_BYTES] == bytes([VERSION]) else OLDEST_VERSION
+
+
+def decode_request(data: bytes) -> Request:
     """Decodes a message from a rank. Raises ProtocolError for any other bytes."""
-    request: Hello | Part = decode_with(_requests, _body(data))
+    request: Request = decode_with(_requests, _body(data))
     return request
 
 
@@ -93,12 +116,12 @@ def _body(data: bytes) -> memoryview:
         raise ProtocolError(
             f"{len(data)} bytes, where the limit is {MAX_MESSAGE}", RefusalReason.OVERSIZED
         )
-    if len(data) < len(_PREFIX) or not data.startswith(b"GS"):
+    if len(data) < _PREFIX_BYTES or not data.startswith(b"GS"):
         raise ProtocolError("not a grad-sidecar message")
-    if not data.startswith(_PREFIX):
+    if not OLDEST_VERSION <= data[2] <= VERSION:
         raise ProtocolError(
             f"protocol version {data[2]} was sent to a peer that speaks version {VERSION}. "
             "Install the same grad-sidecar on every host",
             RefusalReason.VERSION,
         )
-    return memoryview(data)[len(_PREFIX) :]
+    return memoryview(data)[_PREFIX_BYTES:]

@@ -4,7 +4,8 @@ Notes lie end to end in frames, and a note's *position* is the number of bytes b
 socket carry the same frames, and one position acknowledges all that lies before it.
 
 A frame is `size` (u32, of the whole frame), `state` (u8), the length of the reason (u8), the note
-as MessagePack and, for a slot, room for the reason why it may be abandoned.
+as MessagePack and, for a slot, room for its data's checksum or the reason why it was abandoned.
+If the top bit of `size` is set, the frame ends with a checksum of its own.
 """
 
 import struct
@@ -12,7 +13,9 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
+from sidecar.terms.incidents import Captured, IncidentKind
 from sidecar.terms.reasons import RefusalReason
 
 MAX_FRAME = 128 << 10
@@ -20,6 +23,8 @@ MAX_DETAIL = 60 << 10
 MAX_NAME = 1024
 MAX_RECORD = 1 << 30
 MAX_HEADER = 16 << 20
+MAX_FILE = 256 << 20
+MAX_MODELS = 1024
 MAX_DROPS = 1 << 16
 MAX_DROP_NAMES = 16 << 20
 MAX_STRIDE = 1 << 40
@@ -30,6 +35,8 @@ REASON_BYTES = 200
 OPEN, READY, ABANDONED = range(3)
 PREFIX = struct.Struct("<IBB")
 STATE_AT, REASON_LENGTH_AT = 4, 5
+CHECKED = 1 << 31
+CHECKSUM = struct.Struct("<I")
 
 Name = Annotated[str, Meta(max_length=MAX_NAME)]
 Count = Annotated[int, Meta(ge=0, le=MAX_STEP)]
@@ -105,14 +112,55 @@ class Notice(_Note, frozen=True):
     detail: str
 
 
+class Metrics(_Note, frozen=True):
+    """One row of `metrics`. NaN and infinity are values."""
+
+    model: Name
+    step: Count
+    time: Time
+    update: Count
+    micro: Count
+    loss: float | None
+    grad_norm: float | None
+
+
+class Incident(_Note, frozen=True):
+    """One row of `incidents`. Its data, if it has any, is the file to save."""
+
+    model: Name
+    step: Count
+    time: Time
+    update: Count
+    micro: Count
+    kind: IncidentKind
+    factor: float | None
+    captured: Captured
+    reason: Name | None
+    detail: str
+    """A JSON object."""
+    size: Annotated[int, Meta(ge=0, le=MAX_FILE)] = 0
+    offset: Count | None = None
+    """In the ring. None if the file comes by the socket."""
+    checksum: Count = 0
+    """Of a file in the ring."""
+
+    def without_file(self, why: str) -> "Incident":
+        """The row alone, with a `reason` that says why its file is missing."""
+        reason = "; ".join(filter(None, (self.reason, f"not saved: {why}")))
+        return replace(self, reason=reason[-MAX_NAME:], size=0, offset=None, checksum=0)
+
+
 class Close(_Note, frozen=True):
     """The last note."""
 
     chosen: Count
     """The rank's own count of its steps, against which `sidecar verify` checks the run."""
+    metrics: Count = 0
+    incidents: Count = 0
+    """The rows that it was given for each table, whether sent or counted as omitted."""
 
 
-Note = Identity | Slot | Drop | Notice | Close
+Note = Identity | Slot | Drop | Notice | Metrics | Incident | Close
 _decoder = msgspec.msgpack.Decoder(Note)
 _object_decoder = msgspec.json.Decoder(dict[str, Any])
 
@@ -125,13 +173,20 @@ class FramedNote(NamedTuple):
     reason: str
     """Why a slot was abandoned."""
     raw: bytes
+    checksum: int = 0
+    """Of its data, if that is in a ring of version 2."""
 
     @property
     def data_size(self) -> int:
         """Bytes that go with the note."""
         if isinstance(self.note, Slot) and self.state == READY:
             return self.note.size + self.note.header_size
-        return 0
+        return self.note.size if isinstance(self.note, Incident) else 0
+
+    @property
+    def data_offset(self) -> int | None:
+        """Where its data lies in the ring. None if it has none, or that comes by the socket."""
+        return self.note.offset if isinstance(self.note, Slot | Incident) else None
 
 
 def encode_frame(note: Note) -> bytes:
@@ -142,17 +197,33 @@ def encode_frame(note: Note) -> bytes:
     return PREFIX.pack(PREFIX.size + len(body), state, 0) + body
 
 
+def ready_frame(frame: bytes, checksum: int) -> bytes:
+    """An open slot's frame, once its data is in place."""
+    body = frame[PREFIX.size : -REASON_BYTES] + CHECKSUM.pack(checksum).ljust(REASON_BYTES, b"\0")
+    return PREFIX.pack(len(frame), READY, 0) + body
+
+
+def abandoned_frame(frame: bytes, reason: bytes) -> bytes:
+    """An open slot's frame, once it is given up."""
+    body = frame[PREFIX.size : -REASON_BYTES] + reason.ljust(REASON_BYTES, b"\0")
+    return PREFIX.pack(len(frame), ABANDONED, len(reason)) + body
+
+
 def decode_frame(raw: bytes) -> FramedNote:
     """Decodes one whole frame. Raises ProtocolError for any other bytes."""
     if not PREFIX.size < len(raw) <= MAX_FRAME:
         raise ProtocolError(f"a frame of {len(raw)} bytes")
     size, state, reason_length = PREFIX.unpack_from(raw)
-    if size != len(raw) or state > ABANDONED:
+    if size & ~CHECKED != len(raw) or state > ABANDONED:
         raise ProtocolError("a frame with a wrong size or state")
-    is_slot = raw.startswith(b"\xa4Slot", PREFIX.size + 1)
-    end = max(0, size - REASON_BYTES) if is_slot else size
+    end = len(raw) - CHECKSUM.size if size & CHECKED else len(raw)
+    if not raw.startswith(b"\xa4Slot", PREFIX.size + 1):
+        note = decode_with(_decoder, raw[PREFIX.size : end])
+        return FramedNote(note, state, "", raw, note.checksum if isinstance(note, Incident) else 0)
+    end = max(0, end - REASON_BYTES)
     note = decode_with(_decoder, raw[PREFIX.size : end])
-    return FramedNote(note, state, raw[end : end + reason_length].decode(errors="ignore"), raw)
+    reason = raw[end : end + reason_length].decode(errors="ignore")
+    return FramedNote(note, state, reason, raw, CHECKSUM.unpack_from(raw, end)[0])
 
 
 def decode_object(text: str) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 The rank writes everything but `acked`, and holds a `lockf` lock on the file while it lives. It
 moves `head` only past whole frames, and sets a slot's state only once the data is in place, so the
-sidecar can read what a dead rank left. The file is named by a hash of the stream's secret: a peer
-cannot name a path, nor claim a ring that it merely saw listed.
+sidecar can read what a dead rank left. checksums.py says how it knows what it read to be whole.
+The file is named by a hash of the stream's secret: a peer cannot name a path, nor claim a ring that
+it merely saw listed.
 """
 
 import hashlib
@@ -13,9 +14,17 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from sidecar.protocol.notes import MAX_FRAME, PREFIX, FramedNote, ProtocolError, decode_frame
+from sidecar.protocol.notes import (
+    CHECKED,
+    MAX_FRAME,
+    PREFIX,
+    FramedNote,
+    ProtocolError,
+    decode_frame,
+)
 
-MAGIC = b"GSRING\x00\x01"
+MAGIC = b"GSRING\x00\x02"
+MAGIC_WITHOUT_CHECKSUMS = b"GSRING\x00\x01"
 HEADER = struct.Struct("<8s16sQ")  # magic, tag of the destination, bytes of notes
 HEADER_BYTES = 4096
 # Indices of 8-byte words, each on a cache line of its own and stored in one instruction.
@@ -56,7 +65,7 @@ def read_frame(read: Callable[[int, int], bytes], notes_bytes: int, position: in
         return data if first == size else data + read(HEADER_BYTES, size - first)
 
     prefix = around(PREFIX.size)
-    if len(prefix) < PREFIX.size or (size := PREFIX.unpack(prefix)[0]) > MAX_FRAME:
+    if len(prefix) < PREFIX.size or (size := PREFIX.unpack(prefix)[0] & ~CHECKED) > MAX_FRAME:
         raise ProtocolError("a damaged ring")
     # Keep the state from the first read: a slot that was ready then is complete in the second.
     return decode_frame(prefix + around(size)[PREFIX.size :])

@@ -5,7 +5,6 @@ import errno
 import os
 import sys
 import time
-from typing import Any
 
 from sidecar.protocol import settings
 from sidecar.server.ledger import Ledger
@@ -35,7 +34,6 @@ class Committer:
         self._started = self._checkpointed = time.monotonic()
         self._retry_at, self._pause = 0.0, _PAUSE
         self._troubles: set[str] = set()
-        self._described = False
 
     @property
     def room(self) -> int:
@@ -52,6 +50,9 @@ class Committer:
         if self.trouble and not last and time.monotonic() < self._retry_at:
             return False
         try:
+            # These come first: after a crash, only what is not in the journal is sent again.
+            self._describe()
+            self._ledger.save_files(self._writer.save)
             batch = self._ledger.batch(last)
             weight = self._ledger.weight  # after `batch`, which may add to it
             # A backlog, or what would fill the journal, goes straight to Parquet.
@@ -61,10 +62,6 @@ class Committer:
                 self._writer.append(batch)
                 self._weight += weight
             self._ledger.written()
-            if self._ledger.about is not None and not self._described:
-                with contextlib.suppress(RecursionError):  # JSON nested too deeply to write
-                    self._describe(self._ledger.about)
-                self._described = True
         except OSError as error:
             self._fail(error)
             return False
@@ -100,18 +97,12 @@ class Committer:
         self._pause = _PAUSE
         self._weight, self._checkpointed, self.trouble = 0, time.monotonic(), ""
 
-    def _describe(self, about: dict[str, Any]) -> None:
-        """Copies the first rank's command, settings and torch version to run.json."""
-        manifest = self._writer.manifest
-        command, chosen, versions = (about.get(key) for key in ("command", "settings", "versions"))
-        torch = versions.get("torch") if isinstance(versions, dict) else None
-        words = [str(word) for word in command] if isinstance(command, list) else None
-        self._writer.describe(
-            job=manifest.get("job") or self._ledger.roster.job,
-            command=manifest.get("command") or words,
-            settings=chosen if isinstance(chosen, dict) else {},
-            versions={**manifest.get("versions", {}), "torch": torch},
-        )
+    def _describe(self) -> None:
+        """Copies to run.json what the ranks have said of their job."""
+        about = self._ledger.about
+        with contextlib.suppress(RecursionError):  # JSON nested too deeply to write
+            self._writer.describe(**about.changes(self._writer.manifest, self._ledger.roster.job))
+        about.written()
 
     def _fail(self, error: OSError) -> None:
         """Notes a failed write, sets the time to retry, and reports each cause once."""

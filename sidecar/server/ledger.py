@@ -2,16 +2,28 @@
 
 import time
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import msgspec
 
 from sidecar.protocol import notes
 from sidecar.protocol.check import decode_record
 from sidecar.protocol.notes import FramedNote, ProtocolError
+from sidecar.server.about import About
 from sidecar.server.roster import Member, Roster
 from sidecar.server.sealing import Sealer
-from sidecar.store.entries import Bytes, Dropped, Entry, Event, Item, Stored
+from sidecar.store import saved
+from sidecar.store.entries import (
+    Bytes,
+    Dropped,
+    Entry,
+    Event,
+    IncidentRow,
+    Item,
+    MetricsRow,
+    Stored,
+)
 from sidecar.store.replay import Replay
 from sidecar.terms.events import EventKind
 from sidecar.terms.reasons import DropReason, RefusalReason
@@ -19,7 +31,16 @@ from sidecar.terms.reasons import DropReason, RefusalReason
 _ROW_WEIGHT = 128  # bytes that an entry, or a dropped step, counts for toward a checkpoint
 _REFUSALS_EVERY = 10.0
 _REOPEN_WAIT = 2.0  # a rank that has closed may be about to watch again
-_MAX_MODELS = 1024
+
+
+class _File(NamedTuple):
+    """An incident whose file is still to be saved."""
+
+    place: tuple[int, int]
+    """The attempt and the rank."""
+    note: notes.Incident
+    name: str
+    data: Bytes
 
 
 class Ledger:
@@ -31,12 +52,12 @@ class Ledger:
         """Seconds for which the sidecar has been able to receive. Every wait is timed by it."""
         self.weight = 0
         """The batch's size in bytes, with an allowance for the rows that it becomes."""
-        self.about: dict[str, Any] | None = None
-        """What the first rank to join said of its job."""
+        self.about = About()
         self.defers_new_steps = False
         """No new step is begun, so that a sidecar which stops leaves none half received."""
         self._sealer = Sealer(replay, rank_wait)
         self._items: list[Item] = []
+        self._files: list[_File] = []
         self._changed: dict[str, Member] = {}
         self._closed_at: dict[str, float] = {}
         self._refused: Counter[str] = Counter()
@@ -52,18 +73,23 @@ class Ledger:
         """Admits the stream `name` to the run. Raises ProtocolError if it does not belong."""
         about = notes.decode_object(who.about)
         member = self.roster.admit(name, who)
-        self.about = self.about or about
+        self.about.add_job(about)
         self._add(self.roster.state())
         detail = {"job": who.job, "host": who.host, "world_size": who.world_size}
         self.event(EventKind.RANK_JOINED, detail, member)
         return member
 
-    def take(self, member: Member, frame: FramedNote, data: Bytes | None) -> None:
-        """Adds a note's entries to the batch. `data` is None for a slot whose data was lost."""
+    def take(self, member: Member, frame: FramedNote, data: Bytes | DropReason) -> None:
+        """Adds a note's entries to the batch. `data` is its data, or the reason why it has none."""
         note = frame.note
         self.weight += len(frame.raw)
-        if isinstance(note, notes.Slot):
+        if isinstance(note, notes.Metrics):
+            self._advance_rows(member, note.model, note.step)
+            self._add(MetricsRow(member.attempt, member.rank, *msgspec.structs.astuple(note)))
+        elif isinstance(note, notes.Slot):
             self._take_slot(member, note, frame, data)
+        elif isinstance(note, notes.Incident):
+            self._take_incident(member, note, data)
         elif isinstance(note, notes.Drop):
             if note.repeated > notes.MAX_DROP_NAMES:
                 raise ProtocolError(
@@ -76,16 +102,17 @@ class Ledger:
             self._add(Dropped(*place, *msgspec.structs.astuple(note)), rows=note.count)
             self.weight += note.repeated
         elif isinstance(note, notes.Notice):
-            notes.decode_object(note.detail)
+            detail = notes.decode_object(note.detail)
+            if note.kind == EventKind.RULES:
+                self.about.add_rules(detail)
             self._add(
                 Event(note.time, member.attempt, member.rank, note.step, note.kind, note.detail)
             )
         elif isinstance(note, notes.Close):
             member.status = "closed"
             self._closed_at[member.name] = self.now
-            self.event(
-                EventKind.RANK_CLOSED, {"chosen": note.chosen, "last_steps": member.last}, member
-            )
+            counts = {"chosen": note.chosen, "metrics": note.metrics, "incidents": note.incidents}
+            self.event(EventKind.RANK_CLOSED, {**counts, "last_steps": member.last}, member)
         else:
             raise ProtocolError("a stream said twice who it is")
 
@@ -136,6 +163,19 @@ class Ledger:
         self._refused[error.kind] += count
         self._examples.setdefault(error.kind, str(error))
 
+    def save_files(self, save: Callable[[str, Bytes], None]) -> None:
+        """Saves the incidents' files. Their rows join the batch whether or not that works."""
+        while self._files:
+            place, note, name, data = self._files.pop(0)
+            self.weight -= len(data)
+            try:
+                save(name, data)
+            except OSError as error:
+                self._add(_incident_row(place, note.without_file(error.strerror or str(error))))
+            else:
+                self._add(saved.listing(name, data))
+                self._add(_incident_row(place, note, name))
+
     def batch(self, last: bool = False) -> list[Item]:
         """The items to write. They stay until `written` is called."""
         for sealed in self._sealer.due(self.roster, self._has_left, self.now):
@@ -153,13 +193,18 @@ class Ledger:
         self._items, self._changed, self.weight = [], {}, 0
 
     def _take_slot(
-        self, member: Member, slot: notes.Slot, frame: FramedNote, data: Bytes | None
+        self, member: Member, slot: notes.Slot, frame: FramedNote, data: Bytes | DropReason
     ) -> None:
         """Adds a slot's record, or a dropped step if the record is missing or wrong."""
         self._advance_steps(member, slot.model, slot.step, slot.step)
         place = member.attempt, member.rank, member.world_size
-        reason = frame.reason if frame.state == notes.ABANDONED else DropReason.RANK_LOST
-        if frame.state == notes.READY and data is not None:
+        if frame.state == notes.ABANDONED:
+            reason = frame.reason
+        elif isinstance(data, DropReason):
+            reason = data
+        elif slot.model not in member.last:
+            reason = DropReason.TOO_MANY_MODELS
+        else:
             view = memoryview(data)
             try:
                 record = decode_record(slot, view[slot.size :])
@@ -177,17 +222,41 @@ class Ledger:
         when = slot.time, slot.update, slot.micro
         self._add(Dropped(*place, slot.model, slot.step, 1, 1, *when, reason))
 
+    def _take_incident(
+        self, member: Member, note: notes.Incident, data: Bytes | DropReason
+    ) -> None:
+        """Adds an incident's row, or keeps it until its file is saved."""
+        notes.decode_object(note.detail)
+        self._advance_rows(member, note.model, note.step)
+        place = member.attempt, member.rank
+        if not note.size:
+            self._add(_incident_row(place, note))
+        elif isinstance(data, DropReason):
+            self._add(_incident_row(place, note.without_file(f"it did not arrive ({data})")))
+        else:
+            name = saved.saved_name(_incident_row(place, note), member.name, member.position)
+            self._files.append(_File(place, note, name, data))
+            self.weight += len(data)
+
     def _advance_steps(self, member: Member, model: str, first: int, last: int) -> None:
         """Notes that a rank has reported these steps. Raises ProtocolError unless they rise."""
         if first <= member.last.get(model, -1):
             raise ProtocolError(f"step {first} of {model} came after step {member.last[model]}")
-        if model not in member.last and len(member.last) >= _MAX_MODELS:
-            raise ProtocolError(
-                f"a stream has more than {_MAX_MODELS} models", RefusalReason.OVERSIZED
-            )
-        if self.roster.move_if_repeating(member, model, first):
+        if model in member.last or self._begin(member, member.last, model, first):
+            member.last[model] = last
+
+    def _advance_rows(self, member: Member, model: str, step: int) -> None:
+        """Notes that a rank has sent a row of this step."""
+        if model in member.reached or self._begin(member, member.reached, model, step):
+            member.reached[model] = max(step, member.reached.get(model, -1))
+
+    def _begin(self, member: Member, followed: dict[str, int], model: str, step: int) -> bool:
+        """Takes a model's first step. Returns False if too many models are followed already."""
+        if len(followed) >= notes.MAX_MODELS:
+            return False
+        if self.roster.move_if_repeating(member, model, step):
             self.event(EventKind.WATCHED_AGAIN, {"model": model}, member)
-        member.last[model] = last
+        return True
 
     def _has_left(self, member: Member) -> bool:
         """Whether aggregates need no longer wait for this rank."""
@@ -198,3 +267,11 @@ class Ledger:
     def _add(self, entry: Entry, payload: Bytes = b"", rows: int = 1) -> None:
         self._items.append(Item(entry, payload))
         self.weight += len(payload) + rows * _ROW_WEIGHT
+
+
+def _incident_row(
+    place: tuple[int, int], note: notes.Incident, file: str | None = None
+) -> IncidentRow:
+    """The journal entry for an incident of this attempt and rank."""
+    shared = {name: getattr(note, name) for name in IncidentRow.__struct_fields__[2:-1]}
+    return IncidentRow(*place, **shared, file=file)

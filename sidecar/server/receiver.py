@@ -13,7 +13,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from sidecar.protocol import messages
 from sidecar.protocol.address import Endpoint
-from sidecar.protocol.messages import Hello, Part, Refusal, Status
+from sidecar.protocol.messages import Refusal, Request, Status
 from sidecar.protocol.notes import ProtocolError
 from sidecar.terms.reasons import RefusalReason
 
@@ -49,7 +49,7 @@ class Receiver:
             router.curve_server = True
         self._monitor = router.get_monitor_socket(_FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
         self._admitted = 0
-        self._routes: set[bytes] = set()
+        self._routes: dict[bytes, int] = {}  # and the protocol version of each
         self._poller = zmq.Poller()
         for each in (router, self._zap, self._monitor):
             self._poller.register(each, zmq.POLLIN)
@@ -80,14 +80,14 @@ class Receiver:
                     )
                 )
 
-    def receive(self) -> tuple[bytes, Hello | Part] | None:
+    def receive(self) -> tuple[bytes, Request] | None:
         """The next message and its sender, or None. Raises ProtocolError for a bad one."""
         try:
             route = self._socket.recv(zmq.NOBLOCK)
         except zmq.Again:
             return None
-        self._routes.add(route)
         frame = self._socket.recv(copy=False)
+        self._routes[route] = messages.reply_version(frame.bytes)
         if frame.more:
             while self._socket.recv(copy=False).more:
                 pass
@@ -101,7 +101,7 @@ class Receiver:
 
     def send(self, route: bytes, reply: Status | Refusal) -> None:
         self._socket.send(route, zmq.SNDMORE)  # a ROUTER never blocks; it drops
-        self._socket.send(messages.encode(reply))
+        self._socket.send(messages.encode(reply, self._routes[route]))
 
     def silent_connections(self) -> int:
         """Counts connections that delivered no message, as when ZeroMQ cut one for its size."""

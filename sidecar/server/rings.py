@@ -8,9 +8,11 @@ import stat
 import time
 
 from sidecar.protocol import ring
-from sidecar.protocol.notes import MAX_FRAME, FramedNote, ProtocolError
+from sidecar.protocol.checksums import data_checksum, has_right_checksum
+from sidecar.protocol.notes import MAX_FRAME, OPEN, FramedNote, ProtocolError, Slot
 
 _GRACE = 60  # seconds that a dead rank's unread records are kept for their own sidecar
+_PAUSES = (0.001, 0.02)  # before a wrong checksum is read again: late writes arrive in microseconds
 
 
 class Ring:
@@ -19,20 +21,33 @@ class Ring:
     Only its header is mapped: 256 rings mapped whole would all count as the sidecar's memory.
     """
 
-    def __init__(self, name: str, descriptor: int, tag: bytes, notes_bytes: int) -> None:
+    def __init__(
+        self, name: str, descriptor: int, tag: bytes, notes_bytes: int, has_checksums: bool
+    ) -> None:
         self.name, self.tag = name, tag
         self._descriptor, self._notes_bytes = descriptor, notes_bytes
+        self._has_checksums = has_checksums
         self._page = mmap.mmap(descriptor, ring.HEADER_BYTES)
         self.words = memoryview(self._page).cast("Q")
 
     def frame_at(self, position: int) -> FramedNote:
-        return ring.read_frame(self._read, self._notes_bytes, position)
+        """The frame at a position. Raises ProtocolError if it is damaged, and stays so."""
+        for pause in _PAUSES:
+            with contextlib.suppress(ProtocolError):
+                return self._checked_frame(position)
+            time.sleep(pause)
+        return self._checked_frame(position)
 
-    def data_at(self, offset: int, size: int) -> bytes:
-        data = self._read(offset, size)
-        if len(data) != size:
-            raise ProtocolError("a record lies outside its ring")
-        return data
+    def data_of(self, frame: FramedNote, offset: int) -> bytes | None:
+        """A ready frame's data, or None if that is torn or stale, and stays so."""
+        for pause in (*_PAUSES, 0):
+            data = self._read(offset, frame.data_size)
+            if len(data) != frame.data_size:
+                raise ProtocolError("a record lies outside its ring")
+            if not self._has_checksums or data_checksum(memoryview(data)) == frame.checksum:
+                return data
+            time.sleep(pause)
+        return None
 
     def has_owner(self) -> bool:
         """Whether the rank that writes this ring is alive, as its lock shows."""
@@ -44,6 +59,16 @@ class Ring:
         self.words.release()
         self._page.close()
         os.close(self._descriptor)
+
+    def _checked_frame(self, position: int) -> FramedNote:
+        frame = ring.read_frame(self._read, self._notes_bytes, position)
+        # An open slot may be changing. Nothing is taken from it until its rank has died.
+        is_checked = self._has_checksums and not (
+            frame.state == OPEN and isinstance(frame.note, Slot)
+        )
+        if is_checked and not has_right_checksum(frame.raw, position):
+            raise ProtocolError("a damaged ring: a frame's checksum is wrong")
+        return frame
 
     def _read(self, offset: int, size: int) -> bytes:
         return os.pread(self._descriptor, size, offset)
@@ -58,8 +83,9 @@ def attach(name: str) -> Ring | None:
         size = os.fstat(descriptor).st_size
         if size > ring.HEADER_BYTES:
             magic, tag, notes_bytes = ring.HEADER.unpack(os.pread(descriptor, ring.HEADER.size, 0))
-            if magic == ring.MAGIC and MAX_FRAME <= notes_bytes <= size - ring.HEADER_BYTES:
-                return Ring(name, descriptor, tag, notes_bytes)
+            is_known = magic in (ring.MAGIC, ring.MAGIC_WITHOUT_CHECKSUMS)
+            if is_known and MAX_FRAME <= notes_bytes <= size - ring.HEADER_BYTES:
+                return Ring(name, descriptor, tag, notes_bytes, magic == ring.MAGIC)
     os.close(descriptor)
     return None
 

@@ -23,7 +23,13 @@ class Member(msgspec.Struct, array_like=True):
     position: int = 0
     status: Literal["open", "closed", "lost"] = "open"
     last: dict[str, int] = {}
-    """The highest step of each model."""
+    """The highest chosen step of each model."""
+    reached: dict[str, int] = {}
+    """The highest step of each model that has a row in `metrics` or `incidents`."""
+
+    def highest(self, model: str) -> int:
+        """The highest step of a model in any table, or -1."""
+        return max(self.last.get(model, -1), self.reached.get(model, -1))
 
     def state(self) -> State:
         """The journal entry from which a later sidecar restores this member."""
@@ -86,11 +92,12 @@ class Roster:
     def move_if_repeating(self, member: Member, model: str, step: int) -> bool:
         """Moves a member to a later attempt if it repeats its rank's steps. Returns if it did.
 
-        That happens when a process watches a model again, and so counts its steps afresh.
+        That happens when a process watches a model again, and so counts its steps afresh. `step`
+        is the first that the member reports of the model.
         """
         moved = False
-        while model not in member.last and any(
-            other.rank == member.rank and other.last.get(model, -1) >= step
+        while any(
+            other is not member and other.rank == member.rank and other.highest(model) >= step
             for other in self.attempts[member.attempt]
         ):
             self.attempts[member.attempt].remove(member)

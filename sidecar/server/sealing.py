@@ -12,6 +12,7 @@ from sidecar.terms.signals import is_share
 
 _WAITING_BYTES = 256 << 20
 _ALWAYS_WAITING = 2  # steps of a model that may wait however large they are
+_RECORD_LAG = 16  # steps by which a record may come after a row of its rank
 
 _Series = tuple[int, str]
 
@@ -86,7 +87,9 @@ def _passed_by_those(
     reported: dict[int, int] = {}
     present = set()
     for member in members:
-        reported[member.rank] = max(reported.get(member.rank, -1), member.last.get(model, -1))
+        # Only some ranks may have a record of an incident. The others' metrics show them pass it.
+        passed = max(member.last.get(model, -1), member.reached.get(model, -1) - _RECORD_LAG)
+        reported[member.rank] = max(reported.get(member.rank, -1), passed)
         if not has_left(member):
             present.add(member.rank)
     return min((reported[rank] for rank in present), default=inf)

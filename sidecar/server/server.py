@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from sidecar.protocol import settings
 from sidecar.protocol.address import Endpoint
-from sidecar.protocol.messages import HEARTBEAT, Hello, Part, Refusal, Status
+from sidecar.protocol.messages import HEARTBEAT, Frames, Hello, Refusal, Request, Status
 from sidecar.protocol.notes import MAX_RECORD, ProtocolError
 from sidecar.protocol.ring import BEAT, stream_name, tag_of
 from sidecar.server import rings
@@ -164,12 +164,12 @@ class Server:
             if time.monotonic() >= deadline or (self._is_full() and not self._committer.trouble):
                 return
 
-    def _handle(self, receiver: Receiver, route: bytes, message: Hello | Part) -> bool:
+    def _handle(self, receiver: Receiver, route: bytes, message: Request) -> bool:
         """Passes a message to its stream. Returns whether the rank is waiting for a commit."""
         name = stream_name(message.stream)
         stream = self._streams.get(name)
         if stream is None:
-            if isinstance(message, Part):
+            if not isinstance(message, Hello):
                 return False  # from before a restart; its Hello will follow
             if len(self._streams) >= MAX_STREAMS:
                 raise ProtocolError(
@@ -184,7 +184,12 @@ class Server:
             stream.is_awaited |= message.urgent
             self._reply(receiver, stream, message.serial)
             return message.urgent
-        if not self._committer.trouble and (not message.offset or self._may_grow(stream)):
+        if self._committer.trouble:
+            return False
+        if isinstance(message, Frames):
+            for part in message.parts():
+                stream.receive(part)
+        elif not message.offset or self._may_grow(stream):
             stream.receive(message)
         return False
 

@@ -8,7 +8,7 @@ from sidecar.server.ledger import Ledger
 from sidecar.server.rings import Ring
 from sidecar.store.entries import Bytes
 from sidecar.terms.events import EventKind
-from sidecar.terms.reasons import RefusalReason
+from sidecar.terms.reasons import DropReason, RefusalReason
 
 
 class IncomingStream:
@@ -64,12 +64,13 @@ class IncomingStream:
             frame = self.ring.frame_at(self.position)
             if not self.is_orphaned and self._ledger.defers(self.member, frame.note):
                 return False
-            data = None
-            if isinstance(slot := frame.note, notes.Slot) and frame.state != notes.ABANDONED:
-                if frame.state == notes.READY and slot.offset is not None:
-                    data = self.ring.data_at(slot.offset, frame.data_size)
-                elif not self.is_orphaned:
+            data: Bytes | DropReason = b""
+            if frame.data_size and frame.data_offset is not None:
+                data = self.ring.data_of(frame, frame.data_offset) or DropReason.TORN
+            elif frame.data_size or frame.state == notes.OPEN:
+                if not self.is_orphaned:
                     return False  # still being filled, or to come by the socket
+                data = DropReason.RANK_LOST
         except ProtocolError as error:
             self._refuse(error)
             return False
@@ -122,7 +123,7 @@ class IncomingStream:
                 self.ring.close(remove=self.refusal is None or not self.ring.has_owner())
                 self.ring, self.reply_due = None, True
 
-    def _take(self, frame: FramedNote, data: Bytes | None) -> None:
+    def _take(self, frame: FramedNote, data: Bytes | DropReason) -> None:
         """Gives one whole note to the ledger, and moves past it even if it is refused."""
         try:
             if self.member is not None:

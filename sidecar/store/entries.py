@@ -1,4 +1,4 @@
-"""What the journal holds. Part of format 1: fields may be added at the end, with defaults."""
+"""What the journal holds. Part of the format: fields may be added at the end, with defaults."""
 
 from typing import NamedTuple
 
@@ -53,6 +53,38 @@ class Event(_Entry, frozen=True):
     detail: str
 
 
+class MetricsRow(_Entry, frozen=True):
+    """One row of `metrics`."""
+
+    attempt: int
+    rank: int
+    model: str
+    step: int
+    time: float
+    update: int
+    micro: int
+    loss: float | None
+    grad_norm: float | None
+
+
+class IncidentRow(_Entry, frozen=True):
+    """One row of `incidents`. `detail` is a JSON object."""
+
+    attempt: int
+    rank: int
+    model: str
+    step: int
+    time: float
+    update: int
+    micro: int
+    kind: str
+    factor: float | None
+    captured: str
+    reason: str | None
+    detail: str
+    file: str | None = None
+
+
 class Sealed(_Entry, frozen=True):
     """A model's steps up to this one are aggregated over the records that came before."""
 
@@ -88,7 +120,7 @@ class Checkpoint(_Entry, frozen=True):
     finished: bool
 
 
-Entry = Stored | Dropped | Event | Sealed | State | Checkpoint
+Entry = Stored | Dropped | Event | MetricsRow | IncidentRow | Sealed | State | Checkpoint
 
 
 class Item(NamedTuple):

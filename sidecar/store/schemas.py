@@ -4,6 +4,6 @@ import pyarrow as pa
 
 from sidecar.store.tables import TABLES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 SCHEMAS: dict[str, pa.Schema] = {name: table.schema for name, table in TABLES.items()}

@@ -95,6 +95,13 @@ class Writer:
             ],
         )
 
+    def save(self, name: str, data: Bytes) -> None:
+        """Writes a file at this path within the run. It appears whole, or not at all."""
+        path = self.path / name
+        path.parent.mkdir(exist_ok=True)
+        _sync_folder(self.path)
+        self._replace(path, data)
+
     def describe(self, **fields: Any) -> None:
         """Changes fields of run.json."""
         manifest = self.manifest | fields
@@ -109,7 +116,7 @@ class Writer:
 
     def _create(self) -> None:
         self._start_journal(Checkpoint(0, self._write_tables([], 0, new=set(TABLES)), False), [])
-        self._write_manifest(new_manifest())  # last: with it, the folder is a run
+        self._write_manifest(new_manifest() | {"rules": []})  # last: with it, the folder is a run
 
     def _missing_tables(self) -> set[str]:
         """The tables that the release which last wrote this run did not have."""
@@ -155,13 +162,20 @@ class Writer:
         _sync_folder(self._scratch.parent)
 
     def _write_manifest(self, manifest: dict[str, Any]) -> None:
-        with open(self._scratch, "w") as file:
-            file.write(json.dumps(manifest, indent=2) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(self._scratch, self.path / MANIFEST)
-        _sync_folder(self.path)
+        self._replace(self.path / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
         self.manifest = manifest
+
+    def _replace(self, path: Path, data: Bytes) -> None:
+        """Gives a file these contents, atomically and durably."""
+        try:
+            with open(self._scratch, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(self._scratch, path)
+        finally:
+            self._scratch.unlink(missing_ok=True)
+        _sync_folder(path.parent)
 
     def _set_aside(self) -> None:
         """Keeps a copy of a damaged journal, which the next checkpoint would replace."""

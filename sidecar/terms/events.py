@@ -21,6 +21,7 @@ class EventKind(StrEnum):
     # From a rank's client.
     NO_SHARED_MEMORY = "no_shared_memory"
     EVENTS_OMITTED = "events_omitted"
+    ROWS_OMITTED = "rows_omitted"
 
     # From the sidecar, about a rank.
     RANK_JOINED = "rank_joined"

@@ -26,6 +26,8 @@ class DropReason(StrEnum):
     RANK_LOST = "rank_lost"
     UNFINISHED_AT_CLOSE = "unfinished_at_close"
     MALFORMED = "malformed"
+    TORN = "torn"
+    TOO_MANY_MODELS = "too_many_models"
     TRANSPORT_ERROR = "transport_error"
     """Followed by a colon and the error."""
 

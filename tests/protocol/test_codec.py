@@ -48,8 +48,9 @@ def test_round_trips():
 
 
 def test_the_bytes_of_version_1_stay_as_documented():
-    assert messages.encode(REQUESTS[0]) == b"GS\x01\x95\xa5Hello\xc4\x10" + SECRET + b"\x01\x00\xc2"
-    assert notes.encode_frame(notes.Close(7)) == b"\x0e\0\0\0\x01\x00\x92\xa5Close\x07"
+    hello = messages.encode(REQUESTS[0], version=1)
+    assert hello == b"GS\x01\x95\xa5Hello\xc4\x10" + SECRET + b"\x01\x00\xc2"
+    assert notes.decode_frame(b"\x0e\0\0\0\x01\x00\x92\xa5Close\x07").note == notes.Close(7)
 
 
 def test_a_block_of_statistics_is_sent_without_its_kind():
@@ -153,7 +154,7 @@ def test_a_record_may_not_swell_in_the_tables(layout, fits):
 @pytest.mark.parametrize(
     ("data", "kind"),
     [
-        (b"GS\x02" + messages.encode(REQUESTS[0])[3:], "version"),
+        (b"GS\x03" + messages.encode(REQUESTS[0])[3:], "version"),
         (b"GS\x01" + bytes(messages.MAX_MESSAGE), "oversized"),
         (b"GS\x01\x96\xa5Hello\xc4\x10" + SECRET + b"\x01\x00\xc2" + b"\x91" * 10**5, "malformed"),
         (b"", "malformed"),

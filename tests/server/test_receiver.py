@@ -58,8 +58,8 @@ def test_bad_messages_are_counted_and_the_sidecar_goes_on(rig, peer):
         socket.send(junk)
     socket.send_multipart([b"two", b"frames"])
     socket.send(b"GS\x01" + bytes(2 << 20))
-    socket.send(b"GS\x02 from the future")
-    assert "protocol version 2" in messages.decode_reply(socket.recv()).reason
+    socket.send(b"GS\x03 from the future")
+    assert "protocol version 3" in messages.decode_reply(socket.recv()).reason
     rank.do("steps 2 4")
     assert rank.finish() == 0 and sidecar.stop() == 0
     assert accounts(rig.run) == ([0, 1, 2, 3], {})

@@ -1,0 +1,35 @@
+"""The files under saved/, each of which holds an incident's inputs and weights.
+
+A file is durable before the journal takes its row. The journal's state keeps its size and CRC-32.
+"""
+
+import hashlib
+import re
+import zlib
+
+import msgspec
+
+from sidecar.store.entries import Bytes, IncidentRow, State
+
+SAVED = "saved"
+
+
+def saved_name(row: IncidentRow, stream: str, position: int) -> str:
+    """The path of an incident's file within the run. A note that is sent again gets the same."""
+    model = re.sub(r"[^A-Za-z0-9_]+", "_", row.model)[:60]
+    unique = hashlib.sha256(f"{stream}/{position}".encode()).hexdigest()[:8]
+    return f"{SAVED}/{model}-step{row.step}-rank{row.rank}-{row.kind}-{unique}.safetensors"
+
+
+def listing(name: str, data: Bytes) -> State:
+    """The journal entry that lists a saved file."""
+    return State(name, msgspec.msgpack.encode((len(data), zlib.crc32(data))))
+
+
+def listed(state: dict[str, bytes]) -> dict[str, tuple[int, int]]:
+    """The size and CRC-32 of each saved file in a journal's state, by its path within the run."""
+    return {
+        name: msgspec.msgpack.decode(value, type=tuple[int, int])
+        for name, value in state.items()
+        if name.startswith(f"{SAVED}/")
+    }
