@@ -13,6 +13,7 @@ class Measured(str, Enum):
     ARRIVING = "arriving"
     SAME_ERROR = "arriving.likeness"
     WINDOW = "window"
+    LENGTH = "length"
     SATURATED = "saturated"
     DEAD = "dead"
     INPUT_SIZE = "input_size"

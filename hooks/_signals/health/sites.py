@@ -107,8 +107,9 @@ class SiteHealth(Collector):
 
     def _test(self, lagged: Lagged, memory: SiteMemory) -> None:
         samples = lagged.inside[0].sum()
-        length = lagged.inside.sum() / samples.clamp_min(1)
-        measure(self.at, Measured.WINDOW.value, length, samples)
+        lengths = lagged.inside.sum(0)
+        measure(self.at, Measured.WINDOW.value, lengths.amax(), samples)
+        measure(self.at, Measured.LENGTH.value, lengths.sum() / samples.clamp_min(1), samples)
         pool, memory.pool = memory.pool, None
         if lagged.inside.shape[1] < POOL_BELOW:
             if pool is not None and pool.inputs.device == lagged.inputs.device:

@@ -12,4 +12,5 @@ def check(analysis: Analysis) -> Iterator[Finding]:
             "note",
             "Only one step was recorded, so there is nothing on trends or spikes. "
             "Train for longer, or lower --every.",
+            "single_step",
         )

@@ -1,0 +1,92 @@
+"""The fixes of the health findings. Code stands between backticks, and runs as it is printed."""
+
+from sidecar.readers._diagnosis.measures.shapes import module_of
+from sidecar.readers._diagnosis.measures.site_health import SiteHealth
+from sidecar.readers._diagnosis.wording import plain
+from sidecar.terms.health import Measured
+
+_LSTM_GATES, _GRU_GATES = 4, 3
+_PARAMETERS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+LOWER_RATE = (
+    "Start again with a far lower learning rate, and raise it from there: "
+    '`for group in optimizer.param_groups: group["lr"] /= 100`.'
+)
+NORMALISE = (
+    "Normalise the inputs, as in `x = (x - x.mean((0, 1))) / x.std((0, 1))`, at best with the "
+    "mean and deviation of the whole training set."
+)
+
+
+class Fixes:
+    """For one module, which is a built-in if its checks have counted its gates."""
+
+    def __init__(self, site: SiteHealth, model_sites: list[SiteHealth]) -> None:
+        path = module_of(site.name)
+        self._gates = site.now(Measured.GATES)
+        self._is_fused = path != site.name
+        self._is_stack = sum(module_of(each.name) == path for each in model_sites) > 1
+        self._suffix = site.name[len(path) :].replace(".", "_")
+        self._is_attribute = all(part.isidentifier() for part in path.split("."))
+        if path in ("model", "(model)"):
+            self._module = "model"
+        elif self._is_attribute:
+            self._module = f"model.{plain(path)}"
+        else:
+            self._module = f"model.get_submodule({plain(path)!r})"
+
+    def _for_each_layer(self, template: str) -> str:
+        """A statement in which `{weight_hh}` and the like stand for a layer's parameters."""
+        if self._is_stack:
+            names = {name: f"w[{k}]" for k, name in enumerate(_PARAMETERS)}
+            return f"`for w in {self._module}.all_weights: {template.format(**names)}`"
+        names = {name: f"{self._module}.{name}{self._suffix}" for name in _PARAMETERS}
+        return f"`{template.format(**names)}`"
+
+    def smaller_recurrence(self) -> str:
+        if self._gates is None:
+            return (
+                "Start with smaller recurrent weights, as nn.init.orthogonal_(weight, gain=0.9) "
+                "gives, so that no timestep enlarges the state."
+            )
+        code = self._for_each_layer("nn.init.orthogonal_({weight_hh}, gain=0.9)")
+        return f"Start with smaller recurrent weights. Before training, run {code}."
+
+    def smaller_weights(self) -> str:
+        if self._gates is None:
+            return "Normalise its inputs, and start with smaller weights and biases."
+        return (
+            "Its inputs are not large, so start with smaller weights and biases. Before training, "
+            f"run `{self._module}.reset_parameters()`."
+        )
+
+    def zero_biases(self) -> str:
+        if self._gates is None:
+            return "Start with biases of zero, and normalise its inputs."
+        code = self._for_each_layer("nn.init.zeros_({bias_ih}); nn.init.zeros_({bias_hh})")
+        return f"Start with biases of zero. Before training, run {code}."
+
+    def longer_memory(self, timesteps: int) -> str:
+        """The chrono initialisation of Tallec and Ollivier (2018)."""
+        draw = f"uniform_(1, {timesteps}).log_()"
+        lstm = f"i, f, _, _ = {{bias_ih}}.data.chunk(4); f.{draw}; i.copy_(-f)"
+        advice = f"Start its gates with memories of up to {timesteps:,} timesteps."
+        if self._gates == _LSTM_GATES:
+            return f"{advice} Before training, run {self._for_each_layer(lstm)}."
+        if self._gates == _GRU_GATES:
+            code = self._for_each_layer(f"{{bias_ih}}.data.chunk(3)[1].{draw}")
+            return f"{advice} Before training, run {code}."
+        if self._gates is None:
+            return (
+                "Give it a gate that keeps the old state, if it has none, and start that gate's "
+                f"bias at the log of a uniform number from 1 to {timesteps:,}."
+            )
+        kind = "nn.LSTM" if self._is_fused else "nn.LSTMCell"
+        return (
+            f"It has no gates with which to keep a state, so make it an {kind}. {advice} "
+            f"Before training, run {self._for_each_layer(lstm)}."
+        )
+
+
+def longer_window(timesteps: int) -> str:
+    return f"Backpropagate through at least {timesteps:,} timesteps before you detach the state."

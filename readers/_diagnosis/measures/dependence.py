@@ -1,0 +1,157 @@
+"""Whether the remaining error depends on inputs that the gradient does not reach.
+
+docs/findings.md states the thresholds below.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sidecar.readers._data.select import is_reverse
+from sidecar.readers._data.series import Floats
+from sidecar.readers._diagnosis.measures.health_rows import Check
+from sidecar.readers._diagnosis.measures.site_health import SiteHealth
+from sidecar.terms.health import FEWEST_SAMPLES, Measured
+
+OUT_OF_REACH = 1e-4
+FEWEST_TESTS = 3
+WEAKEST = 0.1
+_BY_CHANCE = 0.01  # a bound on the chance that any lag of a site passes with no dependence
+_SAME_ERROR = 0.3
+_TIMES_NEAR = 2.0
+
+
+@dataclass(frozen=True)
+class Dependence:
+    """The dependence on one lag, or on all lags from one on, over independent tests."""
+
+    measure: Measured
+    lag: int
+    strength: float
+    """The mean correlation."""
+    median: float
+    z: float
+    tests: int
+    log_chance: float
+    """A bound on the log of the chance of such a strength, where nothing depends."""
+    is_before_window: bool
+
+
+@dataclass(frozen=True)
+class Blame:
+    """A dependence that the gradient cannot act on."""
+
+    dependence: Dependence
+    reach: float | None
+    """At its lag, or at the window's end if that comes first."""
+    near: float
+    """The strongest dependence on a lag that is reached."""
+    window: int
+
+
+def independent_tests(site: SiteHealth, measure: Measured) -> list[Check]:
+    """The checks that share no samples. A small batch is tested with those of earlier checks."""
+    batches = {check.moment: check.samples[0] for check in site.checks(Measured.WINDOW)}
+    tested = {check.moment: check.samples[0] for check in site.checks(Measured.DEPENDENCE)}
+    chosen, used = set(), 0.0
+    for moment in sorted(batches, reverse=True):
+        if used <= 0 and moment in tested:
+            chosen.add(moment)
+            used = tested[moment]
+        used -= batches[moment]
+    return [check for check in site.checks(measure) if check.moment in chosen]
+
+
+def dependences(site: SiteHealth, measure: Measured, ranks: int) -> list[Dependence]:
+    """One for each lag that has had enough tests."""
+    checks = independent_tests(site, measure)
+    if len(checks) < FEWEST_TESTS:
+        return []
+    windows = {check.moment: check.values[0] for check in site.checks(Measured.WINDOW)}
+    values = np.full((len(checks), max(max(c.lags[-1], 0) + 1 for c in checks)), np.nan)
+    samples, is_before = np.zeros((2, *values.shape))
+    for k, check in enumerate(checks):
+        values[k, check.lags], samples[k, check.lags] = check.values, check.samples
+        is_before[k, check.lags] = check.lags >= windows[check.moment]
+    found = []
+    for lag, column in enumerate(values.T):
+        known = np.isfinite(column)
+        if known.sum() >= FEWEST_TESTS:
+            at = lag
+            if measure is Measured.FIRST:
+                at = round(site.now(Measured.LENGTH) or 1) - 1
+            summary = _summary(column[known], samples[known, lag], ranks)
+            found.append(Dependence(measure, at, *summary, is_before[known, lag].mean() > 0.5))
+    return found
+
+
+def _summary(values: Floats, samples: Floats, ranks: int) -> tuple[float, float, float, int, float]:
+    """Where nothing depends, a rank's correlation times `scale` is at worst a chi-square less 1."""
+    batch = np.maximum(samples / ranks, FEWEST_SAMPLES)
+    scale, freedom = np.sqrt(batch * (batch - 3)), len(values) * ranks
+    excess = float((values * scale).mean())
+    log_chance = 0.0
+    if excess > 0:  # Chernoff's bound
+        log_chance = -freedom * (excess - float(np.log1p(excess))) / 2
+    mean, median = float(np.average(values, weights=scale)), float(np.median(values))
+    return mean, median, excess * (freedom / 2) ** 0.5, len(values), log_chance
+
+
+def blame(site: SiteHealth, others: list[SiteHealth], ranks: int) -> Blame | None:
+    """The dependence that is out of reach, if there is one. `others` are the model's sites."""
+    by_lag = dependences(site, Measured.DEPENDENCE, ranks)
+    if not by_lag:
+        return None
+    window = round(site.now(Measured.WINDOW) or 1)
+    reach = _reach_by_any_way(site, others)
+
+    def reach_at(lag: int) -> float | None:
+        return float(reach[min(lag, window - 1, len(reach) - 1)]) if len(reach) else None
+
+    def is_reached(each: Dependence) -> bool:
+        share = reach_at(each.lag)
+        return not each.is_before_window and (share is None or share >= OUT_OF_REACH)
+
+    # Where the inputs are alike at every lag, the near ones explain the far ones.
+    near = max((each.strength for each in by_lag if is_reached(each)), default=0.0)
+    near = max(near, 0.0)
+    single = by_lag + dependences(site, Measured.FIRST, ranks)
+    tails = dependences(site, Measured.TAIL, ranks)
+    # A tail holds inputs that are reached as well, unless the gradient is gone for good.
+    tails = [t for t in tails if t.is_before_window or not (reach[t.lag :] >= OUT_OF_REACH).any()]
+    for candidates in (single, tails):
+        found = [
+            each
+            for each in candidates
+            if not is_reached(each)
+            and each.strength >= max(near + WEAKEST, near * _TIMES_NEAR)
+            and each.median >= WEAKEST / 2
+            and each.log_chance <= np.log(_BY_CHANCE / len(candidates))
+        ]
+        if found:
+            strongest = max(each.strength for each in found)
+            clear = [each for each in found if each.strength >= 0.8 * strongest]
+            furthest = max(clear, key=lambda each: each.lag)
+            return Blame(furthest, reach_at(furthest.lag), near, window)
+    return None
+
+
+def _reach_by_any_way(site: SiteHealth, others: list[SiteHealth]) -> Floats:
+    """The origin's error also reaches a lag through other layers, attention or pooling."""
+    reach = site.reach.copy()
+    if not len(reach):
+        return reach
+    ways = []
+    for other in others:
+        if other.now(Measured.WINDOW) != site.now(Measured.WINDOW):
+            continue
+        if is_reverse(other.name) == is_reverse(site.name):
+            ways.append(other.reach)
+        else:
+            ways.append(other.reach[: round(site.now(Measured.LENGTH) or 0)][::-1])
+    likeness = site.curve(Measured.SAME_ERROR)
+    ways.append(site.curve(Measured.ARRIVING)[: len(likeness)] * (likeness >= _SAME_ERROR))
+    for way in ways:
+        shared = min(len(way), len(reach))
+        reach[:shared] = np.maximum(reach[:shared], way[:shared])
+    return reach
