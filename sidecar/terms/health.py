@@ -1,9 +1,9 @@
 """The names in the `measure` column of the `health` table, but for those of wiring mistakes."""
 
-from enum import Enum
+from enum import StrEnum
 
 
-class Measured(str, Enum):
+class Measured(StrEnum):
     """What a health check measures. docs/findings.md says what each means."""
 
     REACH = "reach"
@@ -20,7 +20,7 @@ class Measured(str, Enum):
     GATES = "gates"
 
 
-class Skipped(str, Enum):
+class Skipped(StrEnum):
     """Why a check could not measure a site's `reach`. Each is a measure whose value is 1."""
 
     FUNCTION = "skipped.function"

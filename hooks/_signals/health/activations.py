@@ -22,20 +22,20 @@ _MOST_NODES = 48
 def measure_layer(at: SitePass, tape: LayerTape) -> None:
     """Reports on the activations of a built-in, and on the size of its inputs."""
     family = tape.family
-    measure(at, Measured.GATES.value, tape.h.new_full((), len(family.gates)), 1)
+    measure(at, Measured.GATES, tape.h.new_full((), len(family.gates)), 1)
     x, previous_h, h = (each.to(precise(each.dtype)) for each in _some_rows(tape))
     # A row of zeros is most likely padding, which would hide what the real inputs do.
     weights = (x != 0).any(1) + 1e-6
     weights /= weights.sum()
-    measure(at, Measured.INPUT_SIZE.value, (x.square().mean(1) * weights).sum().sqrt(), len(x))
+    measure(at, Measured.INPUT_SIZE, (x.square().mean(1) * weights).sum().sqrt(), len(x))
     if family.kernel == "rnn_relu":
-        measure(at, Measured.DEAD.value, (tape.h.amax(0) <= 0).float().mean(), len(tape.h))
+        measure(at, Measured.DEAD, (tape.h.amax(0) <= 0).float().mean(), len(tape.h))
         return
     gates = h
     if family.kernel != "rnn_tanh":
         gates = _gates(tape, x, previous_h)
     saturated = (gates.abs() > _FLAT).float().mean(1)
-    measure(at, Measured.SATURATED.value, (saturated * weights).sum(), len(x))
+    measure(at, Measured.SATURATED, (saturated * weights).sum(), len(x))
 
 
 def _some_rows(tape: LayerTape) -> tuple[Tensor, Tensor, Tensor]:
@@ -87,7 +87,7 @@ def measure_nodes(at: SitePass, nodes: list[Node]) -> None:
             flat.append(((2 * output - 1 if name == SIGMOID else output).abs() > _FLAT).sum())
             gates += output.numel()
     if flat:
-        measure(at, Measured.SATURATED.value, torch.stack(flat).sum() / gates, gates)
+        measure(at, Measured.SATURATED, torch.stack(flat).sum() / gates, gates)
     if largest:
         units = torch.cat(list(largest.values()))
-        measure(at, Measured.DEAD.value, (units <= 0).float().mean(), len(units))
+        measure(at, Measured.DEAD, (units <= 0).float().mean(), len(units))

@@ -86,15 +86,15 @@ def measure_dependence(at: SitePass, lagged: Lagged) -> None:
     counts = samples.count * (samples.count >= FEWEST_SAMPLES)
 
     lags = len(inputs)
-    measure(at, Measured.DEPENDENCE.value, values[:lags], counts[:lags], 0)
-    measure(at, Measured.FIRST.value, values[lags], counts[lags])
+    measure(at, Measured.DEPENDENCE, values[:lags], counts[:lags], 0)
+    measure(at, Measured.FIRST, values[lags], counts[lags])
     if starts:
         rows = send(starts, torch.int64, values.device)
         spread = [
             each.new_zeros(starts[-1] + 1).index_copy_(0, rows, each[lags + 1 :])
             for each in (values, counts)
         ]
-        measure(at, Measured.TAIL.value, spread[0], spread[1], 0)
+        measure(at, Measured.TAIL, spread[0], spread[1], 0)
     _measure_arriving(at, lagged, error)
 
 
@@ -139,5 +139,5 @@ def _measure_arriving(at: SitePass, lagged: Lagged, error: Tensor) -> None:
     arriving = samples.pattern(gram(centred(grads, samples.mask)))
     likeness = samples.correlation(arriving, samples.pattern(error))
     counts = samples.count * ((samples.count >= FEWEST_SAMPLES) & (mean_size > 0))
-    measure(at, Measured.ARRIVING.value, mean_size / mean_size[0].clamp_min(1e-37), counts, 0)
-    measure(at, Measured.SAME_ERROR.value, likeness, counts, 0)
+    measure(at, Measured.ARRIVING, mean_size / mean_size[0].clamp_min(1e-37), counts, 0)
+    measure(at, Measured.SAME_ERROR, likeness, counts, 0)

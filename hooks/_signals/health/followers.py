@@ -29,7 +29,9 @@ class FollowedHealth(ReachThroughGraph):
         target = at.site.target
         if isinstance(target, Builtin):
             return target.history.indirect
-        return isinstance(target, Custom) and target.history.longest > 1 and at.site.time_dim is None
+        return (
+            isinstance(target, Custom) and target.history.longest > 1 and at.site.time_dim is None
+        )
 
     def attach(self, graph: Graph) -> None:
         with guarded(self.at):

@@ -19,13 +19,13 @@ _log = logging.getLogger("sidecar.health")
 def skip(at: SitePass, reason: Skipped) -> None:
     """Reports, once, that something was not measured. The diagnosis makes a note of it."""
     if not was_skipped(at, reason):
-        measure(at, reason.value, torch.ones((), device="cpu"), 1)
+        measure(at, reason, torch.ones((), device="cpu"), 1)
 
 
 def was_skipped(at: SitePass, reason: Skipped) -> bool:
     """Whether `skip` has been called for this site and reason."""
     assert isinstance(at.sink, HealthSink)
-    return any(each[:2] == (at.site.name, reason.value) for each in at.sink.measures)
+    return any(each[:2] == (at.site.name, reason) for each in at.sink.measures)
 
 
 def _fail(at: SitePass) -> None:

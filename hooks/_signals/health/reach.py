@@ -72,7 +72,7 @@ def measure_reach(at: SitePass, sequences: list[ReachNorms]) -> None:
     if shares:
         counts = padded_cat(masks, 1).sum(1)
         mean = (padded_cat(shares, 1) / counts.clamp_min(1)[:, None]).sum(1)
-        measure(at, Measured.REACH.value, mean, counts, 0)
+        measure(at, Measured.REACH, mean, counts, 0)
 
 
 def few_samples(tape: LayerTape, timesteps: int, turn: int) -> slice:

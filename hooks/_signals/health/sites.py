@@ -100,7 +100,7 @@ class SiteHealth(Collector):
         before = memory.earlier.advance(sink.step, windows[0], self._initial, not sink.is_check)
         if sink.is_check:
             memory.checks += 1
-            if not any(each[:2] == (at.site.name, Measured.REACH.value) for each in sink.measures):
+            if not any(each[:2] == (at.site.name, Measured.REACH) for each in sink.measures):
                 measure_reach(at, self._norms)
             parts = [Lagged.of(windows[0], before), *(Lagged.of(w, None) for w in windows[1:])]
             self._test(Lagged.pooled(parts, MOST_SAMPLES), memory)
@@ -108,8 +108,8 @@ class SiteHealth(Collector):
     def _test(self, lagged: Lagged, memory: SiteMemory) -> None:
         samples = lagged.inside[0].sum()
         lengths = lagged.inside.sum(0)
-        measure(self.at, Measured.WINDOW.value, lengths.amax(), samples)
-        measure(self.at, Measured.LENGTH.value, lengths.sum() / samples.clamp_min(1), samples)
+        measure(self.at, Measured.WINDOW, lengths.amax(), samples)
+        measure(self.at, Measured.LENGTH, lengths.sum() / samples.clamp_min(1), samples)
         pool, memory.pool = memory.pool, None
         if lagged.inside.shape[1] < POOL_BELOW:
             if pool is not None and pool.inputs.device == lagged.inputs.device:

@@ -49,8 +49,8 @@ class SiteHealth:
 
     def checks(self, measure: Measured | Skipped) -> list[Check]:
         """In order of time."""
-        more = self.more_checks.get((self.name, measure.value))
-        return more or self.rows.checks(self.model, self.name, measure.value)
+        more = self.more_checks.get((self.name, measure))
+        return more or self.rows.checks(self.model, self.name, measure)
 
     def now(self, measure: Measured) -> float | None:
         """The median of a measure of the whole site, over the recent checks at which it is finite."""
@@ -60,7 +60,7 @@ class SiteHealth:
 
     def at_first(self, measure: Measured) -> float | None:
         """A measure's greatest value at the first check."""
-        for check in self.first_checks.get((self.name, measure.value), []):
+        for check in self.first_checks.get((self.name, measure), []):
             if np.isfinite(check.values).all():
                 return float(check.values.max())
         return None
@@ -88,7 +88,7 @@ def health_of_sites(rows: HealthRows, traces: list[SiteTrace], ranks: int) -> li
         moments = rows.moments(model, site)
         if len(moments):
             first_moments[site] = moments[0]
-        batches = [check.samples[0] for check in rows.checks(model, site, Measured.WINDOW.value)]
+        batches = [check.samples[0] for check in rows.checks(model, site, Measured.WINDOW)]
         if batches and np.median(batches) < POOLED_SAMPLES * ranks and len(moments) > 2 * RECENT:
             further[site] = set(moments[-min(len(moments) // 2, _MOST_CHECKS) :])
     first: _Checks = defaultdict(list)
@@ -98,7 +98,7 @@ def health_of_sites(rows: HealthRows, traces: list[SiteTrace], ranks: int) -> li
     more: _Checks = defaultdict(list)
     for test in _TESTS:
         wanted = np.array(sorted(set().union(*further.values())), np.int64)
-        for site, measure, check in rows.read(model, wanted, test.value):
+        for site, measure, check in rows.read(model, wanted, test):
             if check.moment in further.get(site, ()):
                 more[site, measure].append(check)
     return [SiteHealth(trace, rows, first, more) for trace in traces]
