@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.checks import health_fixes as fixes
-from sidecar.readers._diagnosis.checks.health_notes import untested
+from sidecar.readers._diagnosis.checks import _health_fixes as fixes
+from sidecar.readers._diagnosis.checks._health_notes import untested
 from sidecar.readers._diagnosis.finding import Finding, Level
 from sidecar.readers._diagnosis.measures.dependence import OUT_OF_REACH, Blame, blame
 from sidecar.readers._diagnosis.measures.loss_trend import LossTrend, loss_trend

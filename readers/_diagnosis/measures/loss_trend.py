@@ -37,10 +37,7 @@ def loss_trend(source: Source, model: str, first: int, last: int) -> LossTrend |
     """Between two moments. None if the loss is not known, not finite, or negative."""
     first_attempt, first_step = attempt_and_step(first)
     attempt, end = attempt_and_step(last)
-    if attempt != first_attempt or end <= first_step:
-        since = 0
-    else:
-        since = first_step
+    since = first_step if attempt == first_attempt and end > first_step else 0
     half, three_quarters = (since + end) // 2, (since + 3 * end) // 4
     means = (
         _mean(source, model, first_attempt, first_step, first_step + _FIRST_STEPS),

@@ -53,7 +53,7 @@ class SiteHealth:
         return more or self.rows.checks(self.model, self.name, measure)
 
     def now(self, measure: Measured) -> float | None:
-        """The median of a measure of the whole site, over the recent checks at which it is finite."""
+        """The median of a measure of the whole site, over the recent checks where it is finite."""
         values = np.array([check.values[0] for check in self.checks(measure)])
         values = values[np.isfinite(values)]
         return float(np.median(values)) if len(values) else None
