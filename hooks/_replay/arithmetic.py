@@ -63,6 +63,22 @@ def tanh(x: Tensor) -> Tensor:
     return x.tanh()
 
 
+def linear_recurrence_(values: Tensor, factors: Tensor) -> None:
+    """`values[t] += factors[t] * values[t - 1]` for each t in turn, in 3 log2(steps) operations.
+
+    It overwrites `factors` with products of many of them, which need the range of float64.
+    """
+    steps = len(values)
+    spans = [1 << level for level in range(steps.bit_length() - 1)]
+    for span in spans:  # joins neighbouring spans in pairs, into the last timestep of each pair
+        late, early = slice(2 * span - 1, None, 2 * span), slice(span - 1, -span, 2 * span)
+        values[late].addcmul_(factors[late], values[early])
+        factors[late].mul_(factors[early])
+    for span in reversed(spans):  # completes each span that follows a complete timestep
+        late, early = slice(3 * span - 1, None, 2 * span), slice(2 * span - 1, -span, 2 * span)
+        values[late].addcmul_(factors[late], values[early])
+
+
 class RepeatedProduct:
     """Multiplies by one matrix at each of `steps` timesteps, with the matrix prepared once."""
 

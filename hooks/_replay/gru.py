@@ -61,30 +61,33 @@ class GruChunk(Chunk):
         slopes, z = self._slopes()
         gate_grads = GruGateGrads(slopes)  # the loop turns the slopes into gradients, in place
         by_gate = slopes.transpose(1, 2)
+        if not on_n:  # then all four can be slopes of h, which saves an operation a timestep
+            by_gate[:, ::2].mul_(by_gate[:, 3:])
         self.time.last(grads[0]).add_(carry[0])
         h_grads = list(timesteps(grads[0]))
         initial_grad = torch.zeros_like(carry[0])
-        for t, dh, previous_dh, z_t, dz_and_dn, dr_and_hidden_dn, dn, hidden_side in zip(
+        for t, dh, previous_dh, z_t, gates, hidden_side in zip(
             self.time.backward_order(),
             h_grads,
             [*h_grads[1:], ops.view(initial_grad)],
             timesteps(z),
-            timesteps(by_gate[:, 1::2]),
-            timesteps(by_gate[:, ::2]),
-            timesteps(by_gate[:, 3]),
+            timesteps(by_gate),
             timesteps(gate_grads.hidden_side()),
             strict=True,
         ):
             if on_h:
                 on_h(t, dh)
-            dz_and_dn *= dh
-            if on_z:
-                on_z(t, dz_and_dn[0])
             if on_n:
-                on_n(t, dn)
-            dr_and_hidden_dn *= dn
+                dz_and_dn, dr_and_hidden_dn = gates[1::2], gates[::2]
+                dz_and_dn *= dh
+                on_n(t, gates[3])
+                dr_and_hidden_dn *= gates[3]
+            else:
+                gates *= dh
+            if on_z:
+                on_z(t, gates[1])
             if on_r:
-                on_r(t, dr_and_hidden_dn[0])
+                on_r(t, gates[0])
             ops.addcmul_(previous_dh, dh, z_t)
             ops.add_recurrent(previous_dh, hidden_side)
         return gate_grads, [initial_grad]

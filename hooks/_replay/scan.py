@@ -18,6 +18,8 @@ from .timestep import GradientHooks, choose_ops
 # On the CPU a chunk's states should fit the cache, yet its rows must be worth a matrix product.
 _CHUNK_ELEMENTS = 1 << 15
 _CHUNK_ROWS = 256
+# On a device each chunk costs launches, so only the memory of its intermediates limits it.
+_DEVICE_CHUNK_ELEMENTS = 1 << 22
 
 
 @contextmanager
@@ -85,9 +87,8 @@ class Replay:
     def _make_chunks(self) -> list[Chunk]:
         """Makes the chunks in turn, since each starts from the states that the one before left."""
         tape, layout = self.tape, self.tape.layout
-        most_rows = layout.rows
-        if self.x.is_cpu:
-            most_rows = max(_CHUNK_ROWS, _CHUNK_ELEMENTS // self.states[-1].shape[-1])
+        most_elements = _CHUNK_ELEMENTS if self.x.is_cpu else _DEVICE_CHUNK_ELEMENTS
+        most_rows = max(_CHUNK_ROWS, most_elements // self.states[-1].shape[-1])
         slices = layout.slices(most_rows, tape.reverse)
         weights = self.backward_weights
         ops = choose_ops(weights.weight_hh, weights.weight_hr, layout.batch, layout.steps)

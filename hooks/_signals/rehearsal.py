@@ -76,7 +76,7 @@ class _WriteGuard(OperationMode):
     """Lets a backward change only the tensors that it was given, and those that it makes."""
 
     def __init__(self, given: Iterable[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._own = set(map(memory_id, given))
         self._outer_pass = graph_task_id()
         self.stopped: str | None = None

@@ -67,15 +67,16 @@ def kernels(model, steps):
     return counting.calls.total()
 
 
-@pytest.mark.parametrize(("kind", "each"), [("lstm", 10), ("gru", 8), ("cell", 0), ("custom", 0)])
+@pytest.mark.parametrize(("kind", "each"), [("lstm", 6), ("gru", 6), ("cell", 0), ("custom", 0)])
 def test_kernels_added_per_timestep(tmp_path, sent, kind, each):
     """The statistics add none. The two layers of a fused module each add those of the scan."""
     model = Tagger(kind).to("meta").eval()
     kernels(model, 5)
-    plain = kernels(model, 40) - kernels(model, 10)
+    # Between these lengths, the parallel scan for `c` has the same number of levels.
+    plain = kernels(model, 62) - kernels(model, 52)
     with watch(model, out=tmp_path, every=1):
         kernels(model, 5)  # the first step copies what it holds
-        assert kernels(model, 40) - kernels(model, 10) == plain + 30 * each
+        assert kernels(model, 62) - kernels(model, 52) == plain + 10 * each
     assert len(sent) == 3
 
 

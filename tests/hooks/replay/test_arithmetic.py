@@ -1,0 +1,16 @@
+"""The parallel scan against a plain loop."""
+
+import torch
+
+from sidecar.hooks._replay.arithmetic import linear_recurrence_
+from tests.hooks.oracle import close
+
+
+def test_a_linear_recurrence_of_every_length():
+    for steps in range(1, 70):
+        values, factors = torch.randn(2, steps, 3, dtype=torch.float64)
+        expected = values.clone()
+        for t in range(1, steps):
+            expected[t] += factors[t] * expected[t - 1]
+        linear_recurrence_(values, factors)
+        close(values, expected, 1e-12)
