@@ -7,6 +7,7 @@ import importlib
 
 import click
 
+from sidecar.native import statistics_in_use
 from sidecar.terms.errors import UsageError
 
 _COMMANDS = ("run", "serve", "inspect", "report", "export", "verify", "recover", "keygen")
@@ -34,6 +35,9 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="grad-sidecar")
+@click.version_option(
+    package_name="grad-sidecar",
+    message=f"%(prog)s, version %(version)s\nstatistics: {statistics_in_use()}",
+)
 def main() -> None:
     """See the gradient at every timestep of a recurrent PyTorch model."""

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 from sidecar import native
+from sidecar.cli.main import main
 from sidecar.protocol.record import COLUMNS
 
 needs_c = pytest.mark.skipif(native.STATISTICS is None, reason="the C extension is not built")
@@ -25,6 +27,11 @@ def summarize(**changes):
 @pytest.mark.skipif(not os.environ.get("CI") or not shutil.which("cc"), reason="it is optional")
 def test_ci_does_not_skip_the_extension():
     assert native.STATISTICS is not None
+
+
+def test_the_version_says_which_statistics_are_in_use():
+    printed = CliRunner().invoke(main, ["--version"]).output
+    assert printed.endswith(f"\nstatistics: {native.statistics_in_use()}\n")
 
 
 def test_which_statistics_are_in_use(monkeypatch):
