@@ -12,6 +12,9 @@ from torch import Tensor
 from .private import Node
 
 _C: Any = torch._C
+_task_id, _saved_hooks = _C._current_graph_task_id, _C._autograd._top_saved_tensors_default_hooks
+_is_tracing, _is_transforming = _C._is_tracing, _C._are_functorch_transforms_active
+_is_compiling = torch.compiler.is_compiling
 
 ONEDNN_NODE = "MkldnnRnnLayerBackward0"
 """The node of one direction of one LSTM layer that oneDNN ran."""
@@ -22,7 +25,21 @@ keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_grap
 
 def has_saved_tensor_hooks() -> bool:
     """Whether what autograd saves now goes through hooks, as under a checkpoint."""
-    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return _saved_hooks(False) is not None
+
+
+def is_ordinary() -> bool:
+    """Whether a call runs in no backward pass, checkpoint, `jit.trace` or transform.
+
+    It asks in one frame what `in_backward`, `checkpoint_frame` and `transforming` ask in several.
+    """
+    return not (
+        _task_id() != -1
+        or _saved_hooks(False)
+        or _is_tracing()
+        or _is_transforming()
+        or _is_compiling()
+    )
 
 
 def onednn_workspace(node: Node) -> Tensor:

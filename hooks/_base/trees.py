@@ -18,6 +18,7 @@ from .private import pytree
 Path: TypeAlias = tuple[int, ...]
 """Positions from the outside in. A tensor keeps its path when a neighbour is None."""
 Change: TypeAlias = Callable[[Tensor], Tensor]
+_ATOMS = frozenset({type(None), bool, int, float, str})
 _MOST_VISITS = 8  # a container may hold itself
 
 
@@ -35,7 +36,16 @@ def tensors_in(value: Any, path: Path = ()) -> list[tuple[Path, Tensor]]:
     """Every tensor in a value, with its path."""
     if isinstance(value, Tensor):
         return [(path, value)]
-    return _find(value, path, _Visits())
+    if type(value) is not tuple:
+        return _find(value, path, _Visits())
+    # A cell takes and returns plain tuples at every timestep, and pytree takes 10 µs to start.
+    found = []
+    for k, item in enumerate(value):
+        if isinstance(item, Tensor):
+            found.append(((*path, k), item))
+        elif type(item) not in _ATOMS:
+            found += tensors_in(item, (*path, k))
+    return found
 
 
 def _find(value: Any, root: Path, visits: _Visits) -> list[tuple[Path, Tensor]]:

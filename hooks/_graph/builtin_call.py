@@ -51,11 +51,8 @@ class BuiltinCall(Call):
     has_bias = True
     c_is_total = False
     """The gradient at the hook on `c` includes the path through the same step's `h`."""
-
-    def __init__(self, *args: object) -> None:
-        super().__init__(*args)  # type: ignore[arg-type]
-        self.layers: Items[SavedLayer] = ()
-        self.weights: SavedWeights | None = None
+    layers: Items[SavedLayer]
+    weights: SavedWeights | None
 
     def keep(self, layers: Items[SavedLayer], weights: SavedWeights) -> None:
         """Holds what the replay needs."""
@@ -112,22 +109,15 @@ class BuiltinCall(Call):
         pairs = zip(Weights._fields, trained, strict=True)
         return {f"param.{name}" for name, is_trained in pairs if not is_trained}
 
-    def release(self) -> None:
-        super().release()
-        for layer in self.layers:
-            if layer.reader is not None:
-                layer.reader.release()
-        self.layers, self.weights = (), None
-
 
 class CellCall(BuiltinCall):
     """One timestep of a cell."""
 
     __slots__ = ("c_is_total", "values")
 
-    def __init__(self, *args: object, c_is_total: bool) -> None:
-        super().__init__(*args)
-        self.c_is_total = c_is_total
+    def __init__(self, *args: Any) -> None:
+        Call.__init__(self, *args)
+        self.layers, self.weights, self.c_is_total = (), None, False
         self.values: Items[Tensor] = ()
         """The states that it returned, if statistics need them."""
 
@@ -142,8 +132,8 @@ class CellCall(BuiltinCall):
         return Incoming(states, [None] * len(states), self.c_is_total)
 
     def release(self) -> None:
-        super().release()
-        self.values = ()
+        self.saved.release()
+        self.values, self.layers, self.weights, self.rules = (), (), None, None
 
 
 class FusedCall(BuiltinCall):
@@ -151,8 +141,9 @@ class FusedCall(BuiltinCall):
 
     __slots__ = ("directions", "has_bias", "layout")
 
-    def __init__(self, *args: object, layout: Layout, directions: int, has_bias: bool) -> None:
-        super().__init__(*args)
+    def __init__(self, *args: Any, layout: Layout, directions: int, has_bias: bool) -> None:
+        Call.__init__(self, *args)
+        self.layers, self.weights = (), None
         self.layout, self.directions, self.has_bias = layout, directions, has_bias
 
     def _tape(self, site: int, weights: Weights) -> LayerTape:
@@ -170,6 +161,13 @@ class FusedCall(BuiltinCall):
 
     def _incoming(self, slots: list[Tensor | None], direction: int) -> Incoming:
         return fused_incoming(slots, direction, self.directions)
+
+    def release(self) -> None:
+        super().release()
+        for layer in self.layers:
+            if layer.reader is not None:
+                layer.reader.release()
+        self.layers, self.weights = (), None
 
 
 def direction_rows(output: Tensor, direction: int, directions: int) -> Tensor:

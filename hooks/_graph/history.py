@@ -13,6 +13,7 @@ from typing import Any
 
 from .._base.private import LEAF, Node, node_id
 from .nodes import cast_leaf, sources
+from .origins import Origin, Origins, differ
 from .sequences import CallPosition, Sequence
 
 _UNSEARCHED: Any = object()
@@ -34,16 +35,22 @@ class NodeOwners:
         """Notes a call that has just returned."""
         if len(self.starts) >= self._prune_at:
             self.prune()
+        starts, first_node = self.starts, position.first_node
         if self.recursive:
-            at = bisect_left(self.starts, position.first_node)
+            at = bisect_left(starts, first_node)
             for ref in self._positions[at:]:
                 inner = ref()
                 if inner and inner.caller is None and inner.end_node <= position.end_node:
                     inner.caller = weakref.ref(position)
         else:
-            at = bisect_right(self.starts, position.first_node)
-        self.starts.insert(at, position.first_node)
+            at = bisect_right(starts, first_node)
+        starts.insert(at, first_node)
         self._positions.insert(at, weakref.ref(position))
+
+    def recent(self) -> Iterator[CallPosition]:
+        """The last few calls, latest first."""
+        positions = (ref() for ref in self._positions[: -_FEW_CALLS - 1 : -1])
+        return (position for position in positions if position is not None)
 
     def at(self, node: int) -> CallPosition | None:
         """The innermost call that made the node with this id."""
@@ -86,6 +93,7 @@ class History:
         """Of a built-in: other operations have stood between two calls of a sequence."""
         self.owners = NodeOwners()
         self.last: CallPosition | None = None
+        self.origins = Origins()
         self.cached_weights: set[int] = set()
         """The ids of the nodes that made weights under `parametrize.cached`."""
         self._thread = threading.get_ident()
@@ -100,13 +108,14 @@ class History:
         self, previous: CallPosition | None, first_node: int, end_node: int, shape: tuple[int, ...]
     ) -> CallPosition:
         """Adds a call after `previous`, or in a new sequence if another call is there already."""
-        if previous is not None and previous.is_last:
+        if previous is not None and previous.index + 1 == len(previous.sequence.shapes):
             sequence, index = previous.sequence, previous.index + 1
-            position = CallPosition(first_node, end_node, sequence, index, previous)
         else:
-            position = CallPosition(first_node, end_node, Sequence(), 0)
-        position.sequence.shapes.append(shape)
-        self.longest = max(self.longest, position.index + 1)
+            sequence, index, previous = Sequence(), 0, None
+        position = CallPosition(first_node, end_node, sequence, index, previous)
+        sequence.shapes.append(shape)
+        if index >= self.longest:
+            self.longest = index + 1
         self.owners.add(position)
         self.last = position
         return position
@@ -168,3 +177,23 @@ class History:
                     continue
             if found and (search.best is None or found.end_node > search.best.end_node):
                 search.best = found
+
+    def latest_alike(self, nodes: Iterable[Node], origin: Origin | None) -> CallPosition | None:
+        """The latest call with the same weights, if the nodes lead back to it by any way."""
+        alike = (each for each in self.owners.recent() if not differ(origin, each.origin))
+        position = next(alike, None)
+        if position is None:
+            return None
+        waiting = list(nodes)
+        seen = set(waiting)
+        while waiting:
+            node = waiting.pop()
+            at = node_id(node)
+            if at < position.first_node or at == LEAF:
+                continue
+            if at < position.end_node and not self.is_weight(node):
+                return position
+            found = set(sources(node)) - seen
+            seen |= found
+            waiting += found
+        return None

@@ -14,23 +14,33 @@ Port: TypeAlias = tuple[Call, Any, int]
 
 
 class _NodeHook:
-    """Our one hook on a node. Several calls may have returned the node's outputs."""
+    """Our one hook on a node. Several calls may have returned the node's outputs.
 
-    __slots__ = ("passes", "ports")
+    It holds the latest port itself, as the garbage collector counts each tuple of each timestep.
+    """
 
-    def __init__(self, passes: Passes) -> None:
-        self.passes = passes
-        self.ports: tuple[Port, ...] = ()
+    __slots__ = ("call", "earlier", "output", "passes", "slot")
+
+    def __init__(self, passes: Passes, call: Call, slot: Any, output: int) -> None:
+        self.passes, self.call, self.slot, self.output = passes, call, slot, output
+        self.earlier: tuple[Port, ...] = ()
+
+    def ports(self) -> tuple[Port, ...]:
+        """In the order in which they were added."""
+        return (*self.earlier, (self.call, self.slot, self.output))
 
     def __call__(self, grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
         backward = self.passes.current()
         if backward is None:
             return None
         arrived = grads
-        for call, slot, output in reversed(self.ports):  # an outer module's rule comes first
+        # An outer module's rule comes first.
+        ports = self.ports()[::-1] if self.earlier else ((self.call, self.slot, self.output),)
+        for call, slot, output in ports:
             grad = grads[output]
             if grad is not None:
-                new = call.receive(backward.gradients_of(call), slot, grad)
+                gradients = backward.reached.get(call) or backward.gradients_of(call)
+                new = call.receive(gradients, slot, grad)
                 if new is not grad:
                     grads = (*grads[:output], new, *grads[output + 1 :])
         return None if grads is arrived else grads
@@ -42,14 +52,15 @@ def hook_tensor(passes: Passes, call: Call, slot: Any, tensor: Tensor) -> None:
     if node is None:
         return
     metadata = node.metadata
-    hook = metadata.get(_HOOK)
-    if hook is None:
-        hook = metadata[_HOOK] = _NodeHook(passes)
+    if _HOOK in metadata:
+        hook = metadata[_HOOK]
+        hook.earlier, hook.call, hook.slot, hook.output = hook.ports(), call, slot, tensor.output_nr
+    else:
+        hook = metadata[_HOOK] = _NodeHook(passes, call, slot, tensor.output_nr)
         node.register_prehook(hook)
-    hook.ports += ((call, slot, tensor.output_nr),)
 
 
 def ports_of(node: Node) -> tuple[Port, ...]:
     """The calls that get the gradients of a node's outputs."""
     hook: _NodeHook | None = node.metadata.get(_HOOK)
-    return () if hook is None else hook.ports
+    return () if hook is None else hook.ports()

@@ -19,7 +19,7 @@ from .calls import Call, CallRules
 from .events import Event
 from .needs import Needs
 from .stand_ins import StandInGraph
-from .targets import Target
+from .targets import Builtin, Target
 
 LayerKernel: TypeAlias = Callable[[Tensor, list[Tensor], list[Any]], tuple[Tensor, ...]]
 """Runs one layer or cell on its input, initial states and weights."""
@@ -29,6 +29,7 @@ LayerKernel: TypeAlias = Callable[[Tensor, list[Tensor], list[Any]], tuple[Tenso
 class LayerSpec:
     """One layer of a built-in's call, in both directions."""
 
+    target: Builtin
     kernel: LayerKernel
     index: int
     layout: Layout | None

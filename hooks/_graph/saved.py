@@ -4,6 +4,7 @@ A copy per timestep would cost more than all the rest. So a site's first recorde
 notes whether the originals changed. If none did, later steps hold references, and check them.
 """
 
+from collections.abc import Iterable
 from enum import Enum, auto
 
 from torch import Tensor
@@ -21,6 +22,9 @@ class InPlace(Enum):
     UNKNOWN = auto()
     NEVER = auto()
     SEEN = auto()
+
+
+_NEVER = InPlace.NEVER  # looking up a member is slow, for something done at every timestep
 
 
 class Habit:
@@ -42,9 +46,9 @@ class SavedTensors:
     __slots__ = ("_copies", "_habit", "_held", "_versions")
 
     def __init__(self, habit: Habit, always_copy: bool) -> None:
-        self._copies = always_copy or habit.in_place is not InPlace.NEVER
+        self._copies = always_copy or habit.in_place is not _NEVER
         self._habit: Habit | None = habit
-        if always_copy or habit.in_place is InPlace.SEEN:
+        if self._copies and (always_copy or habit.in_place is InPlace.SEEN):
             self._habit = None  # there is nothing to check, or to learn
         self._held: list[Tensor] = []
         self._versions = 0
@@ -59,6 +63,15 @@ class SavedTensors:
             self._versions += version(tensor)
         return tensor.clone() if self._copies else tensor
 
+    def keep_all(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """`keep` for several tensors, which is quicker once they are held by reference."""
+        if self._copies:
+            return [self.keep(tensor) for tensor in tensors]
+        kept = list(map(Tensor.detach, tensors))
+        self._held += kept
+        self._versions += sum(map(version, kept))
+        return kept
+
     def check(self) -> None:
         """Raises ChangedInPlace if a tensor that was not copied has changed."""
         habit = self._habit
@@ -68,7 +81,7 @@ class SavedTensors:
             habit.in_place = InPlace.SEEN
             if not self._copies:
                 raise ChangedInPlace
-        elif habit.in_place is InPlace.UNKNOWN:
+        elif self._copies and habit.in_place is InPlace.UNKNOWN:
             habit.in_place = InPlace.NEVER
 
     def release(self) -> None:

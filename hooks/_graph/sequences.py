@@ -6,6 +6,7 @@ from collections.abc import Sequence as Items
 
 from .._base.trees import Path
 from .nodes import Key
+from .origins import Origin
 
 _serials = itertools.count()
 
@@ -70,7 +71,7 @@ class CallPosition:
 
     __slots__ = (
         *("__weakref__", "caller", "end_node", "finals", "first_node", "index", "inputs"),
-        *("order", "order_index", "outputs", "parameters", "previous", "sequence"),
+        *("order", "order_index", "origin", "outputs", "parameters", "previous", "sequence"),
     )
 
     def __init__(
@@ -93,6 +94,8 @@ class CallPosition:
         self.parameters: Items[tuple[str, Key]] = ()
         self.finals: tuple[Key | None, ...] = ()
         """A built-in's final states."""
+        self.origin: Origin | None = None
+        """Where its weights came from, if that is known."""
 
     @property
     def is_last(self) -> bool:

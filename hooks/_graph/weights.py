@@ -25,8 +25,14 @@ Flat: TypeAlias = list[Tensor | None]
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class WeightsChanged(ChangedInPlace):
-    """The values that a call's weights had are not known any more."""
+class WeightsChanged(ChangedInPlace, RuntimeError):
+    """The replay cannot follow what autograd does with weights that have changed."""
+
+    def __str__(self) -> str:
+        return (
+            "the weights of a recurrent layer were changed through .data between its forward pass "
+            "and this backward pass. Update them after backward, and detach the state"
+        )
 
 
 class SavedWeights:
@@ -124,10 +130,7 @@ class SavedWeights:
         if self._copies is None and not self._is_lost and not self._still_hold():
             self._is_lost, self._habit.weights_after = True, InPlace.SEEN
         if self._is_lost:
-            raise WeightsChanged(
-                "its weights were changed through .data between a forward pass and its backward "
-                "pass, and their old values are not known. Update the weights after backward"
-            )
+            raise WeightsChanged
         return self._copies or self._live
 
     def note_backward(self) -> Flat | None:

@@ -9,14 +9,14 @@ from .._graph.builtin_call import FINAL_H, CellCall, LayerKeys, SavedLayer
 from .._graph.node_hooks import hook_tensor
 from .._graph.nodes import key_of
 from .._graph.protocols import CallRewrite, LayerSpec
+from .._graph.targets import Builtin, Target
 from .._graph.weights import SavedWeights
 from .linking import link_builtin
 from .patches import Function
 from .running import CallContext
 from .tracer import Tracer
 
-_STATE_ONLY = frozenset({"state"})
-_SLOTS = ((0, FINAL_H), (0, FINAL_H + 1))
+_H, _C = (0, FINAL_H), (0, FINAL_H + 1)
 
 
 def states_of(state: Any) -> list[Tensor]:
@@ -29,13 +29,14 @@ def as_state(states: Any) -> Any:
     return states if len(states) > 1 else states[0]
 
 
-def layer_spec(kernel: Function) -> LayerSpec:
+def layer_spec(target: Target, kernel: Function) -> LayerSpec:
     """A cell as a layer of one timestep."""
 
     def run_cell(x: Tensor, initial: list[Tensor], weights: list[Any]) -> tuple[Tensor, ...]:
         return tuple(states_of(kernel(x, as_state(initial), *weights)))
 
-    return LayerSpec(run_cell, 0, None)
+    assert isinstance(target, Builtin)
+    return LayerSpec(target, run_cell, 0, None)
 
 
 def run(
@@ -43,10 +44,14 @@ def run(
 ) -> Any:
     """Runs and traces the kernel."""
     first_node = next_node_id()
-    if rewrite is not None and context.first_pass is None and rewrite.steers(layer_spec(kernel)):
+    if (
+        context.first_pass is None
+        and rewrite
+        and rewrite.steers(layer_spec(context.target, kernel))
+    ):
         x, state, *weights = args
         x = rewrite.rewrite_input(x)
-        states = rewrite.run_layer(layer_spec(kernel), x, states_of(state), weights)
+        states = rewrite.run_layer(layer_spec(context.target, kernel), x, states_of(state), weights)
         result = as_state(states)
     else:
         result = kernel(*args)
@@ -67,39 +72,38 @@ def trace(
     states: tuple[Tensor, ...],
 ) -> None:
     """Links and hooks a call that has returned `states`."""
-    plan, h, initial = context.plan, states[0], states_of(args[1])
+    plan, h = context.plan, states[0]
+    given = args[0], args[1] if len(states) > 1 else args[1:2], args[2:]
     steps = h.requires_grad if context.first_pass is None else context.edge(h) is not None
-    position = link_builtin(tracer, context, first_node, int(steps), args[0], initial, states)
+    position = link_builtin(tracer, context, first_node, int(steps), given, states)
     if position is None or context.first_pass is not None:
         return
-    # On CUDA one node makes both states, and only the maths gives the total gradient of c.
-    c_is_total = len(states) > 1 and states[1].grad_fn is not h.grad_fn
     rules = rewrite.rules if rewrite else None
-    call = CellCall(
-        context.target, position, plan.needs, plan.recorders, rules, c_is_total=c_is_total
-    )
-    for slot, state in zip(_SLOTS, states, strict=False):
-        hook_tensor(tracer.passes, call, slot, state)
-    if plan.recorders:
-        try:
-            _keep(call, tracer.passes.begun, args, initial, states)
-        except Exception as error:
-            plan.fail_recording(error)
-
-
-def _keep(
-    call: CellCall, epoch: int, args: Any, initial: list[Tensor], states: tuple[Tensor, ...]
-) -> None:
-    needs, keep = call.needs, call.saved.keep
-    if needs.statistics:
-        call.values = tuple(map(keep, states))
-    hooks_see_states = call.rules is None and (call.c_is_total or len(states) == 1)
-    if hooks_see_states and needs.groups <= _STATE_ONLY:
+    call = CellCall(context.target, position, plan.needs, plan.recorders, rules)
+    hook_tensor(tracer.passes, call, _H, h)
+    hooks_see_states = rules is None
+    if len(states) > 1:
+        hook_tensor(tracer.passes, call, _C, states[1])
+        # On CUDA one node makes both states, and only the maths gives the total gradient of c.
+        call.c_is_total = states[1].grad_fn is not h.grad_fn
+        hooks_see_states &= call.c_is_total
+    if not plan.recorders:
         return
+    try:
+        if plan.needs.statistics:
+            call.values = call.saved.keep_all(states)
+        if not (hooks_see_states and plan.is_for_states):
+            _keep_for_replay(call, tracer.passes.begun, given, states)
+    except Exception as error:
+        plan.fail_recording(error)
+
+
+def _keep_for_replay(call: CellCall, epoch: int, given: Any, states: tuple[Tensor, ...]) -> None:
+    (x, initial, weights), needs, keep = given, call.needs, call.saved.keep
     keys = None
     if "reach" in needs.groups:
         slots = {key_of(state): FINAL_H + k for k, state in enumerate(states)}
         keys = LayerKeys(call.position.first_node, [*map(key_of, initial)], slots)
     h = call.values[0] if call.values else keep(states[0])
-    weights = SavedWeights.shared(call.target, args[2:], epoch, is_needed=not needs.is_standby)
-    call.keep([SavedLayer(keep(args[0]), [*map(keep, initial)], h, keys)], weights)
+    saved = SavedWeights.shared(call.target, weights, epoch, is_needed=not needs.is_standby)
+    call.keep([SavedLayer(keep(x), call.saved.keep_all(initial), h, keys)], saved)

@@ -15,7 +15,7 @@ from . import lookalikes
 from .contexts import context_for
 from .linking import Linked, link
 from .patches import Function
-from .running import CallContext
+from .running import CallContext, RunningCall
 from .tracer import Tracer
 
 
@@ -25,6 +25,23 @@ def ordered_arguments(function: Function, args: Any, kwargs: Any) -> tuple[Any, 
         return tuple(args)
     named = sorted(zip(keyword_positions(function, len(args), kwargs), kwargs, strict=True))
     return (*args, *(kwargs[name] for _, name in named))
+
+
+def is_part_of_cell(context: CallContext, calls: list[RunningCall]) -> bool:
+    """Whether a module has always been called once per call of a custom cell, and is again.
+
+    Its sequence can then be no longer than the cell's, so it is no site unless it was named.
+    """
+    target, plan = context.target, context.plan
+    if not calls or plan.needs.named or plan.needs.is_root or plan.rewriter is not None:
+        return False
+    caller, outer = calls[-1], calls[-1].target
+    if not (isinstance(target, CustomModule) and isinstance(outer, CustomModule)):
+        return False
+    is_cell = outer.history.longest > 1 and outer.has_state and outer.has_visible_output
+    if not (is_cell or caller.is_part) or context.is_checkpointed or target.history.longest > 1:
+        return False
+    return outer is not target and not target.repeats_within(outer, caller.serial)
 
 
 class CustomForward:
@@ -42,7 +59,7 @@ class CustomForward:
         self._tracer, self._context, self._rewrite = tracer, context, rewrite
         self._function = function
         self._first_node = next_node_id()
-        self._inputs = [pair for k, arg in enumerate(args) for pair in tensors_in(arg, (k,))]
+        self._inputs = tensors_in(args)
         if kwargs:
             positions = keyword_positions(function, len(args), kwargs)
             for position, value in zip(positions, kwargs.values(), strict=True):
@@ -114,7 +131,8 @@ class CustomForward:
         if not self._may_be_site(context, target):
             return link(self._tracer, context, nodes, shape, (), ())
         inputs = (context.edge(tensor) for _, tensor in self._inputs)
-        return link(self._tracer, context, nodes, shape, inputs, edges)
+        origin = target.history.origins.of_module(target.module, self._tracer.passes.begun)
+        return link(self._tracer, context, nodes, shape, inputs, edges, origin)
 
     def _may_be_site(self, context: CallContext, target: CustomModule) -> bool:
         """True if the module may be called more often than its caller, or the caller is no site."""

@@ -13,7 +13,7 @@ from .._graph.needs import CallObserver
 from .._graph.protocols import CallRewrite
 from .._graph.targets import Builtin, CustomModule
 from .contexts import context_for
-from .custom import CustomForward, ordered_arguments
+from .custom import CustomForward, is_part_of_cell, ordered_arguments
 from .patches import Function
 from .running import RunningCall
 from .tracer import Tracer
@@ -31,7 +31,10 @@ def wrap_forward(tracer: Tracer, original: Function) -> Function:
         if call is None:
             return original(self, *args, **kwargs)
         try:
-            return around.finish(call, original(self, *call.args, **call.kwargs))
+            output = original(self, *call.args, **call.kwargs)
+            if call.custom is None and call.rewrite is None and not call.observers:
+                return output
+            return around.finish(call, output)
         finally:
             around.close(call)
 
@@ -62,18 +65,21 @@ class _AroundForward:
         if calls and calls[-1].target is target and calls[-1].function is not function:
             return None  # `super().forward()`
         context = context_for(tracer, entry)
-        observers: tuple[CallObserver, ...] = entry.plan.needs.observers if entry.plan else ()
-        if observers:
-            observers = tuple([observer for observer in observers if observer.is_observing()])
+        observers: tuple[CallObserver, ...] = ()
+        if entry.plan is not None:
+            for observer in entry.plan.needs.observers:
+                if observer.is_observing():
+                    observers += (observer,)
         is_builtin = isinstance(target, Builtin)
         if context is None and not observers and not is_builtin:
             return None  # a built-in's call is noted anyway, so that its kernel knows the module
 
         rewrite: CallRewrite | None = None
         custom = None
-        if context is not None:
+        is_part = not is_builtin and context is not None and is_part_of_cell(context, calls)
+        if context is not None and not is_part:
             try:
-                if (rewrite := context.begin_rewrite()) is not None:
+                if context.plan.rewriter is not None and (rewrite := context.begin_rewrite()):
                     rewrite.note_arguments(ordered_arguments(function, args, kwargs))
                 if not (isinstance(target, Builtin) and target.has_torch_forward):
                     custom = CustomForward(tracer, context, rewrite, function, args, kwargs)
@@ -84,10 +90,11 @@ class _AroundForward:
             if isinstance(target, CustomModule) and any(call.target is target for call in calls):
                 target.note_recursion()
         serial = next(thread.serials)
-        calls.append(
-            RunningCall(target, function, serial, args, kwargs, context, rewrite, observers, custom)
+        call = RunningCall(
+            target, function, serial, args, kwargs, context, rewrite, observers, custom, is_part
         )
-        return calls[-1]
+        calls.append(call)
+        return call
 
     @eager
     def finish(self, call: RunningCall, output: Any) -> Any:

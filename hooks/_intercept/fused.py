@@ -162,7 +162,7 @@ def _run_layers(
         if k and given.draws_dropout:
             x = torch.nn.functional.dropout(x, given.dropout)
         initial, weights, first_node = given.initial_of(k), given.weights_of(k), next_node_id()
-        spec = LayerSpec(partial(run_layer, k), k, layout, given.directions, given.has_bias)
+        spec = LayerSpec(target, partial(run_layer, k), k, layout, given.directions, given.has_bias)
         if rewrite is not None and rewrite.steers(spec):
             outputs = rewrite.run_layer(spec, x, initial, weights)
         else:
@@ -194,7 +194,8 @@ def _trace(
 ) -> None:
     plan = context.plan
     steps = 0 if context.edge(result[0]) is None else layout.steps
-    position = link_builtin(tracer, context, first_node, steps, given.x, given.initial, result[1:])
+    tensors = given.x, given.initial, given.weights
+    position = link_builtin(tracer, context, first_node, steps, tensors, result[1:])
     if position is None or context.first_pass is not None:
         return
     position.outputs = [((OUTPUT,), key_of(result[0]))]

@@ -1,13 +1,15 @@
 """Giving a call its position in a sequence, also under a checkpoint."""
 
 from collections.abc import Iterable
+from collections.abc import Sequence as Items
 from typing import NamedTuple
 
 from torch import Tensor
 
-from .._base.private import next_node_id, node_id
+from .._base.private import CHECKPOINT_NODE, next_node_id, node_id
 from .._graph.call_order import Liveness, Occasion
 from .._graph.nodes import Edge, Key
+from .._graph.origins import Origin, differ
 from .._graph.sequences import CallPosition, Sequence
 from .._graph.targets import Custom
 from .running import CallContext, FirstCall
@@ -28,11 +30,13 @@ def link(
     shape: tuple[int, ...] | None,
     inputs: Iterable[Edge | None],
     search: Iterable[Edge | None],
+    origin: Origin | None = None,
 ) -> Linked | None:
     """Finds the position of the call that made `nodes`, a first and an end id.
 
     A call with no `shape` needs no gradient, and gets no position. If none of its `inputs` comes
-    from the last call, the graph is searched from `search`.
+    from the last call, the graph is searched from `search`. It continues no call whose weights
+    differ from its `origin`.
     """
     target, first_pass, recomputation = context.target, context.first_pass, context.recomputation
     position, liveness = None, None
@@ -45,7 +49,9 @@ def link(
             position = position.recomputed(*nodes)
             recomputation.owners[target].add(position)
     elif shape is not None:
-        position, liveness = _add(tracer, context, nodes, shape, inputs, search)
+        if first_pass is not None:
+            origin = None  # weights that are made here have no graph that leads back
+        position, liveness = _add(tracer, context, nodes, shape, inputs, search, origin)
     if first_pass is not None:
         first_pass.calls[target].append(FirstCall(context.plan, position, liveness))
     if position is None or shape is None:
@@ -60,17 +66,24 @@ def _add(
     shape: tuple[int, ...],
     inputs: Iterable[Edge | None],
     search: Iterable[Edge | None],
-) -> Linked:
+    origin: Origin | None,
+) -> tuple[CallPosition, Liveness | None]:
     target, needs = context.target, context.plan.needs
-    history = target.history
-    if any(edge is not None and history.made_by_last(edge[0]) for edge in inputs):
-        previous = history.last
-    else:
-        previous = history.latest(edge[0] for edge in search if edge is not None)
+    history, previous = target.history, None
+    for edge in inputs:
+        if edge is not None and history.made_by_last(edge[0]):
+            previous = history.last
+            break
+    if previous is None or previous.origin is not origin:
+        starts = [edge[0] for edge in search if edge is not None]
+        previous = previous or history.latest(starts)
+        if previous is not None and differ(origin, previous.origin):
+            previous = history.latest_alike(starts, origin)
     position = history.add(previous, *nodes, shape)
+    position.origin = origin
     position.sequence.checkpointed |= context.is_checkpointed
     if not (needs.named and isinstance(target, Custom)):
-        return Linked(position)
+        return position, None
 
     calls = tracer.thread.calls
     training = getattr(target.module, "training", True)
@@ -80,7 +93,7 @@ def _add(
     position.order.linked |= previous is not None
     if needs.timed and position.order_index:
         tracer.called_again.add(target)
-    return Linked(position, liveness)
+    return position, liveness
 
 
 def link_builtin(
@@ -88,36 +101,42 @@ def link_builtin(
     context: CallContext,
     first_node: int,
     steps: int,
-    x: Tensor,
-    initial: list[Tensor],
-    final: Iterable[Tensor],
+    given: tuple[Tensor, Items[Tensor], Items[Tensor | None]],
+    final: Items[Tensor],
 ) -> CallPosition | None:
-    """`link` for a built-in's kernel. A call that needs no gradient has 0 `steps`.
+    """`link` for a built-in's kernel, which was `given` an input, initial states and weights.
 
-    It also notes the final states, and whether the initial ones were the last call's.
+    A call that needs no gradient has 0 `steps`. It also notes the final states, and whether the
+    initial ones were the last call's.
     """
-    history, end_node = context.target.history, next_node_id()
-    last, given = history.last, _keys(context, initial)
-    continues_last = last is not None and given == last.finals and history.is_this_thread()
-    if steps and continues_last and not context.is_checkpointed:  # the usual loop needs no search
-        position = history.add(last, first_node, end_node, (steps,))
+    history, end_node, (x, initial, weights) = context.target.history, next_node_id(), given
+    last, keys = history.last, _keys(context, initial)
+    origin = history.origins.of_weights(weights, tracer.passes.begun)
+    continues_last = last is not None and keys == last.finals and origin is last.origin
+    if steps and continues_last and history.is_this_thread() and not context.is_checkpointed:
+        position = history.add(last, first_node, end_node, (steps,))  # the usual loop: no search
+        position.origin = origin
     else:
         edges = [context.edge(tensor) for tensor in (*initial, x)]
         shape = (steps,) if steps else None
-        linked = link(tracer, context, (first_node, end_node), shape, edges, edges)
+        linked = link(tracer, context, (first_node, end_node), shape, edges, edges, origin)
         if linked is None:
             return None
         position = linked.position
         previous = position.previous
-        if previous is not None and context.recomputation is None and given != previous.finals:
+        if previous is not None and context.recomputation is None and keys != previous.finals:
             position.sequence.direct, history.indirect = False, True
     position.finals = _keys(context, final)
     return position
 
 
-def _keys(context: CallContext, states: Iterable[Tensor]) -> tuple[Key | None, ...]:
+def _keys(context: CallContext, states: Items[Tensor]) -> tuple[Key | None, ...]:
     keys: tuple[Key | None, ...] = ()
     for state in states:
-        edge = context.edge(state)
-        keys += (edge and (node_id(edge[0]), edge[1]),)
+        node = state.grad_fn if context.first_pass is None else None
+        if node is not None and type(node) is not CHECKPOINT_NODE:
+            keys += ((node_id(node), state.output_nr),)
+        else:
+            edge = context.edge(state)
+            keys += (edge and (node_id(edge[0]), edge[1]),)
     return keys

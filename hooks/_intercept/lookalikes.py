@@ -42,7 +42,7 @@ def adopt(
             )
         return None
     target.matches_builtin = True
-    if rewrite is not None and rewrite.steers(cells.layer_spec(torch.lstm_cell)):
+    if rewrite is not None and rewrite.steers(cells.layer_spec(target, torch.lstm_cell)):
         return cells.run(tracer, context, rewrite.for_kernel(), torch.lstm_cell, args)
     cells.trace(tracer, context, None, first_node, args, tuple(output))
     return output

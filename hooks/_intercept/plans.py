@@ -17,6 +17,8 @@ class Plan:
     rewriter: Rewriter | None
     is_active: bool
     """Calls are to be traced."""
+    is_for_states: bool = True
+    """No other group of signals is needed."""
 
     @classmethod
     def of(cls, target: Target, listeners: list[Listener]) -> "Plan":
@@ -32,7 +34,9 @@ class Plan:
                 steerers.append(listener)
                 joined = rewriter if joined is None else joined.join(rewriter)
         is_active = bool(recorders or steerers)
-        return cls(Needs.merged(wishes), tuple(recorders), tuple(steerers), joined, is_active)
+        merged = Needs.merged(wishes)
+        is_for_states = merged.groups <= {"state"}
+        return cls(merged, tuple(recorders), tuple(steerers), joined, is_active, is_for_states)
 
     def without_recording(self) -> "Plan":
         """The same rules, with nothing kept."""

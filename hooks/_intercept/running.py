@@ -70,17 +70,19 @@ class CallContext:
     """It runs under a non-reentrant checkpoint, for the first time or again."""
     is_repeat: bool = False
     """A non-reentrant checkpoint runs it again, only for its saved tensors."""
+    is_checkpointed: bool = field(init=False)
+    """It runs under a checkpoint of either kind."""
 
-    @property
-    def is_checkpointed(self) -> bool:
-        """Whether it runs under a checkpoint of either kind."""
-        return self.in_frame or self.first_pass is not None or self.recomputation is not None
+    def __post_init__(self) -> None:
+        is_reentrant = self.first_pass is not None or self.recomputation is not None
+        object.__setattr__(self, "is_checkpointed", self.in_frame or is_reentrant)
 
     def edge(self, tensor: Tensor) -> Edge | None:
         """Where a tensor is in the graph, or would be."""
         if self.first_pass is not None:
             return self.first_pass.stand_ins.edge(tensor)
-        return resolve(tensor.grad_fn, tensor.output_nr)
+        node = tensor.grad_fn
+        return None if node is None else resolve(node, tensor.output_nr)
 
     def begin_rewrite(self) -> CallRewrite | None:
         """What changes the call's graph, if it has rules."""
@@ -105,6 +107,8 @@ class RunningCall:
     observers: tuple[CallObserver, ...]
     custom: Any = None
     """The `CustomForward`, if the module's `forward` is not torch's own."""
+    is_part: bool = False
+    """It is a part of a custom cell, and so is left untraced although it has a context."""
     ran_kernel: bool = field(default=False, init=False)
     """It has called a built-in's kernel, which is then the site."""
 

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.private import keeps_gates, onednn_gates, set_cudnn_enabled
+from .._base.private import keeps_gates, onednn_gates, readable, set_cudnn_enabled
+from .._base.private_kernels import keeps_graph, suits_onednn
 from .._graph.builtin_call import direction_rows, fused_incoming
 from .._graph.protocols import LayerSpec
+from .._graph.weights import SavedWeights, WeightsChanged
+from .._intercept.process import TRACER
 from .._replay.chunk import Weights
 from .._replay.families import Family
 from .._replay.layout import Layout
@@ -33,11 +36,18 @@ class SteeredLayer:
         if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
             self._autocast = torch.get_autocast_dtype(device_type)
         self._cudnn = bool(torch.backends.cudnn.enabled)
+        self.saved: SavedWeights | None = None
+        """The weights as the forward pass had them, until the graph is freed."""
 
     def apply(self, x: Tensor, initial: list[Tensor], weights: list[Any]) -> tuple[Tensor, ...]:
         """Runs the layer as one node of the graph."""
         if self._autocast is not None or not x.is_contiguous():
             x = x.clone()  # the kernel would have kept a copy, so the user may change x in place
+        layout = self.spec.layout
+        on_onednn = layout is not None and suits_onednn(x, initial, layout.sizes[-1] < layout.batch)
+        self.saved = SavedWeights.shared(
+            self.spec.target, weights, TRACER.passes.begun, is_needed=True, on_onednn=on_onednn
+        )
         return _SteeredNode.apply(self, x, *initial, *weights)  # type: ignore[no-any-return, no-untyped-call]
 
     def split(self, tensors: Any) -> tuple[Any, list[Any], list[Any]]:
@@ -63,6 +73,9 @@ class SteeredLayer:
 
     def differentiable_backward(self, tensors: Any, needed: Any, grads: Any) -> list[Tensor | None]:
         """Rules leave a `create_graph` pass alone, so autograd differentiates the kernel itself."""
+        assert self.saved is not None
+        if self.saved.note_backward() is not None and readable(tensors[0]):
+            raise WeightsChanged
         # Views, so that the user's hooks do not fire and a tensor given twice is told apart.
         tensors = [t.view_as(t) if need else t for t, need in zip(tensors, needed, strict=True)]
         with self._settings_of_forward():
@@ -92,7 +105,9 @@ class SteeredLayer:
     ) -> list[Tensor | None]:
         """The gradient of each of `tensors`, with the rules applied at every timestep."""
         spec, reached = self.spec, self.rules.reached()
-        x, initial, weights = self.split(tensors)
+        x, initial, _ = self.split(tensors)
+        assert self.saved is not None
+        changed, weights = self.saved.note_backward(), self.saved.flat
         needs_x, _, needs_weights = self.split(needed)
         layout = spec.layout or Layout([len(x)], None, x.device)
         each = len(weights) // spec.directions
@@ -113,6 +128,8 @@ class SteeredLayer:
                 *(x.flatten(0, -2), states, direction_rows(output, direction, spec.directions)),
                 gates=gates,
             )
+            if changed is not None:
+                tape.backward_weights = Weights.of(changed[own], spec.has_bias)
             hooks = scan_hooks(self.rules, *reached, site, layout) if reached else {}
             found = Replay(tape).backward(incoming, hooks)
             if needs_x or "input" in hooks:
@@ -150,6 +167,8 @@ class _SteeredNode(torch.autograd.Function):
             return None, *ctx.layer.differentiable_backward(tensors, needed, grads)
         with plain_maths():
             found = ctx.layer.scan(output, gates, tensors, needed, grads)
+        if not keeps_graph():
+            ctx.layer.saved = None
         sent: list[Tensor | None] = [None] * len(tensors)
         for k, (grad, like) in enumerate(zip(found, tensors, strict=True)):
             if needed[k] and grad is not None:
