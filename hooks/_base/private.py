@@ -268,3 +268,22 @@ def flat_copies(module: nn.RNNBase, weights: Sequence[Tensor], inputs: int) -> l
             bool(module.bidirectional),
         )
     return copies
+
+
+def norms_of(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
+    """The norm of each tensor. On a GPU they share a few kernels."""
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, or any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor is dense, has values, and is of no subclass that changes its operations."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_inference())
+    )

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .._base.heap import HeapTrimmer
 from .._base.private import Node, graph_task_id
 from .calls import Call, CallGradients, CallRules
 from .history import NodeOwners
@@ -80,6 +81,7 @@ class BackwardPass:
         self._handles: list[Any] = []
         self._holders = 1  # the engine
         self._nested_in: list[int] = []
+        self.heap = HeapTrimmer()
 
     def gradients_of(self, call: Call) -> CallGradients:
         """What has reached a call so far. Asking counts as reaching it."""
@@ -185,6 +187,7 @@ class Passes:
             if self.current() is backward and backward.failure is None:
                 try:
                     hook(*grads)
+                    backward.heap.tend()
                 except Exception as error:
                     backward.failure = error
 

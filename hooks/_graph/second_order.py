@@ -4,28 +4,51 @@ Such a pass enters a call from the inside, and need not reach the call's outputs
 """
 
 import weakref
+from bisect import bisect_left
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from .._base.private import node_id
 from .backward import Graph
 from .calls import Call
+
+_REMEMBERED_PASSES = 64
+
+
+@dataclass(slots=True)
+class _CreateGraphPass:
+    made: range
+    """The ids of the nodes that it made."""
+    calls: weakref.WeakSet[Call]
+    stand_ins: list[Call]
+    """One for each target, with no tensors. A call dies with its outputs; its insides may not."""
+    age: int = 0
 
 
 class Differentiated:
     """The calls that `create_graph` passes went through."""
 
     def __init__(self) -> None:
-        self._passes: list[tuple[range, weakref.WeakSet[Call]]] = []
+        self._passes: list[_CreateGraphPass] = []
 
     def add(self, made: range, calls: Iterable[Call]) -> None:
         """Notes the ids of the nodes that such a pass made, and the calls that it reached."""
-        self._passes.append((made, weakref.WeakSet(calls)))
+        alive = weakref.WeakSet(calls)
+        one_each = {call.target: call for call in alive}.values()
+        stand_ins = [Call(c.target, c.position, c.needs, c.recorders, None) for c in one_each]
+        self._passes.append(_CreateGraphPass(made, alive, stand_ins))
 
     def entered_by(self, graph: Graph) -> set[Call]:
-        """The calls whose backward nodes are part of a graph."""
-        self._passes = [(made, calls) for made, calls in self._passes if calls]
+        """The calls whose backward nodes are part of a graph. Call it once for each pass."""
+        self._passes = [each for each in self._passes if each.calls or each.stand_ins]
         entered: set[Call] = set()
-        for made, calls in self._passes:
-            if any(node_id(node) in made for node in graph.nodes):
-                entered.update(calls)
+        if not self._passes:
+            return entered
+        ids = sorted(map(node_id, graph.nodes))
+        for each in self._passes:
+            if bisect_left(ids, each.made.start) < bisect_left(ids, each.made.stop):
+                entered.update(each.calls, each.stand_ins)
+            each.age += 1
+            if each.age >= _REMEMBERED_PASSES:
+                each.stand_ins = []
         return entered

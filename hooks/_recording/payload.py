@@ -7,14 +7,18 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from sidecar.protocol.record import SCALE_BYTES, Block, Values
+from sidecar.protocol.record import HEALTH_BY_LAG, HEALTH_OF_SITE, SCALE_BYTES, Block, Values
 from sidecar.terms.signals import is_share
 
 from .._base.devices import with_float64
 from .._base.options import Scale
 from .._signals.blocks import SignalBlock
+from .._signals.choice import SignalChoice
+from .._signals.health.measures import Measure
+from .._signals.tape import Tape
 from .problems import Problems
 from .sinks import StepSink, unscaled
+from .sizes import RecordSize
 from .statistics import summarize
 
 
@@ -48,22 +52,48 @@ class _Parts:
         self.size = SCALE_BYTES
 
     def add(self, tensor: Tensor) -> int:
+        """Places a contiguous tensor, and returns its offset."""
         offset = self.size
         self.size += -(-tensor.nbytes // 8) * 8
         if tensor.numel():
             self.parts.append((offset, tensor))
         return offset
 
+    def add_together(self, tensors: list[Tensor]) -> list[int]:
+        """Places float64 tensors so that all those of a device leave it in one copy."""
+        offsets = [0] * len(tensors)
+        for device in dict.fromkeys(tensor.device for tensor in tensors):
+            here = [k for k, tensor in enumerate(tensors) if tensor.device == device]
+            offset = self.add(torch.cat([tensors[k].reshape(-1) for k in here]))
+            for k in here:
+                offsets[k] = offset
+                offset += tensors[k].nbytes
+        return offsets
+
 
 class Reducing(StepSink[_Reduced]):
     """Keeps each block's statistics, and its values if they are to be stored too."""
 
     statistics = True
-    entering = True
 
-    def __init__(self, problems: Problems, scale: Scale, tensors: bool) -> None:
+    def __init__(self, problems: Problems, scale: Scale, tensors: bool, entering: bool) -> None:
         super().__init__(problems, scale)
-        self._tensors = tensors
+        self._tensors, self.entering = tensors, entering
+        self.size = RecordSize()
+        """Counted only with `tensors`. Once it is too large, nothing more is kept."""
+        self.measures: list[Measure] = []
+        """Those of the step's health check."""
+
+    def expect(self, tape: Tape, signals: SignalChoice) -> None:
+        """Called before a tape is reduced, so that a record that is too large is never built."""
+        if self._tensors:
+            self.size.expect_builtins(tape, signals)
+
+    def add(self, block: SignalBlock) -> None:
+        if self._tensors:
+            self.size.expect_rest_of(block)
+        if not self.size.is_too_large:
+            super().add(block)
 
     def keep(self, block: SignalBlock) -> _Reduced:
         values = block.values
@@ -83,18 +113,18 @@ class Reducing(StepSink[_Reduced]):
     def lay_out(self) -> Payload:
         """Places everything that has been kept."""
         numbered, parts = self.numbered(), _Parts(self.scale)
-        # All the statistics of a device go in one copy.
-        offsets: dict[int, int] = {}
-        for device in dict.fromkeys(kept.rows.device for _, _, kept in numbered):
-            here = [kept for _, _, kept in numbered if kept.rows.device == device]
-            offset = parts.add(torch.cat([kept.rows for kept in here]))
-            for kept in here:
-                offsets[id(kept)] = offset
-                offset += kept.rows.nbytes
+        rows = [*(kept.rows for _, _, kept in numbered), *(each.rows for each in self.measures)]
+        offsets = iter(parts.add_together(rows))
         blocks = []
         for block, number, kept in numbered:
             where = (block.site.name, block.signal, number, block.length, block.first)
-            blocks.append(Block(*where, len(kept.rows), offsets[id(kept)], _values(kept, parts)))
+            blocks.append(Block(*where, len(kept.rows), next(offsets), _values(kept, parts)))
+        for site, name, values, first_lag in self.measures:
+            kind = HEALTH_OF_SITE.kind if first_lag is None else HEALTH_BY_LAG.kind
+            first, count = first_lag or 0, len(values)
+            blocks.append(
+                Block(site, name, 0, first + count, first, count, next(offsets), None, kind)
+            )
         return Payload(tuple(blocks), parts.parts, parts.size)
 
 

@@ -24,6 +24,7 @@ from .._sites.select import Patterns, candidates, chooses, is_live
 from .._sites.site import Site
 from .hidden import explain_unreached
 from .problems import Problems
+from .second_order import name_second_order
 from .sinks import StepSink
 
 SinkType = TypeVar("SinkType", bound=StepSink[Any])
@@ -61,7 +62,6 @@ class Recorder(Listener, Generic[SinkType]):
     def new_sink(self, scale: Scale) -> SinkType:
         """The sink for one pass."""
 
-    @abstractmethod
     def on_pass_end(self, backward: BackwardPass, kept: KeptPass[SinkType] | None) -> None:
         """Called after every pass. `kept` is discarded afterwards; None if nothing was kept."""
 
@@ -125,7 +125,7 @@ class Recorder(Listener, Generic[SinkType]):
         index = self.index
         index.steps.hook_module(target)  # FSDP shows the real parameters only during a call
         sites = self.candidates(target)
-        if not self.is_active() or not (sites or self._loop_matters(target)):
+        if not (sites or self._loop_matters(target)):
             return Needs()
         return replace(
             self._site_needs if sites else Needs(records=True),
@@ -143,22 +143,29 @@ class Recorder(Listener, Generic[SinkType]):
     def on_backward(self, backward: BackwardPass) -> PassListener:
         kept = None
         try:
-            kept = self._keep(backward)
+            if self.prepare(backward, is_due=True):
+                kept = self.keep(backward, self.new_sink(self.scale_of(backward)))
         except Exception as error:
             self.on_error(error)
         return _Recording(self, backward, kept)
 
-    def _keep(self, backward: BackwardPass) -> KeptPass[SinkType] | None:
+    def prepare(self, backward: BackwardPass, is_due: bool) -> bool:
+        """Brings the sites up to date before a pass. False if nothing may be kept of it."""
         index = self.index
         index.steps.rehook_if_swapped()
-        if self.is_active() and index.find_sites():
+        if is_due and index.find_sites():
             index.invalidate()
         if backward.capturing:  # chosen or not: the graph's replays will run no Python
             for site in self.sites():
                 self.problems.miss(site.name, Obstacle.CUDA_GRAPH)
-        if backward.capturing or not self.is_active():
-            return None
-        sink = self.new_sink(index.options.scale(lambda: TRACER.scales.of(backward.graph)))
+        return not backward.capturing
+
+    def scale_of(self, backward: BackwardPass) -> Scale:
+        """The loss scale of a pass that is about to run."""
+        return self.index.options.scale(lambda: TRACER.scales.of(backward.graph))
+
+    def keep(self, backward: BackwardPass, sink: SinkType) -> KeptPass[SinkType]:
+        """Starts a tape of all sites and signals."""
         sites = [*self.sites(), *self._tensor_sites()]
         return KeptPass(Tape(self, backward, sites, self.signals, sink), sink)
 
@@ -183,7 +190,12 @@ class Recorder(Listener, Generic[SinkType]):
             return self.problems.fail(error)
 
         index, sink = self.index, kept.sink
-        chosen = [target for target in index.paths if self.candidates(target)]
+        if backward.second_order:
+            name_second_order(self, kept.tape, self.signals, sink)
+        # The original of a functional copy gets gradients with no call of its own.
+        seen = {index.paths.get(target) for target in reached}
+        chosen = [each for each, path in index.paths.items() if path not in seen]
+        chosen = list(filter(self.candidates, chosen))
         sites, trained = {site.target for site in kept.tape.sites}, index.steps.trained_in(backward)
         reasons = explain_unreached(index, self.problems, chosen, sites, reached, trained)
         if not sink.is_empty:
@@ -204,7 +216,7 @@ class Recorder(Listener, Generic[SinkType]):
         # An implicit layer is called during backward, but in the forward pass too.
         if event.obstacle is Obstacle.ONLY_IN_BACKWARD and target.last_called >= self.index.since:
             return
-        if self.is_active() and self.sites_of(target):
+        if self.sites_of(target):
             self.problems.miss(self.index.paths[target], event.obstacle)
 
     def on_error(self, error: Exception) -> None:

@@ -171,7 +171,10 @@ class ShareRows:
         """Hands on what has been gathered."""
         runs, self._rows, self._elements = _runs(self._rows), [], 0
         for run in runs:
-            values = torch.stack([row.grad for row in run])
+            if len(run) == 1:  # a large share is handed on alone, and needs no copy
+                values = run[0].grad.unsqueeze(0)
+            else:
+                values = torch.stack([row.grad for row in run])
             where = self._site, self._signal, self._sequence, run[0].t
             self._sink.add(SignalBlock(*where, values, run[0].batch))
 

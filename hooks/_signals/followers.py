@@ -85,6 +85,8 @@ class _Follower(ABC):
 
     nodes: list[Node]
     """Those at which `visit` must be called."""
+    receivers: set[Node]
+    """Those whose gradient is of use. A weight's would wait to the end, once for each timestep."""
 
     def __init__(self, at: SitePass, sequence: Sequence) -> None:
         self.at, self.shadow, self.reach = at, Shadow(), Reach(at, sequence)
@@ -128,13 +130,14 @@ class _BuiltinFollower(_Follower):
         self._layer = at.site.layer // next(iter(calls)).directions
         kept = [call for call in calls if call.layers and call.layers[self._layer].keys]
         self._calls: list[BuiltinCall] = sorted(kept, key=lambda call: call.position.index)
-        self.nodes = []
+        self.nodes, self.receivers = [], set()
         if self._calls:
             given = [key for call in self._calls for key in self._keys(call).initial]
             ids = {key[0] for key in given if isinstance(key, tuple)}
             ports = {node for nodes in calls.values() for node in nodes}
             starts = [node for node in graph.nodes if node_id(node) in ids]
             self.nodes = between(starts, ports, self._calls[0].position.first_node, stop=ports)
+            self.receivers = ports.union(self.nodes)
 
     def _keys(self, call: BuiltinCall) -> LayerKeys:
         keys: LayerKeys | None = call.layers[self._layer].keys
@@ -146,7 +149,7 @@ class _BuiltinFollower(_Follower):
 
     def visit(self, node: Node, grads: tuple[Tensor | None, ...]) -> None:
         self._cross_calls_after(node_id(node))
-        self.shadow.run(node)
+        self.shadow.run(node, self.receivers)
 
     def finish(self) -> None:
         self._cross_calls_after(-1)
@@ -191,7 +194,8 @@ class _CustomFollower(_Follower):
         self._active: Tensor | None = None
         ports = {node for nodes in calls.values() for node in nodes}
         self._way = set(between(list(ports), ports, min(map(node_id, ports)), stop=set()))
-        self.nodes = list(self._way | ports)
+        self.receivers = self._way | ports
+        self.nodes = list(self.receivers)
 
     def refusal(self) -> str | None:
         if self.at.site.time_dim is not None:
@@ -212,7 +216,7 @@ class _CustomFollower(_Follower):
                 with torch.no_grad():
                     self._at_output(call, paths, (node_id(node), output), real.detach())
         if node in self._way:
-            self.shadow.run(node)
+            self.shadow.run(node, self.receivers)
 
     def _at_output(self, call: ModuleCall, paths: Paths, key: Key, real: Tensor) -> None:
         site = self.at.site

@@ -5,7 +5,7 @@ fires, no `.grad` changes, and the graph need not be retained. A custom `autogra
 may do anything in its backward, so it runs as a `rehearsal`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 import torch
@@ -91,8 +91,8 @@ class Shadow:
             grad = self.waiting[key] + grad
         self.waiting[key] = grad
 
-    def run(self, node: Node) -> None:
-        """Sends what waits at a node's outputs on to its inputs.
+    def run(self, node: Node, only_to: Container[Node] | None = None) -> None:
+        """Sends what waits at a node's outputs on to its inputs, or to those among `only_to`.
 
         Raises Refused if a custom Function tries what must not happen twice. Training is then
         unharmed, but this shadow is incomplete.
@@ -102,7 +102,7 @@ class Shadow:
         if all(grad is None for grad in grads):
             return
         for (source, output), grad in _backward(node, grads):
-            if source is not None and grad is not None:
+            if source is not None and grad is not None and (only_to is None or source in only_to):
                 like = gradient_metadata(source)[output]
                 if grad.is_sparse:
                     grad = grad.to_dense()

@@ -12,4 +12,6 @@ from sidecar.readers._diagnosis.wording import (
 def check(analysis: Analysis) -> Iterator[Finding]:
     if overflows := analysis.diagnosis.overflows:
         steps = counted(overflows, "recorded step")
-        yield Finding("note", f"The GradScaler overflowed on {steps}, which is routine.")
+        yield Finding(
+            "note", f"The GradScaler overflowed on {steps}, which is routine.", code="overflow"
+        )

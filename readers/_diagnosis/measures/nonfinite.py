@@ -5,7 +5,7 @@ the gradient back through both. So a forward NaN outranks any in the gradient, a
 the bad row that was computed first.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +15,10 @@ from sidecar.readers._data.select import is_reverse, select
 from sidecar.readers._data.series import Catalogue
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.timeline import Timeline, at_moment, attempt_and_step
+from sidecar.readers._diagnosis.measures.incidents import Incident, Place, place_of, read_incidents
 from sidecar.readers._diagnosis.measures.sweep import Sweep
+from sidecar.terms.causes import Cause, bad_input
+from sidecar.terms.incidents import IncidentKind
 from sidecar.terms.reasons import StepStatus
 from sidecar.terms.signals import Group, group_of
 
@@ -34,43 +37,132 @@ class Nonfinite:
     attempt: int
     step: int
     rank: int
-    site: str
-    signal: str
+    site: str | None
+    """None if only the model's boundary was kept."""
+    signal: str | None
     sequence: int
-    t: int
+    t: int | None
     sample: int | None
     phase: Literal["forward", "backward"]
     exact: bool
-    """False if the step before went unrecorded, so that the true origin may lie earlier."""
+    """False if nothing is known of the step before, so that the true origin may lie earlier."""
     ranks: tuple[int, ...]
     """Every rank with a non-finite value at this step."""
+    source: str | None = None
+    """`input`, `forward`, `loss` or `backward`. None if the run has no incident for the step."""
+    update: int | None = None
+    micro: int | None = None
+    element: dict[str, Any] | None = None
+    """The non-finite element of the model's inputs, or else of its outputs' gradients."""
+    backward_ran: bool = True
+    reason: str | None = None
+    """Why the step is not stored in full, or not saved."""
+    file: str | None = None
 
 
 def find_first_nonfinite(source: Source, sweeps: list[Sweep]) -> Nonfinite | None:
     """The earliest NaN or infinity of any model."""
-    found = [
-        _locate(source, sweep.timeline, sweep.first_nonfinite)
-        for sweep in sweeps
-        if sweep.first_nonfinite is not None
-    ]
+    found = [origin for sweep in sweeps if (origin := _first_of_model(source, sweep)) is not None]
     return min(found, key=lambda origin: _attempt_and_time(source, origin), default=None)
 
 
 def _attempt_and_time(source: Source, origin: Nonfinite) -> tuple[int, float]:
     """Orders the origins of different models, each of which counts its own steps."""
     where = select(model=origin.model, attempt=origin.attempt, step=origin.step)
-    times = source.read("steps", where, ["time"])["time"].drop_null().to_pylist()
+    tables = (source.read(table, where, ["time"]) for table in ("steps", "incidents"))
+    times = [time for table in tables for time in table["time"].drop_null().to_pylist()]
     return origin.attempt, min((time.timestamp() for time in times), default=np.inf)
 
 
-def _locate(source: Source, timeline: Timeline, moment: int) -> Nonfinite:
-    """Finds the origin within a step that is known to hold a non-finite value."""
+def _first_of_model(source: Source, sweep: Sweep) -> Nonfinite | None:
+    timeline, located = sweep.timeline, None
+    if sweep.first_nonfinite is not None:
+        located = _locate(source, timeline, sweep.first_nonfinite)
+    incidents = read_incidents(source, timeline, IncidentKind.NONFINITE)
+    if not incidents:
+        return located
+    first = incidents[0].attempt, incidents[0].step
+    if located is not None and (located.attempt, located.step) < first:
+        return located
+    incidents = [each for each in incidents if (each.attempt, each.step) == first]
+    if located is not None and (located.attempt, located.step) > first:
+        located = None
+    if located is None:  # the sweep takes any overflow under a scaler for routine
+        moments = [m for m in timeline.stored if attempt_and_step(m) == first]
+        located = _locate(source, timeline, int(moments[0])) if moments else None
+    # The rank whose NaN came earliest in the step caused it. The all-reduce gave it to the rest.
+    causes = [cause.value for cause in Cause]
+    incident = min(incidents, key=lambda each: causes.index(each.detail.get("source", causes[-1])))
+    if located is not None and (incident.rank in located.ranks or not incident.is_own):
+        own = (each for each in incidents if each.rank == located.rank)
+        incident = next(own, incident)
+    else:
+        located = _at_boundary(source, timeline, incident)
+    ranks = tuple(sorted({*located.ranks, *(each.rank for each in incidents)}))
+    return replace(_with_incident(located, incident), ranks=ranks)
+
+
+def _element(incident: Incident) -> dict[str, Any] | None:
+    gradients = (each for each in incident.detail.get("output_gradients", ()) if not each["finite"])
+    if incident.detail.get("source") == Cause.LOSS:
+        return next(gradients, None)
+    return bad_input(incident.detail)
+
+
+def _at_boundary(source: Source, timeline: Timeline, incident: Incident) -> Nonfinite:
+    """The place of an incident that no row of `stats` shows."""
+    detail, element = incident.detail, _element(incident)
+    known = detail.get("place") or {}
+    place = Place(known.get("sample"), known.get("t"))
+    if not known and element is not None:
+        place = place_of(source, timeline, incident, element)
+    is_forward = detail.get("source") in (Cause.INPUT, Cause.FORWARD)
+    return Nonfinite(
+        *(incident.model, incident.attempt, incident.step, incident.rank),
+        site=known.get("site"),
+        signal=known.get("signal"),
+        sequence=known.get("sequence", 0),
+        t=place.t,
+        sample=place.sample,
+        phase="forward" if is_forward else "backward",
+        exact=True,
+        ranks=(incident.rank,),
+    )
+
+
+def _with_incident(located: Nonfinite, incident: Incident) -> Nonfinite:
+    """Adds what the rank saw at the model's boundary to what the sites show."""
+    detail, cause = incident.detail, incident.detail.get("source")
+    returns_loss = [each["shape"] for each in detail.get("output_gradients", ())] == [[]]
+    if located.phase == "forward" and cause != Cause.INPUT:
+        cause = Cause.FORWARD.value
+    elif cause == Cause.FORWARD and returns_loss:
+        cause = Cause.LOSS.value
+    elif cause == Cause.OTHER_RANK:
+        cause = Cause.BACKWARD.value
+    return replace(
+        located,
+        exact=True,  # every step before was tested
+        source=cause,
+        update=incident.update,
+        micro=incident.micro,
+        element=_element(incident),
+        backward_ran=detail.get("backward_ran", True),
+        reason=incident.reason,
+        file=incident.file,
+    )
+
+
+def _locate(source: Source, timeline: Timeline, moment: int) -> Nonfinite | None:
+    """Finds the origin within a stored step. None if all its values are finite."""
     catalogue = Catalogue()
     parts = []
     for batch in source.scan("stats", at_moment(timeline.model, moment), _COLUMNS):
         codes = catalogue.encode(batch)
         parts.append(_onsets(batch.to_pandas(), codes, list(catalogue.numbers)))
     onsets = _earliest_first(pd.concat(parts, ignore_index=True))
+    if onsets.empty:
+        return None
     origin = _origin(onsets)
     sample = origin["forward_sample" if origin["forward"] else "worst_sample"]
     attempt, step = attempt_and_step(moment)

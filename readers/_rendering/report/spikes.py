@@ -27,10 +27,10 @@ def _row(spike: Spike, naming: Naming) -> list[str]:
     values = (
         naming.step(spike.attempt, spike.step),
         spike.rank,
-        naming.site(spike.model, spike.site),
+        None if spike.site is None else naming.site(spike.model, spike.site),
         spike.sample,
         spike.t,
-        f"{spike.l2:.3g}",
+        None if spike.l2 is None else f"{spike.l2:.3g}",
         rounded(spike.factor),
     )
     return [markup.cell(value) for value in values]

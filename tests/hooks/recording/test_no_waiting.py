@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sidecar.hooks import capture, clamp, clip_norm, steer, watch
 from sidecar.hooks._recording import courier, statistics
 from sidecar.hooks._signals import masks
+from sidecar.protocol.record import STATISTICS
 from sidecar.readers import open_run
 from tests.hooks.models import KINDS, Tagger
 from tests.hooks.oracle import Net, no_waiting
@@ -43,7 +44,7 @@ def test_capture_reduction_and_rules_read_no_value(tmp_path, sent, kind, steered
         with rules:
             (model.rnn(packed)[0].data if kind == "packed" else model(x)).sum().backward()
     ((record, parts),) = sent
-    assert {(block.site, block.signal) for block in record.blocks} == set(grads)
+    assert {(block.site, block.signal) for block in record.blocks_of(STATISTICS)} == set(grads)
     assert all(grads[key].is_meta for key in grads) and all(part.is_meta for _, part in parts)
     with pytest.raises(RuntimeError):
         parts[0][1].item()

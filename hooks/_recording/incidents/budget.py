@@ -1,0 +1,70 @@
+"""Bounds what a run that stays NaN, or spikes often, stores. It counts what it leaves out."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+_BURST = 10
+_STEPS_PER_REFILL = 100
+_MOST_STORED = 100
+_MOST_IN_A_ROW = 3
+_NEW_RECORD = 10.0  # a spike this many times the steepest so far is stored all the same
+_COUNT_EVERY = 1024
+
+
+@dataclass(slots=True)
+class _Omitted:
+    first_step: int
+    last_step: int
+    count: int = 0
+    reported: int = 0
+
+
+class Budget:
+    """For one kind of incident of one model. It goes by step numbers, so that ranks agree."""
+
+    def __init__(self) -> None:
+        self.stored = 0
+        self._allowance = float(_BURST)
+        self._last_step: int | None = None
+        self._in_a_row = 0
+        self._steepest = 0.0
+        self._omitted: _Omitted | None = None
+
+    def admits(self, step: int, factor: float | None) -> bool:
+        """Notes an incident, and tells whether to store it. If not, it has been counted."""
+        gap = _STEPS_PER_REFILL if self._last_step is None else step - self._last_step
+        self._last_step = step
+        self._allowance = min(_BURST, self._allowance + gap / _STEPS_PER_REFILL)
+        self._in_a_row = self._in_a_row + 1 if gap <= 1 else 1
+        has_room = self._allowance >= 1 and self.stored < _MOST_STORED
+        is_record = factor is not None and factor >= _NEW_RECORD * self._steepest
+        if not (is_record or (has_room and self._in_a_row <= _MOST_IN_A_ROW)):
+            self.omit(step)
+            return False
+        self._allowance = max(0.0, self._allowance - 1)
+        self._steepest = max(self._steepest, factor or 0.0)
+        self.stored += 1
+        return True
+
+    def may_admit(self, step: int) -> bool:
+        """Whether `admits` would store a non-finite step. It notes nothing."""
+        return copy.deepcopy(self).admits(step, None)
+
+    def omit(self, step: int) -> None:
+        """Counts an incident that is not stored."""
+        if self._omitted is None:
+            self._omitted = _Omitted(step, step)
+        self._omitted.count += 1
+        self._omitted.last_step = step
+
+    def count_to_report(self, is_final: bool) -> dict[str, Any] | None:
+        """The total left out so far, each time that it has doubled, and at the end."""
+        omitted = self._omitted
+        if omitted is None or omitted.count == omitted.reported:
+            return None
+        if not is_final and omitted.count < omitted.reported + min(omitted.reported, _COUNT_EVERY):
+            return None
+        omitted.reported = omitted.count
+        steps = {"first_step": omitted.first_step, "last_step": omitted.last_step}
+        return {"count": omitted.count, **steps}

@@ -1,0 +1,33 @@
+"""What makes a step an incident, and where one can come from."""
+
+from enum import StrEnum
+from typing import Any
+
+SPIKE_FACTOR = 10.0
+"""A spike's norm is at least this many times the recent median."""
+WARM_UP_STEPS = 10
+"""A model's first steps only set the median."""
+
+
+class Cause(StrEnum):
+    """Where a NaN or a spike came from: `source` in an incident's `detail`."""
+
+    INPUT = "input"
+    FORWARD = "forward"
+    LOSS = "loss"
+    BACKWARD = "backward"
+    OTHER_RANK = "other_rank"
+    """This rank's own gradient was sound."""
+
+
+def bad_input(detail: dict[str, Any]) -> dict[str, Any] | None:
+    """The entry of an incident's `detail` for the model's first non-finite input, if it has one."""
+    first_bad_output = detail.get("first_bad_output")
+    for entry in detail.get("inputs", ()):
+        is_mask = entry["value"] == "-inf" and entry["mean_abs"] == 0
+        # If a model's parts are called one by one, a later input is an earlier output.
+        is_passed_on = first_bad_output is not None and entry["order"] > first_bad_output
+        if not (entry["finite"] or is_mask or is_passed_on):
+            found: dict[str, Any] = entry
+            return found
+    return None
