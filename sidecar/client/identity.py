@@ -7,6 +7,8 @@ import platform
 import sys
 from pathlib import Path
 
+from sidecar.client import schedulers
+
 _SCHEDULER_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 _CHILD_COMMANDS = ("from multiprocessing.spawn ", "from multiprocessing.forkserver ")
 
@@ -20,6 +22,10 @@ def rank_and_world_size() -> tuple[int, int] | None:
         rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if 0 <= rank < world_size:
             return rank, world_size
+    task = schedulers.task()
+    # A task's own workers inherit its variables, but will get their ranks from a process group.
+    if task is not None and _starter_pid() == os.getpid():
+        return task.rank, task.world_size
     return None
 
 
@@ -33,7 +39,23 @@ def default_job() -> str:
         return os.environ["TORCHELASTIC_RUN_ID"]
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
         return f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    if (task := schedulers.task()) is not None:
+        return f"mpi-{task.launch or task.world_size}"
     return f"{platform.node()}-{_starter_pid()}"
+
+
+def launch() -> str | None:
+    """What this host's ranks of one `mpirun` or `srun` have in common, and no later ones will."""
+    task = schedulers.task()
+    if task is None:
+        return None
+    if task.variable == "SLURM_PROCID":
+        return task.launch
+    # The ids of MPI jobs repeat, so add the process that set the variables. A shell may be between.
+    pid = os.getppid()
+    while _has_variable(pid, task.variable) and (fields := _stat(pid)):
+        pid = int(fields[1])
+    return f"{task.launch} {process_name(pid)}"
 
 
 def generation() -> str:
@@ -89,6 +111,14 @@ def _starter_pid() -> int:
     # A spawned child imports the script, and any watch() at its top, before it knows its parent.
     is_child = any(word.startswith(_CHILD_COMMANDS) for word in sys.orig_argv)
     return os.getppid() if is_child else os.getpid()
+
+
+def _has_variable(pid: int, name: str) -> bool:
+    """Whether a process was started with this variable set."""
+    try:
+        return f"\0{name}=".encode() in b"\0" + Path(f"/proc/{pid}/environ").read_bytes()
+    except OSError:
+        return False
 
 
 def _stat(pid: int) -> list[str]:

@@ -22,6 +22,8 @@ from sidecar.terms.errors import UsageError
 
 _LOCK_WAIT = 150.0
 _LONGEST_PAUSE = 30.0
+UNSUPERVISED = "GRAD_SIDECAR_UNSUPERVISED"
+"""Set by a `sidecar run` that is one of several on its host. The ranks then start the sidecar."""
 
 
 class LocalSidecar:
@@ -35,10 +37,10 @@ class LocalSidecar:
         folder.make_writable(path)
         if not self._launched:
             with _folder_lock(path):
-                if (start := self._plan(path, destination)) is not None:
+                if (start := plan_start(path, destination)) is not None:
                     self._start(start)
         self._manifest = folder.read_manifest(path)
-        self.endpoint = private_endpoint(self.path, self._manifest["id"])
+        self.endpoint = private_endpoint(self.path, folder.run_id(path))
 
     def revive(self, answered: bool) -> None:
         """Starts a new sidecar if the old one is gone and no launcher is there to do it."""
@@ -58,38 +60,6 @@ class LocalSidecar:
         if self._reaper is not None and not folder.is_live(self.path):
             self._reaper.join(5)
 
-    def _plan(self, path: Path, destination: Destination) -> Start | None:
-        """How to start a sidecar here, or None to join the one that runs."""
-        job = clean(destination.job or identity.default_job(), MAX_NAME)
-        started_by = {"host": platform.node(), "process": identity.starter(), "job": job}
-        if not (path / folder.MANIFEST).exists():
-            return Start(manifest={"job": job, "started_by": started_by})
-        manifest = folder.read_manifest(path)
-        folder.check_job(path, destination.job)
-        before = manifest.get("started_by") or {}
-        is_same_launch = before.get("process") in identity.ancestors()
-        if not folder.is_live(path):
-            if is_same_launch:  # an elastic restart, or a rank that came after the others had left
-                return Start(run_id=manifest["id"])
-            if destination.resume:
-                return Start(resume=True, manifest={"started_by": started_by})
-            raise UsageError(
-                f"{path} already holds a run. Choose another folder, or pass resume=True to "
-                "add a new attempt to it"
-            )
-        if before.get("host") != platform.node():
-            raise UsageError(
-                f"`sidecar serve`, or a sidecar on another host, is already writing to {path}. "
-                "Ranks on several hosts share one `sidecar serve`: pass its address as connect="
-            )
-        if (
-            is_same_launch
-            or before.get("job") == job
-            or before.get("process") == identity.starter()
-        ):
-            return None
-        raise UsageError(f"another job is already writing a run to {path}. Choose another folder")
-
     def _start(self, start: Start) -> None:
         """Starts a sidecar that ends with its last rank, and a thread that reaps it."""
         process = spawn(self.path, start)
@@ -99,13 +69,52 @@ class LocalSidecar:
         self._reaper.start()
 
 
+def plan_start(path: Path, destination: Destination, resume: str = "resume=True") -> Start | None:
+    """How to start a sidecar in a folder, or None to join the one that runs.
+
+    `resume` is that option as the user would type it.
+    """
+    job, this_launch = clean(destination.job or identity.default_job(), MAX_NAME), identity.launch()
+    started_by = {"host": platform.node(), "process": identity.starter(), "job": job}
+    if this_launch is not None:
+        started_by["launch"] = this_launch
+    if not (path / folder.MANIFEST).exists():
+        return Start(manifest={"job": job, "started_by": started_by})
+    folder.check_job(path, destination.job)
+    before = folder.read_manifest(path).get("started_by") or {}
+    is_same_launch = before.get("process") in identity.ancestors()
+    is_same_job = before.get("job") == job
+    if this_launch is not None and "launch" in before:
+        is_same_launch = is_same_job = before["launch"] == this_launch
+    is_live = folder.is_live(path)
+    # Another host's lock may not show here, but a rank of this very launch must be holding it.
+    if (is_live or is_same_launch) and before.get("host") != platform.node():
+        raise UsageError(
+            f"`sidecar serve`, or a sidecar on another host, is already writing to {path}. Ranks "
+            "on several hosts share one `sidecar serve`: give its address as --connect (connect= "
+            "in Python)"
+        )
+    if is_live:
+        if is_same_launch or is_same_job or before.get("process") == identity.starter():
+            return None
+        raise UsageError(f"another job is already writing a run to {path}. Choose another folder")
+    if is_same_launch:  # an elastic restart, or a rank that came after the others had left
+        return Start(run_id=folder.run_id(path))
+    if destination.resume:
+        return Start(resume=True, manifest={"started_by": started_by})
+    raise UsageError(
+        f"{path} already holds a run. Choose another folder, or pass {resume} to add a new "
+        "attempt to it"
+    )
+
+
 def _is_launcher_folder(path: Path) -> bool:
     """Whether `sidecar run` started this process, and runs the sidecar of this folder."""
     try:
         told = msgspec.json.decode(os.environ.get(launch.VARIABLE, ""), type=launch.Launch)
     except msgspec.DecodeError:
         return False
-    out = told.destination.out
+    out = None if os.environ.get(UNSUPERVISED) else told.destination.out
     return out is not None and Path(out).resolve() == path and (path / folder.MANIFEST).exists()
 
 
