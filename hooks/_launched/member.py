@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from .._base.private import Node
 from .._base.trees import tensors_in
 from .._graph.events import Event
 from .._graph.needs import CallObserver, Needs
@@ -76,8 +77,9 @@ class Member(Listener):
             token = _Token()
             self._held, self._token = root, weakref.ref(token, self._let_go)
             for _, tensor in tensors_in(output):
-                if tensor.grad_fn is not None:
-                    tensor.grad_fn.metadata[_Token, id(self)] = token
+                node: Node = tensor.grad_fn
+                if node is not None:
+                    node.metadata[_Token, id(self)] = token
 
     def end_pass(self, trained: set[int], retains_graph: bool) -> None:
         """`trained` has the `id` of each module whose parameters got a gradient."""

@@ -28,7 +28,11 @@ def command(file: Path) -> None:
         raise UsageError(f"{file} exists, and a job may depend on it. Give another name") from None
     except OSError as error:
         raise OSError(f"cannot write {file}: {error.strerror}. Give another path") from None
-    with open(descriptor, "wb") as stream:
-        stream.write(msgspec.json.format(msgspec.json.encode(key)) + b"\n")
+    try:
+        with open(descriptor, "wb") as stream:
+            stream.write(msgspec.json.format(msgspec.json.encode(key)) + b"\n")
+    except OSError as error:
+        file.unlink()
+        raise OSError(f"cannot write {file}: {error.strerror}. Give another path") from None
     click.echo(f"Wrote {file}. Keep it secret, copy it to every host, and give it at both ends:")
     click.echo(f"  --key {shlex.quote(str(file))}")

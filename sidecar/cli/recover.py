@@ -11,14 +11,18 @@ from sidecar.terms.errors import UsageError
 @click.argument("run", type=click.Path(path_type=Path))
 def command(run: Path) -> None:
     """Finish the files of a run whose sidecar crashed."""
-    from sidecar.launch.summary import describe
+    from sidecar.launch.summary import describe, first_lines
     from sidecar.server.start import recover
     from sidecar.store.snapshot import open_snapshot
     from sidecar.store.tally import tally
+    from sidecar.store.verify import missing_files
 
     before = open_snapshot(run)
     if before.state == "live":
         raise UsageError(f"a sidecar is still writing to {run}. SIGTERM makes it finish the files")
+    if missing := missing_files(before):
+        lines = "\n  ".join(first_lines(missing, "files"))
+        raise UsageError(f"{run} is incomplete, so nothing was changed. Copy it whole:\n  {lines}")
     unreadable = before.journal.torn + before.journal.damaged
     if before.state == "finished" and not unreadable:
         click.echo(f"{run} is already finished: there is nothing to recover")

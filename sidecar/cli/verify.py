@@ -33,6 +33,8 @@ def command(run: Path) -> None:
     click.echo("\n".join(describe(tally(snapshot), run)))
     if snapshot.state == "live":
         click.echo("The run is still being written")
+    elif snapshot.state == "copied":
+        click.echo("This copy was made before the run had finished. Copy it again for the rest")
     elif snapshot.state == "crashed":
         click.echo(
             f"The run was cut short. Finish it with: sidecar recover {shlex.quote(str(run))}"

@@ -5,7 +5,7 @@ from pathlib import Path
 from sidecar.client.link import Link
 from sidecar.client.local import LocalSidecar
 from sidecar.client.telling import clean
-from sidecar.protocol import settings
+from sidecar.protocol import descriptors, settings
 from sidecar.protocol.address import parse_endpoint
 from sidecar.protocol.launch import Choice, Destination
 from sidecar.protocol.notes import MAX_NAME
@@ -26,6 +26,7 @@ def open_link(destination: Destination, choice: Choice) -> Link:
         raise UsageError(f"on_full must be 'drop' or 'block', not {destination.on_full!r}")
     check_job_name(destination.job)
     settings.check_all()
+    descriptors.check_free(descriptors.FOR_LINK)
     if destination.connect is not None:
         if destination.resume:
             raise UsageError("resume goes with out=. With connect=, name the run's job to go on")

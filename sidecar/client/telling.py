@@ -9,6 +9,7 @@ import msgspec
 
 from sidecar.client.identity import process_name
 from sidecar.protocol.launch import REPORTS, Report
+from sidecar.terms.reports import UNRECORDED
 
 
 def say(message: str) -> None:
@@ -17,6 +18,12 @@ def say(message: str) -> None:
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stderr.write(f"grad-sidecar: {message}\n")
         sys.stderr.flush()
+
+
+def stand_down(reason: str) -> None:
+    """Tells the user, and the launcher, that this process trains without being recorded."""
+    say(f"{reason}. Training goes on, unrecorded")
+    report(UNRECORDED, {"reason": reason})
 
 
 def report(kind: str, detail: dict[str, Any]) -> None:

@@ -2,25 +2,28 @@
 
 import contextlib
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from sidecar.client import identity
+from sidecar.client import identity, schedulers
+from sidecar.client.local import UNSUPERVISED, plan_start
 from sidecar.client.opening import check_job_name
 from sidecar.client.telling import say
 from sidecar.launch import summary
 from sidecar.launch.relay import Relay
+from sidecar.launch.reports import read_reports, reports_file
 from sidecar.launch.summary import counted
 from sidecar.launch.supervisor import Supervisor, new_folder
-from sidecar.protocol import settings
+from sidecar.protocol import descriptors, folder, settings
 from sidecar.protocol.address import parse_endpoint
 from sidecar.protocol.launch import LINK_OPENED, REPORTS, VARIABLE, Launch, Report
 from sidecar.server import rings
@@ -38,24 +41,33 @@ def run(launch: Launch, command: Sequence[str]) -> int:
     _check_command(command)
     check_job_name(launch.destination.job)
     settings.check_all()
+    descriptors.check_free(descriptors.FOR_LINK)
+    task = schedulers.task()
     where, supervisor, first_attempt = launch.destination, None, 0
     if where.connect is not None:
         address = parse_endpoint(where.connect, where.key).address
         where = replace(where, connect=address, key=where.key and os.path.abspath(where.key))
+    elif where.out is not None and task is not None and task.shares_host:
+        # `mpirun sidecar run`: no one launcher can own the sidecar, so the first rank starts it.
+        path = Path(where.out)
+        folder.make_writable(path)
+        plan_start(path, where, resume="--resume")  # raises now what a rank could only warn of
+        where = replace(where, out=str(path.resolve()))
     else:
         path = new_folder() if where.out is None else Path(where.out)
         supervisor = Supervisor(path, command, where.job, where.resume)
         where = replace(where, out=str(path.resolve()))
 
-    with contextlib.closing(Relay()) as relay, _reports_file() as reports:
+    with reports_file() as reports, contextlib.closing(Relay(reports)) as relay:
         failure = None
         try:
             if supervisor is not None and supervisor.resumed:
                 first_attempt = summary.next_attempt(supervisor.path)
             environment = _environment(replace(launch, destination=where), reports)
+            environment[UNSUPERVISED] = "1" if supervisor is None else ""
             keep_alive = supervisor.keep_alive if supervisor else lambda: None
             status = _run_command(command, environment, relay, keep_alive)
-            _wait_for_ranks(_read_reports(reports), status < 0, relay, keep_alive)
+            _wait_for_ranks(read_reports(reports), status < 0, relay, keep_alive)
         finally:
             try:
                 if supervisor is not None:
@@ -66,7 +78,7 @@ def run(launch: Launch, command: Sequence[str]) -> int:
                 failure = str(error)
         run_path = supervisor.path if supervisor else None
         status = 128 - status if status < 0 else status
-        told = _read_reports(reports)
+        told = read_reports(reports)
         wrong = summary.show(told, where, run_path, first_attempt, status, failure)
     return status or int(wrong)
 
@@ -75,11 +87,25 @@ def _check_command(command: Sequence[str]) -> None:
     """Raises UsageError, with the likely fix, if the command cannot be run."""
     if shutil.which(command[0]) is not None:
         return
+    if not os.path.exists(command[0]):
+        _check_not_shell_text(command)
     if command[0].endswith(".py"):
         raise UsageError(f"{command[0]} is not a command. Write `-- python {command[0]}`")
     if os.sep in command[0] and os.path.exists(command[0]):
         raise UsageError(f"{command[0]} is not executable. Put its interpreter before it")
     raise UsageError(f"command not found: {command[0]}. Is the right environment active?")
+
+
+def _check_not_shell_text(command: Sequence[str]) -> None:
+    """Raises UsageError if the first word is one that only a shell could run."""
+    first, text = command[0], " ".join(command)
+    sets_variable, has_words = re.match(r"\w+=", first), len(first.split()) > 1
+    if has_words and (sets_variable or re.search(r"[|&;<>$`\n]", first)):
+        raise UsageError(f"{first!r} needs a shell. Write `-- sh -c {shlex.quote(text)}`")
+    if has_words:
+        raise UsageError(f"the command was given as one word. Leave the quotes out: `-- {text}`")
+    if sets_variable:
+        raise UsageError(f"{first} is not a command. Put it before `sidecar run`")
 
 
 def _environment(launch: Launch, reports: str) -> dict[str, str]:
@@ -140,23 +166,3 @@ def _wait_for_ranks(
                     os.kill(identity.pid_of(rank), number)
         keep_alive()
         time.sleep(_POLL)
-
-
-@contextlib.contextmanager
-def _reports_file() -> Iterator[str]:
-    """A temporary file to which ranks append their reports."""
-    descriptor, path = tempfile.mkstemp(prefix="grad-sidecar-reports-")
-    os.close(descriptor)
-    try:
-        yield path
-    finally:
-        Path(path).unlink(missing_ok=True)
-
-
-def _read_reports(path: str) -> list[Report]:
-    reports = []
-    with contextlib.suppress(FileNotFoundError):  # /tmp is cleaned during some long jobs
-        for line in Path(path).read_bytes().splitlines():
-            with contextlib.suppress(msgspec.DecodeError):
-                reports.append(msgspec.json.decode(line, type=Report))
-    return reports

@@ -17,17 +17,18 @@ from collections.abc import Iterator
 _NUMBERS = [signal.Signals[f"SIG{name}"] for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2")]
 _WITNESS_WAIT = 0.5
 # Writes a byte when it is ready, and then each signal's number, until its input is closed.
+# That happens only if the launcher is killed, so it then removes the launcher's temporary file.
 _WITNESS = (
     "import os, signal, sys; os.set_blocking(1, False); signal.set_wakeup_fd(1); "
-    "[signal.signal(int(number), lambda *_: None) for number in sys.argv[1:]]; "
-    "os.write(1, bytes(1)); os.read(0, 1)"
+    "[signal.signal(int(number), lambda *_: None) for number in sys.argv[2:]]; "
+    "os.write(1, bytes(1)); os.read(0, 1); os.unlink(sys.argv[1])"
 )
 
 
 class Relay:
     """Catches the launcher's signals, and tells whether each went to its whole process group."""
 
-    def __init__(self) -> None:
+    def __init__(self, temporary_file: str) -> None:
         self._caught: deque[int] = deque()
         self._witnessed: Counter[int] = Counter()
         self._before = {
@@ -35,7 +36,8 @@ class Relay:
             for number in _NUMBERS
             if signal.getsignal(number) != signal.SIG_IGN  # under nohup, the command ignores it too
         }
-        words = [sys.executable, "-I", "-S", "-c", _WITNESS, *(str(int(n)) for n in _NUMBERS)]
+        numbers = [str(int(number)) for number in _NUMBERS]
+        words = [sys.executable, "-I", "-S", "-c", _WITNESS, temporary_file, *numbers]
         pipe = subprocess.PIPE
         self._witness = subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
         self._was_witnessed(0, seconds=10)

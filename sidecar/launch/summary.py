@@ -3,6 +3,7 @@
 import contextlib
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,16 +11,29 @@ from typing import TYPE_CHECKING, Any
 from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Destination, Report
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
+from sidecar.terms.reports import ATTACHED, IDLE_SITES, UNRECORDED
+from sidecar.terms.words import shortlist
 
 if TYPE_CHECKING:
     from sidecar.store.tally import Tally
 
 _LISTED = 12
+_MOST_LINES = 8  # of one kind
+_MOST_NAMES = 40
 _COUNTS = ("chosen", "stored", "undelivered")
-_NOTHING = (
-    "nothing was recorded: no backward pass reached a recurrent module. "
-    "If the model has none, name a module with --sites"
+_UNWRITTEN = "not written"
+_NO_TORCH = (
+    "no backward pass was seen, as no Python process of the command was seen to import torch. One "
+    "that drops PYTHONPATH (python -I or -E, a container, ssh) needs `sidecar run` inside it"
 )
+_NO_BACKWARD = "no backward pass ran. Gradients are recorded when the script calls backward()"
+_NO_SITE = [
+    "no backward pass reached a site",
+    "looked for: nn.LSTM, GRU and RNN, their cells, modules called in a loop of three or more, "
+    "hand-written loops that carry a tensor, and taps",
+    "for a model that takes a whole sequence in one call, such as a scan or a convolution, try "
+    "--signals influence; or name a module with --sites",
+]
 
 
 def next_attempt(path: Path) -> int:
@@ -37,42 +51,43 @@ def show(
 ) -> bool:
     """Prints the summary. Returns whether it holds an error."""
     errors = [failure] if failure else []
-    errors += _unique(_no_match(detail) for detail in _details(reports, EventKind.NO_MATCH))
+    unmatched = _unique(_no_match(detail) for detail in _details(reports, EventKind.NO_MATCH))
+    errors += first_lines(unmatched, "options")
     elsewhere = _unique(detail["to"] for detail in _details(reports, LINK_OPENED))
     elsewhere = [place for place in elsewhere if place not in (where.out, where.connect)]
 
     lines, stored = [], 0
     if path is None:
-        lines = _sent(reports, str(where.connect))
+        lines = _sent(reports, str(where.connect or where.out), is_folder=where.connect is None)
     else:
         try:
             tally = _tally(path, first_attempt)
         except (UsageError, OSError) as error:
             errors.append(str(error))
+            lines = _sent(reports, str(where.out), is_folder=True)
         else:
             stored = tally.stored
+            causes = _add_unwritten(tally, _closed(reports, str(where.out)))
             if tally.stored or tally.dropped or tally.lost:
-                lines = describe(tally, path)
+                lines = [*describe(tally, path), *causes]
     if not lines and elsewhere:
-        lines = [f"nothing was recorded in {path or where.connect}"]
+        lines = [f"nothing was recorded in {path or where.out or where.connect}"]
     elif not lines and status:
         lines = [f"nothing was recorded before the command failed with status {status}"]
     elif not lines:
-        lines = [_NOTHING]
+        cause, *advice = _why_nothing(reports, has_error=bool(errors))
+        lines = [f"nothing was recorded: {cause}", *advice]
 
     sites: dict[str, dict[str, None]] = {}
     for detail in _details(reports, EventKind.SITES):
         sites.setdefault(detail["model"], {}).update(dict.fromkeys(detail["sites"]))
-    lines += [f"sites of {model}: {_listed(names)}" for model, names in sites.items()]
-    lines += [f"the script's own watch() recorded to {place}" for place in elsewhere]
-    lines += _unique(
-        f"not captured: {detail.get('site')} of {detail.get('model')}: {detail.get('reason')}"
-        for detail in _details(reports, EventKind.NOT_CAPTURED)
+    lines += first_lines(
+        (f"sites of {model}: {shortlist(names, _LISTED)}" for model, names in sites.items()),
+        "models",
     )
-    lines += _unique(
-        f"capture failed in {detail.get('model')}: {detail.get('error')}"
-        for detail in _details(reports, EventKind.CAPTURE_ERROR)
-    )
+    watched = (f"the script's own watch() recorded to {place}" for place in elsewhere)
+    lines += first_lines(watched, "runs")
+    lines += _missed(reports)
     lines += [f"Error: {error}" for error in errors]
     if stored:
         lines.append(f"next: sidecar inspect {shlex.quote(str(path))}")
@@ -83,15 +98,28 @@ def show(
 
 def describe(tally: "Tally", path: Path) -> list[str]:
     """A run's accounts in words."""
-    reasons = ", ".join(f"{count} {reason}" for reason, count in tally.dropped.most_common(_LISTED))
+    reasons = [f"{count} {reason}" for reason, count in tally.dropped.most_common()]
     dropped = f"{tally.dropped.total()} dropped"
     if reasons:
-        dropped += f"{' on some rank' if tally.ranks > 1 else ''} ({reasons})"
+        dropped += f"{' on some rank' if tally.ranks > 1 else ''} ({shortlist(reasons, _LISTED)})"
     ranks = f" from {counted(tally.ranks, 'rank')}" if tally.ranks > 1 else ""
     lines = [f"{counted(tally.stored, 'step')} stored{ranks} in {path}, {dropped}"]
+    if tally.incidents:
+        kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(tally.incidents.items()))
+        incidents = counted(tally.incidents.total(), "incident")
+        lines.append(f"{incidents} ({kinds}), the first at step {tally.first_incident}")
     if tally.lost:
-        lines.append(f"ranks that ended without closing: {_listed(map(str, tally.lost))}")
+        noun = "rank" if len(tally.lost) == 1 else "ranks"
+        lines.append(f"{noun} {shortlist(tally.lost, _LISTED)} ended without closing")
     return lines
+
+
+def first_lines(lines: Iterable[str], noun: str) -> list[str]:
+    """The first distinct lines, and a count of the rest, which are about so many of `noun`."""
+    distinct = _unique(lines)
+    if len(distinct) <= _MOST_LINES + 1:
+        return distinct
+    return [*distinct[:_MOST_LINES], f"and {len(distinct) - _MOST_LINES} more {noun}"]
 
 
 def counted(count: int, noun: str) -> str:
@@ -107,32 +135,86 @@ def _tally(path: Path, first_attempt: int) -> "Tally":
     return tally(open_snapshot(path), first_attempt)
 
 
-def _sent(reports: list[Report], address: str) -> list[str]:
-    """The ranks' own counts, which are all that this host knows of a remote sidecar."""
-    opened = sum(detail["to"] == address for detail in _details(reports, LINK_OPENED))
-    closed = [detail for detail in _details(reports, LINK_CLOSED) if detail["to"] == address]
-    chosen, stored, missing = (sum(each[key] for each in closed) for key in _COUNTS)
+def _closed(reports: list[Report], place: str) -> list[Report]:
+    """The last report of each link to a sidecar, which has the link's own counts."""
+    return [each for each in reports if each.kind == LINK_CLOSED and each.detail["to"] == place]
+
+
+def _add_unwritten(tally: "Tally", closed: list[Report]) -> list[str]:
+    """Counts as dropped the chosen steps that the run has no row for. Returns a line of why."""
+    missing = sum(each.detail["chosen"] for each in closed) - tally.rows
+    if missing <= 0:
+        return []
+    # Ranks fail to deliver the same steps, their last ones, and a step is counted only once.
+    undelivered: Counter[str] = Counter()
+    for each in closed:
+        undelivered[each.process] += each.detail["undelivered"]
+    tally.dropped[_UNWRITTEN] = min(missing, max(undelivered.values()) or missing)
+    tally.ranks = max(tally.ranks, len(undelivered))
+    return [f"{_UNWRITTEN}: {_whys(closed) or 'the sidecar did not store what it was sent'}"]
+
+
+def _whys(closed: list[Report]) -> str:
+    return "; ".join(_unique(each.detail["why"] for each in closed if each.detail["why"]))
+
+
+def _sent(reports: list[Report], place: str, is_folder: bool) -> list[str]:
+    """The ranks' own counts, which are all that we know of a sidecar that is not ours."""
+    opened = sum(detail["to"] == place for detail in _details(reports, LINK_OPENED))
+    closed = _closed(reports, place)
+    chosen, stored, missing = (sum(each.detail[key] for each in closed) for key in _COUNTS)
     if not chosen and opened == len(closed):
         return []
+    where = f"in {place}" if is_folder else f"by the sidecar at {place}"
     lines = [
-        f"{counted(stored, 'step')} stored by the sidecar at {address}, "
-        f"{chosen - stored - missing} dropped"
-        + (", summed over this host's ranks" if len(closed) > 1 else "")
+        f"{counted(stored, 'step')} stored {where}, {chosen - stored} dropped"
+        + (", summed over this command's ranks" if len(closed) > 1 else "")
     ]
     if missing:
-        whys = "; ".join(_unique(each["why"] for each in closed if each["why"]))
-        lines.append(f"{counted(missing, 'step')} not delivered: {whys}")
+        lines.append(f"of those, {counted(missing, 'step')} not delivered: {_whys(closed)}")
     if opened > len(closed):
         lines.append(f"not counted: {counted(opened - len(closed), 'rank')} that did not close")
     if stored:
-        lines.append("next: sidecar inspect on the folder that `sidecar serve` writes")
+        run = shlex.quote(place) if is_folder else "on the folder that `sidecar serve` writes"
+        lines.append(f"next: sidecar inspect {run}")
     return lines
+
+
+def _why_nothing(reports: list[Report], has_error: bool) -> list[str]:
+    """The reason why a command that succeeded left no step, and then any advice."""
+    kinds = {report.kind for report in reports}
+    if has_error or kinds & {UNRECORDED, EventKind.NOT_CAPTURED, EventKind.CAPTURE_ERROR}:
+        return ["see below"]
+    if LINK_OPENED not in kinds:
+        return [_NO_BACKWARD if ATTACHED in kinds else _NO_TORCH]
+    if idle := _details(reports, IDLE_SITES):
+        sites = shortlist((site for detail in idle for site in detail["sites"]), _LISTED)
+        return [f"no backward pass was a step of a model with a site. These got none: {sites}"]
+    return _NO_SITE
+
+
+def _missed(reports: list[Report]) -> list[str]:
+    """The processes and sites that were not recorded, and our own failures."""
+    unrecorded = (f"not recorded: {each.get('reason')}" for each in _details(reports, UNRECORDED))
+    hidden = (
+        f"not captured: {detail.get('site')} of {detail.get('model')}: {detail.get('reason')}"
+        for detail in _details(reports, EventKind.NOT_CAPTURED)
+    )
+    failures = (
+        f"capture failed in {detail.get('model')}: {detail.get('error')}"
+        for detail in _details(reports, EventKind.CAPTURE_ERROR)
+    )
+    return [
+        *first_lines(unrecorded, "reasons"),
+        *first_lines(hidden, "sites not captured"),
+        *first_lines(failures, "failures"),
+    ]
 
 
 def _no_match(detail: dict[str, Any]) -> str:
     """The error for an option that matched nothing."""
     option = "--" + str(detail.get("option")).lstrip("-").replace("_", "-")
-    available = ", ".join(map(str, detail.get("available") or ())) or "none"
+    available = shortlist(detail.get("available") or (), _MOST_NAMES)
     return f"{option} {detail.get('pattern')!r} matched nothing. Those that exist: {available}"
 
 
@@ -142,10 +224,3 @@ def _details(reports: list[Report], kind: str) -> list[dict[str, Any]]:
 
 def _unique(lines: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(lines))
-
-
-def _listed(names: Iterable[str]) -> str:
-    """The first names, and how many more there are."""
-    names = list(names)
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return ", ".join(names[:_LISTED]) + more

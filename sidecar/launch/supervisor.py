@@ -58,7 +58,7 @@ class Supervisor:
         }
         self._process = spawn(path.resolve(), Start(resume=self.resumed, manifest=manifest))
         wait_until_ready(self._process)
-        self._id = folder.read_manifest(path)["id"]
+        self._id = folder.run_id(path)
         self._started, self._pause = time.monotonic(), 0.0
 
     def keep_alive(self) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+import json
 import os
 import re
 import stat
@@ -80,7 +81,8 @@ def read_key(path: Path) -> Key:
             f"cannot read the key file {shown}: {error.strerror}. Make one with `sidecar keygen`"
         ) from None
     try:
-        key = msgspec.json.decode(data, type=Key)
+        # An editor may have added a byte-order mark, or saved it as UTF-16.
+        key = msgspec.json.decode(data.decode(json.detect_encoding(data)), type=Key)
         if all(_Z85_KEY.fullmatch(part) for part in msgspec.structs.astuple(key)):
             return key
     except (msgspec.DecodeError, UnicodeError, RecursionError):

@@ -1,16 +1,43 @@
 """What both a rank and the store must know about a run's folder: its manifest and its lock."""
 
-import fcntl
+import contextlib
 import json
 import os
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from sidecar.terms.errors import UsageError
 
 MANIFEST = "run.json"
 JOURNAL = "journal/log"
 LOCK = "journal/lock"
+
+
+class _StartedBy(msgspec.Struct):
+    host: str = ""
+    process: str = ""
+
+
+class _Manifest(msgspec.Struct):
+    """The types of the fields that are read from run.json."""
+
+    id: str = ""
+    created: str = ""
+    job: str | None = None
+    command: list[str] | None = None
+    settings: dict[str, Any] = {}
+    versions: dict[str, Any] = {}
+    rules: list[Any] | dict[str, Any] | None = None
+    started_by: _StartedBy | None = None
+
+
+class _Signature(msgspec.Struct):
+    """What a sidecar writes into its lock. A copy of that file has another inode."""
+
+    inode: int
+    path: str
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -30,7 +57,19 @@ def read_manifest(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path / MANIFEST} is damaged: {error}") from None
     if not isinstance(manifest, dict) or type(manifest.get("format_version")) is not int:
         raise UsageError(f"{path} is not a run: its {MANIFEST} has no format_version")
+    try:
+        msgspec.convert(manifest, _Manifest)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise UsageError(f"{path / MANIFEST} is damaged: {error}") from None
     return manifest
+
+
+def run_id(path: Path) -> str:
+    """The id in a run's manifest."""
+    found: str | None = read_manifest(path).get("id")
+    if not found:
+        raise UsageError(f"{path / MANIFEST} is damaged: it has no `id`")
+    return found
 
 
 def check_utf8(path: Path) -> None:
@@ -44,6 +83,10 @@ def check_utf8(path: Path) -> None:
 def is_live(path: Path) -> bool:
     """Whether a sidecar holds the folder now."""
     try:
+        import fcntl
+    except ImportError:  # Windows, where runs are read but never written
+        return False
+    try:
         descriptor = os.open(path / LOCK, os.O_RDONLY)
     except OSError:
         return False
@@ -56,6 +99,26 @@ def is_live(path: Path) -> bool:
     finally:
         os.close(descriptor)
     return False
+
+
+def sign_lock(path: Path) -> None:
+    """Notes where a run is being written, so that a copy of it can be told from a crash."""
+    with contextlib.suppress(OSError, UnicodeError), (path / LOCK).open("rb+") as lock:
+        lock.write(
+            msgspec.json.encode(_Signature(os.fstat(lock.fileno()).st_ino, str(path.resolve())))
+        )
+        lock.truncate()
+
+
+def copied_from(path: Path) -> Path | None:
+    """Where the run was being written, if this folder is a copy of that one."""
+    try:
+        signature = msgspec.json.decode((path / LOCK).read_bytes(), type=_Signature)
+        is_same = signature.inode == (path / LOCK).stat().st_ino
+    except (OSError, msgspec.DecodeError, UnicodeError):
+        return None
+    # Some network filesystems number their files anew on each host.
+    return None if is_same or signature.path == str(path.resolve()) else Path(signature.path)
 
 
 def make_writable(path: Path) -> None:

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from sidecar.protocol import settings
+from sidecar.protocol import descriptors, folder, settings
 from sidecar.protocol.address import Endpoint, private_endpoint
 from sidecar.protocol.launch import Start
 from sidecar.server.receiver import Receiver
@@ -29,6 +29,7 @@ def serve(path: Path, endpoint: Endpoint, ready: Callable[[str, bool], None]) ->
         contextlib.closing(Receiver(endpoint)) as receiver,
         contextlib.closing(Writer(path)) as writer,
     ):
+        folder.sign_lock(path)
         if writer.manifest.get("started_by"):
             writer.describe(started_by=None)
         server = attach(Server(writer, receiver.endpoint, receiver, private=False, resume=False))
@@ -46,6 +47,7 @@ def serve_privately(
     with _stop_on_signals() as attach, contextlib.closing(Writer(path)) as writer:
         if not (writer.is_new or start.resume or start.run_id):
             raise UsageError(f"{path} already holds a run. Choose another folder")
+        folder.sign_lock(path)
         writer.describe(**start.manifest)
         endpoint = private_endpoint(path, writer.manifest["id"])
         with contextlib.closing(Receiver(endpoint)) as receiver:
@@ -90,7 +92,7 @@ def _stop_on_signals() -> Iterator[Callable[[Server], Server]]:
 
 
 def _tune_process() -> None:
-    """Sets the allocator's thresholds, and raises the limit of open files."""
+    """Sets the allocator's thresholds, and raises the limit of open files or refuses it."""
     # glibc would hand every freed batch back to the kernel, and fault it in again for the next.
     with contextlib.suppress(OSError, AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
@@ -101,3 +103,4 @@ def _tune_process() -> None:
     with contextlib.suppress(ValueError, OSError):
         wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    descriptors.check_free(descriptors.FOR_SIDECAR)

@@ -43,6 +43,8 @@ def read_manifest(path: Path) -> dict[str, Any]:
             f"{path} has format version {manifest['format_version']}, which is newer than the "
             f"version {FORMAT_VERSION} that this release reads. Upgrade grad-sidecar"
         )
+    if not manifest.get("id"):
+        raise UsageError(f"{path / folder.MANIFEST} is damaged: it has no `id`")
     return manifest
 
 

@@ -1,5 +1,6 @@
-"""A consistent view of a run at one moment, whether it is live, crashed or finished."""
+"""A consistent view of a run at one moment, whether it is live, crashed, copied or finished."""
 
+import filecmp
 import os
 from functools import cached_property
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
-from sidecar.protocol.folder import is_live
+from sidecar.protocol.folder import JOURNAL, copied_from, is_live
 from sidecar.store.manifest import read_manifest
 from sidecar.store.replay import Replay, read_journal
 from sidecar.store.tables import TABLES
@@ -23,11 +24,16 @@ class Snapshot:
         # taken for a crashed one.
         live = is_live(path)
         self.checkpoint, self.journal = read_journal(path)
-        self.state: Literal["live", "crashed", "finished"]
+        self.state: Literal["live", "crashed", "copied", "finished"]
+        """The state "copied" is that of a copy made before the sidecar had finished the run."""
         if self.checkpoint.finished:
             self.state = "finished"
+        elif live or is_live(path):
+            self.state = "live"
+        elif (original := copied_from(path)) is not None and not _ended_alike(original, path):
+            self.state = "copied"
         else:
-            self.state = "live" if live or is_live(path) else "crashed"
+            self.state = "crashed"
 
     @cached_property
     def files(self) -> dict[str, list[Path]]:
@@ -56,6 +62,14 @@ class Snapshot:
         if self.state != "live":
             replay.seal_all()
         return replay.tables()
+
+
+def _ended_alike(original: Path, copy: Path) -> bool:
+    """Whether a run has no sidecar, and has not moved on since it was copied."""
+    try:
+        return not is_live(original) and filecmp.cmp(original / JOURNAL, copy / JOURNAL, False)
+    except (OSError, ValueError):
+        return False
 
 
 def open_snapshot(path: str | os.PathLike[str]) -> Snapshot:

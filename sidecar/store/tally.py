@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from sidecar.store.snapshot import Snapshot
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
+from sidecar.terms.incidents import IncidentKind
 from sidecar.terms.reasons import StepStatus
 
 
@@ -26,13 +27,19 @@ class Tally:
     ranks: int = 0
     lost: list[int] = field(default_factory=list)
     attempts: int = 0
+    rows: int = 0
+    """Steps that are stored or dropped, counted once for each rank."""
+    incidents: Counter[str] = field(default_factory=Counter)
+    """By kind, the steps that were an incident on some rank."""
+    first_incident: int | None = None
 
 
 def pieces(snapshot: Snapshot, table: str, columns: list[str]) -> Iterator[pa.Table]:
     """Some columns of a table, a file at a time, and then the tail."""
     for path in snapshot.files[table]:
         try:
-            with pq.ParquetFile(path) as file:
+            # Given a path, pyarrow would take one like `lr:0.1/...` for a URI.
+            with pa.OSFile(str(path)) as stream, pq.ParquetFile(stream) as file:
                 piece = file.read(columns, use_threads=False)
         except pa.ArrowInvalid as error:
             raise UsageError(
@@ -48,6 +55,7 @@ def tally(snapshot: Snapshot, first_attempt: int = 0) -> Tally:
     keys = ["attempt", "model", "step", "status", "reason"]
     for piece in pieces(snapshot, "steps", [*keys, "rank"]):
         piece = piece.filter(piece["attempt"].to_numpy() >= first_attempt)
+        found.rows += piece.num_rows
         ranks.update(piece["rank"].unique().to_pylist())
         outcomes.append(piece.group_by(keys).aggregate([]))
     steps = pa.concat_tables(outcomes).group_by(keys).aggregate([])
@@ -64,7 +72,21 @@ def tally(snapshot: Snapshot, first_attempt: int = 0) -> Tally:
                 change = {EventKind.RANK_LOST: 1, EventKind.RANK_RETURNED: -1}.get(event["kind"], 0)
                 lost[event["attempt"], event["rank"]] += change
     found.ranks, found.lost = len(ranks), sorted({rank for _, rank in +lost})
+    if "incidents" in snapshot.files:
+        _count_incidents(found, snapshot, first_attempt)
     return found
+
+
+def _count_incidents(found: Tally, snapshot: Snapshot, first_attempt: int) -> None:
+    kinds: dict[tuple[int, int, str], str] = {}
+    for piece in pieces(snapshot, "incidents", ["attempt", "step", "model", "kind"]):
+        for row in piece.to_pylist():
+            step = row["attempt"], row["step"], row["model"]
+            if row["attempt"] >= first_attempt and kinds.get(step) != IncidentKind.NONFINITE:
+                kinds[step] = row["kind"]
+    found.incidents = Counter(kinds.values())
+    if kinds:
+        found.first_incident = min(kinds)[1]
 
 
 def events(snapshot: Snapshot) -> Iterator[dict[str, Any]]:

@@ -18,6 +18,7 @@ from sidecar.terms.reasons import StepStatus
 
 _STEP = ["attempt", "model", "step"]
 _RANK_STEP = [*_STEP, "rank"]
+_LITTER = ("Thumbs.db", "desktop.ini", "@eaDir", "Icon\r")
 
 
 def problems(snapshot: Snapshot, progress: Callable[[], None] = lambda: None) -> list[str]:
@@ -28,6 +29,16 @@ def problems(snapshot: Snapshot, progress: Callable[[], None] = lambda: None) ->
         progress()
     # Accounts drawn from damaged files would only repeat the damage in other words.
     return [*(found or _account_problems(snapshot, progress)), *_strays(snapshot)]
+
+
+def missing_files(snapshot: Snapshot) -> list[str]:
+    """The files that are absent or not of their size, as in a copy that was cut short."""
+    found: list[str] = []
+    for file in snapshot.checkpoint.files:
+        path = snapshot.path / file.table / file.name
+        if not path.is_file() or path.stat().st_size != file.size:
+            found += _file_problems(snapshot, file)
+    return found
 
 
 def _journal_problems(snapshot: Snapshot) -> Iterator[str]:
@@ -59,9 +70,17 @@ def _strays(snapshot: Snapshot) -> Iterator[str]:
     # Not TABLES: a run from before a table existed may have a user's folder of that name.
     for table in dict.fromkeys(file.table for file in snapshot.checkpoint.files):
         for path in sorted(set((snapshot.path / table).glob("*")) - set(snapshot.files[table])):
+            if _is_litter(path.name):
+                continue
             # A checkpoint that is under way, or was cut short, is ahead of the journal.
             if snapshot.state == "finished" or not (path.match("part-*") and path.name > last):
                 yield f"{path} is not part of the run, and other readers would take it in"
+
+
+def _is_litter(name: str) -> bool:
+    """Whether a file is one that file managers, archivers or network filesystems leave about."""
+    is_hidden = name.startswith(".") and not name.endswith(".parquet")
+    return is_hidden or name.startswith("._") or name in _LITTER
 
 
 def _account_problems(snapshot: Snapshot, progress: Callable[[], None]) -> Iterator[str]:

@@ -104,7 +104,7 @@ def test_ranks_that_outlive_the_command(rig, ending):
         assert launcher.finish() == 0 and accounts(rig.run) == ([0, 1, 2], {})
     else:
         assert launcher.wait(120) == 137 and accounts(rig.run) == ([0, 1], {})
-        assert "ended without closing: 0" in launcher.said
+        assert "rank 0 ended without closing" in launcher.said
     assert not is_running(pid)
 
 

@@ -77,6 +77,16 @@ def _activate(launch: str) -> None:
         if importlib.import_module("json").loads(launch).get("clamps"):
             raise RuntimeError(f"{message}; training without --clamp would be wrong") from error
         print(f"{message}. Training goes on, unrecorded", file=sys.stderr)
+        _report_unrecorded(message)
+
+
+def _report_unrecorded(reason: str) -> None:
+    """Does what `sidecar.client.telling` would, if it could be imported."""
+    line = {"process": "", "kind": "unrecorded", "detail": {"reason": reason}}
+    path = os.environ.get("GRAD_SIDECAR_REPORTS", "")
+    if os.access(path, os.W_OK):
+        with open(path, "a") as reports:
+            reports.write(importlib.import_module("json").dumps(line) + "\n")
 
 
 def _run_hidden_sitecustomize() -> None:

@@ -1,0 +1,8 @@
+"""What a process tells the summary of `sidecar run`, so that it can say why a run is empty."""
+
+ATTACHED = "attached"
+"""The process has imported torch."""
+UNRECORDED = "unrecorded"
+"""It trains without being recorded, for a `reason`."""
+IDLE_SITES = "idle_sites"
+"""It has `sites` in models that never took a step."""
