@@ -10,6 +10,7 @@ Each package imports only those below it:
 """
 
 from sidecar.readers._diagnosis.result import Diagnosis
-from sidecar.readers._run.run import Run, open_run
+from sidecar.readers._run.comparison import Comparison, compare
+from sidecar.readers._run.run import Batch, Run, open_run
 
-__all__ = ["Diagnosis", "Run", "open_run"]
+__all__ = ["Batch", "Comparison", "Diagnosis", "Run", "compare", "open_run"]

@@ -4,7 +4,8 @@ This walks row groups itself because pyarrow's dataset scanner reads ahead of a 
 without a bound, and cannot prune by a list of steps together with name patterns.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,12 +31,24 @@ class Source:
     """Reads the tables of one snapshot of a run."""
 
     def __init__(
-        self, snapshot: Snapshot, progress: Progress | None = None, within: Where | None = None
+        self, snapshot: Snapshot, progress: Progress | None = None, name: str | None = None
     ) -> None:
-        """`within` narrows every read of a table that has its columns."""
         self.snapshot = snapshot
         self.progress: Progress = progress or (lambda task, done: None)
-        self._within = within or {}
+        self.name = name or str(snapshot.path)
+        """What to call the run in a title or a message."""
+        self.step: int | None = None
+        """The one step that the user asked to see, if any."""
+        self._within: dict[str, Where] = {}
+
+    def narrowed(self, where: Where, tables: Iterable[str] = SCHEMAS) -> "Source":
+        """A copy in which `where` narrows every read of those of `tables` that have its columns."""
+        narrow = copy(self)
+        narrow._within = dict(self._within)
+        for table in tables:
+            applies = {name: where[name] for name in where if name in SCHEMAS[table].names}
+            narrow._within[table] = self._within.get(table, {}) | applies
+        return narrow
 
     def scan(
         self, table: str, where: Where, columns: Sequence[str] | None = None, task: str = ""
@@ -45,11 +58,13 @@ class Source:
         Names come dictionary-encoded, which is several times faster to read and to group by.
         """
         stored = SCHEMAS[table].names
-        where = {name: chosen for name, chosen in self._within.items() if name in stored} | where
+        within = self._within.get(table, {})
+        overridden = {column: within[column] for column in within if column in where}
+        where = within | where
         wanted = list(columns or stored)
         needed = wanted + [column for column in where if column not in wanted]
         for batch in self._batches(table, where, needed, task):
-            chosen = _filter(batch, where)
+            chosen = _filter(_filter(batch, where), overridden)
             if chosen.num_rows:
                 yield chosen.select(wanted)
 

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from sidecar.readers._data.one_step import at_step
 from sidecar.readers._data.select import Names, Numbers, Where, select, unmatched
 from sidecar.readers._data.source import Source
 from sidecar.readers._diagnosis.analyse import analyse
@@ -38,18 +39,29 @@ class RunBase:
         """The contents of run.json: the command, versions and settings."""
         return self._source.snapshot.manifest
 
+    def _default_report(self, name: str) -> Path:
+        """Where a report of this name goes if the user names no place."""
+        return self.path / name
+
     def __repr__(self) -> str:
         return f"<Run {str(self.path)!r}, {self.state}>"
 
     def _analysis(
-        self, sequence: Numbers | None, model: Names | None, attempt: Numbers | None
+        self,
+        sequence: Numbers | None,
+        model: Names | None,
+        attempt: Numbers | None,
+        step: int | None = None,
     ) -> Analysis:
         """Analyses the run, unless the last analysis had the same filters."""
         within, where = select(sequence=sequence), select(model=model, attempt=attempt)
-        if self._analysed is None or self._analysed[0] != within | where:
+        filters = within | where | select(step=step)
+        if self._analysed is None or self._analysed[0] != filters:
             self._source.check_names("stats", within)
-            source = Source(self._source.snapshot, self._source.progress, within)
-            self._analysed = within | where, analyse(source, where)
+            source = self._source.narrowed(within)
+            if step is not None:
+                source = at_step(source, where, step)
+            self._analysed = filters, analyse(source, where)
         return self._analysed[1]
 
     def _table(self, name: str, where: Where, arrow: bool) -> pd.DataFrame | pa.Table:

@@ -23,19 +23,22 @@ class DiagnosisMethods(RunBase):
     def diagnose(
         self,
         *,
+        step: int | None = None,
         sequence: Numbers | None = None,
         model: Names | None = None,
         attempt: Numbers | None = None,
     ) -> Diagnosis:
         """Where gradients vanish, explode or turn to NaN. Print it for the findings in words.
 
-        A site's sequences are pooled, unless `sequence` chooses among them.
+        A site's sequences are pooled, unless `sequence` chooses among them. With `step`, the
+        curves and incidents are those of that step alone.
         """
-        return self._analysis(sequence, model, attempt).diagnosis
+        return self._analysis(sequence, model, attempt, step).diagnosis
 
     def summary(
         self,
         *,
+        step: int | None = None,
         sequence: Numbers | None = None,
         model: Names | None = None,
         attempt: Numbers | None = None,
@@ -46,13 +49,14 @@ class DiagnosisMethods(RunBase):
         """
         from sidecar.readers._rendering.terminal.summary import Summary
 
-        return Summary(self._analysis(sequence, model, attempt))
+        return Summary(self._analysis(sequence, model, attempt, step))
 
     def plot(
         self,
         kind: str = "heatmap",
         *,
         site: str | None = None,
+        step: int | None = None,
         sequence: Numbers | None = None,
         model: Names | None = None,
         attempt: Numbers | None = None,
@@ -63,12 +67,13 @@ class DiagnosisMethods(RunBase):
         """
         from sidecar.readers._rendering.figures.plot import plot
 
-        return plot(self._analysis(sequence, model, attempt), kind, site)
+        return plot(self._analysis(sequence, model, attempt, step), kind, site)
 
     def report(
         self,
         output: str | os.PathLike[str] | None = None,
         *,
+        step: int | None = None,
         sequence: Numbers | None = None,
         model: Names | None = None,
         attempt: Numbers | None = None,
@@ -79,9 +84,9 @@ class DiagnosisMethods(RunBase):
         """
         from sidecar.readers._rendering.report import page
 
-        target = self.path / "report.html" if output is None else Path(output)
+        target = self._default_report("report.html") if output is None else Path(output)
         page.check_target(target)
         with staged(target) as draft:
-            html = page.render(self._analysis(sequence, model, attempt))
+            html = page.render(self._analysis(sequence, model, attempt, step))
             draft.write_text(html, encoding="utf-8")
         return target
