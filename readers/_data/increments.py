@@ -5,11 +5,11 @@ again in a file, perhaps in another order. So the journal's rows are remembered 
 forgotten once they have turned up in a file.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from copy import copy
-from typing import Any
+from typing import Any, TypeAlias
 
+import pandas as pd
 import pyarrow as pa
 from msgspec.structs import replace
 
@@ -21,7 +21,8 @@ from sidecar.store.schemas import SCHEMAS
 from sidecar.store.snapshot import Snapshot
 from sidecar.store.tables import TABLES
 
-Key = tuple[Any, ...]
+Counts: TypeAlias = "pd.Series[Any]"
+"""A number of rows for each key, which is known by its 64-bit hash."""
 
 # The rows that agree in these columns are stored together, so one key can stand for them all.
 _RECORD = ("attempt", "model", "step", "rank")
@@ -32,7 +33,9 @@ class Increments:
 
     def __init__(self) -> None:
         self._files: set[File] = set()
-        self._journalled: defaultdict[str, Counter[Key]] = defaultdict(Counter)
+        self._journalled: dict[str, Counts] = {
+            table: pd.Series(index=pd.Index([], "uint64"), dtype="int64") for table in SCHEMAS
+        }
         """By table: the rows that were given out from the journal, and are in no file yet."""
 
     def take(self, snapshot: Snapshot, is_last: bool) -> Source | None:
@@ -43,13 +46,14 @@ class Increments:
             if file in self._files or not file.rows:
                 continue
             self._files.add(file)
-            if self._journalled[file.table]:
+            if len(self._journalled[file.table]):
                 rows[file.table].append(self._rest_of_file(snapshot, file))
             else:
                 whole_files.append(file)  # read only when asked for: it may be large
         for table, tail in _settled_tail(snapshot, is_last).items():
             new, counts = _without(table, tail, self._journalled[table])
-            self._journalled[table] |= counts
+            given = pd.concat([self._journalled[table], counts])
+            self._journalled[table] = given.groupby(level=0).max()
             rows[table].append(new)
         joined = {table: pa.concat_tables(parts) for table, parts in rows.items()}
         if not whole_files and not any(table.num_rows for table in joined.values()):
@@ -61,7 +65,8 @@ class Increments:
         table = file.table
         rows = _Part(snapshot, [file], {table: SCHEMAS[table].empty_table()}).read(table, {})
         new, counts = _without(table, rows, self._journalled[table])
-        self._journalled[table] -= counts
+        left = self._journalled[table].sub(counts, fill_value=0)
+        self._journalled[table] = left[left > 0]
         return new
 
 
@@ -90,18 +95,18 @@ def _settled_tail(snapshot: Snapshot, is_last: bool) -> dict[str, pa.Table]:
     return snapshot.tail
 
 
-def _without(table: str, rows: pa.Table, given: Counter[Key]) -> tuple[pa.Table, Counter[Key]]:
+def _without(table: str, rows: pa.Table, given: Counts) -> tuple[pa.Table, Counts]:
     """The rows beyond the `given` number of each key, and the number of all `rows` by key."""
-    if not rows.num_rows:
-        return rows, Counter()
     # A log has no key and may repeat a row, so its rows are told apart by all their values.
-    columns = [name for name in TABLES[table].key if name in _RECORD] or rows.column_names
-    numbered = rows.select(columns).append_column("row", pa.array(range(rows.num_rows), pa.int64()))
-    groups = numbered.group_by(columns, use_threads=False).aggregate([("row", "list")])
-    counts: Counter[Key] = Counter()
-    new: list[int] = []
-    for values, members in zip(groups.select(columns).to_pylist(), groups["row_list"], strict=True):
-        key = tuple(repr(value) for value in values.values())  # as text, a NaN equals itself
-        counts[key] = len(members)
-        new += members.values[given[key] :].to_pylist()
-    return rows.take(pa.array(sorted(new), pa.int64())), counts
+    names = [name for name in TABLES[table].key if name in _RECORD] or rows.column_names
+    columns = pd.DataFrame({name: _comparable(rows[name]) for name in names})
+    keys = pd.util.hash_pandas_object(columns, index=False)
+    is_new = keys.groupby(keys).cumcount() >= keys.map(given).fillna(0)
+    return rows.filter(pa.array(is_new.to_numpy(), pa.bool_())), keys.value_counts()
+
+
+def _comparable(column: pa.ChunkedArray) -> Any:
+    """A column for pandas, in a type that does not depend on whether it holds a null."""
+    if pa.types.is_integer(column.type) or pa.types.is_timestamp(column.type):
+        return column.cast(pa.int64()).fill_null(-1).to_numpy()
+    return column.cast(pa.string()).fill_null("").dictionary_encode().to_pandas()

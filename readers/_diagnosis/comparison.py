@@ -91,7 +91,7 @@ def compare_analyses(analyses: Sequence[Analysis]) -> Compared:
     renamed: dict[str, str] = {}
     if all(len(names) <= 1 for names in models):
         every = [name for names in models for name in names]
-        renamed = {name: every[0] for name in every}
+        renamed = dict.fromkeys(every, every[0]) if every else {}
     sites: dict[tuple[str, str], list[SiteTrace | None]] = {}
     losses: dict[str, list[Loss | None]] = {}
     for index, analysis in enumerate(analyses):

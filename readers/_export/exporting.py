@@ -1,20 +1,39 @@
-"""`Run.export`: checks the request, and has the format fill a new folder."""
+"""`Run.export`: checks the request, and copies the tables or feeds a dashboard."""
 
 import importlib
-import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from sidecar.readers._data.following import PATIENCE, snapshots
 from sidecar.readers._data.select import Where
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.staging import staged
+from sidecar.readers._data.updates import Axis
 from sidecar.readers._diagnosis.wording import counted
-from sidecar.readers._export.format import Format, Request
-from sidecar.store.schemas import SCHEMAS
+from sidecar.readers._export.arrow import copy_tables
+from sidecar.readers._export.board import Board
+from sidecar.readers._export.feed import Feed
+from sidecar.readers._export.folder import ExportFolder
+from sidecar.store.snapshot import Snapshot
 from sidecar.terms.errors import UsageError
 from sidecar.terms.exports import EXPORT_FORMATS
 from sidecar.terms.words import shortlist
+
+_INTERVAL = 1.0
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `Run.export`."""
+
+    to: str
+    folder: Path
+    is_default_folder: bool
+    where: Where
+    tables: Sequence[str]
+    follow: bool
+    axis: Axis | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,44 +47,61 @@ class Exported:
         return self._text
 
 
-def export(
-    source: Source, to: str, output: Path | None, where: Where, tables: Sequence[str]
-) -> Exported:
-    """Exports the chosen rows. No `tables` means all of them."""
-    exporter = _load_format(to)
-    if not exporter.copies_tables and (tables or "site" in where or "signal" in where):
+def export(source: Source, request: Request) -> Exported:
+    """Exports the chosen rows."""
+    to, where = request.to, request.where
+    if to not in EXPORT_FORMATS:
+        raise UsageError(f"there is no format {to!r}. Choose from {shortlist(EXPORT_FORMATS)}")
+    if request.axis not in (None, "update", "step"):
+        raise UsageError(f"axis must be 'update' or 'step', not {request.axis!r}")
+    if to == "arrow":
+        if request.follow or request.axis:
+            raise UsageError("follow and axis are for a dashboard, not for to='arrow'")
+        lines = copy_tables(source, where, request.tables, request.folder)
+    elif request.tables or "site" in where or "signal" in where:
         raise UsageError(f"tables, site and signal are for to='arrow', not for {to!r}")
-    for table in tables:
-        if table not in SCHEMAS:
-            raise UsageError(f"there is no table {table!r}. Choose from {shortlist(SCHEMAS)}")
-    folder = output or _default_folder(source.snapshot.path, to)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"{folder} is in the way. Remove it, or choose a new folder with -o")
-    with staged(folder, folder=True) as draft:
-        source.check_names("stats", where)
-        written = exporter.write(Request(source, where, tables or list(SCHEMAS), draft))
-    return Exported(folder, _describe(exporter, folder, written))
+    else:
+        lines = _feed_dashboard(source, request)
+    return Exported(request.folder, "\n".join(lines))
 
 
-def _load_format(name: str) -> Format:
-    if name not in EXPORT_FORMATS:
-        raise UsageError(f"there is no format {name!r}. Choose from {shortlist(EXPORT_FORMATS)}")
-    exporter: Format = importlib.import_module(f"sidecar.readers._export.{name}").FORMAT
-    return exporter
+def _feed_dashboard(source: Source, request: Request) -> list[str]:
+    """Sends what the dashboard lacks, and returns lines that say what happened."""
+    board_class: type[Board] = importlib.import_module(f"{__package__}.{request.to}").BOARD
+    owner = {"run": source.snapshot.manifest.get("id"), "to": request.to}
+    folder = ExportFolder(request.folder, request.is_default_folder, owner)
+    looks: Iterable[tuple[Snapshot, bool]] = [(source.snapshot, source.snapshot.state != "live")]
+    if request.follow:
+        looks = snapshots(source.snapshot, _INTERVAL, PATIENCE)
+    latest = source
+    with closing(folder), closing(board_class(source, folder)) as board:
+        feed = Feed(board, request.where, request.axis)
+        try:
+            for snapshot, has_ended in looks:
+                latest = Source(snapshot, source.progress, source.name)
+                if has_ended or not request.follow:  # a live run may yet gain the name
+                    latest.check_names("steps", request.where)
+                feed.send(latest, has_ended)
+        except KeyboardInterrupt:
+            if not request.follow:
+                raise
+    return _describe(feed, board, latest, "step" in request.where)
 
 
-def _default_folder(run: Path, to: str) -> Path:
-    """RUN-FORMAT, beside the run."""
-    if run.name in ("", ".."):
-        run = run.resolve()
-    return run.with_name(f"{run.name}-{to}")
-
-
-def _describe(exporter: Format, folder: Path, written: dict[str, int]) -> str:
+def _describe(feed: Feed, board: Board, source: Source, has_steps: bool) -> list[str]:
+    state = source.snapshot.state
+    if not feed.has_points and state != "live":
+        which = "none of the chosen steps" if has_steps else "no step"
+        raise UsageError(f"{source.name} has {which}, so nothing was exported")
     lines = [
-        f"Wrote {folder / name} ({counted(count, exporter.item)})"
-        for name, count in written.items()
+        f"Wrote {place} ({counted(count, axis)})" for (place, axis), count in feed.sent.items()
     ]
-    if exporter.viewer:
-        lines.append(f"Next: {exporter.viewer.format(folder=shlex.quote(str(folder)))}")
-    return "\n".join(lines)
+    if not lines:
+        lines.append("Nothing new to export.")
+    if state == "live":
+        lines.append(f"{source.name} is still training. Export again, or --follow, for the rest.")
+    elif state == "crashed":
+        lines.append(f"{source.name} crashed, so its last update may be incomplete.")
+    if feed.has_points and (command := board.next_step()):
+        lines.append(f"Next: {command}")
+    return lines

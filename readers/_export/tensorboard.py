@@ -1,76 +1,105 @@
-"""A run as TensorBoard event files: each site's fit and gradient, at every stored step."""
+"""A run as TensorBoard event files: a folder for each attempt, with one file in it.
 
-import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack
-from typing import Any
+TensorBoard stops reading a file once its folder has a newer one, so all models share that file.
+"""
 
+import os
+import shlex
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
 import numpy as np
 
-from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Timeline, attempt_and_step, moments_of
-from sidecar.readers._diagnosis.measures.sweep import sweep_models
-from sidecar.readers._diagnosis.measures.trace import SiteStep, trace
-from sidecar.readers._export.format import Format, Request
-from sidecar.terms.errors import UsageError
+from sidecar.readers._data.staging import staged
+from sidecar.readers._export.board import Board, Point, Track, Written, missing_client
 
 try:
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.plugins.text.summary_v2 import text_pb
     from tensorboard.summary.writer.record_writer import RecordWriter
 except ImportError:
-    raise UsageError(
-        "exporting to TensorBoard needs its package: pip install 'grad-sidecar[tensorboard]'"
-    ) from None
+    raise missing_client("TensorBoard", "tensorboard", "tensorboard>=2.16") from None
 
 
-def _write(request: Request) -> dict[str, int]:
-    """Writes a TensorBoard run per attempt, and returns the events in each."""
-    source, folder = request.source, request.folder
-    written: Counter[str] = Counter()
-    writers: dict[str, Any] = {}
-    with ExitStack() as files:
-        for sweep in sweep_models(source, request.where):
-            timeline = sweep.timeline
-            times = _times(source, timeline)
-            for site, fitted in trace(source, sweep, timeline.usable):
-                attempt, step = attempt_and_step(fitted.moment)
-                name, when = f"attempt-{attempt}", times.get(fitted.moment, time.time())
-                if name not in writers:
-                    (folder / name).mkdir()
-                    path = folder / name / f"events.out.tfevents.{int(when)}.sidecar"
-                    writers[name] = RecordWriter(files.enter_context(path.open("wb")))
-                    opening = Event(wall_time=when, file_version="brain.Event:2")
-                    writers[name].write(opening.SerializeToString())
-                summary = Summary(value=_values(f"{timeline.model}/{site}", fitted))
-                event = Event(wall_time=when, step=step, summary=summary)
-                writers[name].write(event.SerializeToString())
-                written[name] += 1
-    if not written:
-        raise UsageError("no stored step has a state or reach gradient, so nothing was exported")
-    return dict(written)
+class _EventFile(msgspec.Struct):
+    """An attempt's file as the last complete write left it."""
+
+    name: str = ""
+    size: int = 0
+    models: dict[str, Written] = {}
 
 
-def _times(source: Source, timeline: Timeline) -> dict[int, float]:
-    """When each moment was recorded, in seconds since the epoch."""
-    times: dict[int, float] = {}
-    for batch in source.scan("steps", timeline.where, ["attempt", "step", "time"]):
-        known = batch.drop_null()
-        seconds = known["time"].cast("int64").to_numpy() / 1e6
-        times.update(zip(moments_of(known).tolist(), seconds.tolist(), strict=True))
-    return times
+class TensorBoard(Board):
+    """Appends to event files. The folder's note says how much of each file counts."""
+
+    def written(self, track: Track) -> Written:
+        return self._file(track).models.get(track.model, Written())
+
+    def write(self, track: Track, points: Sequence[Point], written: Written) -> str:
+        folder = self.folder.claim() / _folder_name(track)
+        folder.mkdir(exist_ok=True)
+        file = self._file(track)
+        events = [_event(point) for point in points]
+        if not file.name:
+            file.name = f"events.out.tfevents.{int(points[0].time)}.sidecar"
+            events.insert(0, Event(wall_time=points[0].time, file_version="brain.Event:2"))
+        path = folder / file.name
+        with path.open("ab") as stream:
+            stream.truncate(file.size)  # an interrupted export may have left more
+            _write_events(stream, events)
+        if points[0].x < self.written(track).end:
+            _sort_by_step(path)
+        file.size, file.models[track.model] = path.stat().st_size, written
+        self.folder.remember(_folder_name(track), msgspec.to_builtins(file))
+        return str(folder)
+
+    def next_step(self) -> str:
+        return f"tensorboard --logdir {shlex.quote(str(self.folder.path))}"
+
+    def _file(self, track: Track) -> _EventFile:
+        """The note of the track's file. A file that was deleted or cut short is begun again."""
+        name = _folder_name(track)
+        file = msgspec.convert(self.folder.recall(name) or {}, _EventFile)
+        path = self.folder.path / name / file.name
+        if path.is_file() and path.stat().st_size >= file.size:
+            return file
+        return _EventFile()
 
 
-def _values(prefix: str, fitted: SiteStep) -> Iterator[Any]:
-    """The scalars and the histogram of a site at one step."""
-    scalars = {"decay": fitted.fit.decay, "horizon": fitted.fit.horizon, "norm": fitted.norm}
-    for name, value in scalars.items():
-        if value is not None:
-            yield Summary.Value(tag=f"{prefix}/{name}", simple_value=value)
-    if fitted.state is not None and np.isfinite(fitted.norm or 0):
+def _folder_name(track: Track) -> str:
+    return f"attempt-{track.attempt}"
+
+
+def _write_events(stream: BinaryIO, events: Iterable[Any]) -> None:
+    writer = RecordWriter(stream)
+    for event in events:
+        writer.write(event.SerializeToString())
+    stream.flush()
+    os.fsync(stream.fileno())
+
+
+def _sort_by_step(path: Path) -> None:
+    """TensorBoard takes an earlier step for a restart, and hides the points after it."""
+    events = sorted(LegacyEventFileLoader(str(path)).Load(), key=lambda event: event.step)
+    with staged(path) as draft, draft.open("wb") as stream:
+        _write_events(stream, events)
+
+
+def _event(point: Point) -> Any:
+    return Event(wall_time=point.time, step=point.x, summary=Summary(value=_values(point)))
+
+
+def _values(point: Point) -> Iterator[Any]:
+    for tag, value in point.scalars.items():
+        yield Summary.Value(tag=tag, simple_value=value)
+    for tag, curve in point.curves.items():
         # A histogram whose buckets are timesteps: TensorBoard draws it as a ridge per step.
-        norms, limits = np.nan_to_num(fitted.state.values), fitted.state.t + fitted.state.stride
+        norms, limits = np.nan_to_num(curve.values), curve.t + curve.stride
         histogram = {
             "min": 0,
             "max": limits[-1],
@@ -78,7 +107,11 @@ def _values(prefix: str, fitted: SiteStep) -> Iterator[Any]:
             "bucket_limit": limits.tolist(),
             "bucket": norms.tolist(),
         }
-        yield Summary.Value(tag=f"{prefix}/by_timestep", histo=histogram)
+        yield Summary.Value(tag=tag, histo=histogram)
+    for tag, text in point.texts.items():
+        # Indented, Markdown leaves the words as they are.
+        lines = [part for line in text.splitlines() for part in textwrap.wrap(line, 100)]
+        yield from text_pb(tag, textwrap.indent("\n".join(lines), "    ")).value
 
 
-FORMAT = Format(_write, item="event", viewer="tensorboard --logdir {folder}")
+BOARD = TensorBoard

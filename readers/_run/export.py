@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 
 from sidecar.readers._data.select import Names, Numbers, select
-from sidecar.readers._export.exporting import Exported, export
+from sidecar.readers._data.updates import Axis
+from sidecar.readers._export.exporting import Exported, Request, export
 from sidecar.readers._run.base import RunBase
 from sidecar.terms.signals import split
 
@@ -19,17 +20,27 @@ class ExportMethods(RunBase):
         output: str | os.PathLike[str] | None = None,
         *,
         to: str = "arrow",
+        steps: Numbers | None = None,
+        follow: bool = False,
+        axis: Axis | None = None,
         tables: Names = (),
         site: Names | None = None,
         signal: Names | None = None,
         model: Names | None = None,
         attempt: Numbers | None = None,
     ) -> Exported:
-        """Copies the run into a new or empty folder, by default RUN-arrow or RUN-tensorboard.
+        """Copies the run to "arrow", "tensorboard", "wandb" or "mlflow", by default in RUN-TO.
 
-        `to` is "arrow" or "tensorboard". `tables`, `site` and `signal` narrow an Arrow export.
-        Print the result for what was written. Its `folder` says where.
+        A dashboard gets only what it lacks, and with `follow` goes on getting it until the run
+        ends. `tables`, `site` and `signal` narrow an Arrow export. Print the result for what was
+        written.
         """
-        where = select(site=site, signal=signal, model=model, attempt=attempt)
-        folder = None if output is None else Path(output)
-        return export(self._source, to, folder, where, split(tables))
+        where = select(site=site, signal=signal, step=steps, model=model, attempt=attempt)
+        folder = self._default_export(to) if output is None else Path(output)
+        request = Request(to, folder, output is None, where, split(tables), follow, axis)
+        return export(self._source, request)
+
+    def _default_export(self, to: str) -> Path:
+        """RUN-TO, beside the run."""
+        run = self.path.resolve() if self.path.name in ("", "..") else self.path
+        return run.parent / f"{run.name}-{to}"

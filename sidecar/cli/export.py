@@ -1,6 +1,8 @@
-"""`sidecar export`: a run as Arrow IPC files, or for TensorBoard."""
+"""`sidecar export`: a run on a dashboard, or as Arrow IPC files."""
 
+import re
 from pathlib import Path
+from typing import Literal
 
 import click
 
@@ -8,29 +10,50 @@ from sidecar.cli._progress import progress_bar
 from sidecar.terms.exports import EXPORT_FORMATS
 
 
-@click.command("export")
+def _parse_steps(context: click.Context, option: click.Parameter, text: str | None) -> slice | None:
+    """A:B as a slice. Either end may be left out."""
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", text)
+    if not match:
+        raise click.BadParameter(f"{text!r} is no range of steps. Write 100:200, 100: or :200")
+    start, stop = int(match[1] or 0), int(match[2]) if match[2] else None
+    if stop is not None and stop <= start:
+        raise click.BadParameter(f"{text!r} has no step: a range stops before its second number")
+    return slice(start, stop)
+
+
+@click.command("export", short_help="Copy a run to a dashboard, or to Arrow files.")
 @click.argument("run", type=click.Path(path_type=Path))
 @click.option(
     "--to",
-    "kind",
     type=click.Choice(EXPORT_FORMATS),
     default="arrow",
     show_default=True,
-    help="Arrow IPC files of the tables, or each site's curves for TensorBoard.",
+    help="The tables as Arrow files, or curves, metrics and findings on a dashboard.",
+)
+@click.option("--follow", is_flag=True, help="Feed the dashboard until the run ends, or Ctrl-C.")
+@click.option(
+    "--steps", metavar="A:B", callback=_parse_steps, help="Only steps from A, and before B."
 )
 @click.option(
     "-o",
     "--output",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="A new or empty folder.  [default: RUN-arrow or RUN-tensorboard]",
+    help="The folder to write to.  [default: RUN-arrow, RUN-tensorboard, ...]",
+)
+@click.option(
+    "--axis",
+    type=click.Choice(["update", "step"]),
+    help="Count the optimizer's updates, or backward passes.  [default: update]",
 )
 @click.option(
     "--table",
     "tables",
     metavar="NAME",
     multiple=True,
-    help="Only this table, for Arrow. May be repeated.",
+    help="Only this table, such as stats or metrics, for Arrow. May be repeated.",
 )
 @click.option("--sites", metavar="PATTERNS", help="Only these sites, for Arrow.")
 @click.option("--signals", metavar="PATTERNS", help="Only these signals, for Arrow.")
@@ -38,21 +61,45 @@ from sidecar.terms.exports import EXPORT_FORMATS
 @click.option("--attempt", type=click.IntRange(min=0), metavar="N", help="Only this attempt.")
 def command(
     run: Path,
-    kind: str,
+    to: str,
+    follow: bool,
+    steps: slice | None,
     output: Path | None,
+    axis: Literal["update", "step"] | None,
     tables: tuple[str, ...],
     sites: str | None,
     signals: str | None,
     model: str | None,
     attempt: int | None,
 ) -> None:
-    """Copy a run to Arrow IPC files or to TensorBoard."""
+    """Copy a run to TensorBoard, Weights & Biases or MLflow, or to Arrow files.
+
+    A dashboard gets only what it lacks, so the same export can be run again.
+
+    \b
+      sidecar export runs/a --to tensorboard --follow
+      sidecar export runs/a --table metrics --steps 1000:2000
+    """
     from sidecar.readers import open_run
 
-    if kind != "arrow" and (tables or sites or signals):
-        raise click.UsageError("--table, --sites and --signals are for --to arrow")
-    with progress_bar() as progress:
-        exported = open_run(run, progress=progress).export(
-            output, to=kind, tables=tables, site=sites, signal=signals, model=model, attempt=attempt
+    if to != "arrow" and (tables or sites or signals):
+        raise click.UsageError(f"--table, --sites and --signals are for --to arrow, not {to}")
+    if to == "arrow" and (follow or axis):
+        raise click.UsageError("--follow and --axis need --to tensorboard, wandb or mlflow")
+    with progress_bar(wanted=not follow) as progress:
+        opened = open_run(run, progress=progress)
+        if follow and opened.state != "finished":
+            click.echo(f"Following {click.format_filename(run)}. Ctrl-C stops.", err=True)
+        exported = opened.export(
+            output,
+            to=to,
+            steps=steps,
+            follow=follow,
+            axis=axis,
+            tables=tables,
+            site=sites,
+            signal=signals,
+            model=model,
+            attempt=attempt,
         )
     click.echo(click.format_filename(str(exported)))  # a path may hold bytes that are not UTF-8

@@ -7,4 +7,6 @@ They are named here so that `sidecar export --help` need not load the readers' l
 EXPORT_FORMATS = (
     "arrow",
     "tensorboard",
+    "wandb",
+    "mlflow",
 )

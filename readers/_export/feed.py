@@ -1,0 +1,158 @@
+"""Gives a dashboard each complete update of a run that it does not have yet."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from msgspec.structs import replace
+
+from sidecar.readers._data.select import Integers, Where, select
+from sidecar.readers._data.source import Source
+from sidecar.readers._data.updates import Axis, natural_axis, read_updates
+from sidecar.readers._diagnosis.analyse import analyse
+from sidecar.readers._diagnosis.finding import Finding
+from sidecar.readers._export.board import Board, Track, Written
+from sidecar.readers._export.points import Points
+from sidecar.readers._export.settled import last_settled_step
+from sidecar.store.schemas import SCHEMAS
+from sidecar.terms.errors import UsageError
+
+_UPDATES_AT_ONCE = 2000
+_MOST_PASSES = 1000  # in one update. A live model with more is taken to have no optimizer.
+_DIAGNOSIS_REST = 60.0  # a diagnosis reads the whole run, so a followed run gets few
+_DIAGNOSIS_REST_FACTOR = 20
+
+
+@dataclass
+class _Progress:
+    """How far this export has come with one track."""
+
+    written: Written
+    next_step: int = 0
+    """The steps before this one need not be read again."""
+    next_x: int = 0
+    """The same on the axis."""
+    next_diagnosis: float = 0.0
+
+
+class Feed:
+    """Sends a run to a board, one snapshot after another."""
+
+    def __init__(self, board: Board, where: Where, axis: Axis | None) -> None:
+        self._board, self._axis = board, axis
+        self._where = {name: chosen for name, chosen in where.items() if name != "step"}
+        steps = where.get("step")
+        self._steps = steps.values if isinstance(steps, Integers) else None
+        if self._steps is not None and not _is_unbroken(self._steps):
+            raise UsageError("a dashboard takes one unbroken range of steps, such as 100:200")
+        self._progress: dict[Track, _Progress] = {}
+        self.sent: Counter[tuple[str, Axis]] = Counter()
+        """The number of points, by the place that they went to and by their axis."""
+
+    @property
+    def has_points(self) -> bool:
+        """Whether the board has any point of the chosen tracks, from this export or another."""
+        return any(progress.written.spans for progress in self._progress.values())
+
+    def send(self, source: Source, has_ended: bool) -> None:
+        """Sends what is new in this snapshot."""
+        tracks = _tracks(source)
+        last_attempt = max((track.attempt for track in tracks), default=0)
+        for track in _tracks(source.narrowed(self._where)) if self._where else tracks:
+            if track not in self._progress:
+                self._progress[track] = _Progress(self._board.written(track))
+            self._send_track(source, track, has_ended or track.attempt < last_attempt)
+
+    def _send_track(self, source: Source, track: Track, has_ended: bool) -> None:
+        progress = self._progress[track]
+        where = select(
+            attempt=track.attempt, model=track.model, step=slice(progress.next_step, None)
+        )
+        axis = self._choose_axis(source, where, progress.written, has_ended)
+        if axis is None:
+            return
+        updates = read_updates(source, where, axis)
+        if not has_ended:
+            settled = last_settled_step(source, track, progress.next_step)
+            updates = updates[updates["last_step"] < settled]
+        if updates.empty:
+            return
+        progress.written = replace(progress.written, axis=axis)
+        pending = _pending(updates, self._steps, progress.written)
+        findings = None
+        # Findings describe the latest state, so a fill of earlier steps brings none.
+        is_latest = len(pending) and pending.index[-1] >= progress.written.end
+        is_final = has_ended or (self._steps and updates["last_step"].max() >= self._steps[-1])
+        if is_latest and (is_final or time.monotonic() >= progress.next_diagnosis):
+            findings = self._diagnose(source, track)
+        for start in range(0, len(pending), _UPDATES_AT_ONCE):
+            chunk = pending.iloc[start : start + _UPDATES_AT_ONCE]
+            points = Points(track, chunk)
+            points.add_measures(source)
+            written = progress.written.with_span(
+                _start_of_span(updates, chunk, progress), int(chunk.index[-1]) + 1
+            )
+            if findings is not None:
+                is_last = start + len(chunk) == len(pending)
+                shown = points.add_findings(findings, written.findings, is_last)
+                written = replace(written, findings=shown)
+            self.sent[self._board.write(track, points.all, written), axis] += len(chunk)
+            progress.written = written
+        progress.next_step = int(updates["last_step"].iloc[-1]) + 1
+        progress.next_x = int(updates.index[-1]) + 1
+
+    def _choose_axis(
+        self, source: Source, where: Where, written: Written, has_ended: bool
+    ) -> Axis | None:
+        """The track's axis, or None while a live run has yet to show which it needs."""
+        if written.axis and self._axis and written.axis != self._axis:
+            raise UsageError(
+                f"this run was already exported there by {written.axis}, and not by {self._axis}. "
+                "Choose a new folder with -o"
+            )
+        axis = written.axis or self._axis or natural_axis(source, where)
+        if axis is None and (has_ended or len(read_updates(source, where, "step")) > _MOST_PASSES):
+            return "step"
+        return axis
+
+    def _diagnose(self, source: Source, track: Track) -> tuple[Finding, ...]:
+        """The track's findings, from its steps up to the last that was asked for."""
+        if self._steps:
+            tables = [table for table in SCHEMAS if table != "events"]
+            source = source.narrowed(select(step=range(self._steps[-1] + 1)), tables)
+        started = time.monotonic()
+        analysis = analyse(source, select(attempt=track.attempt, model=track.model))
+        rest = max(_DIAGNOSIS_REST, _DIAGNOSIS_REST_FACTOR * (time.monotonic() - started))
+        self._progress[track].next_diagnosis = time.monotonic() + rest
+        return analysis.diagnosis.findings
+
+
+def _tracks(source: Source) -> list[Track]:
+    """Every attempt of every model."""
+    found: set[Track] = set()
+    for batch in source.scan("steps", {}, ["attempt", "model"]):
+        found.update(map(Track._make, batch.to_pandas().drop_duplicates().itertuples(index=False)))
+    return sorted(found)
+
+
+def _pending(updates: pd.DataFrame, steps: Sequence[int] | None, written: Written) -> pd.DataFrame:
+    """The updates that have one of the chosen steps, and were not written before."""
+    keep = np.ones(len(updates), bool)
+    if steps is not None:
+        keep &= (updates["last_step"] >= steps[0]) & (updates["first_step"] <= steps[-1])
+    for start, stop in written.spans:
+        keep &= (updates.index < start) | (updates.index >= stop)
+    return updates[keep]
+
+
+def _start_of_span(updates: pd.DataFrame, chunk: pd.DataFrame, progress: _Progress) -> int:
+    """The place after the update before the chunk, so that gaps on the axis split no span."""
+    before = updates.index[updates.index < chunk.index[0]]
+    return int(before[-1]) + 1 if len(before) else progress.next_x
+
+
+def _is_unbroken(steps: Sequence[int]) -> bool:
+    return len(steps) > 0 and steps[-1] - steps[0] + 1 == len(steps)
