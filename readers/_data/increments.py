@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any, TypeAlias
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from msgspec.structs import replace
@@ -34,7 +35,7 @@ class Increments:
     def __init__(self) -> None:
         self._files: set[File] = set()
         self._journalled: dict[str, Counts] = {
-            table: pd.Series(index=pd.Index([], "uint64"), dtype="int64") for table in SCHEMAS
+            table: pd.Series(index=np.empty(0, np.uint64), dtype="int64") for table in SCHEMAS
         }
         """By table: the rows that were given out from the journal, and are in no file yet."""
 

@@ -50,6 +50,10 @@ class Source:
             narrow._within[table] = self._within.get(table, {}) | applies
         return narrow
 
+    def narrows(self, column: str) -> bool:
+        """Whether `narrowed` chose among a column's values."""
+        return any(column in where for where in self._within.values())
+
     def scan(
         self, table: str, where: Where, columns: Sequence[str] | None = None, task: str = ""
     ) -> Iterator[pa.RecordBatch]:

@@ -99,7 +99,7 @@ def compare_analyses(analyses: Sequence[Analysis]) -> Compared:
             key = renamed.get(trace.site.model, trace.site.model), trace.site.site
             sites.setdefault(key, [None] * len(analyses))[index] = trace
         for model in models[index]:
-            if loss := _read_loss(analysis, model):
+            if loss := read_loss(analysis, model):
                 losses.setdefault(renamed.get(model, model), [None] * len(analyses))[index] = loss
     return Compared(
         tuple(analyses),
@@ -127,7 +127,7 @@ def _match_findings(
     return tuple(matched)
 
 
-def _read_loss(analysis: Analysis, model: str) -> Loss | None:
+def read_loss(analysis: Analysis, model: str) -> Loss | None:
     """The model's loss, or None if none was recorded."""
     source = analysis.source
     where = analysis.where | select(model=model)

@@ -1,8 +1,11 @@
 """Gives a dashboard each complete update of a run that it does not have yet."""
 
+import signal
+import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -99,8 +102,9 @@ class Feed:
                 is_last = start + len(chunk) == len(pending)
                 shown = points.add_findings(findings, written.findings, is_last)
                 written = replace(written, findings=shown)
-            self.sent[self._board.write(track, points.all, written), axis] += len(chunk)
-            progress.written = written
+            with _ctrl_c_put_off():
+                self.sent[self._board.write(track, points.all, written), axis] += len(chunk)
+                progress.written = written
         progress.next_step = int(updates["last_step"].iloc[-1]) + 1
         progress.next_x = int(updates.index[-1]) + 1
 
@@ -128,6 +132,25 @@ class Feed:
         rest = max(_DIAGNOSIS_REST, _DIAGNOSIS_REST_FACTOR * (time.monotonic() - started))
         self._progress[track].next_diagnosis = time.monotonic() + rest
         return analysis.diagnosis.findings
+
+
+@contextmanager
+def _ctrl_c_put_off() -> Iterator[None]:
+    """Lets the block end first, or points could be sent with no record of it, and so sent again.
+
+    A second Ctrl-C is not put off.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or handler is None:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, handler))
+    try:
+        yield
+    finally:
+        was_pressed = signal.signal(signal.SIGINT, handler) is handler
+    if was_pressed:
+        signal.raise_signal(signal.SIGINT)
 
 
 def _tracks(source: Source) -> list[Track]:

@@ -4,7 +4,6 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.colors import qualitative
 
-from sidecar.readers._data.timeline import attempt_and_step
 from sidecar.readers._diagnosis.comparison import Compared, MatchedSite
 from sidecar.readers._diagnosis.measures.decay import LEFT
 from sidecar.readers._rendering.comparison.wording import letter
@@ -84,11 +83,10 @@ def draw_horizon(compared: Compared, site: MatchedSite) -> go.Figure | None:
         if trace is None:
             continue
         steps, horizons = [], []
-        for fitted in trace.steps:
-            attempt, step = attempt_and_step(fitted.moment)
-            if attempt == trace.site.attempt and fitted.fit.horizon is not None:
-                steps.append(step)
-                horizons.append(fitted.fit.horizon)
+        for point in trace.site.history:
+            if point.attempt == trace.site.attempt and point.horizon is not None:
+                steps.append(point.step)
+                horizons.append(point.horizon)
         if steps:
             _add_line(figure, compared, index, np.array(steps), np.array(horizons))
     return figure.update_yaxes(rangemode="tozero") if figure.data else None
