@@ -41,6 +41,11 @@ class Source:
         """The one step that the user asked to see, if any."""
         self._within: dict[str, Where] = {}
 
+    @property
+    def title(self) -> str:
+        """The run's name, and the step if one was chosen."""
+        return self.name if self.step is None else f"{self.name} at step {self.step}"
+
     def narrowed(self, where: Where, tables: Iterable[str] = SCHEMAS) -> "Source":
         """A copy in which `where` narrows every read of those of `tables` that have its columns."""
         narrow = copy(self)

@@ -25,7 +25,7 @@ def _runs(compared: Compared) -> Iterator[str]:
     rows = [
         [
             f"<b>{wording.letter(index)}</b>",
-            markup.text(analysis.source.name),
+            markup.text(analysis.source.title),
             markup.text(overview(analysis.diagnosis)),
         ]
         for index, analysis in enumerate(compared.analyses)

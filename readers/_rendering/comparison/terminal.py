@@ -26,7 +26,7 @@ def render(compared: Compared) -> RenderableType:
 def _runs(compared: Compared) -> RenderableType:
     lines = []
     for index, analysis in enumerate(compared.analyses):
-        name = f"{wording.letter(index)} {plain(analysis.source.name)}"
+        name = f"{wording.letter(index)} {plain(analysis.source.title)}"
         lines.append(Text.assemble((name, "bold"), ": ", overview(analysis.diagnosis)))
     return Group(*lines)
 

@@ -34,7 +34,7 @@ _MARK = b'<meta name="generator" content="grad-sidecar report">'
 
 def render(analysis: Analysis) -> str:
     """The whole report, in about `_LIMIT` bytes at most."""
-    path = str(analysis.source.snapshot.path)
+    path = analysis.source.title
     before, after = _join(BEFORE_SITES, analysis), _join(AFTER_SITES, analysis)
     room = _LIMIT - len(fill_page(path, before + after).encode())
     middle = "\n".join(sites.render(analysis, room))

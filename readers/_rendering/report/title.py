@@ -20,5 +20,5 @@ def render(analysis: Analysis) -> Iterator[str]:
         about += f" · {shlex.join(map(str, command))}"
     verdict = judgement(analysis.diagnosis, bool(analysis.health))
     level = gravest(analysis.diagnosis) if verdict != HEALTHY else "healthy"
-    yield f'<h1>{markup.text(snapshot.path)}: <span class="{level}">{verdict}</span></h1>'
+    yield f'<h1>{markup.text(analysis.source.title)}: <span class="{level}">{verdict}</span></h1>'
     yield f'<p class="quiet">{markup.text(about, 400)}</p>'

@@ -12,7 +12,7 @@ _STYLES = {"fault": "bold red", "warning": "bold yellow", "note": "bold"}
 
 
 def render(analysis: Analysis, options: ConsoleOptions) -> Iterator[RenderableType]:
-    path = plain(analysis.source.snapshot.path)
+    path = plain(analysis.source.title)
     diagnosis = analysis.diagnosis
     verdict = judgement(diagnosis, bool(analysis.health))
     style = "bold green" if verdict == HEALTHY else _STYLES[gravest(diagnosis)]
