@@ -110,7 +110,8 @@ class SavedWeights:
         return True
 
     def _take_sample(self) -> bytes:
-        diagonals = (matrix.diagonal().clone() for matrix in self._matrices.values())
+        dense = torch.contiguous_format  # or a diagonal of one element would keep its stride
+        diagonals = (each.diagonal().clone(memory_format=dense) for each in self._matrices.values())
         return b"".join(diagonal.view(torch.uint8).numpy().tobytes() for diagonal in diagonals)
 
     def _still_hold(self) -> bool:
