@@ -18,6 +18,8 @@ class Measured(StrEnum):
     DEAD = "dead"
     INPUT_SIZE = "input_size"
     GATES = "gates"
+    BIASES = "biases"
+    REPEATED = "repeated"
 
 
 class Skipped(StrEnum):

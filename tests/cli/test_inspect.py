@@ -17,9 +17,9 @@ def run(tmp_path_factory):
 
 def test_findings_come_first_and_the_gravest_leads(run):
     lines = sidecar("inspect", run).stdout.splitlines()
-    assert lines[0] == f"{run}: 1 fault, 4 warnings (finished, 6 steps stored, 1 dropped, 2 ranks)"
+    assert lines[0] == f"{run}: 1 fault, 3 warnings (finished, 6 steps stored, 1 dropped, 2 ranks)"
     assert "forward state at step 5: rank 1, rnn.l0, sample 1, timestep 17." in lines[2]
-    assert "rnn.l0 forgets after 44 timesteps" in lines[3]
+    assert any(line.startswith("- rnn.l0 forgets after 44 timesteps") for line in lines)
     row = ["rnn.l0", "vanishing", "0.900", "44", "60", "2", "1", "4"]
     assert row in [line.split()[:8] for line in lines]
 

@@ -23,6 +23,7 @@ def measure_layer(at: SitePass, tape: LayerTape) -> None:
     """Reports on the activations of a built-in, and on the size of its inputs."""
     family = tape.family
     measure(at, Measured.GATES, tape.h.new_full((), len(family.gates)), 1)
+    measure(at, Measured.BIASES, tape.h.new_full((), tape.weights.bias_ih is not None), 1)
     x, previous_h, h = (each.to(precise(each.dtype)) for each in _some_rows(tape))
     # A row of zeros is most likely padding, which would hide what the real inputs do.
     weights = (x != 0).any(1) + 1e-6

@@ -78,7 +78,7 @@ def measure_reach(at: SitePass, sequences: list[ReachNorms]) -> None:
 def few_samples(tape: LayerTape, timesteps: int, turn: int) -> slice:
     """The samples to replay. Narrow layers get more, as theirs cost little, and they take turns."""
     size = tape.initial[-1].shape[-1]
-    wanted = min(max(1024 // size, 4), 32, _MOST_ELEMENTS // (size * timesteps))
+    wanted = min(max(512 // size, 4), 32, _MOST_ELEMENTS // (size * timesteps))
     stride = -(-tape.layout.batch // max(wanted, 1))
     return slice(turn % stride, None, stride)
 

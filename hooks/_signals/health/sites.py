@@ -21,6 +21,7 @@ from .guard import guarded, skip
 from .measures import HealthSink, measure
 from .memory import EarlierWindows
 from .reach import ReachNorms, few_samples, measure_reach, replay_few
+from .repeats import SeenSamples
 from .trajectory import CALLS_AT_ONCE, MOST_SAMPLES, MOST_TIMESTEPS, Trajectory
 
 _MOST_SEQUENCES = 8
@@ -32,6 +33,7 @@ class SiteMemory:
 
     checks: int = 0
     earlier: EarlierWindows = field(default_factory=EarlierWindows)
+    seen: SeenSamples = field(default_factory=SeenSamples)
     pool: Lagged | None = None
     """The samples of the latest checks, if batches are small."""
 
@@ -110,6 +112,9 @@ class SiteHealth(Collector):
         lengths = lagged.inside.sum(0)
         measure(self.at, Measured.WINDOW, lengths.amax(), samples)
         measure(self.at, Measured.LENGTH, lengths.sum() / samples.clamp_min(1), samples)
+        window = lagged.inputs[: len(lagged.inside)]
+        if (repeated := memory.seen.share_repeated(window, lagged.inside)) is not None:
+            measure(self.at, Measured.REPEATED, repeated, samples)
         pool, memory.pool = memory.pool, None
         if lagged.inside.shape[1] < POOL_BELOW:
             if pool is not None and pool.inputs.device == lagged.inputs.device:
@@ -153,7 +158,7 @@ class SiteHealth(Collector):
 
 def _initial_state(tape: LayerTape) -> Tensor:
     """The sketch of the first `h`, in the caller's order. No window leads into a reverse one."""
-    initial = trajectory.sketch(tape.initial[0])
+    initial = trajectory.sketch(tape.initial[0], trajectory.NARROW)
     if tape.reverse:
         initial = torch.zeros_like(initial)
     elif tape.layout.order is not None:

@@ -25,6 +25,8 @@ MOST_LAGS = 1024
 MOST_SAMPLES = 64
 CALLS_AT_ONCE = 256
 _WIDTH, _MOST_FEATURES = 64, 8192
+NARROW = 32
+"""A width that is enough for states and gradients, which vary in few directions."""
 
 
 class Trajectory(NamedTuple):
@@ -44,14 +46,14 @@ def fixed_random(rows: int, columns: int) -> NDArray[np.float32]:
     return matrix / np.float32(rows**0.5)
 
 
-def sketch(rows: Tensor) -> Tensor:
-    """Projects the last axis on 64 random directions, which nearly keeps its inner products."""
+def sketch(rows: Tensor, width: int = _WIDTH) -> Tensor:
+    """Projects a wide last axis on random directions, which nearly keeps its inner products."""
     if rows.is_complex():
         rows = torch.view_as_real(rows.resolve_conj()).flatten(-2)
     rows = rows[..., :: -(-rows.shape[-1] // _MOST_FEATURES)]
     if rows.shape[-1] <= _WIDTH:
         return rows.to(torch.float32)
-    directions = send(fixed_random(rows.shape[-1], _WIDTH), torch.float32, rows.device)
+    directions = send(fixed_random(rows.shape[-1], width), torch.float32, rows.device)
     at_once = max(1, (1 << 20) // rows[0].numel())
     return joined([part.to(torch.float32) @ directions for part in rows.split(at_once)])
 
@@ -72,27 +74,26 @@ def of_layer(tape: LayerTape, incoming: Incoming) -> Trajectory:
             return padded[:MOST_TIMESTEPS]
         return padded[-MOST_TIMESTEPS:]
 
-    def sketched(rows: Tensor) -> Tensor:
+    def sketched(rows: Tensor, width: int = NARROW) -> Tensor:
         if layout.dense:
-            return sketch(arranged(layout.pad(rows)))
-        return arranged(layout.pad(sketch(rows)))
+            return sketch(arranged(layout.pad(rows)), width)
+        return arranged(layout.pad(sketch(rows, width)))
 
     states = sketched(tape.h)
     present = states.new_ones(states.shape[:2], dtype=torch.bool)
     if layout.mask is not None:
         present = arranged(layout.mask)
-    grads = [torch.zeros_like(states)]
-    grads += [sketched(rows) for rows in incoming.rows if rows is not None]
+    grads = [sketched(rows) for rows in incoming.rows if rows is not None]
     for final in incoming.final:
         if final is not None:
             grads.append(_at_final_timesteps(tape, final, present))
-    parts = sketched(tape.x), states, _summed(grads), present
+    parts = sketched(tape.x, _WIDTH), states, _summed(grads), present
     return Trajectory._make(part if tape.reverse else part.flip(0) for part in parts)
 
 
 def _at_final_timesteps(tape: LayerTape, final: Tensor, present: Tensor) -> Tensor:
     """The gradient of the final states, at each sample's last timestep and zero elsewhere."""
-    final = sketch(final)
+    final = sketch(final, NARROW)
     if tape.layout.order is not None:
         final = torch.empty_like(final).index_copy_(0, tape.layout.order, final)
     count = present.cumsum(0)

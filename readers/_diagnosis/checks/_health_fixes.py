@@ -13,8 +13,8 @@ LOWER_RATE = (
     '`for group in optimizer.param_groups: group["lr"] /= 100`.'
 )
 NORMALISE = (
-    "Normalise the inputs, as in `x = (x - x.mean((0, 1))) / x.std((0, 1))`, at best with the "
-    "mean and deviation of the whole training set."
+    "Normalise the inputs, as in `x = (x - x.mean((0, 1))) / (x.std((0, 1)) + 1e-8)`, at "
+    "best with the mean and deviation of the whole training set."
 )
 
 
@@ -24,6 +24,7 @@ class Fixes:
     def __init__(self, site: SiteHealth, model_sites: list[SiteHealth]) -> None:
         path = module_of(site.name)
         self._gates = site.now(Measured.GATES)
+        self._lacks_biases = site.now(Measured.BIASES) == 0
         self._is_fused = path != site.name
         self._is_stack = sum(module_of(each.name) == path for each in model_sites) > 1
         self._suffix = site.name[len(path) :].replace(".", "_")
@@ -54,13 +55,15 @@ class Fixes:
 
     def smaller_weights(self) -> str:
         if self._gates is None:
-            return "Normalise its inputs, and start with smaller weights and biases."
+            return f"{NORMALISE} If they already are, start with smaller weights and biases."
         return (
             "Its inputs are not large, so start with smaller weights and biases. Before training, "
             f"run `{self._module}.reset_parameters()`."
         )
 
     def zero_biases(self) -> str:
+        if self._lacks_biases:
+            return NORMALISE
         if self._gates is None:
             return "Start with biases of zero, and normalise its inputs."
         code = self._for_each_layer("nn.init.zeros_({bias_ih}); nn.init.zeros_({bias_hh})")
@@ -71,6 +74,8 @@ class Fixes:
         draw = f"uniform_(1, {timesteps}).log_()"
         lstm = f"i, f, _, _ = {{bias_ih}}.data.chunk(4); f.{draw}; i.copy_(-f)"
         advice = f"Start its gates with memories of up to {timesteps:,} timesteps."
+        if self._lacks_biases:
+            advice = f"Make it with bias=True. {advice}"
         if self._gates == _LSTM_GATES:
             return f"{advice} Before training, run {self._for_each_layer(lstm)}."
         if self._gates == _GRU_GATES:

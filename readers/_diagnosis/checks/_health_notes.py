@@ -4,7 +4,11 @@ from collections.abc import Iterator
 
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.finding import Finding
-from sidecar.readers._diagnosis.measures.dependence import FEWEST_TESTS, independent_tests
+from sidecar.readers._diagnosis.measures.dependence import (
+    FEWEST_TESTS,
+    independent_tests,
+    times_seen,
+)
 from sidecar.readers._diagnosis.measures.health_rows import RECENT
 from sidecar.readers._diagnosis.measures.site_health import SiteHealth
 from sidecar.readers._diagnosis.wording import MAX_LISTED, counted
@@ -12,6 +16,7 @@ from sidecar.terms.health import POOL_BELOW, Measured, Skipped
 from sidecar.terms.words import shortlist
 
 _UNTESTED = "`exploding`, `vanishing`, `saturated` and `dead` may be missed"
+_WEAKLY_TESTED = "`vanishing` and `truncated` are found only if they are strong"
 _SKIPPED = {
     Skipped.FUNCTION: (
         f"a custom autograd.Function is on the way back, which a check never runs. So {_UNTESTED}",
@@ -34,7 +39,7 @@ def untested(analysis: Analysis, sites: list[SiteHealth], ranks: int) -> Iterato
     by_reason: dict[tuple[str, str | None], list[SiteHealth]] = {}
     for site in sites:
         if site.trace.carries:
-            for reason in _reasons(site, ranks):
+            for reason in _reasons(site, sites, ranks):
                 by_reason.setdefault(reason, []).append(site)
     for (text, fix), some in by_reason.items():
         labels = [analysis.naming.site(site.model, site.name) for site in some]
@@ -43,7 +48,9 @@ def untested(analysis: Analysis, sites: list[SiteHealth], ranks: int) -> Iterato
         yield Finding("note", text, "untested", fix, some[0].model, evidence=evidence)
 
 
-def _reasons(site: SiteHealth, ranks: int) -> Iterator[tuple[str, str | None]]:
+def _reasons(
+    site: SiteHealth, others: list[SiteHealth], ranks: int
+) -> Iterator[tuple[str, str | None]]:
     """Each is a text and its fix."""
     checks = len(site.moments)
     if not checks:
@@ -67,4 +74,6 @@ def _reasons(site: SiteHealth, ranks: int) -> Iterator[tuple[str, str | None]]:
     elif tests < FEWEST_TESTS:
         yield f"{had}, too few to test for `vanishing` and `truncated`", fix
     elif tests < RECENT and (is_small or checks < RECENT):
-        yield f"{had}, so `vanishing` and `truncated` are found only if they are strong", fix
+        yield f"{had}, so {_WEAKLY_TESTED}", fix
+    elif times_seen(site, others) > len(windows) / 2:
+        yield f"its batches repeat, so {_WEAKLY_TESTED}", None

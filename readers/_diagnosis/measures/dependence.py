@@ -62,8 +62,14 @@ def independent_tests(site: SiteHealth, measure: Measured) -> list[Check]:
     return [check for check in site.checks(measure) if check.moment in chosen]
 
 
-def dependences(site: SiteHealth, measure: Measured, ranks: int) -> list[Dependence]:
-    """One for each lag that has had enough tests."""
+def times_seen(site: SiteHealth, others: list[SiteHealth]) -> float:
+    """How often the site's recent checks saw each sample. A higher layer cannot tell by itself."""
+    repeated = max(each.repeated for each in others)
+    return 1 + repeated * max(len(site.checks(Measured.WINDOW)) - 1, 0)
+
+
+def dependences(site: SiteHealth, measure: Measured, ranks: int, seen: float) -> list[Dependence]:
+    """One for each lag that has had enough tests. Each sample was `seen` that many times."""
     checks = independent_tests(site, measure)
     if len(checks) < FEWEST_TESTS:
         return []
@@ -80,15 +86,18 @@ def dependences(site: SiteHealth, measure: Measured, ranks: int) -> list[Depende
             at = lag
             if measure is Measured.FIRST:
                 at = round(site.now(Measured.LENGTH) or 1) - 1
-            summary = _summary(column[known], samples[known, lag], ranks)
+            summary = _summary(column[known], samples[known, lag], ranks, seen)
             found.append(Dependence(measure, at, *summary, is_before[known, lag].mean() > 0.5))
     return found
 
 
-def _summary(values: Floats, samples: Floats, ranks: int) -> tuple[float, float, float, int, float]:
+def _summary(
+    values: Floats, samples: Floats, ranks: int, seen: float
+) -> tuple[float, float, float, int, float]:
     """Where nothing depends, a rank's correlation times `scale` is at worst a chi-square less 1."""
-    batch = np.maximum(samples / ranks, FEWEST_SAMPLES)
-    scale, freedom = np.sqrt(batch * (batch - 3)), len(values) * ranks
+    distinct = samples.sum() / ranks / seen
+    batch = np.maximum(np.minimum(samples / ranks, distinct), FEWEST_SAMPLES)
+    scale, freedom = np.sqrt(batch * (batch - 3)), max(len(values) / seen, 1) * ranks
     excess = float((values * scale).mean())
     log_chance = 0.0
     if excess > 0:  # Chernoff's bound
@@ -99,7 +108,8 @@ def _summary(values: Floats, samples: Floats, ranks: int) -> tuple[float, float,
 
 def blame(site: SiteHealth, others: list[SiteHealth], ranks: int) -> Blame | None:
     """The dependence that is out of reach, if there is one. `others` are the model's sites."""
-    by_lag = dependences(site, Measured.DEPENDENCE, ranks)
+    seen = times_seen(site, others)
+    by_lag = dependences(site, Measured.DEPENDENCE, ranks, seen)
     if not by_lag:
         return None
     window = round(site.now(Measured.WINDOW) or 1)
@@ -115,8 +125,8 @@ def blame(site: SiteHealth, others: list[SiteHealth], ranks: int) -> Blame | Non
     # Where the inputs are alike at every lag, the near ones explain the far ones.
     near = max((each.strength for each in by_lag if is_reached(each)), default=0.0)
     near = max(near, 0.0)
-    single = by_lag + dependences(site, Measured.FIRST, ranks)
-    tails = dependences(site, Measured.TAIL, ranks)
+    single = by_lag + dependences(site, Measured.FIRST, ranks, seen)
+    tails = dependences(site, Measured.TAIL, ranks, seen)
     # A tail holds inputs that are reached as well, unless the gradient is gone for good.
     tails = [t for t in tails if t.is_before_window or not (reach[t.lag :] >= OUT_OF_REACH).any()]
     for candidates in (single, tails):

@@ -8,7 +8,7 @@ from sidecar.readers._data.select import Integers, select
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.timeline import attempt_and_step
 
-_FIRST_STEPS, _MOST_STEPS = 3, 500
+_MOST_STEPS = 500
 _SOLVED, _FALLING = 0.02, 0.8
 
 
@@ -17,6 +17,7 @@ class LossTrend:
     """Means over ranks and steps. None is negative, so their ratios have a meaning."""
 
     start: float
+    """At the first step alone: too high a learning rate shows in the second."""
     earlier: float
     """In the third quarter of the run."""
     recent: float
@@ -40,7 +41,7 @@ def loss_trend(source: Source, model: str, first: int, last: int) -> LossTrend |
     since = first_step if attempt == first_attempt and end > first_step else 0
     half, three_quarters = (since + end) // 2, (since + 3 * end) // 4
     means = (
-        _mean(source, model, first_attempt, first_step, first_step + _FIRST_STEPS),
+        _mean(source, model, first_attempt, first_step, first_step + 1),
         _mean(source, model, attempt, half, three_quarters + 1),
         _mean(source, model, attempt, three_quarters, end + 1),
     )

@@ -74,6 +74,12 @@ class SiteHealth:
             row[check.lags] = check.values
         return np.nanmedian(table, axis=0) if checks else np.empty(0)
 
+    @property
+    def repeated(self) -> float:
+        """The share of its samples that two checks have in common."""
+        shares = [check.values[0] for check in self.checks(Measured.REPEATED)]
+        return float(np.mean(shares)) if shares else 0.0
+
     @cached_property
     def reach(self) -> Floats:
         return self.curve(Measured.REACH)

@@ -199,7 +199,7 @@ def test_the_diagnosis_does_not_depend_on_how_rows_are_cut_into_batches(tmp_path
 @pytest.mark.parametrize(
     ("name", "clipped", "words"),
     [
-        ("h", 0, "Bound it with --clamp, or truncate backpropagation to 49 timesteps"),
+        ("h", 0, "Start with smaller recurrent weights"),
         ("h", 1, "explodes despite its rules"),
         ("reach.h", 1, "would explode without its rules"),
     ],
