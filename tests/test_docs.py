@@ -15,6 +15,7 @@ from sidecar.hooks import watch
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))  # test_guides.py runs their blocks
 
 
 def blocks(page):
@@ -46,7 +47,7 @@ def test_python_blocks(page, run, tmp_path, monkeypatch):
     assert not [warning for warning in caught if "grad-sidecar" in str(warning.message)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + GUIDES, ids=lambda page: page.name)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
@@ -58,7 +59,8 @@ def test_links(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    paths = [page.relative_to(ROOT).as_posix() for page in PAGES[1:] + GUIDES]
+    assert [path for path in paths if f"({path})" not in readme] == []
 
 
 def test_the_overflow_example():

@@ -130,3 +130,8 @@ def with_float64(tensor: Tensor) -> Tensor:
     except (TypeError, RuntimeError):
         return tensor.cpu()
     return tensor
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """A tensor's bytes, flat. A lone element may have any stride, which `view` would refuse."""
+    return tensor.contiguous().unsqueeze(-1).view(torch.uint8).reshape(-1)

@@ -15,7 +15,7 @@ from torch import Tensor
 from sidecar.client import Link, Slot
 from sidecar.protocol.record import Record
 
-from .._base.devices import DEVICES, Device, Event, Stream, capturing
+from .._base.devices import DEVICES, Device, Event, Stream, bytes_of, capturing
 from .._base.failures import warn
 
 
@@ -92,7 +92,7 @@ class Courier:
         payload = torch.frombuffer(flight.slot.payload, dtype=torch.uint8)
         by_device: dict[torch.device, list[tuple[Tensor, Tensor]]] = {}
         for offset, tensor in parts:
-            source = tensor.reshape(-1).view(torch.uint8)
+            source = bytes_of(tensor)
             host = payload[offset : offset + len(source)]
             if source.device.type in DEVICES:
                 by_device.setdefault(source.device, []).append((host, source))

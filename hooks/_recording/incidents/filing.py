@@ -46,7 +46,8 @@ class Filing:
     def __init__(self, readback: Readback, snapshots: Snapshots | None) -> None:
         self._readback, self._snapshots = readback, snapshots
         self._files = dict.fromkeys(IncidentKind, 0)
-        self._said: dict[IncidentKind, list[int]] = {kind: [] for kind in IncidentKind}
+        self._lines = dict.fromkeys(IncidentKind, 0)
+        self._last_step: dict[IncidentKind, int] = {}
 
     def file(self, outlet: Outlet, incident: Incident) -> None:
         """Stores the row, once the boundary has been searched."""
@@ -96,18 +97,19 @@ class Filing:
         return contents
 
     def say(self, outlet: Outlet, incident: Incident, detail: dict[str, Any]) -> None:
-        """Prints one line for a step, and only for the first few of a kind."""
-        number, said = incident.number, self._said[incident.trip.kind]
-        if number.step in said or len(said) >= _MOST_LINES:
+        """Prints one line for a run of bad steps, and only for the first few of a kind."""
+        number, kind = incident.number, incident.trip.kind
+        previous, self._last_step[kind] = self._last_step.get(kind), number.step
+        if previous in (number.step, number.step - 1) or self._lines[kind] >= _MOST_LINES:
             return
-        said.append(number.step)
+        self._lines[kind] += 1
         when = f"step {number.step}"
         if number.update and number.update != number.step:
             when += f" (update {number.update}, micro-batch {number.micro})"
         line = f"rank {outlet.link.rank}: {outlet.name}, {when}: {_summary(incident.trip, detail)}."
         if outlet.destination.out:
             line += f" See: sidecar inspect {shlex.quote(outlet.destination.out)}"
-        if len(said) == _MOST_LINES:
+        if self._lines[kind] == _MOST_LINES:
             line += " (later ones are not printed)"
         say(line)
 
@@ -129,7 +131,7 @@ def _source(incident: Incident, detail: dict[str, Any]) -> Cause | None:
 
 def _summary(trip: Trip, detail: dict[str, Any]) -> str:
     if trip.factor is not None:
-        return f"a spike, with {trip.factor:.3g} times the usual gradient norm"
+        return f"a spike, with {trip.factor:.4g} times the usual gradient norm"
     if (found := bad_input(detail)) is not None:
         return (
             f"NaN or infinity in input {found['number']} of {found['module']}, at {found['index']}"

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from sidecar.terms.errors import UsageError
 
+from ..._base.devices import bytes_of
 from ..._graph.nodes import Key
 from .arguments import CannotSave
 from .boundary import Crossing
@@ -115,7 +116,7 @@ def _digest(header: str, tensors: dict[str, Tensor]) -> str:
     """Safetensors has no checksum, and a changed bit would give other gradients in silence."""
     digest = hashlib.sha256(header.encode())
     for name in sorted(tensors):
-        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(bytes_of(tensors[name]).numpy().data)
     return digest.hexdigest()
 
 

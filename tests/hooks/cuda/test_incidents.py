@@ -20,6 +20,8 @@ def train(model, device, fault, lag=1, steps=BAD + 8):
     """The device catches up with the host every `lag` steps, after the optimizer has run."""
     torch.manual_seed(1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1 if fault != "input" else 0.0)
+    with torch.no_grad():  # cuDNN itself waits once, to seed its dropout
+        model(batch(0, None, device)[0])
     with controls.lagging(), no_waiting(device):
         for step in range(steps):
             optimizer.zero_grad()
@@ -34,8 +36,8 @@ def train(model, device, fault, lag=1, steps=BAD + 8):
 
 @pytest.mark.parametrize("kind", ["gru", "cell", "custom"])
 def test_a_spike_is_stored_in_full_a_step_late(tmp_path, device, kind):
-    model = Tagger(kind).to(device)
-    twin, chosen = copy.deepcopy(model), copy.deepcopy(model)
+    first = Tagger(kind)
+    model, twin, chosen = (copy.deepcopy(first).to(device) for _ in range(3))
     train(twin, device, "spike")
     with watch(model, out=tmp_path / "a", incidents="save"):
         train(model, device, "spike")
@@ -74,8 +76,8 @@ def test_where_only_the_boundary_is_kept_the_row_says_why(
 
 
 def test_steps_on_standby_leave_cudnns_dropout_alone(tmp_path, device):
-    model = Tagger("lstm").to(device)
-    twin = copy.deepcopy(model)
+    first = Tagger("lstm")
+    model, twin = (copy.deepcopy(first).to(device) for _ in range(2))
     train(twin, device, None, steps=5)
     with watch(model, out=tmp_path, start_step=1, health=False):
         train(model, device, None, steps=5)

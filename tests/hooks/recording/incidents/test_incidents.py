@@ -132,7 +132,7 @@ def test_a_model_whose_parts_are_called_one_by_one(tmp_path):
 def test_a_run_that_stays_nan_is_bounded_and_counted(tmp_path, capfd):
     run, _, _ = watched(tmp_path, "gru", "input", {"every": 1000}, steps=120, bad=range(3, 120))
     assert run.incidents().step.tolist() == [3, 4, 5] and len(run.metrics()) == 120
-    assert capfd.readouterr().err.count("NaN") == 3
+    assert capfd.readouterr().err.count("NaN") == 1
     counts = [each["count"] for each in details(run, "incidents_omitted")]
     assert counts[-1] == 114 and len(counts) < 10
     assert "114 more non-finite steps" in run.diagnose().findings[0].text
