@@ -41,6 +41,37 @@ FIRST = {
     "fast_tanh": replace(_TANH, truth="learning_rate", rate=0.3),
 }
 
-LATER: dict[str, Task] = {}
+_DEMAND = Task("healthy", "demand", length=48, steps=200)
+_SHORT_LATCH = replace(_LATCH, length=60, steps=300, rate=1e-2)
+_RAW = {"truth": "saturated", "input_scale": 200.0, "input_offset": 800.0}
+_LOOP = replace(_DEMAND, length=24, steps=120)
+
+LATER = {
+    "words_stack": Task("healthy", "words", goal=0.95, layers=2, dropout=0.2, length=20),
+    "tagger_packed": Task(
+        "healthy", "word_ends", "GRU", both_directions=True, length=24, steps=150
+    ),
+    "demand_stack": replace(_DEMAND, layers=2),
+    "demand_stream": replace(_DEMAND, problem="demand_stream", length=8),
+    "demand_batch_1": replace(_DEMAND, batch=1, steps=600, rate=3e-3),
+    "demand_cells": replace(_LOOP, cell="GRUCell"),
+    "demand_custom": replace(_LOOP, cell="custom"),
+    "level_slow": Task("healthy", "level", goal=0.9, length=80, rate=2e-4),
+    "recent_batch_4": replace(_GRU, cell="LSTM", batch=4, steps=500),
+    "text_two_ranks": replace(_TEXT, ranks=2, length=40, steps=200),
+    "latch_attention": replace(_SHORT_LATCH, truth="healthy", attends=True),
+    "coin": Task("healthy", "coin", goal=1.1, length=80),
+    "one_batch": Task("healthy", "one_batch", goal=1.1, length=80, batch=8, rate=1e-4),
+    "first_word_packed": Task("vanishing", "first_word", "GRU", length=75, steps=150),
+    "latch_stack": replace(_SHORT_LATCH, layers=2),
+    "latch_batch_8": replace(_SHORT_LATCH, batch=8, steps=400),
+    "latch_two_ranks": replace(_SHORT_LATCH, ranks=2, batch=16),
+    "latch_custom": replace(_SHORT_LATCH, cell="custom", length=50, steps=150),
+    "echo_cut": Task("truncated", "echo", lag=16, length=4, steps=600),
+    "raw_demand_cells": replace(_LOOP, cell="LSTMCell", **_RAW),
+    "gain_stack": replace(_DEMAND, truth="exploding", cell="tanh", layers=2, gain=3.0),
+    "low_bias_stack": replace(_DEMAND, truth="dead", cell="relu", layers=2, bias=-2.0, rate=3e-3),
+    "fast_demand": replace(_DEMAND, truth="learning_rate", cell="GRU", rate=2.0),
+}
 
 TASKS = FIRST | LATER
