@@ -47,7 +47,7 @@ _RAW = {"truth": "saturated", "input_scale": 200.0, "input_offset": 800.0}
 _LOOP = replace(_DEMAND, length=24, steps=120)
 
 LATER = {
-    "words_stack": Task("healthy", "words", goal=0.95, layers=2, dropout=0.2, length=20),
+    "words_stack": Task("healthy", "words", "GRU", goal=0.95, layers=2, dropout=0.2, length=20),
     "tagger_packed": Task(
         "healthy", "word_ends", "GRU", both_directions=True, length=24, steps=150
     ),
@@ -67,7 +67,7 @@ LATER = {
     "latch_batch_8": replace(_SHORT_LATCH, batch=8, steps=400),
     "latch_two_ranks": replace(_SHORT_LATCH, ranks=2, batch=16),
     "latch_custom": replace(_SHORT_LATCH, cell="custom", length=50, steps=150),
-    "echo_cut": Task("truncated", "echo", lag=16, length=4, steps=600),
+    "echo_cut": Task("truncated", "echo", lag=8, length=4, steps=600),
     "raw_demand_cells": replace(_LOOP, cell="LSTMCell", **_RAW),
     "gain_stack": replace(_DEMAND, truth="exploding", cell="tanh", layers=2, gain=3.0),
     "low_bias_stack": replace(_DEMAND, truth="dead", cell="relu", layers=2, bias=-2.0, rate=3e-3),

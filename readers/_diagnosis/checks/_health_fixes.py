@@ -12,6 +12,7 @@ LOWER_RATE = (
     "Start again with a far lower learning rate, and raise it from there: "
     '`for group in optimizer.param_groups: group["lr"] /= 100`.'
 )
+PATIENCE = "A lag that differs between samples is learnt slowly, so give it 3,000 steps or more."
 NORMALISE = (
     "Normalise the inputs, as in `x = (x - x.mean((0, 1))) / (x.std((0, 1)) + 1e-8)`, at "
     "best with the mean and deviation of the whole training set."

@@ -143,6 +143,8 @@ class Judge:
         else:
             code = "vanishing"
             fix = self._fixes.longer_memory(max(min(window, 4 * dependence.lag), 2))
+            if dependence.measure is Measured.TAIL:
+                fix += " " + fixes.PATIENCE
             text = (
                 f"cannot learn what it needs: {depends}, where only {found.reach:.0e} of its "
                 "gradient arrives."
