@@ -44,7 +44,7 @@ class _View:
 class ModuleCall(Call):
     """A call whose tensors are hooked as they are. Output gradients are kept by path."""
 
-    __slots__ = ("_liveness", "_views", "linear_input", "passed_on", "values")
+    __slots__ = ("_liveness", "_views", "fed", "linear_input", "passed_on", "values")
     target: Custom
 
     def __init__(self, *args: object, liveness: Liveness | None) -> None:
@@ -55,6 +55,8 @@ class ModuleCall(Call):
         """The outputs, if statistics need them."""
         self.passed_on: Paths = ()
         """The outputs that an earlier call returned too."""
+        self.fed: Tensor | None = None
+        """A cell's first argument that is not its state, in which a health check finds padding."""
         self.linear_input: Tensor | None = None
         """The input of an nn.Linear that is called on a whole sequence."""
 
@@ -97,6 +99,17 @@ class ModuleCall(Call):
 
         target.keep_last_outputs = keep_after_all
 
+    def keep_fed(self, inputs: list[tuple[Path, Tensor]]) -> None:
+        """Keeps the first of a cell's arguments that the call before did not make."""
+        previous = self.position.previous
+        if previous is None:
+            return
+        for _, tensor in inputs:
+            node = tensor.grad_fn
+            if node is None or not previous.first_node <= node_id(node) < previous.end_node:
+                self.fed = tensor.detach()
+                return
+
     def has_changed_view(self) -> bool:
         """Whether an output is a view that was changed in place."""
         return any(view.has_changed() for view in self._views.values())
@@ -136,7 +149,7 @@ class ModuleCall(Call):
 
     def release(self) -> None:
         super().release()
-        self.values, self.linear_input = {}, None
+        self.values, self.fed, self.linear_input = {}, None, None
 
 
 def is_plain_linear(module: Any) -> bool:

@@ -150,6 +150,8 @@ class CustomForward:
         needs, module = call.needs, call.target.module
         if needs.statistics:
             call.keep_outputs(outputs)
+            if "reach" in needs.groups:
+                call.keep_fed(self._inputs)
         if "params" in needs.groups:
             call.position.parameters = _parameters_in_use(module)
             if needs.timed and is_plain_linear(module) and self._inputs:

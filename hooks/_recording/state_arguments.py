@@ -18,9 +18,10 @@ from .._graph.targets import Builtin, CustomModule, Target
 
 FEWEST_CALLS = 4
 _MOST_CALLS = 8
+_SEQUENCE_AXES = 3
 _STATE = re.compile(
     r"((prev|previous|last|old|init|initial|cur|rnn|lstm|gru|cell|recurrent)_?)?"
-    r"(h|hx|hc|hid|hidden|state|carry|mem)s?(_?(0|t|tm1|in|prev|cur|states?))?",
+    r"(h|hx|hc|hid|hidden|state|carry|mem|memory|prev)s?(_?(0|t|tm1|in|prev|cur|states?))?",
     re.IGNORECASE,
 )
 _CELL = re.compile(r"RNN|LSTM|GRU|Cell")
@@ -61,11 +62,14 @@ class StateArguments:
 
     def __init__(self, target: Target, is_looking: Callable[[], bool]) -> None:
         self._is_looking, self._is_builtin = is_looking, isinstance(target, Builtin)
+        self._class_name = type(target.module).__name__
+        self._is_named_as_cell = self._is_builtin or bool(_CELL.search(self._class_name))
         self._defaults = _parameters(target)
-        later = list(self._defaults)[1:]
+        first, *later = self._defaults or ("",)
         self._states = [name for name in later if _STATE.fullmatch(name)]
-        if not self._states and _CELL.search(type(target.module).__name__):
-            self._states = later[-1:]
+        if not self._states and self._is_named_as_cell:
+            self._states = [first] if _STATE.fullmatch(first) else later[-1:]
+        self._looked_at = list(dict.fromkeys([*self._states, *later]))
         self._calls = 0
         self._mistakes: Counter[Mistake] = Counter()
         self._last_outputs: list[Tensor] = []
@@ -78,8 +82,9 @@ class StateArguments:
         self._calls += 1
         try:
             values = self._defaults | dict(zip(self._defaults, args, strict=False)) | kwargs
-            given = {name: _detached(values[name]) for name in list(self._defaults)[1:]}
-            if self._calls > 1:  # the first call rightly has no state
+            given = {name: _detached(values[name]) for name in self._looked_at}
+            # The first call rightly has no state.
+            if self._calls > 1 and not self._may_run_through_time(values, output):
                 for name, tensors in given.items():
                     if (what := self._classify(name, values[name], tensors)) is not None:
                         self._mistakes[Mistake(name, what)] += 1
@@ -87,6 +92,21 @@ class StateArguments:
             self._last_outputs = _detached(output, lambda tensor: tensor.requires_grad)
         except Exception:  # an argument that cannot be looked into is no evidence
             self._calls = _MOST_CALLS
+
+    def _may_run_through_time(self, values: dict[str, Any], output: Any) -> bool:
+        """Whether a call may be a whole sequence, which rightly starts with no state."""
+        if self._is_builtin or "Cell" in self._class_name:
+            return False
+        others = [value for name, value in values.items() if name not in self._states]
+        inputs = [tensor for _, tensor in tensors_in(others)]
+        if not inputs:
+            return False
+        axes = inputs[0].dim()
+        if not inputs[0].is_floating_point():  # tokens, which get an axis of features
+            axes += 1
+        # One that loses an axis had time on it. Three axes are a graph's, if its edges come too.
+        loses_axis = any(tensor.dim() < axes for tensor in _detached(output))
+        return loses_axis or (axes == _SEQUENCE_AXES and len(inputs) == 1)
 
     def _classify(self, name: str, value: Any, tensors: list[Tensor]) -> Given | None:
         """What is wrong with one argument, if it should have been the last call's state."""
@@ -103,7 +123,8 @@ class StateArguments:
         if all(readable(tensor) and not tensor.any() for tensor in tensors):
             return "zeros"
         pairs = zip(tensors, self._last_given[name], strict=False)
-        if self._last_given[name] and all(a.data_ptr() == b.data_ptr() for a, b in pairs):
+        is_same = self._last_given[name] and all(a.data_ptr() == b.data_ptr() for a, b in pairs)
+        if is_same and self._is_named_as_cell:  # a model of dynamics may try actions from one state
             return "the same"
         if self._is_builtin and len(constants) == len(tensors):
             return "detached"

@@ -1,6 +1,5 @@
 """Wiring mistakes that show between calls or between steps, and so in no single health check."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from sidecar.terms.events import EventKind
@@ -10,24 +9,12 @@ from .._graph.calls import Call
 from .._graph.needs import CallObserver
 from .._graph.node_hooks import ports_of
 from .._graph.targets import Builtin, Fused, Target
+from .growth import GrowthWatch
 from .recorder import Recorder
 from .rule_list import RuleList
 from .state_arguments import FEWEST_CALLS, StateArguments, may_take_state
 
 _FIRST_PASSES, _LATER_GAP = 8, 100  # the passes before which calls' arguments are looked at
-_FEWEST_GROWTHS = 3
-
-
-@dataclass(slots=True)
-class _Growth:
-    """A site's latest sequence, as it was at the last pass that kept its graph."""
-
-    serial: int
-    first: int
-    """Its timesteps at the first such pass."""
-    timesteps: int
-    times: int = 0
-    report_at: int = _FEWEST_GROWTHS
 
 
 class WiringWatch:
@@ -38,7 +25,7 @@ class WiringWatch:
         self._rules = RuleList(recorder)
         self._passes = 0
         self._arguments: dict[Target, StateArguments] = {}
-        self._growths: dict[Target, _Growth] = {}
+        self._growth = GrowthWatch(recorder)
         self._unlinked: set[Target] = set()
 
     def observers(self, target: Target) -> tuple[CallObserver, ...]:
@@ -59,7 +46,7 @@ class WiringWatch:
                 if self._is_looking():
                     self._find_unlinked(backward)
                 if backward.retains_graph and backward.is_complete:
-                    self._find_growing()
+                    self._growth.before_pass()
                 self._passes += 1
         except Exception as error:
             self._recorder.problems.fail(error)
@@ -96,27 +83,6 @@ class WiringWatch:
             for inner in index.paths
             if target in index.ancestors(inner)
         )
-
-    def _find_growing(self) -> None:
-        """Reports each sequence that goes on from pass to pass, again whenever it has doubled."""
-        for site in {site.target: site for site in self._recorder.sites()}.values():
-            last = site.target.history.last
-            if last is None:
-                continue
-            sequence = last.sequence
-            timesteps = sequence.length(site.time_dim)
-            growth = self._growths.get(site.target)
-            if growth is None or growth.serial != sequence.serial:
-                report_at = growth.report_at if growth else _FEWEST_GROWTHS
-                growth = _Growth(sequence.serial, timesteps, timesteps, 0, report_at)
-                self._growths[site.target] = growth
-            if timesteps > growth.timesteps:
-                growth.timesteps, growth.times = timesteps, growth.times + 1
-            if growth.times >= growth.report_at:
-                growth.report_at *= 2
-                detail = {"code": "state_not_detached", "site": site.path, "first": growth.first}
-                detail |= {"timesteps": timesteps, "steps": growth.times + 1}
-                self._recorder.emit_event(EventKind.WIRING, detail)
 
 
 def _calls_in(backward: BackwardPass, target: Target) -> set[Call]:

@@ -89,16 +89,21 @@ class Entering:
 
     def of_loop(self, sequence: Sequence) -> Tensor | None:
         """The count at each timestep of a sequence of calls, or None if it is not known."""
-        if not self._is_wanted or sequence.checkpointed:
-            return None
         if sequence not in self._counts:
-            try:
-                self._counts[sequence] = self._count(sequence)
-            except NoSuchAxis:
-                self._counts[sequence] = None
+            enters = self.by_sample(sequence)
+            self._counts[sequence] = None if enters is None else enters.sum(1)
         return self._counts[sequence]
 
-    def _count(self, sequence: Sequence) -> Tensor | None:
+    def by_sample(self, sequence: Sequence) -> Tensor | None:
+        """`[timesteps, samples]`, true where a gradient enters. None if it is not known."""
+        if not self._is_wanted or sequence.checkpointed:
+            return None
+        try:
+            return self._table(sequence)
+        except NoSuchAxis:
+            return None
+
+    def _table(self, sequence: Sequence) -> Tensor | None:
         site = self._site
         alike: dict[Any, list[tuple[int, Tensor]]] = {}
         for (position, path), grad in self._grads:
@@ -118,7 +123,7 @@ class Entering:
         batch = max(hit.shape[1] for hit in hits)
         rows = torch.cat([resized(hit, 1, batch) for hit in hits]).to(torch.float32)
         table = rows.new_zeros((sequence.length(site.time_dim), batch))
-        return (table.index_add_(0, send(times, torch.int64, rows.device), rows) > 0).sum(1)
+        return table.index_add_(0, send(times, torch.int64, rows.device), rows) > 0
 
     def _orient(self, calls: Tensor, path: Path, steps: int) -> tuple[int, Tensor]:
         """The timestep of its call at which each gradient begins, and `[calls, steps, samples]`."""

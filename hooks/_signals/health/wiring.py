@@ -3,26 +3,27 @@
 They come from where gradients enter a site. docs/diagnosis.md lists them.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ..._base.axes import NoSuchAxis, batched
-from ..._base.private import node_id
 from ..._graph.backward import Graph
-from ..._graph.builtin_call import FusedCall
+from ..._graph.builtin_call import BuiltinCall, FusedCall, direction_rows
+from ..._graph.calls import Call
+from ..._graph.module_call import ModuleCall
 from ..._graph.targets import Cell, CustomModule, Fused
 from ..._replay.scan import Incoming
 from ..collector import Collector, Reached, SitePass
 from ..entering import Entering
 from ..masks import nonzero
+from .guard import guarded
 from .measures import measure
-from .wiring_padding import MOST_SAMPLES, Extent, measure_padding
+from .trajectory import MOST_TIMESTEPS
+from .wiring_axes import AxisSigns
+from .wiring_padding import MOST_SAMPLES, Extent, measure_padding, narrowed
 
 _SHORTEST = 3
-_INDEXING = ("SelectBackward0", "SliceBackward0")
-_MOST_HOOKED = 32
+_MOST_STACKED = 1 << 20
 
 
 class WiringMeasures(Collector):
@@ -30,10 +31,8 @@ class WiringMeasures(Collector):
 
     def __init__(self, at: SitePass) -> None:
         super().__init__(at)
-        is_cell = isinstance(at.site.target, Cell)
-        self._entering = Entering(at.site, at.backward, is_wanted=is_cell)
-        self._indexed: list[tuple[torch.Size, int]] = []
-        """For each indexing between the site and the loss: the shape, and the elements taken."""
+        self._entering = Entering(at.site, at.backward, is_wanted=True)
+        self._axes = AxisSigns(at)
 
     @classmethod
     def applies(cls, at: SitePass) -> bool:
@@ -44,46 +43,43 @@ class WiringMeasures(Collector):
         return isinstance(target, Cell | CustomModule) and at.site.time_dim is None
 
     def attach(self, graph: Graph) -> None:
-        last = self.at.site.target.history.last
-        if last is None:
-            return
-        later = (node for node in graph.nodes if node_id(node) >= last.end_node)
-        for node in [node for node in later if node.name() in _INDEXING][:_MOST_HOOKED]:
-            self.at.listen(node.register_hook, self._note_indexing)
-
-    def _note_indexing(self, whole: Any, part: Any) -> None:
-        if whole[0] is not None and part[0] is not None and not whole[0].is_nested:
-            self._indexed.append((whole[0].shape, part[0].numel()))
+        self._axes.attach(graph)
 
     def reduce(self, calls: Reached) -> None:
-        if not calls:
-            return
+        if calls:
+            with guarded(self.at):
+                self._measure(calls)
+
+    def _measure(self, calls: Reached) -> None:
         site = self.at.site
-        sequences = (call.position.sequence for call, _ in calls)
+        sequences = {call.position.sequence for call, _ in calls}
         longest = max(sequences, key=lambda each: (each.length(site.time_dim), each.serial))
         own = [pair for pair in calls if pair[0].position.sequence is longest]
         own.sort(key=lambda pair: pair[0].position.index)
         call, gradients = own[-1]
-        if not isinstance(call, FusedCall):
-            self._measure_loop(own)
-        elif len(longest.shapes) == 1:
+        if isinstance(call, FusedCall) and len(longest.shapes) == 1:
             incoming = call.incoming(site.layer, gradients.grads)
-            if incoming is not None:
+            if incoming is not None and call.layers:
                 self._measure_fused(call, incoming)
+        elif _SHORTEST <= len(own) == longest.length(site.time_dim):
+            enters = self._entering.by_sample(longest)
+            if enters is not None:
+                self._measure_loop([call for call, _ in own], enters)
 
     def _measure_fused(self, call: FusedCall, incoming: Incoming) -> None:
         at, layout = self.at, call.layout
-        is_reverse = bool(at.site.layer % call.directions)
+        direction = at.site.layer % call.directions
+        is_reverse = bool(direction)
         enters = _where_gradients_enter(call, incoming, is_reverse)
         live = enters.any(0)
-        if layout.dense and layout.batch > 1 and incoming.rows[0] is not None:
-            self._measure_one_sample(enters.all(0), live, layout.steps)
-            self._measure_pooled(layout.pad(incoming.rows[0]))
+        if layout.dense and incoming.rows[0] is not None:
+            outputs = direction_rows(call.layers[-1].output, direction, call.directions)
+            self._axes.measure_indexed(enters)
+            self._axes.measure_pooled(layout.pad(incoming.rows[0]), layout.pad(outputs))
         if layout.steps < _SHORTEST:
             return
         if layout.mask is None:
-            x = layout.pad(call.layers[0].x.flatten(0, -2))
-            extent = Extent.of_inputs(x[:, :MOST_SAMPLES])
+            extent = Extent.of_inputs(narrowed(layout.pad(call.layers[0].x.flatten(0, -2))))
             measure_padding(at, extent, enters[:, :MOST_SAMPLES], is_reverse)
         else:
             extent = Extent.of_lengths(layout.mask.sum(0)[:MOST_SAMPLES])
@@ -96,44 +92,33 @@ class WiringMeasures(Collector):
             samples = counts.sum()
             measure(at, "read_at_start", (counts & (read <= 1)).sum() / samples.clamp(1), samples)
 
-    def _measure_loop(self, calls: Reached) -> None:
-        """`calls` are those of one sequence of a cell, in order."""
-        call, gradients = calls[-1]
-        sequence = call.position.sequence
-        if len(calls) < _SHORTEST or len(calls) != len(sequence.shapes):
-            return
+    def _measure_loop(self, calls: list[Call], enters: Tensor) -> None:
+        """`calls` are those of one sequence, in order, and each is one timestep."""
+        self._axes.measure_indexed(enters)
+        # A custom cell's first call does not know which of its arguments is the state.
+        calls = calls[1:][-MOST_TIMESTEPS:]
         try:
-            grad = batched(next(iter(gradients.grads.values()))[None], None, self.at.site.batch_dim)
+            inputs = [self._input_of(call) for call in calls]
         except NoSuchAxis:
             return
-        live = nonzero(grad[0], 1)
-        if len(live) > 1:
-            self._measure_one_sample(live, live, len(calls))
-        counts = self._entering.of_loop(sequence)
-        if counts is None or not all(each.layers for each, _ in calls):
-            return
-        inputs = [each.layers[0].x for each, _ in calls]
-        if len({x.shape for x in inputs}) == 1:
-            extent = Extent.of_inputs(torch.stack([x[:MOST_SAMPLES] for x in inputs]))
-            # The counts do not say which samples, so all are taken to get each gradient.
-            enters = (counts > 0)[:, None] & live[:MOST_SAMPLES]
-            measure_padding(self.at, extent, enters, is_reverse=False)
+        if len({x.shape for x in inputs}) == 1 and len(inputs[0]) == enters.shape[1]:
+            if inputs[0].numel() * len(inputs) <= _MOST_STACKED:
+                x = narrowed(torch.stack(inputs))
+            else:
+                x = torch.stack([narrowed(each) for each in inputs])
+            enters = enters[-len(calls) :, :MOST_SAMPLES]
+            measure_padding(self.at, Extent.of_inputs(x), enters, is_reverse=False)
 
-    def _measure_one_sample(self, throughout: Tensor, live: Tensor, steps: int) -> None:
-        """Whether the loss reads the last sample alone, by an index and not through a mask."""
-        batch = len(live)
-        is_indexed = any(
-            sorted(shape[:2]) == sorted((steps, batch)) and taken * batch == shape.numel()
-            for shape, taken in self._indexed
-        )
-        measure(self.at, "last_sample_only", throughout[-1] & ~live[:-1].any() & is_indexed, batch)
-
-    def _measure_pooled(self, grad: Tensor) -> None:
-        """Whether the loss reads a sum over the samples, and tells the timesteps apart."""
-        part = grad[:, :MOST_SAMPLES, :8]
-        is_pooled = (part == part[:, :1]).all() & (part[1:, 0] != part[:-1, 0]).any(1).all()
-        if min(grad.shape[:2]) >= _SHORTEST:
-            measure(self.at, "samples_pooled", is_pooled, grad.shape[1])
+    def _input_of(self, call: Call) -> Tensor:
+        """One timestep's input, as `[samples, features]`."""
+        if isinstance(call, BuiltinCall) and call.layers:
+            return call.layers[0].x.flatten(0, -2)
+        fed = call.fed if isinstance(call, ModuleCall) else None
+        if fed is None or fed.layout is not torch.strided or fed.is_nested or not fed.numel():
+            raise NoSuchAxis
+        if fed.dim() == 1 and not fed.is_floating_point():  # a token for each sample
+            return fed[:, None]
+        return batched(fed[None], None, self.at.site.batch_dim)[0].unsqueeze(-1).flatten(1)
 
 
 def _where_gradients_enter(call: FusedCall, incoming: Incoming, is_reverse: bool) -> Tensor:

@@ -9,7 +9,8 @@ from ..collector import SitePass
 from .measures import measure
 
 MOST_SAMPLES = 64
-_MOST_FEATURES = 256
+_MOST_FEATURES = 64
+_NEARLY_ALL = 0.9
 _TOLERANCE = 1e-4  # equal rows that went through a matrix product may differ by rounding
 
 
@@ -27,12 +28,7 @@ class Extent(NamedTuple):
     @classmethod
     def of_inputs(cls, x: Tensor) -> "Extent":
         """Of `[timesteps, samples, features]`, where padding is one row repeated at either end."""
-        # A weighted sum stands for a wide row, such as a one-hot token, in little memory.
-        if x.shape[-1] > _MOST_FEATURES:
-            weights = torch.linspace(1, 2, x.shape[-1], device=x.device).to(x.dtype)
-            x = torch.cat((x[..., :_MOST_FEATURES], (x @ weights)[..., None]), -1)
-        leading = _padding_at_end(_is_like(x, x[0]).flip(0))
-        return cls(leading, len(x) - _padding_at_end(_is_like(x, x[-1])))
+        return cls(_padding_at(x, 0), len(x) - _padding_at(x, -1))
 
     def timesteps_read(self, enters: Tensor, is_reverse: bool) -> Tensor:
         """The timesteps of data that each sample has read where its furthest gradient enters."""
@@ -47,6 +43,24 @@ class Extent(NamedTuple):
         return (_first(enters) + 1 - self.end).clamp(0)
 
 
+def narrowed(x: Tensor) -> Tensor:
+    """`[..., samples, features]` with few samples and features, and the same rows alike.
+
+    A weighted sum stands for a row whose first features are zeros, as a one-hot token's are.
+    """
+    x = x[..., :MOST_SAMPLES, :]
+    if x.is_complex():
+        x = x.abs()
+    first = x[..., :_MOST_FEATURES].to(torch.float32)
+    if x.shape[-1] <= _MOST_FEATURES:
+        return first
+    if not x.is_floating_point():
+        x = x.to(torch.float32)
+    weights = torch.linspace(1, 2, x.shape[-1], device=x.device).to(x.dtype)
+    whole = (x @ weights)[..., None] * (first == 0).all(-1, keepdim=True)
+    return torch.cat((first, whole.to(torch.float32)), -1)
+
+
 def measure_padding(at: SitePass, extent: Extent, enters: Tensor, is_reverse: bool) -> None:
     """Reports the median, least and most padding that the samples' gradients must cross."""
     live = enters.any(0)
@@ -59,20 +73,29 @@ def measure_padding(at: SitePass, extent: Extent, enters: Tensor, is_reverse: bo
 
 
 def _is_like(x: Tensor, row: Tensor) -> Tensor:
-    """`[timesteps, samples]`, true where a sample's input is its `row`."""
-    return (x - row).abs_().amax(-1) <= _TOLERANCE * row.abs().amax(-1)
+    """Whether each row of `x` is `row`, but for the zeros that dropout puts into either."""
+    shared = (x != 0) & (row != 0)
+    compared = shared | ~shared.any(-1, keepdim=True)
+    return ((x - row).abs_() * compared).amax(-1) <= _TOLERANCE * row.abs().amax(-1)
 
 
-def _padding_at_end(is_like_last: Tensor) -> Tensor:
-    """The length of each sample's final run of one row, or 0 if that is not padding.
+def _padding_at(x: Tensor, end: int) -> Tensor:
+    """The length of each sample's run of one row at timestep `end`, which is 0 or -1.
 
-    It is not if it is a single row, or the whole sample, or a blank that the data has often too.
+    It is 0 where that is not padding: a single row, the whole sample, a blank that the data has
+    often too, or a value that each sample holds for itself.
     """
-    steps = len(is_like_last)
-    data = _last(~is_like_last) + 1
-    run = steps - data
-    within_data = is_like_last.sum(0) - run
-    return torch.where((run > 1) & (4 * within_data < data), run, 0)
+    rows = x[end]
+    is_like = _is_like(x, rows)
+    if end == 0:
+        is_like = is_like.flip(0)
+    data = _last(~is_like) + 1
+    run = len(x) - data
+    within_data = is_like.sum(0) - run
+    has_run = (run > 1) & (4 * within_data < data)
+    run = run * has_run
+    alike = has_run & _is_like(rows, rows.index_select(0, run.argmax()[None]))
+    return run * alike * (alike.sum() >= _NEARLY_ALL * has_run.sum())
 
 
 def _last(mask: Tensor) -> Tensor:

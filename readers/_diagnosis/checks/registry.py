@@ -56,7 +56,7 @@ CHECKS: tuple[Check, ...] = (
 
 # The fix for a symptom would be wrong where a cause explains it.
 _CAUSES = ("state_not_passed", "axes_swapped", "reverse_unused", "padding")
-_SYMPTOMS = ("vanishing", "truncated", "memory", "no_verdict")
+_SYMPTOMS = ("vanishing", "truncated", "memory", "no_verdict", "untested")
 
 
 def run_checks(analysis: Analysis) -> tuple[Finding, ...]:
@@ -71,6 +71,10 @@ def run_checks(analysis: Analysis) -> tuple[Finding, ...]:
     findings = [
         finding
         for finding in findings
-        if finding.code not in _SYMPTOMS or (finding.model, finding.site) not in explained
+        if finding.code not in _SYMPTOMS or not _sites_of(finding) <= explained
     ]
     return tuple(sorted(findings, key=lambda finding: LEVELS.index(finding.level)))
+
+
+def _sites_of(finding: Finding) -> set[tuple[str | None, str | None]]:
+    return {(finding.model, site) for site in finding.evidence.get("sites") or [finding.site]}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from sidecar.readers._data.events import Event
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.finding import Finding
+from sidecar.readers._diagnosis.finding import Finding, Level
 from sidecar.readers._diagnosis.measures.reported import read_reported
 from sidecar.readers._diagnosis.measures.shapes import module_of
 from sidecar.readers._diagnosis.wording import plain
@@ -32,7 +32,11 @@ def check(analysis: Analysis) -> Iterator[Finding]:
         evidence = {k: v for k, v in event.detail.items() if k not in ("model", "site", "code")}
         site = sites[0] if sites else path
         evidence["sites"] = sites
-        yield Finding("warning", text, code, fix, model, site, event.step, evidence)
+        level: Level = "warning"
+        if event.detail.get("trained") is False:
+            level = "note"
+            text += " No update was seen in between, so that may be what you meant."
+        yield Finding(level, text, code, fix, model, site, event.step, evidence)
 
 
 def _not_passed(label: str, event: Event) -> tuple[str, str]:
@@ -43,7 +47,7 @@ def _not_passed(label: str, event: Event) -> tuple[str, str]:
     )
     if given == "detached":
         return text, (
-            "Hand the state on as it is returned, with no .detach() or .data inside the loop. "
+            "Hand the state on as it is returned, with no `.detach()` or `.data` inside the loop. "
             "Detach it only after a backward pass."
         )
     return text, f"Keep the state that each call returns, and give it to the next as `{argument}`."
@@ -54,11 +58,11 @@ def _not_detached(label: str, event: Event) -> tuple[str, str]:
     text = (
         f"The sequence of {label} grows at every step, from {first} timesteps to {last} in {steps} "
         "steps: its state is never detached, so each backward pass goes through all earlier "
-        "batches, and takes longer."
+        "ones again, and takes longer."
     )
     return text, (
-        "Detach the state after each backward pass, as in h = h.detach(), and an LSTM's c too. "
-        "Then remove retain_graph=True."
+        "Detach the state after each backward pass, as in `h = h.detach()`, and an LSTM's "
+        "`c` too. Then remove `retain_graph=True`."
     )
 
 

@@ -8,6 +8,7 @@ from sidecar.readers._data.select import is_reverse
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.finding import Finding
 from sidecar.readers._diagnosis.measures.decay import LEFT
+from sidecar.readers._diagnosis.measures.loss_trend import loss_trend
 from sidecar.readers._diagnosis.measures.shapes import module_of
 from sidecar.readers._diagnosis.measures.sites import SiteTrace
 from sidecar.readers._diagnosis.wording import counted, rounded
@@ -15,6 +16,12 @@ from sidecar.readers._diagnosis.wording import counted, rounded
 _NEARLY_ALL = 0.9
 _SOME = 0.1
 _SHORTEST_PADDING = 3
+_SOLVED = 0.05  # of the first loss is left
+_SWAPPED = {
+    "samples_indexed": "only one sample gets a gradient, at every timestep",
+    "samples_pooled": "the loss reads a mean or sum over the samples",
+    "samples_picked": "the loss picks one sample at each timestep",
+}
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
@@ -35,7 +42,7 @@ class _Site:
     """One site's measures, and the making of its findings."""
 
     def __init__(self, analysis: Analysis, trace: SiteTrace) -> None:
-        self._health, self.site = analysis.health, trace.site
+        self._source, self._health, self.site = analysis.source, analysis.health, trace.site
         model, name = trace.site.model, trace.site.site
         self.label = analysis.naming.site(model, name)
         self.module = model, module_of(name)
@@ -57,6 +64,12 @@ class _Site:
         """Whether a measure was taken, and was at least this at each of the last checks."""
         return min(self.values(measure), default=0) >= least
 
+    def is_solved(self) -> bool:
+        """Whether the model's loss is nearly gone."""
+        moments = self._health.moments(self.site.model, self.site.site)
+        trend = loss_trend(self._source, self.site.model, moments[0], moments[-1])
+        return trend is not None and trend.left < _SOLVED
+
     def finding(
         self, code: str, text: str, fix: str, explains: list[SiteTrace], **evidence: Any
     ) -> Finding:
@@ -67,12 +80,12 @@ class _Site:
 
 
 def _axes_swapped(at: _Site) -> Finding | None:
-    if at.always("last_sample_only", 1):
-        sign, seen = "last_sample_only", "only the last sample gets a gradient, at every timestep"
-    elif at.always("samples_pooled", 1):
-        sign, seen = "samples_pooled", "the loss reads a mean or sum over the samples"
-    else:
+    sign = next((sign for sign in _SWAPPED if at.always(sign, 1)), None)
+    if sign is None:
         return None
+    seen = _SWAPPED[sign]
+    if sign == "samples_indexed" and (count := round(at.values(sign)[-1])) > 1:
+        seen = f"only the last {count:,} samples get a gradient, at every timestep"
     steps, samples = counted(at.site.timesteps, "timestep"), counted(at.site.samples, "sample")
     text = (
         f"{at.module_label} seems to have time and batch swapped: it runs {samples} for {steps}, "
@@ -80,12 +93,12 @@ def _axes_swapped(at: _Site) -> Finding | None:
     )
     if at.is_fused:
         fix = (
-            "If the input is [batch, time, features], set batch_first=True. If it is "
-            "[time, batch, features], leave batch_first out. If the counts above are right, "
-            "take the output's last timestep, or its mean, along the other axis."
+            "Set `batch_first=True` if the input is [batch, time, features], and leave it out if "
+            "it is [time, batch, features]. If these counts are right, read the output along its "
+            "other axis."
         )
     else:
-        fix = "Loop over the time axis, as in x[:, t] for [batch, time, features]."
+        fix = "Loop over the time axis, as in `x[:, t]` for [batch, time, features]."
     return at.finding("axes_swapped", text, fix, at.layers, sign=sign)
 
 
@@ -99,8 +112,8 @@ def _direction_unused(at: _Site) -> Finding | None:
         "from the sequence."
     )
     fix = (
-        "Read each direction at its own end: torch.cat([h_n[-2], h_n[-1]], dim=1), in place of one "
-        "row of the output."
+        "Read each direction at its own end, in place of one row of the output: "
+        "`torch.cat([h_n[-2], h_n[-1]], dim=1)`."
     )
     share = median(at.values("read_at_start"))
     return at.finding("reverse_unused", text, fix, at.same_direction, share=share)
@@ -114,7 +127,7 @@ def _read_past_end(at: _Site) -> Finding | None:
         f"{at.label} gives no gradient to {share:.0%} of its samples: the loss reads the last row "
         "of the unpacked output, which is padding for all but the longest."
     )
-    fix = "Read h_n[-1], which holds each sample's state at its own end."
+    fix = "Read `h_n[-1]`, which holds each sample's state at its own end."
     return at.finding("padding", text, fix, at.same_direction, share=share)
 
 
@@ -123,7 +136,7 @@ def _dies_in_padding(at: _Site) -> Finding | None:
     if lag < _SHORTEST_PADDING:
         return None
     least, most = int(min(at.values("padding_least"))), int(max(at.values("padding_most")))
-    if least == most:  # a blank stretch of one length is a delay that the task asks for
+    if not _lengths_differ(at) or at.is_solved():
         return None
     shares = [share for each in at.same_direction if (share := _share_left(each, lag)) is not None]
     if not shares or max(shares) > LEFT:
@@ -133,14 +146,22 @@ def _dies_in_padding(at: _Site) -> Finding | None:
         f"The gradient of {at.label} dies in the padding. The loss reads the state after a median "
         f"of {lag:,} padded timesteps, of {at.site.timesteps:,}, and {left} left at the data."
     )
-    fix = "Read each sample's state at its own last timestep, as in states[lengths - 1, range(B)]."
+    fix = "Read each sample's state at its own end, as in `states[lengths - 1, range(B)]`."
     if at.is_fused:
         fix = (
-            "Pass the input through pack_padded_sequence(x, lengths, enforce_sorted=False), with "
-            "the module's batch_first, and read h_n. The padding must come after the data."
+            "Pad after the data, read `h_n`, and pack the input: "
+            "`pack_padded_sequence(x, lengths, rnn.batch_first, enforce_sorted=False)`."
         )
     evidence = {"lag": lag, "least": least, "most": most, "left": max(shares)}
     return at.finding("padding", text, fix, at.same_direction, **evidence)
+
+
+def _lengths_differ(at: _Site) -> bool:
+    """A blank stretch that a whole batch shares is a delay that the task asks for."""
+    least, most = at.values("padding_least"), at.values("padding_most")
+    if at.site.samples == 1:
+        return max(most) - min(least) > 1
+    return median(b - a for a, b in zip(least, most, strict=True)) > 1
 
 
 def _share_left(trace: SiteTrace, lag: int) -> float | None:

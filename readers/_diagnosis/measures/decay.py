@@ -37,7 +37,7 @@ class Unfit(Enum):
     NO_GRADIENT = "the gradient is zero at every timestep"
     NONFINITE = "the gradient is not finite"
     TOO_SHORT = f"the gradient spans fewer than {_SHORTEST} timesteps"
-    TINY_ORIGIN = "the gradient is near underflow where it enters, so its growth means nothing"
+    TINY_ORIGIN = "the gradient is near underflow where it enters, so its course means nothing"
     BYPASSED = (
         "what it returns does not carry the recurrence, as the state reaches the next timestep by "
         "another way. Return the state from the cell, or mark it with sidecar.hooks.tap"

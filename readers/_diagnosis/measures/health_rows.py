@@ -11,7 +11,6 @@ from sidecar.readers._data.select import Integers, Patterns, Where, select
 from sidecar.readers._data.series import Floats, Ints
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.timeline import Moments, Timeline, attempt_and_step, moments_of
-from sidecar.store.schemas import SCHEMAS
 
 RECENT = 10
 """The number of checks that describe a site as it is now."""
@@ -39,9 +38,8 @@ class HealthRows:
         self._source = source
         self._moments: dict[tuple[str, str], Moments] = {}
         self._recent: defaultdict[tuple[str, str, str], list[Check]] = defaultdict(list)
-        if "health" in SCHEMAS:
-            for timeline in timelines:
-                self._load(timeline)
+        for timeline in timelines:
+            self._load(timeline)
 
     def __bool__(self) -> bool:
         return bool(self._moments)

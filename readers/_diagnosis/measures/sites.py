@@ -13,10 +13,12 @@ from sidecar.readers._diagnosis.measures.health_rows import HealthRows
 from sidecar.readers._diagnosis.measures.shapes import Shape, module_of, read_shapes
 from sidecar.readers._diagnosis.measures.sweep import Sweep
 from sidecar.readers._diagnosis.measures.trace import Curve, SiteStep, trace
+from sidecar.terms.health import Measured, Skipped
 from sidecar.terms.signals import Group, group_of
 
 _FITTED_STEPS = 120
 _FITS = 6000  # for a model of very many sites, which then gets fewer steps
+_NEEDS_REACH = (Unfit.MIXED_LENGTHS, Unfit.EARLY_LOSS)
 _LOOP = re.compile(r"(.*)\.loop\d+")
 
 
@@ -83,8 +85,8 @@ class _Judged:
 
     fitted: list[SiteStep]
     latest: SiteStep
-    checked: list[SiteStep]
-    """The fits of its health checks."""
+    checked: list[SiteStep] | None
+    """The fits of its health checks. None if they are not to be used."""
     is_custom: bool
 
 
@@ -101,7 +103,7 @@ def trace_sites(
     judged = {}
     for site, fitted in steps.items():
         latest = _latest(sweep, site, fitted)
-        recorded = _Judged(fitted, latest, checked.get(site, []), site in custom)
+        recorded = _Judged(fitted, latest, checked.get(site), site in custom)
         judged[site] = _judge(health, model, site, recorded)
     shapes = read_shapes(source, model, {site: judged[site].latest.moment for site in steps})
     for site in steps:
@@ -151,7 +153,14 @@ def _judge(health: HealthRows, model: str, name: str, recorded: _Judged) -> _Jud
     has_reach = any(group_of(signal) == Group.REACH for signal in latest.fit.signals)
     if latest.fit.unfit is Unfit.BYPASSED or (has_reach and latest.fit.unfit is None):
         return recorded
+    if recorded.checked is None:
+        return recorded
     if not recorded.checked:
+        # A check leaves out the samples whose gradient is near underflow, which may be all.
+        was_tried = health.checks(model, name, Measured.WINDOW)
+        was_skipped = any(health.checks(model, name, reason) for reason in Skipped)
+        if latest.fit.unfit in _NEEDS_REACH and was_tried and not was_skipped:
+            return _withheld(recorded, Unfit.TINY_ORIGIN)
         return recorded
     median = fit_median(health.checks(model, name, REACH))
     if median is None:

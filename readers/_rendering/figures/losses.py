@@ -16,7 +16,6 @@ from sidecar.readers._rendering.figures.layout import (
     literal,
     new_figure,
 )
-from sidecar.store.schemas import SCHEMAS
 from sidecar.terms.errors import UsageError
 
 _MOST_MODELS = 4
@@ -25,8 +24,6 @@ _MARKS = {"nonfinite": ("not finite", RED, "x"), "spike": ("spike", ORANGE, "tri
 
 def losses_by_model(analysis: Analysis) -> dict[str, Losses]:
     """The curves of the first few models that have any."""
-    if "metrics" not in SCHEMAS:
-        return {}
     source, where = analysis.source, analysis.where
     models = source.distinct("metrics", "model", where)[:_MOST_MODELS]
     found = {model: read_losses(source, where | select(model=model)) for model in models}
