@@ -1,5 +1,6 @@
 """Names and numbers as people read them."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -12,10 +13,11 @@ MAX_LISTED = 8
 """The most items of one kind that findings name one by one."""
 HEALTHY = "healthy"
 LEGEND = (
-    "Decay is the factor by which the gradient changes per timestep back, up to the horizon, "
-    "where 1% is left; + means that the sequence ended first. A verdict only describes that curve: "
-    "a gradient that fades is normal. Check that the timesteps and samples are those you meant."
+    "Decay: the factor per timestep back. Horizon: where 1% is left (+: beyond the end). "
+    "A vanishing curve alone is normal. Check that the timesteps and samples are those you meant."
 )
+CODE = re.compile(r"`([^`]+)`")
+"""A piece of code in a finding."""
 
 
 class Naming:
@@ -101,6 +103,8 @@ def judgement(diagnosis: Diagnosis, is_checked: bool) -> str:
         return ", ".join(counts)
     if not diagnosis.sites:
         return "nothing to judge yet"
+    if all(site.verdict == "unknown" for site in diagnosis.sites):
+        return "no problem found, but no site has a verdict"
     return HEALTHY if is_checked else "no problem found, but no health check ran"
 
 

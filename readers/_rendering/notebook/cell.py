@@ -68,10 +68,12 @@ def _findings(analysis: Analysis) -> Iterator[str]:
 
 def _table(analysis: Analysis) -> str:
     sites = analysis.diagnosis.sites
-    rows = [_row("th", ["site", "verdict", "decay", "horizon", "step"])]
+    titles = ["site", "verdict", "decay", "horizon", "timesteps", "samples", "sequences", "step"]
+    rows = [_row("th", titles)]
     for site in sites[:_MAX_ROWS]:
         name = analysis.naming.site(site.model, site.site)
-        cells = [name, site.verdict, decay_text(site), horizon_text(site), str(site.step)]
+        cells = [name, site.verdict, decay_text(site), horizon_text(site)]
+        cells += map(str, (site.timesteps, site.samples, site.sequences, site.step))
         rows.append(_row("td", cells))
     table = f'<table style="margin:12px 0">{"".join(rows)}</table>'
     if len(sites) > MAX_LISTED:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.finding import Finding
+from sidecar.readers._diagnosis.wording import CODE
 from sidecar.readers._rendering.figures.evidence import figure_of
 from sidecar.readers._rendering.report import markup
 
@@ -41,10 +42,14 @@ def figures_shown(analysis: Analysis) -> dict[FigureKey, tuple[int, str]]:
 
 
 def _words(finding: Finding) -> str:
-    parts = []
-    if finding.level != "note" and finding.code:
-        parts.append(f'<p class="code">{finding.level} · {markup.text(finding.code)}</p>')
-    parts.append(f"<p>{markup.text(finding.text, _LONGEST)}</p>")
-    if finding.fix:
-        parts.append(f"<p><b>Fix:</b> {markup.text(finding.fix, _LONGEST)}</p>")
+    text, fix = _with_code(finding.text), _with_code(finding.fix or "")
+    if finding.level == "note":
+        return f"<div><p>{text} {fix}</p></div>"
+    parts = [f'<p class="code">{finding.level} · {markup.cell(finding.code)}</p><p>{text}</p>']
+    if fix:
+        parts.append(f"<p><b>Fix:</b> {fix}</p>")
     return f"<div>{''.join(parts)}</div>"
+
+
+def _with_code(words: str) -> str:
+    return CODE.sub(r"<code>\1</code>", markup.text(words, _LONGEST))

@@ -28,9 +28,15 @@ def _row(spike: Spike, naming: Naming) -> list[str]:
         naming.step(spike.attempt, spike.step),
         spike.rank,
         None if spike.site is None else naming.site(spike.model, spike.site),
-        spike.sample,
+        _sample(spike, naming),
         spike.t,
         None if spike.l2 is None else f"{spike.l2:.3g}",
         rounded(spike.factor),
     )
     return [markup.cell(value) for value in values]
+
+
+def _sample(spike: Spike, naming: Naming) -> str | None:
+    if spike.sample is None:
+        return None
+    return naming.sample(spike.model, spike.site or "", spike.sample).removeprefix("sample ")

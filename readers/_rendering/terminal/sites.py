@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from rich import box
-from rich.console import ConsoleOptions, RenderableType
+from rich.console import ConsoleOptions, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -21,8 +21,7 @@ _WIDTH_WITHOUT_SITE = 73  # of the table with its bars
 
 def render(analysis: Analysis, options: ConsoleOptions) -> Iterator[RenderableType]:
     if analysis.traces:
-        yield _table(analysis, options)
-        yield Text(LEGEND, "dim")
+        yield Group(_table(analysis, options), Text(LEGEND, "dim"))
 
 
 def _table(analysis: Analysis, options: ConsoleOptions) -> Table:

@@ -1,6 +1,6 @@
 """Puts the terminal's sections together.
 
-A section is a module here with one function, `render(analysis, options)`, which yields rich
+A section is a function of a module here, as `render(analysis, options)`, which yields rich
 renderables, or none if it has nothing to show. A blank line goes between any two. Text from the run
 must be put in a `Text`, which rich does not parse. To add one, write it and list it in `SECTIONS`.
 """
@@ -17,8 +17,9 @@ Section = Callable[[Analysis, ConsoleOptions], Iterable[RenderableType]]
 
 SECTIONS: tuple[Section, ...] = (
     title.render,
-    findings.render,
+    findings.render_problems,
     sites.render,
+    findings.render_notes,
 )
 
 
