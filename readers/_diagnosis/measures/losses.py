@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from sidecar.readers._data.select import Where
 from sidecar.readers._data.series import Floats
@@ -24,6 +25,8 @@ class Losses:
     """The mean."""
     grad_norm: Floats
     """The greatest, so that no spike is lost."""
+    is_spoilt: NDArray[np.bool_]
+    """True where a loss was not finite, whether or not that incident was stored."""
     stride: int
     incidents: dict[int, str]
     """The kind of each of the first incidents, by moment."""
@@ -35,7 +38,9 @@ def read_losses(source: Source, where: Where) -> Losses | None:
     for batch in source.scan("metrics", where, ["attempt", "step", "loss", "grad_norm"]):
         rows = batch.to_pandas()[["loss", "grad_norm"]].astype(float)
         rows = rows.where(np.isfinite(rows))
+        is_spoilt = rows["loss"].isna() & batch["loss"].is_valid().to_numpy(zero_copy_only=False)
         rows = rows.assign(moment=moments_of(batch), count=rows["loss"].notna().astype(int))
+        rows["is_spoilt"] = is_spoilt
         sums = _pool(pd.concat([sums, rows]), stride)
         while len(sums) > _POINTS:
             stride *= 2
@@ -44,11 +49,13 @@ def read_losses(source: Source, where: Where) -> Losses | None:
         return None
     loss = sums["loss"] / sums["count"].replace(0, np.nan)
     columns = sums["moment"].to_numpy(), loss.to_numpy(), sums["grad_norm"].to_numpy()
-    return Losses(*columns, stride, _read_incidents(source, where))
+    return Losses(
+        *columns, sums["is_spoilt"].to_numpy(bool), stride, _read_incidents(source, where)
+    )
 
 
 def _pool(rows: pd.DataFrame, stride: int) -> pd.DataFrame:
-    ways = {"moment": "min", "loss": "sum", "count": "sum", "grad_norm": "max"}
+    ways = {"moment": "min", "loss": "sum", "count": "sum", "grad_norm": "max", "is_spoilt": "max"}
     return rows.groupby(rows["moment"].to_numpy() // stride).agg(ways)
 
 

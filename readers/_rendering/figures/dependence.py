@@ -1,5 +1,7 @@
 """How far the gradient reaches, beside how far the remaining error depends on the inputs."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
@@ -10,23 +12,21 @@ from sidecar.readers._diagnosis.measures.trace import POINTS
 from sidecar.readers._rendering.figures.layout import (
     BLUE,
     ORANGE,
+    RED,
     add_curve,
     drawable,
     legend_below,
     new_figure,
 )
+from sidecar.terms.health import Measured
 
 _FLOOR = -12  # the lowest power of ten that is shown
 
 
 def draw(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
-    checks = analysis.health.checks(trace.site.model, trace.site.site, "dependence")
-    if not checks or not len(trace.latest.back.values):
+    mean = _mean_by_lag(analysis, trace)
+    if mean.empty or not len(trace.latest.back.values):
         return None
-    each = pd.concat([pd.Series(check.values, check.lags) for check in checks])
-    mean = each.replace(np.inf, np.nan).groupby(level=0).mean().dropna()
-    if len(mean) > POINTS:  # keep the strongest lag of each bin
-        mean = mean[mean.groupby(np.arange(len(mean)) * POINTS // len(mean)).idxmax()]
     figure = new_figure(
         "Reach and dependence",
         "The gradient should reach the inputs on which the error still depends",
@@ -37,7 +37,7 @@ def draw(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
     figure.add_scatter(
         x=mean.index,
         y=mean.to_numpy(),
-        name="dependence of the error on the input",
+        name="dependence on that input",
         yaxis="y2",
         mode="lines+markers",
         line={"color": ORANGE, "width": 1.5},
@@ -63,3 +63,30 @@ def draw(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
         "automargin": True,
     }
     return legend_below(figure.update_layout(yaxis=reach_axis, yaxis2=dependence_axis))
+
+
+def mark(figure: go.Figure, evidence: dict[str, Any]) -> None:
+    """Rings the dependence that a finding names, which may be on a whole tail of the inputs."""
+    lag, strength = evidence["lag"], evidence["dependence"]
+    name = "on the input" if evidence["measure"] != Measured.TAIL else "on all inputs from"
+    figure.add_scatter(
+        x=[lag],
+        y=[strength],
+        name=f"{strength:.2f} {name} {lag:,} back",
+        yaxis="y2",
+        mode="markers",
+        marker={"color": RED, "symbol": "circle-open-dot", "size": 14, "line": {"width": 2}},
+        cliponaxis=False,
+    )
+
+
+def _mean_by_lag(analysis: Analysis, trace: SiteTrace) -> "pd.Series[float]":
+    """Over the recent checks. A mean below 0 is chance, and is shown as 0."""
+    checks = analysis.health.checks(trace.site.model, trace.site.site, Measured.DEPENDENCE)
+    if not checks:
+        return pd.Series(dtype=float)
+    each = pd.concat([pd.Series(check.values, check.lags) for check in checks])
+    mean = each.replace(np.inf, np.nan).groupby(level=0).mean().dropna().clip(lower=0)
+    if len(mean) > POINTS:  # keep the strongest lag of each bin
+        mean = mean[mean.groupby(np.arange(len(mean)) * POINTS // len(mean)).idxmax()]
+    return mean

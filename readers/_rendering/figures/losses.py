@@ -14,6 +14,7 @@ from sidecar.readers._rendering.figures.layout import (
     RED,
     legend_below,
     literal,
+    log_ticks,
     new_figure,
 )
 from sidecar.terms.errors import UsageError
@@ -75,7 +76,7 @@ def draw(analysis: Analysis, model: str, column: str) -> go.Figure | None:
         )
     _mark_incidents(figure, losses, values)
     if is_wide:
-        figure.update_yaxes(tickformat=".2~e", dtick=int(np.ptp(np.log10(finite)) / 6 + 1))
+        log_ticks(figure).update_yaxes(tickformat=".3~g")
     return legend_below(figure).update_layout(height=300)
 
 
@@ -83,6 +84,8 @@ def _mark_incidents(figure: go.Figure, losses: Losses, values: Floats) -> None:
     """Puts a mark on the curve at each incident, or at its top where it has no value."""
     for kind, (name, colour, symbol) in _MARKS.items():
         moments = [moment for moment, each in losses.incidents.items() if each == kind]
+        if kind == "nonfinite":
+            moments = sorted({*moments, *losses.moments[losses.is_spoilt].tolist()})
         if moments:
             points = (np.searchsorted(losses.moments, moments, "right") - 1).clip(0)
             figure.add_scatter(

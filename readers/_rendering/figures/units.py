@@ -7,12 +7,13 @@ from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.measures.sites import SiteTrace
 from sidecar.readers._rendering.figures.layout import legend_below, new_figure, step_axis
 
+MEASURES = ("saturated", "dead")
 _MOST_CHECKS = 60
 
 
 def draw(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
     health, model, site = analysis.health, trace.site.model, trace.site.site
-    measures = [name for name in ("saturated", "dead") if health.checks(model, site, name)]
+    measures = [name for name in MEASURES if health.checks(model, site, name)]
     if not measures:
         return None
     every = health.moments(model, site)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from html import escape
+from itertools import chain
 
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.wording import (
@@ -9,12 +10,14 @@ from sidecar.readers._diagnosis.wording import (
     decay_text,
     horizon_text,
 )
+from sidecar.readers._rendering.figures import units
 from sidecar.readers._rendering.figures.registry import SITE_FIGURES
 from sidecar.readers._rendering.report import markup
 from sidecar.readers._rendering.report.findings import figures_shown
 from sidecar.terms.signals import Group
 
 _MAX_DRAWN = 12
+_FEW_STUCK = 0.1  # a smaller share of the units is not worth a figure
 _WORST_FIRST = ("exploding", "vanishing", "unknown", "stable")
 _HEADER = ["Site", "Verdict", "Decay", "Horizon", "Timesteps", "Samples", "Sequences", "At"]
 
@@ -63,6 +66,9 @@ def _draw_site(analysis: Analysis, index: int) -> str:
     kinds = list(SITE_FIGURES)
     if analysis.diagnosis.world_size <= 1:
         kinds.remove("ranks")
+    stuck = (analysis.health.values(site.model, site.site, name) for name in units.MEASURES)
+    if max(chain(*stuck), default=0) < _FEW_STUCK:
+        kinds.remove("units")
     shown = analysis.once(figures_shown)
     kinds = [kind for kind in kinds if (site.model, site.site, kind) not in shown]
     figures = {kind: SITE_FIGURES[kind].draw(analysis, trace) for kind in kinds}
