@@ -28,6 +28,8 @@ KERNELS: Any = torch._VF
 ENGINE = (torch.autograd, "_engine_run_backward")
 """Called by both `backward` and `grad`, as (roots, gradients, retain, create_graph, inputs)."""
 SCRIPTER = (torch.jit._recursive, "create_script_module")
+SCRIPTED_CALL = (torch.jit.ScriptModule, "_call_impl")
+"""What calling a scripted module from Python runs."""
 CHECKPOINT_NODE: Any = torch.utils.checkpoint.CheckpointFunction._backward_cls
 FRAME_INIT = (torch.utils.checkpoint._CheckpointFrame, "__init__")
 """Makes the object that stands for one non-reentrant checkpoint. It has a `recompute_fn`."""

@@ -1,9 +1,10 @@
 """The private torch APIs for running a custom `autograd.Function` a second time."""
 
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .private import Node, _saved_attributes, pytree
@@ -50,7 +51,7 @@ def accumulating_leaf() -> Tensor | None:
 
 
 def saved_tensor_hook(node: Node) -> Any:
-    """A hook that unpacks a tensor which the node saved, other than that of `save_on_cpu`."""
+    """A hook that unpacks a tensor which the node saved, but not ours or `save_on_cpu`'s."""
     for name in _saved_attributes(node.__class__):
         try:
             slots = getattr(node, name)
@@ -58,6 +59,22 @@ def saved_tensor_hook(node: Node) -> Any:
             return None
         for slot in slots if isinstance(slots, tuple) else (slots,):
             hook = getattr(slot, "unpack_hook", None)
-            if hook is not None and getattr(hook, "__module__", None) != "torch.autograd.graph":
+            home = getattr(hook, "__module__", None) or ""
+            if hook is not None and not home.startswith(("torch.autograd.graph", "sidecar.")):
                 return hook
     return None
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether hooks are in place for the tensors that the next operation saves."""
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compile(module)` made a module, or `module.compile()` was called."""
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
+def is_compiler_frame(frame: FrameType) -> bool:
+    """Whether a frame is the one through which `torch.compile` runs a function."""
+    return frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"

@@ -17,6 +17,26 @@ class CallObserver(Protocol):
         """Called after a call that ran with gradients on."""
 
 
+class OpenBracket(Protocol):
+    """A `CallBracket`'s part in one call."""
+
+    arguments: Any
+    """The (args, kwargs) that the module is to get."""
+
+    def leave(self, output: Any) -> Any:
+        """Takes what the module returned, and gives what the caller gets."""
+
+    def close(self) -> None:
+        """Called last, also if the module raised."""
+
+
+class CallBracket(Protocol):
+    """Acts just before and after each call of a module that makes a graph."""
+
+    def enter(self, target: Any, arguments: Any, is_checkpointed: bool) -> OpenBracket | None:
+        """`is_checkpointed`: a non-reentrant checkpoint holds what the call saves."""
+
+
 @dataclass(frozen=True, slots=True)
 class Needs:
     """One listener's wishes, or those of all listeners merged. The default asks for nothing."""
@@ -42,6 +62,7 @@ class Needs:
     names: tuple[SignalNames, ...] = ()
     """To be told where each call had tensors."""
     observers: tuple[CallObserver, ...] = ()
+    brackets: tuple[CallBracket, ...] = ()
 
     @classmethod
     def merged(cls, wishes: Iterable["Needs"]) -> "Needs":
@@ -60,4 +81,5 @@ class Needs:
             restarts_without_grad=any(each.restarts_without_grad for each in wishes),
             names=tuple(names for each in wishes for names in each.names),
             observers=tuple(observer for each in wishes for observer in each.observers),
+            brackets=tuple(b for each in wishes if not each.is_standby for b in each.brackets),
         )

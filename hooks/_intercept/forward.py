@@ -12,6 +12,7 @@ from .._base.signatures import signature_of
 from .._graph.needs import CallObserver
 from .._graph.protocols import CallRewrite
 from .._graph.targets import Builtin, CustomModule
+from .brackets import Brackets, makes_graph
 from .contexts import context_for
 from .custom import CustomForward, is_part_of_cell, ordered_arguments
 from .patches import Function
@@ -32,6 +33,8 @@ def wrap_forward(tracer: Tracer, original: Function) -> Function:
             return original(self, *args, **kwargs)
         try:
             output = original(self, *call.args, **call.kwargs)
+            if call.brackets is not None:
+                output = call.brackets.leave(output)
             if call.custom is None and call.rewrite is None and not call.observers:
                 return output
             return around.finish(call, output)
@@ -94,6 +97,9 @@ class _AroundForward:
             target, function, serial, args, kwargs, context, rewrite, observers, custom, is_part
         )
         calls.append(call)
+        if context is not None and context.plan.needs.brackets and makes_graph(context):
+            call.brackets = Brackets(context.plan, target, (args, kwargs), context.in_frame)
+            call.args, call.kwargs = call.brackets.arguments
         return call
 
     @eager
@@ -116,5 +122,7 @@ class _AroundForward:
     def close(self, call: RunningCall) -> None:
         """Ends a call, whether it returned or raised."""
         self._tracer.thread.calls.pop()
+        if call.brackets is not None:
+            call.brackets.close()
         if call.rewrite is not None:
             call.rewrite.close()

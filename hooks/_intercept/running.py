@@ -109,6 +109,8 @@ class RunningCall:
     """The `CustomForward`, if the module's `forward` is not torch's own."""
     is_part: bool = False
     """It is a part of a custom cell, and so is left untraced although it has a context."""
+    brackets: Any = field(default=None, init=False)
+    """The `Brackets` around it, if a listener has any."""
     ran_kernel: bool = field(default=False, init=False)
     """It has called a built-in's kernel, which is then the site."""
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from .._base import private
 from .._graph.events import OptimizerStepped
 from .._replay.families import FAMILIES
+from .brackets import wrap_scripted_call
 from .checkpoints import reentrant_backward, reentrant_forward
 from .engine import wrap_engine
 from .kernels import wrap_kernel
@@ -29,6 +30,7 @@ def patch_torch(tracer: Tracer) -> None:
             patches.set(private.KERNELS, name, tracer.wrappers.get(kernel, wrap))
     patches.wrap(*private.ENGINE, partial(wrap_engine, tracer))
     patches.wrap(*private.SCRIPTER, partial(_wrap_scripter, tracer))
+    patches.wrap(*private.SCRIPTED_CALL, partial(wrap_scripted_call, tracer))
     _patch_checkpoints(tracer)
     _patch_optimizers(tracer)
     _follow_changes_to_modules(tracer)

@@ -107,7 +107,7 @@ class Launcher(Listener):
 
     def outlet_for(self, watcher: Watcher) -> Outlet | None:
         """Names a model, once it turns out to hold a site."""
-        if self._connection is None or not (watcher.sites() or watcher.problems.not_captured):
+        if self._connection is None or not (watcher.site_names() or watcher.problems.not_captured):
             return None
         destination = self._launch.destination
         name = numbered(watcher.class_name, self._names | names_in_use(destination))

@@ -39,7 +39,7 @@ class Matches:
             self._signals |= {name: None for site in sites for name in site.target.signals()}
             for option, pattern in self._unmatched:
                 if option == "--signals":
-                    found = could_give(index, tuple(site.name for site in sites), pattern)
+                    found = could_give(index, tuple(watcher.site_names()), pattern)
                 else:
                     found = option != "--clamp" and exists(index, pattern)
                 if found:

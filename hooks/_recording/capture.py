@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sidecar.terms.reasons import DropReason
 from sidecar.terms.signals import group_of, parse_signals
+from sidecar.terms.words import LOOKED_FOR
 
 from .._base.options import Dims, LossScale, Names, Options, Scale, site_patterns
 from .._graph.backward import BackwardPass
@@ -48,12 +49,22 @@ class Capture(Recorder[_WholeBlocks]):
         self.index.since = TRACER.passes.begun
         if result is DropReason.EARLY:
             self.why_empty = "the forward pass must run inside `capture` too"
+        elif result is DropReason.UNREACHED and not self.site_names():
+            self.why_empty = f"{result}. {self._advice()}"
         elif isinstance(result, str):
             self.why_empty = result
         else:
             for block, number, _ in result.numbered():
                 sequences = self.blocks.setdefault((block.site.name, block.signal), {})
                 sequences.setdefault(number, []).append(block)
+
+    def _advice(self) -> str:
+        if self.influence is not None:
+            return "No module was seen to mix a sequence. Name one with time_dim={'path': 1}"
+        return (
+            f"Looked for: {LOOKED_FOR}. For a module that takes a whole sequence in one call, "
+            "use signals='influence'"
+        )
 
 
 class Gradients(Handle):
@@ -80,7 +91,11 @@ class Gradients(Handle):
     def mask(self, site: str, sequence: int | None = None, *, signal: str | None = None) -> Tensor:
         """`[T, B]`: which samples are present. Name a `reach` signal to get its own mask."""
         signals = [signal] if signal else [name for at, name in self.keys() if at == site]
-        for left_out in ("reach", "params"):  # these tell less, so they are the last resort
+        for left_out in (
+            "reach",
+            "influence",
+            "params",
+        ):  # these tell less, so they come last
             signals = [name for name in signals if group_of(name) != left_out] or signals
         if not signals:
             raise KeyError(self._unknown(site, "state"))

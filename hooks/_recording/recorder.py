@@ -17,6 +17,7 @@ from .._graph.saved import ChangedInPlace
 from .._graph.targets import Builtin, Target
 from .._intercept.process import TRACER
 from .._signals.choice import SignalChoice
+from .._signals.influence.sites import InfluenceSites
 from .._signals.tape import Tape
 from .._sites import checks
 from .._sites.index import SiteIndex
@@ -55,6 +56,9 @@ class Recorder(Listener, Generic[SinkType]):
         self.index = SiteIndex(self, model, options, sites or ())
         self.signals = SignalChoice(signals)
         self.problems = Problems(self.emit_event)
+        self.influence: InfluenceSites | None = None
+        if self.signals.names_influence:
+            self.influence = InfluenceSites(self.index, sites, self.emit_event)
         self._site_needs = replace(needs, records=True, groups=self.signals.groups)
         self._candidates: dict[Target, list[Site]] = {}
 
@@ -111,6 +115,13 @@ class Recorder(Listener, Generic[SinkType]):
         ]
         return [site for target in likely for site in self.sites_of(target)]
 
+    def site_names(self) -> list[str]:
+        """The name of every site so far, those of `influence` too."""
+        names = [site.name for site in self.sites()]
+        if self.influence is not None:
+            names += self.influence.names()
+        return list(dict.fromkeys(names))
+
     def _tensor_sites(self) -> list[Site]:
         signals, patterns = self.signals.patterns, self.patterns or ("*",)
         if not any(matches(signal, "param") or signal == "param.*" for signal in signals):
@@ -133,7 +144,13 @@ class Recorder(Listener, Generic[SinkType]):
             timed=any(site.time_dim is not None for site in sites),
             is_root=index.is_root(target),
             names=(index.names(target),),
+            brackets=self._brackets(target),
         )
+
+    def _brackets(self, target: Target) -> tuple[InfluenceSites, ...]:
+        if self.influence is not None and self.accepts(target) and self.influence.follows(target):
+            return (self.influence,)
+        return ()
 
     def _loop_matters(self, target: Target) -> bool:
         """A pattern chooses among the default sites, which depend on the loops around them."""
@@ -167,10 +184,13 @@ class Recorder(Listener, Generic[SinkType]):
     def keep(self, backward: BackwardPass, sink: SinkType) -> KeptPass[SinkType]:
         """Starts a tape of all sites and signals."""
         sites = [*self.sites(), *self._tensor_sites()]
-        return KeptPass(Tape(self, backward, sites, self.signals, sink), sink)
+        tape = Tape(self, backward, sites, self.signals, sink, influence=self.influence)
+        return KeptPass(tape, sink)
 
     def has_calls_in(self, backward: BackwardPass) -> bool:
         """Whether a pass reached any call that was traced for this recorder."""
+        if self.influence is not None and self.influence.last_pass == TRACER.passes.begun:
+            return True
         return any(self in call.recorders for call in backward.reached)
 
     def reduce(self, backward: BackwardPass, kept: KeptPass[SinkType] | None) -> SinkType | str:

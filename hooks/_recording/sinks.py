@@ -4,6 +4,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from sidecar.terms.signals import Group, group_of
+
 from .._base.options import Scale
 from .._replay.scan import precise
 from .._signals.blocks import SignalBlock
@@ -53,17 +55,22 @@ class StepSink(Generic[Kept]):
 
     def numbered(self) -> list[Numbered[Kept]]:
         """The blocks, with sites and sequences in the order of the forward pass."""
-        serials: dict[str, set[int]] = {}
+        serials: dict[tuple[str, bool], set[int]] = {}
         for block, _ in self._blocks:
-            serials.setdefault(block.site.path, set()).add(block.sequence.serial)
+            serials.setdefault(_series(block), set()).add(block.sequence.serial)
         numbers = {s: n for of_module in serials.values() for n, s in enumerate(sorted(of_module))}
         starts = {path: min(of_module) for path, of_module in serials.items()}
 
         def order(each: Numbered[Kept]) -> tuple[int, int, int]:
-            return starts[each.block.site.path], each.block.site.layer, each.sequence
+            return starts[_series(each.block)], each.block.site.layer, each.sequence
 
         found = [Numbered(each, numbers[each.sequence.serial], kept) for each, kept in self._blocks]
         return sorted(found, key=order)
+
+
+def _series(block: SignalBlock) -> tuple[str, bool]:
+    """The sequences that are numbered together. For `influence`, each call is one."""
+    return block.site.path, group_of(block.signal) is Group.INFLUENCE
 
 
 def unscaled(values: Tensor, scale: Scale) -> Tensor:

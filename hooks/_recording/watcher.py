@@ -305,7 +305,7 @@ class Watcher(Recorder[Reducing]):
 
     def _hand_over(self, outlet: Outlet, part: _Pass, step: FinishedStep) -> None:
         if self._mode.is_due:
-            sites = [*dict.fromkeys(site.name for site in self.sites()), *self.index.tensors]
+            sites = [*self.site_names(), *self.index.tensors]
             if sites != self._announced_sites:
                 self._announced_sites = sites
                 self.emit_event(EventKind.SITES, {"sites": sites})

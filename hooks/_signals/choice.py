@@ -1,6 +1,6 @@
 """Which signals the user asked for."""
 
-from sidecar.terms.signals import ALL, groups_of, matches
+from sidecar.terms.signals import ALL, Group, groups_of, matches
 
 from .._graph.targets import Builtin
 from .._sites.site import Site
@@ -13,6 +13,7 @@ class SignalChoice:
         self.patterns = patterns
         self.groups = frozenset(group for pattern in patterns for group in groups_of(pattern))
         self._by_name = [pattern for pattern in patterns if pattern not in (ALL, "*")]
+        self.names_influence = any(Group.INFLUENCE in groups_of(each) for each in self._by_name)
         self._wanted: dict[tuple[str, bool], bool] = {}
 
     def wants(self, site: Site, signal: str) -> bool:

@@ -13,6 +13,8 @@ from .collector import Collector, Reached, SitePass
 from .edges import InputsAndShares
 from .entering import Entering
 from .followers import ReachThroughGraph
+from .influence.collect import InfluencePass
+from .influence.sites import InfluenceSites
 from .outputs import Outputs
 from .uses import TensorUses
 
@@ -36,8 +38,12 @@ class Tape:
         choice: SignalChoice,
         sink: Sink,
         collectors: tuple[type[Collector], ...] = COLLECTORS,
+        influence: InfluenceSites | None = None,
     ) -> None:
         self.backward, self.sites = backward, sites
+        self._influence: InfluencePass | None = None
+        if influence is not None:
+            self._influence = InfluencePass(influence, backward, choice, sink)
         self._recorder = recorder
         self._collectors: list[Collector] = []
         counts_entering = sink.entering and "state" in choice.groups
@@ -55,6 +61,8 @@ class Tape:
         """Lets the collectors hook a graph that the engine is about to run."""
         for collector in self._collectors:
             collector.attach(graph)
+        if self._influence is not None:
+            self._influence.attach(graph)
 
     def reached(self) -> dict[Target, Reached]:
         """The calls that got a gradient, for each target that has any."""
@@ -81,9 +89,12 @@ class Tape:
         with torch.no_grad(), without_autocast():
             for collector in self._collectors:
                 collector.reduce(reached.get(collector.at.site.target, []))
-        return set(reached)
+            followed = set() if self._influence is None else self._influence.reduce()
+        return followed.union(reached)
 
     def discard(self) -> None:
         """Lets go of the tensors. Call it once, whether or not the tape was reduced."""
         self._collectors = []
+        if self._influence is not None:
+            self._influence.discard()
         self.backward.let_go()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from sidecar.terms.errors import UsageError
-from sidecar.terms.signals import GROUPS, groups_of, matches
+from sidecar.terms.signals import GROUPS, Group, groups_of, matches
 
 from .._graph.targets import Builtin, Target
 from .index import SiteIndex
@@ -45,6 +45,8 @@ def could_give(index: SiteIndex, sites: Patterns, signal: str) -> bool:
     """Whether any chosen site could have a signal. What a module returns is not yet known."""
     if signal in ("all", "params", "param") and index.tensors:
         return True
+    if groups_of(signal) == {Group.INFLUENCE}:
+        return any(target.module is not None for target in _chosen(index, sites))
     side = signal.removeprefix("reach.").partition(".")[0]
     is_numbered = side in ("input", "output") and bool(groups_of(signal))
     for target in _chosen(index, sites):

@@ -167,7 +167,7 @@ class _SteeredNode(torch.autograd.Function):
             return None, *ctx.layer.differentiable_backward(tensors, needed, grads)
         with plain_maths():
             found = ctx.layer.scan(output, gates, tensors, needed, grads)
-        if not keeps_graph():
+        if not (keeps_graph() or TRACER.passes.is_paused()):  # a shadow comes before the real pass
             ctx.layer.saved = None
         sent: list[Tensor | None] = [None] * len(tensors)
         for k, (grad, like) in enumerate(zip(found, tensors, strict=True)):

@@ -12,7 +12,7 @@ from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Destination, Repor
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
 from sidecar.terms.reports import ATTACHED, IDLE_SITES, UNRECORDED
-from sidecar.terms.words import shortlist
+from sidecar.terms.words import LOOKED_FOR, shortlist
 
 if TYPE_CHECKING:
     from sidecar.store.tally import Tally
@@ -29,10 +29,9 @@ _NO_TORCH = (
 _NO_BACKWARD = "no backward pass ran. Gradients are recorded when the script calls backward()"
 _NO_SITE = [
     "no backward pass reached a site",
-    "looked for: nn.LSTM, GRU and RNN, their cells, modules called in a loop of three or more, "
-    "hand-written loops that carry a tensor, and taps",
+    f"looked for: {LOOKED_FOR}",
     "for a model that takes a whole sequence in one call, such as a scan or a convolution, try "
-    "--signals influence; or name a module with --sites",
+    "--signals influence; or name a module with --sites and --time-dim",
 ]
 
 

@@ -17,6 +17,7 @@ class EventKind(StrEnum):
     INCIDENTS_OMITTED = "incidents_omitted"
     CHAINED_PASSES = "chained_passes"
     WIRING = "wiring"
+    READS_FUTURE = "reads_future"
 
     # From a rank's client.
     NO_SHARED_MEMORY = "no_shared_memory"

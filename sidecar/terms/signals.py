@@ -79,6 +79,11 @@ def is_share(signal: str) -> bool:
     return group_of(signal) is Group.PARAMS
 
 
+def is_hypothetical(signal: str) -> bool:
+    """Whether a signal is one timestep's gradient carried back alone, which no weight receives."""
+    return group_of(signal) in (Group.REACH, Group.INFLUENCE)
+
+
 def matches(pattern: str, signal: str) -> bool:
     """Whether a group, name or pattern chooses a signal."""
     group = group_of(signal)

@@ -2,6 +2,12 @@
 
 from collections.abc import Iterable
 
+LOOKED_FOR = (
+    "nn.LSTM, GRU and RNN, their cells, modules called in a loop of three or more, "
+    "hand-written loops that carry a tensor, and taps"
+)
+"""The default sites, for the message that none was found."""
+
 
 def shortlist(names: Iterable[object], limit: int = 30) -> str:
     """Names for a message: the first `limit` distinct ones, then a count of the rest, or "none"."""

@@ -13,6 +13,7 @@ from sidecar.readers._diagnosis.measures.health_rows import RECENT
 from sidecar.readers._diagnosis.measures.site_health import SiteHealth
 from sidecar.readers._diagnosis.wording import MAX_LISTED, counted
 from sidecar.terms.health import POOL_BELOW, Measured, Skipped
+from sidecar.terms.signals import Group, group_of
 from sidecar.terms.words import shortlist
 
 _UNTESTED = "`exploding`, `vanishing`, `saturated` and `dead` may be missed"
@@ -54,7 +55,7 @@ def _reasons(
     """Each is a text and its fix."""
     checks = len(site.moments)
     if not checks:
-        if not site.rows:
+        if not site.rows and Group.INFLUENCE not in map(group_of, site.trace.site.signals):
             yield "the run has no health checks, so only `exploding` can be found", None
         return
     yield from (words for reason, words in _SKIPPED.items() if site.checks(reason))

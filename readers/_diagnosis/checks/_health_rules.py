@@ -11,7 +11,7 @@ from sidecar.readers._diagnosis.measures.loss_trend import LossTrend
 from sidecar.readers._diagnosis.measures.site_health import SiteHealth
 from sidecar.readers._diagnosis.wording import counted, rounded
 from sidecar.terms.health import Measured
-from sidecar.terms.signals import Group, group_of
+from sidecar.terms.signals import is_hypothetical
 
 _EXPLODES, _EXPLODES_IF_STALLED = 1000.0, 100.0
 _STABLE = 10.0
@@ -82,7 +82,7 @@ class Judge:
         signals = site.trace.site.signals
         if (site.model, site.name) not in steered:
             level, text = "fault", f"explodes: {growth}."
-        elif len(site.reach) or group_of(signals[0]) == Group.REACH:  # reach ignores rules
+        elif len(site.reach) or is_hypothetical(signals[0]):  # reach ignores rules
             text = f"would explode without its rules: {growth}."
         else:
             text = f"explodes despite its rules: {growth}."

@@ -11,6 +11,7 @@ import numpy as np
 
 from sidecar.readers._data.select import is_reverse
 from sidecar.readers._data.series import Floats, Series
+from sidecar.readers._diagnosis.measures.influence import memory_of
 from sidecar.readers._diagnosis.measures.norms import BackwardNorms, carried, trace_back
 from sidecar.terms.signals import Group, group_of
 
@@ -76,7 +77,10 @@ class _Unknown(Exception):
 
 
 def fit_site(site: str, recorded: dict[str, Series]) -> Fit:
-    """Fits one step of a site, from its reach signals or else from its state."""
+    """Fits one step of a site, from its `reach` or `influence`, or else from its state."""
+    spread = {name: rows for name, rows in recorded.items() if group_of(name) == Group.INFLUENCE}
+    if spread:
+        return fit_norms(memory_of(trace_back([*spread.values()])), tuple(spread), is_bridged=True)
     reach = {name: rows for name, rows in recorded.items() if group_of(name) == Group.REACH}
     state = {name: rows for name, rows in recorded.items() if group_of(name) == Group.STATE}
     signals = tuple(reach or state)

@@ -20,7 +20,7 @@ from sidecar.readers._diagnosis.measures.sweep import Sweep
 from sidecar.terms.causes import Cause, bad_input
 from sidecar.terms.incidents import IncidentKind
 from sidecar.terms.reasons import StepStatus
-from sidecar.terms.signals import Group, group_of
+from sidecar.terms.signals import Group, group_of, is_hypothetical
 
 _COLUMNS = [
     *("rank", "site", "signal", "sequence", "t", "length"),
@@ -186,7 +186,7 @@ def _onsets(rows: pd.DataFrame, codes: Any, names: list[tuple[str, str]]) -> pd.
     """The first bad row of each site on each rank, with its place in the order of computation."""
     sites = {site: order for order, site in enumerate(dict.fromkeys(site for site, _ in names))}
     state = np.array([group_of(signal) == Group.STATE for _, signal in names])[codes]
-    reach = np.array([group_of(signal) == Group.REACH for _, signal in names])[codes]
+    reach = np.array([is_hypothetical(signal) for _, signal in names])[codes]
     reverse = np.array([is_reverse(site) for site, _ in names])[codes]
     forward = (rows["forward_nonfinite"] > 0).to_numpy()
     direction = np.where(forward, 1, -1)

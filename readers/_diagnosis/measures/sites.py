@@ -14,7 +14,7 @@ from sidecar.readers._diagnosis.measures.shapes import Shape, module_of, read_sh
 from sidecar.readers._diagnosis.measures.sweep import Sweep
 from sidecar.readers._diagnosis.measures.trace import Curve, SiteStep, trace
 from sidecar.terms.health import Measured, Skipped
-from sidecar.terms.signals import Group, group_of
+from sidecar.terms.signals import is_hypothetical
 
 _FITTED_STEPS = 120
 _FITS = 6000  # for a model of very many sites, which then gets fewer steps
@@ -150,7 +150,7 @@ def _judge(health: HealthRows, model: str, name: str, recorded: _Judged) -> _Jud
     bypassed = health.values(model, name, "bypassed")
     if any(bypassed):
         return _withheld(recorded, Unfit.BYPASSED)
-    has_reach = any(group_of(signal) == Group.REACH for signal in latest.fit.signals)
+    has_reach = any(is_hypothetical(signal) for signal in latest.fit.signals)
     if latest.fit.unfit is Unfit.BYPASSED or (has_reach and latest.fit.unfit is None):
         return recorded
     if recorded.checked is None:

@@ -15,7 +15,7 @@ from sidecar.readers._data.select import Where
 from sidecar.readers._data.series import Catalogue, Floats, Ints
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.timeline import Moments, Timeline, moments_of, read_timeline
-from sidecar.terms.signals import Group, group_of
+from sidecar.terms.signals import Group, group_of, is_hypothetical
 
 _SPANS = 2048
 _RANK_SPANS = 128
@@ -74,7 +74,7 @@ class Sweep:
         self.rows += batch.num_rows
         not_routine = ~np.isin(moments, self.timeline.routine)
         # Reach is hypothetical: it ignores rules, and no weight ever receives it.
-        reach = np.array([group_of(signal) == Group.REACH for _, signal in names])[codes]
+        reach = np.array([is_hypothetical(signal) for _, signal in names])[codes]
         real = not_routine & ~reach
         self._note_nonfinite(batch, moments, real)
         self._note_sites(batch, names, codes, np.where(not_routine, moments, -1))

@@ -63,7 +63,7 @@ class SiteStep:
 def trace(source: Source, sweep: Sweep, moments: Moments) -> Iterator[tuple[str, SiteStep]]:
     """Yields (site, its fit and curves at a step), in order of time."""
     timeline = sweep.timeline
-    where = select(model=timeline.model, signal=[Group.STATE, Group.REACH])
+    where = select(model=timeline.model, signal=[Group.STATE, Group.REACH, Group.INFLUENCE])
     rows = sweep.rows_per_step
     for moment, site, signals in read_series(source, where, moments, rows, "Fitting decays"):
         fit = fit_site(site, signals)

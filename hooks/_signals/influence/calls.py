@@ -1,0 +1,175 @@
+"""What the forward pass notes of a call. It is kept in the graph's nodes, and dies with them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ..._base.private import Node, base_of, next_node_id, node_id
+from ..._base.trees import Substitution, outputs_in, tensors_in
+from ..._graph.backward import Graph
+from ..._graph.nodes import Key, key_of
+from ..._graph.sequences import Sequence
+from ..._graph.targets import Target
+from .raw_input import RawInput, may_give_gradient
+
+
+class Input(NamedTuple):
+    """An argument that has a gradient."""
+
+    number: int
+    """Among all the tensors that the call was given."""
+    key: Key
+    shape: torch.Size
+
+
+class View(NamedTuple):
+    """Where an output lies in the tensor of which it is a view."""
+
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+    base_shape: torch.Size
+    base_stride: tuple[int, ...]
+
+    def zeros(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """A base full of zeros, and this view of it."""
+        base = like.new_empty_strided(self.base_shape, self.base_stride).zero_()
+        return base, base.as_strided(self.shape, self.stride, self.offset)
+
+
+@dataclass(slots=True, eq=False)
+class WholeCall:
+    """A call that may have taken a whole sequence."""
+
+    target: Target
+    sequence: Sequence
+    inputs: list[Input]
+    """Empty if the input is raw data that could not be given a gradient."""
+    shape: torch.Size
+    """Of the output."""
+    nodes: range
+    """The ids of the nodes that it made."""
+    is_checkpointed: bool
+    overwritten: Any = None
+    """Set for raw data: tells if something that was saved for its gradient has changed."""
+
+
+class Exit(NamedTuple):
+    """Where a call's output is in the graph."""
+
+    call: WholeCall
+    output: int
+    view: View | None = None
+    """Set if the node made the base of the output, and not the output itself."""
+
+
+class OpenCall:
+    """Brackets one call of a module."""
+
+    def __init__(
+        self, owner: object, target: Target, arguments: Any, is_checkpointed: bool
+    ) -> None:
+        """`owner` is the key under which the call is kept in the graph."""
+        self._owner, self._target, self._is_checkpointed = owner, target, is_checkpointed
+        self._raw: RawInput | None = None
+        self._substitution: Substitution | None = None
+        self._is_mode_on = False
+        self.arguments = arguments
+        tensors = [tensor for _, tensor in tensors_in(arguments)]
+        self._lacks_gradient = bool(tensors) and _is_sequence_like(data := tensors[0])
+        self._lacks_gradient = self._lacks_gradient and not data.requires_grad
+        if self._lacks_gradient and not is_checkpointed and may_give_gradient(target.module):
+            self._give_gradient(data)
+            tensors = [tensor for _, tensor in tensors_in(self.arguments)]
+        self._inputs = _inputs(tensors)
+        self._first_node = next_node_id()
+        if self._raw is not None:
+            self._raw.__enter__()
+            self._is_mode_on = True
+
+    def _give_gradient(self, data: Tensor) -> None:
+        raw = self._raw = RawInput(data)
+        self._substitution = Substitution(lambda tensor: raw.alias if tensor is data else tensor)
+        args, kwargs = self.arguments
+        self.arguments = self._substitution.apply((args, dict(kwargs)))
+
+    def leave(self, output: Any) -> Any:
+        """Notes the call in the graph, and returns what the caller gets."""
+        self.close()
+        if self._raw is not None:
+            output = self._raw.release(self._target.module, output)
+        made = (tensor for _, tensor in outputs_in(output) if tensor.grad_fn is not None)
+        y = next(filter(_is_sequence_like, made), None)
+        if y is None or not (self._inputs or self._lacks_gradient):
+            return output
+        nodes = range(self._first_node, next_node_id())
+        call = WholeCall(
+            self._target, Sequence(), self._inputs, y.shape, nodes, self._is_checkpointed
+        )
+        call.sequence.shapes.append(tuple(y.shape))
+        if self._raw is not None:
+            call.overwritten = self._raw.overwritten
+        self._keep(y, Exit(call, y.output_nr))
+        base = base_of(y)
+        if base is not None and base.grad_fn is not None and base.dtype == y.dtype:
+            offset = int(y.storage_offset() - base.storage_offset())
+            view = View(y.shape, y.stride(), offset, base.shape, base.stride())
+            self._keep(base, Exit(call, base.output_nr, view))
+        return output
+
+    def _keep(self, tensor: Tensor, way_out: Exit) -> None:
+        node: Node = tensor.grad_fn
+        if node_id(node) in way_out.call.nodes:
+            node.metadata.setdefault(self._owner, []).append(way_out)
+
+    def close(self) -> None:
+        """Undoes what was done for the call, whether it returned or raised."""
+        if self._raw is not None and self._is_mode_on:
+            self._is_mode_on = False
+            self._raw.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        if self._substitution is not None:
+            self._substitution.undo()
+
+
+def is_packed(arguments: Any) -> bool:
+    """Whether a call is given a PackedSequence, whose rows are not timesteps."""
+    args, kwargs = arguments
+    return any(isinstance(each, PackedSequence) for each in (*args, *kwargs.values()))
+
+
+def _is_sequence_like(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    is_real_or_complex = tensor.is_floating_point() or tensor.is_complex()
+    return is_dense and is_real_or_complex and tensor.dim() > 1 and tensor.numel() > 0
+
+
+def _inputs(tensors: list[Tensor]) -> list[Input]:
+    """Each tensor once, though self-attention is given the same one three times."""
+    found: dict[Key, Input] = {}
+    for number, x in enumerate(tensors):
+        if x.requires_grad and _is_sequence_like(x) and not isinstance(x, nn.Parameter):
+            found.setdefault(key_of(x), Input(number, key_of(x), x.shape))
+    return list(found.values())
+
+
+def exits_in(graph: Graph, owner: object) -> Iterator[tuple[Node, Exit]]:
+    """Each call in a graph, with the node that gets the gradient of its output.
+
+    Once a view is changed in place, its gradient goes to the node of its base instead.
+    """
+    changed_at: dict[Node, int] = {}
+    for node in graph.nodes:
+        if node.name().endswith("CopySlices"):
+            changed_at[node.next_functions[0][0]] = node_id(node)
+    found: dict[WholeCall, tuple[Node, Exit]] = {}
+    for node in graph.nodes:
+        for way_out in node.metadata.get(owner, ()):
+            if way_out.view is None:
+                found.setdefault(way_out.call, (node, way_out))
+            elif changed_at.get(node, -1) >= way_out.call.nodes.stop:
+                found[way_out.call] = node, way_out
+    yield from found.values()
