@@ -34,6 +34,7 @@ class Mistake(NamedTuple):
 
     argument: str
     given: Given
+    calls: int = 0
 
 
 def may_take_state(target: Target) -> bool:
@@ -76,10 +77,12 @@ class StateArguments:
         self._last_given: dict[str, list[Tensor]] = {}
 
     def is_observing(self) -> bool:
-        return self._calls < _MOST_CALLS and self._is_looking()
+        return self._is_looking()
 
     def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         self._calls += 1
+        if self._calls > _MOST_CALLS:
+            return
         try:
             values = self._defaults | dict(zip(self._defaults, args, strict=False)) | kwargs
             given = {name: _detached(values[name]) for name in self._looked_at}
@@ -91,7 +94,7 @@ class StateArguments:
             self._last_given = given
             self._last_outputs = _detached(output, lambda tensor: tensor.requires_grad)
         except Exception:  # an argument that cannot be looked into is no evidence
-            self._calls = _MOST_CALLS
+            self._mistakes.clear()
 
     def _may_run_through_time(self, values: dict[str, Any], output: Any) -> bool:
         """Whether a call may be a whole sequence, which rightly starts with no state."""
@@ -137,7 +140,10 @@ class StateArguments:
         self._last_outputs, self._last_given = [], {}
         if calls < FEWEST_CALLS:
             return None
-        return next((each for each, count in mistakes.items() if count == calls - 1), None)
+        for mistake, count in mistakes.items():
+            if count == min(calls, _MOST_CALLS) - 1:
+                return mistake._replace(calls=calls)
+        return None
 
 
 def _detached(value: Any, keep: Callable[[Tensor], bool] = lambda _: True) -> list[Tensor]:

@@ -12,9 +12,10 @@ from .._graph.targets import Builtin, Fused, Target
 from .growth import GrowthWatch
 from .recorder import Recorder
 from .rule_list import RuleList
-from .state_arguments import FEWEST_CALLS, StateArguments, may_take_state
+from .state_arguments import StateArguments, may_take_state
 
-_FIRST_PASSES, _LATER_GAP = 8, 100  # the passes before which calls' arguments are looked at
+# The passes before which calls' arguments are looked at.
+_FIRST_PASSES, _EARLY_GAP, _LATER_GAP = 8, 10, 100
 
 
 class WiringWatch:
@@ -52,7 +53,8 @@ class WiringWatch:
             self._recorder.problems.fail(error)
 
     def _is_looking(self) -> bool:
-        return self._passes < _FIRST_PASSES or self._passes % _LATER_GAP == 0
+        gap = _EARLY_GAP if self._passes < _LATER_GAP else _LATER_GAP
+        return self._passes < _FIRST_PASSES or self._passes % gap == 0
 
     def _find_unlinked(self, backward: BackwardPass) -> None:
         """Reports each cell that was not handed its state, and makes it a site."""
@@ -65,12 +67,12 @@ class WiringWatch:
             if any(outer in self._unlinked for outer in (target, *index.ancestors(target))):
                 continue
             calls = _calls_in(backward, target)
-            if len(calls) < FEWEST_CALLS or not all(map(_is_one_timestep, calls)):
+            if not calls or not all(map(_is_one_timestep, calls)):
                 continue
             self._unlinked.add(target)
             index.found.add(target)
             index.invalidate()
-            detail = {"code": "state_not_passed", "site": path, "calls": len(calls)}
+            detail = {"code": "state_not_passed", "site": path}
             self._recorder.emit_event(EventKind.WIRING, detail | mistake._asdict())
 
     def _has_recurrence(self, target: Target) -> bool:

@@ -3,6 +3,7 @@
 The diagnosis needs it: with a loss at every step, a flat curve does not mean a long memory.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +22,9 @@ from .._graph.targets import Fused
 from .._intercept.process import TRACER
 from .._sites.site import Site
 from .masks import nonzero, resized
+
+_Size = Callable[[Tensor, int], Tensor]
+"""Reduces all but the first few axes, as `nonzero` does."""
 
 
 class _Entrance(NamedTuple):
@@ -90,20 +94,20 @@ class Entering:
     def of_loop(self, sequence: Sequence) -> Tensor | None:
         """The count at each timestep of a sequence of calls, or None if it is not known."""
         if sequence not in self._counts:
-            enters = self.by_sample(sequence)
-            self._counts[sequence] = None if enters is None else enters.sum(1)
+            hits = self.by_sample(sequence, nonzero)
+            self._counts[sequence] = None if hits is None else (hits > 0).sum(1)
         return self._counts[sequence]
 
-    def by_sample(self, sequence: Sequence) -> Tensor | None:
-        """`[timesteps, samples]`, true where a gradient enters. None if it is not known."""
+    def by_sample(self, sequence: Sequence, size: _Size) -> Tensor | None:
+        """`[timesteps, samples]`: the `size` of the gradients that enter, or None if not known."""
         if not self._is_wanted or sequence.checkpointed:
             return None
         try:
-            return self._table(sequence)
+            return self._table(sequence, size)
         except NoSuchAxis:
             return None
 
-    def _table(self, sequence: Sequence) -> Tensor | None:
+    def _table(self, sequence: Sequence, size: _Size) -> Tensor | None:
         site = self._site
         alike: dict[Any, list[tuple[int, Tensor]]] = {}
         for (position, path), grad in self._grads:
@@ -117,13 +121,13 @@ class Entering:
         for (path, _, _, steps), group in alike.items():
             offset, rows = self._orient(torch.stack([grad for _, grad in group]), path, steps)
             times += [first + offset + k for first, _ in group for k in range(rows.shape[1])]
-            hits.append(nonzero(rows, 3).flatten(0, 1))
+            hits.append(size(rows, 3).flatten(0, 1))
         if not hits:
             return None
         batch = max(hit.shape[1] for hit in hits)
         rows = torch.cat([resized(hit, 1, batch) for hit in hits]).to(torch.float32)
         table = rows.new_zeros((sequence.length(site.time_dim), batch))
-        return table.index_add_(0, send(times, torch.int64, rows.device), rows) > 0
+        return table.index_add_(0, send(times, torch.int64, rows.device), rows)
 
     def _orient(self, calls: Tensor, path: Path, steps: int) -> tuple[int, Tensor]:
         """The timestep of its call at which each gradient begins, and `[calls, steps, samples]`."""

@@ -115,19 +115,45 @@ def stepped(x, read):
     return rnn, loss
 
 
-def stacked_cells(hands_on):
+def stacked_cells(hands_on=True, x=lambda: torch.randn(T, B, D), read=lambda states: states):
     """Two cells. The lower one is always given its state."""
     model = nn.ModuleDict({"lower": nn.LSTMCell(D, H), "cell": nn.GRUCell(H, H)})
 
     def loss():
         lower, upper, outputs = None, None, []
-        for row in torch.randn(T, B, D):
+        for row in x():
             lower = model.lower(row, lower)
             upper = model.cell(lower[0], upper if hands_on else None)
             outputs.append(upper)
-        return loss_of(torch.stack(outputs))
+        return loss_of(read(torch.stack(outputs)))
 
     return model, loss
+
+
+def classifier(hands_on):
+    """Only the last call's output is used, so no gradient comes to the others by the loss."""
+    cell = Gated()
+
+    def loss():
+        h = None
+        for row in time_first():
+            h = cell(row, h if hands_on else None)
+        return loss_of(h)
+
+    return cell, loss
+
+
+def backwards(at):
+    """A cell that runs from the end, with its states put back in the order of the inputs."""
+    cell = nn.GRUCell(D, H)
+
+    def loss():
+        states = [None]
+        for row in time_first().flip(0):
+            states.insert(0, cell(row, states[0]))
+        return loss_of(states[:-1][at])
+
+    return cell, loss
 
 
 def each_alone(module, x):
@@ -272,6 +298,7 @@ SICK = {
         "detached": lambda: looped(nn.GRUCell(D, H), lambda cell, x, h, t: cell(x, h.data)),
         "zeros": lambda: looped(Gated(), lambda cell, x, h, t: cell(x, h=torch.zeros(B, H))),
         "state first": lambda: looped(StateFirstCell(), lambda cell, x, h, t: cell(None, x)),
+        "classifier": lambda: classifier(hands_on=False),
         "upper cell": lambda: stacked_cells(hands_on=False),
         "stepped": lambda: looped(nn.LSTM(D, H, 2), lambda cell, x, h, t: cell(x[None])[0][0]),
     },
@@ -284,6 +311,7 @@ SICK = {
         "has it": lambda: fused(lambda y, h: y.tanh()[-1:], batch_first=True, bidirectional=True),
         "pooled": lambda: fused(lambda y, h: y.mean(1), batch_first),
         "square": lambda: fused(lambda y, h: y[:, -1, :], square, nn.RNN),
+        "stacked cells": lambda: stacked_cells(read=lambda y: y[:, -1]),
         "forecast": lambda: fused(lambda y, h: y[:, -3:], batch_first),
         "maximum": lambda: fused(lambda y, h: y.max(1).values, batch_first),
         "gathered": lambda: fused(lambda y, h: y[range(B), LENGTHS - 1], batch_first),
@@ -293,6 +321,7 @@ SICK = {
     "reverse_unused": {
         "last row": lambda: fused(lambda y, h: y[-1], bidirectional=True, num_layers=2),
         "first row": lambda: fused(lambda y, h: y[0], bidirectional=True),
+        "loop": lambda: backwards(at=-1),
         "own last row": lambda: fused(
             lambda y, h: y[LENGTHS - 1, range(B)], padded, bidirectional=True
         ),
@@ -303,6 +332,7 @@ SICK = {
         "loop": lambda: recurring(nn.GRUCell(D, H), read=last, x=padded),
         "custom cell": lambda: recurring(Gated(), read=last, x=padded),
         "stepped": lambda: stepped(padded, last),
+        "stacked cells": lambda: stacked_cells(x=lambda: padded(30), read=last),
         "dropout": lambda: embedded(lambda y, h: y[:, -1]),
         "one-hot": lambda: fused(lambda y, h: h, one_hot, inputs=300),
     },
@@ -318,6 +348,8 @@ SOUND = {
     ),
     "masked cell": lambda: looped(nn.GRUCell(D, H), masked, read=lambda y: y[-1]),
     "teacher forcing": lambda: looped(Dynamics(), lambda f, x, h, t: f(x, torch.randn(B, H))),
+    "classifier": lambda: classifier(hands_on=True),
+    "backwards": lambda: backwards(at=0),
     "candidates": candidates,
     "sentences": lambda: each_alone(nn.GRU(D, H), time_first),
     "own sentences": lambda: each_alone(Unrolled(), time_first),

@@ -15,7 +15,6 @@ from ..._graph.targets import Cell, CustomModule, Fused
 from ..._replay.scan import Incoming
 from ..collector import Collector, Reached, SitePass
 from ..entering import Entering
-from ..masks import nonzero
 from .guard import guarded
 from .measures import measure
 from .trajectory import MOST_TIMESTEPS
@@ -61,16 +60,17 @@ class WiringMeasures(Collector):
             incoming = call.incoming(site.layer, gradients.grads)
             if incoming is not None and call.layers:
                 self._measure_fused(call, incoming)
-        elif _SHORTEST <= len(own) == longest.length(site.time_dim):
-            enters = self._entering.by_sample(longest)
-            if enters is not None:
-                self._measure_loop([call for call, _ in own], enters)
+        elif _SHORTEST <= len(longest.shapes) == longest.length(site.time_dim):
+            sizes = self._entering.by_sample(longest, _largest)
+            if sizes is not None:
+                self._measure_loop([call for call, _ in own], sizes)
 
     def _measure_fused(self, call: FusedCall, incoming: Incoming) -> None:
         at, layout = self.at, call.layout
         direction = at.site.layer % call.directions
         is_reverse = bool(direction)
-        enters = _where_gradients_enter(call, incoming, is_reverse)
+        sizes = _entering_sizes(call, incoming, is_reverse)
+        enters = sizes != 0
         live = enters.any(0)
         if layout.dense and incoming.rows[0] is not None:
             outputs = direction_rows(call.layers[-1].output, direction, call.directions)
@@ -80,7 +80,7 @@ class WiringMeasures(Collector):
             return
         if layout.mask is None:
             extent = Extent.of_inputs(narrowed(layout.pad(call.layers[0].x.flatten(0, -2))))
-            measure_padding(at, extent, enters[:, :MOST_SAMPLES], is_reverse)
+            measure_padding(at, extent, sizes[:, :MOST_SAMPLES], is_reverse)
         else:
             extent = Extent.of_lengths(layout.mask.sum(0)[:MOST_SAMPLES])
             # The last row of an unpacked output is zero for all but the longest samples.
@@ -92,9 +92,15 @@ class WiringMeasures(Collector):
             samples = counts.sum()
             measure(at, "read_at_start", (counts & (read <= 1)).sum() / samples.clamp(1), samples)
 
-    def _measure_loop(self, calls: list[Call], enters: Tensor) -> None:
-        """`calls` are those of one sequence, in order, and each is one timestep."""
+    def _measure_loop(self, calls: list[Call], sizes: Tensor) -> None:
+        """`calls` are the reached ones of a sequence, in order, and each is one timestep."""
+        enters = sizes != 0
         self._axes.measure_indexed(enters)
+        if not self.at.backward.retains_graph:  # or each timestep may have a pass of its own
+            is_first_only = enters[0].any() & ~enters[1:].any()
+            measure(self.at, "read_at_start", is_first_only, enters.shape[1])
+        if len(calls) < len(sizes):
+            return
         # A custom cell's first call does not know which of its arguments is the state.
         calls = calls[1:][-MOST_TIMESTEPS:]
         try:
@@ -106,8 +112,10 @@ class WiringMeasures(Collector):
                 x = narrowed(torch.stack(inputs))
             else:
                 x = torch.stack([narrowed(each) for each in inputs])
-            enters = enters[-len(calls) :, :MOST_SAMPLES]
-            measure_padding(self.at, Extent.of_inputs(x), enters, is_reverse=False)
+            first = len(sizes) - len(calls)
+            start, end = Extent.of_inputs(x)
+            extent = Extent(start + first, end + first)
+            measure_padding(self.at, extent, sizes[:, :MOST_SAMPLES], is_reverse=False)
 
     def _input_of(self, call: Call) -> Tensor:
         """One timestep's input, as `[samples, features]`."""
@@ -121,13 +129,21 @@ class WiringMeasures(Collector):
         return batched(fed[None], None, self.at.site.batch_dim)[0].unsqueeze(-1).flatten(1)
 
 
-def _where_gradients_enter(call: FusedCall, incoming: Incoming, is_reverse: bool) -> Tensor:
-    """`[timesteps, samples]`, true where a gradient comes into a layer from outside it."""
+def _entering_sizes(call: FusedCall, incoming: Incoming, is_reverse: bool) -> Tensor:
+    """`[timesteps, samples]`: the size of the gradient that comes into a layer from outside it."""
     layout = call.layout
-    hits = torch.zeros(layout.rows, dtype=torch.float32, device=layout.device)
+    sizes = torch.zeros(layout.rows, dtype=torch.float32, device=layout.device)
     if incoming.rows[0] is not None:
-        hits += nonzero(incoming.rows[0], 1)
+        sizes += _largest(incoming.rows[0], 1)
     for grad in incoming.final:
         if grad is not None:
-            hits.index_add_(0, layout.final_rows(is_reverse), nonzero(grad, 1).to(hits.dtype))
-    return layout.pad(hits > 0)
+            sizes.index_add_(0, layout.final_rows(is_reverse), _largest(grad, 1))
+    return layout.pad(sizes)
+
+
+def _largest(grads: Tensor, lead: int) -> Tensor:
+    """The greatest magnitude past the first `lead` axes, in float32."""
+    flat = grads.unsqueeze(-1).flatten(lead)
+    if flat.is_complex():
+        flat = flat.abs()
+    return torch.maximum(flat.amax(-1), -flat.amin(-1)).to(torch.float32)

@@ -54,7 +54,8 @@ class AxisSigns:
         for count in counts:
             if 1 <= count <= batch // 3:
                 found |= throughout[-count:].all() & ~live[:-count].any()
-            if count == 1:
+            # With a pass for each sample, the first check would see the first sample alone.
+            if count == 1 and not self._at.backward.retains_graph:
                 found |= throughout[0] & ~live[1:].any()
         measure(self._at, "samples_indexed", found * live.sum(), batch)
 

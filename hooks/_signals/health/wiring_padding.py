@@ -10,7 +10,7 @@ from .measures import measure
 
 MOST_SAMPLES = 64
 _MOST_FEATURES = 64
-_NEARLY_ALL = 0.9
+_NEARLY_ALL, _FAINT = 0.9, 0.01
 _TOLERANCE = 1e-4  # equal rows that went through a matrix product may differ by rounding
 
 
@@ -61,8 +61,13 @@ def narrowed(x: Tensor) -> Tensor:
     return torch.cat((first, whole.to(torch.float32)), -1)
 
 
-def measure_padding(at: SitePass, extent: Extent, enters: Tensor, is_reverse: bool) -> None:
-    """Reports the median, least and most padding that the samples' gradients must cross."""
+def measure_padding(at: SitePass, extent: Extent, sizes: Tensor, is_reverse: bool) -> None:
+    """Reports the median, least and most padding that the samples' gradients must cross.
+
+    `sizes` are those of the entering gradients. Faint ones do not count: a module below another
+    gets some at every timestep.
+    """
+    enters = sizes > _FAINT * sizes.amax(0)
     live = enters.any(0)
     crossed = torch.where(live, extent.padding_crossed(enters, is_reverse), len(enters))
     samples = live.sum()

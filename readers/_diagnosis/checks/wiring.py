@@ -1,6 +1,7 @@
 """Names the wiring mistakes that the health checks show: in axes, directions and padding."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -11,7 +12,8 @@ from sidecar.readers._diagnosis.measures.decay import LEFT
 from sidecar.readers._diagnosis.measures.loss_trend import loss_trend
 from sidecar.readers._diagnosis.measures.shapes import module_of
 from sidecar.readers._diagnosis.measures.sites import SiteTrace
-from sidecar.readers._diagnosis.wording import counted, rounded
+from sidecar.readers._diagnosis.wording import MAX_LISTED, counted, plain, rounded
+from sidecar.terms.words import shortlist
 
 _NEARLY_ALL = 0.9
 _SOME = 0.1
@@ -25,17 +27,29 @@ _SWAPPED = {
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:
-    swapped = set()
-    for trace in analysis.traces:
-        site = _Site(analysis, trace)
-        if site.module in swapped:
-            continue
-        if (finding := _axes_swapped(site)) is not None:
-            swapped.add(site.module)  # all else that it shows follows from this
-            yield finding
-            continue
-        found = (_direction_unused(site), _read_past_end(site), _dies_in_padding(site))
-        yield from filter(None, found)
+    sites = [_Site(analysis, trace) for trace in analysis.traces]
+    swapped = {at.module: finding for at in sites if (finding := _axes_swapped(at))}
+    yield from _merged(swapped.values())
+    # All else that a swapped module shows follows from the swap.
+    sites = [at for at in sites if at.module not in swapped]
+    yield from filter(None, map(_direction_unused, sites))
+    yield from filter(None, map(_read_past_end, sites))
+    padded = filter(None, map(_dies_in_padding, sites))
+    yield from _merged(sorted(padded, key=lambda finding: -finding.evidence["lag"]))
+
+
+def _merged(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Modules that run over one batch share a mistake. The first finding speaks for them all."""
+    alike: dict[tuple[object, ...], list[Finding]] = {}
+    for finding in findings:
+        batch = finding.model, finding.evidence["timesteps"], finding.evidence["samples"]
+        alike.setdefault(batch, []).append(finding)
+    for first, *others in alike.values():
+        sites = [site for each in (first, *others) for site in each.evidence["sites"]]
+        text = first.text
+        if more := {module_of(site) for site in sites} - {module_of(first.site or "")}:
+            text += f" The same holds for {shortlist(map(plain, sorted(more)), MAX_LISTED)}."
+        yield replace(first, text=text, evidence={**first.evidence, "sites": sites})
 
 
 class _Site:
@@ -105,16 +119,20 @@ def _axes_swapped(at: _Site) -> Finding | None:
 def _direction_unused(at: _Site) -> Finding | None:
     if not at.always("read_at_start", _NEARLY_ALL):
         return None
-    direction = "reverse" if is_reverse(at.site.site) else "forward"
-    text = (
-        f"{at.label} is read at its first timestep of {at.site.timesteps:,}: the loss enters where "
-        f"the {direction} direction has seen one input at most, so its weight_hh learns nothing "
-        "from the sequence."
-    )
-    fix = (
-        "Read each direction at its own end, in place of one row of the output: "
-        "`torch.cat([h_n[-2], h_n[-1]], dim=1)`."
-    )
+    text = f"{at.label} is read at its first timestep of {at.site.timesteps:,}: the loss enters "
+    if at.is_fused and len(at.layers) > len(at.same_direction):
+        direction = "reverse" if is_reverse(at.site.site) else "forward"
+        text += (
+            f"where the {direction} direction has seen one input at most, so its weight_hh learns "
+            "nothing from the sequence."
+        )
+        fix = (
+            "Read each direction at its own end, in place of one row of the output: "
+            "`torch.cat([h_n[-2], h_n[-1]], dim=1)`."
+        )
+    else:
+        text += "where it has seen one input, so its recurrent weights learn nothing."
+        fix = "Read the state of its last call. In a reverse loop, that is at the first input."
     share = median(at.values("read_at_start"))
     return at.finding("reverse_unused", text, fix, at.same_direction, share=share)
 
@@ -143,8 +161,8 @@ def _dies_in_padding(at: _Site) -> Finding | None:
         return None
     left = f"{rounded(max(shares))} of it is" if max(shares) else "nothing is"
     text = (
-        f"The gradient of {at.label} dies in the padding. The loss reads the state after a median "
-        f"of {lag:,} padded timesteps, of {at.site.timesteps:,}, and {left} left at the data."
+        f"The gradient of {at.label} dies in the padding. It must cross a median of {lag:,} "
+        f"padded timesteps, of {at.site.timesteps:,}, and {left} left at the data."
     )
     fix = "Read each sample's state at its own end, as in `states[lengths - 1, range(B)]`."
     if at.is_fused:

@@ -79,6 +79,8 @@ def test_the_evidence_is_that_of_the_model(diagnosis):
     for name, given in [("none", "nothing"), ("detached", "detached"), ("zeros", "zeros")]:
         found = evidence(f"state_not_passed: {name}")
         assert (found["calls"], found["given"], found["sites"]) == (T, given, ["cell"])
+    assert evidence("state_not_passed: classifier")["calls"] == T
+    assert evidence("axes_swapped: stacked cells")["sites"] == ["lower", "cell"]
     found = evidence("state_not_detached: fused")
     assert (found["first"], found["timesteps"], found["steps"]) == (T, 4 * T, 4)
     found = evidence("padding: final state")
@@ -128,6 +130,9 @@ def test_the_terminal_and_the_report_lead_with_the_judgement_and_the_fix(run, tm
     lines = sidecar("inspect", run.path, "--model", "padding: loop").stdout.splitlines()
     assert lines[0].startswith(f"{run.path}: 1 warning (finished")
     assert "dies in the padding" in lines[2] and lines[3].split()[0] == "Fix:"
+    assert lines[5].split()[4:7] == ["timesteps", "samples", "sequences"]
+    bypassed = sidecar("inspect", run.path, "--model", "leak").stdout
+    assert "no site has a verdict" in bypassed.splitlines()[0]
     healthy = sidecar("inspect", run.path, "--model", "batch_first").stdout
     assert healthy.startswith(f"{run.path}: healthy (")
     page = run.report(tmp_path / "report.html", model="padding: loop").read_text()
@@ -149,3 +154,14 @@ def test_rules_are_listed_and_an_idle_one_gets_a_note(tmp_path):
         ("note", repr(rules[0]), T * B * rnn.hidden_size),
         ("note", repr(rules[2]), 0),
     ]
+
+
+def test_an_origin_near_underflow_is_no_explosion(tmp_path):
+    rnn = nn.GRU(3, 8)
+    weights = torch.ones(T, 1, 1)
+    weights[-1] = 1e-30
+    with watch(rnn, out=tmp_path, on_full="block"):
+        (rnn(torch.randn(T, B, 3))[0] * weights).sum().backward()
+    diagnosis = open_run(tmp_path).diagnose()
+    assert {finding.level for finding in diagnosis.findings} == {"note"}
+    assert "near underflow" in diagnosis.sites[0].reason
