@@ -30,16 +30,19 @@ def natural_axis(source: Source, where: Where) -> Axis | None:
     That is `update`, unless every pass was an update and `start_step` numbered them from where an
     earlier job stopped. None if no optimizer has been seen to step.
     """
-    stepped = accumulates = shifted = False
+    stepped = accumulates = False
+    offsets: set[int] = set()
     for table in ("steps", "metrics"):
         for batch in source.scan(table, where, ["step", "update", "micro"]):
             step, update, micro = (column.to_numpy() for column in batch.drop_null().columns)
             stepped |= bool(update.any())
             accumulates |= bool(micro.any())
-            shifted |= bool((step != update).any())
+            offsets.update(np.unique(step - update)[:2].tolist())
     if not stepped:
         return None
-    return "step" if shifted and not accumulates else "update"
+    # Without `metrics`, `every` may pick only first passes, so `micro` alone would not tell.
+    is_shifted = len(offsets) == 1 and offsets != {0}
+    return "step" if is_shifted and not accumulates else "update"
 
 
 def read_updates(source: Source, where: Where, axis: Axis) -> pd.DataFrame:

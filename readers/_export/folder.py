@@ -1,8 +1,8 @@
 """The folder of an export to a dashboard, and the note in it of what was exported."""
 
-import fcntl
 import json
 import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,8 @@ class ExportFolder:
         self.path, self.is_default = path, is_default
         self._owner = owner
         self._notes: dict[str, Any] = {}
-        self._lock: int | None = None
+        self._is_claimed = False
+        self._undo = ExitStack()
 
     def recall(self, key: str) -> Any:
         """What `remember` was given for this key, in any export, or None."""
@@ -38,37 +39,43 @@ class ExportFolder:
 
     def claim(self) -> Path:
         """Makes the folder if need be, takes it for this export, and returns its path."""
-        if self._lock is None:
-            self._lock = self._take_lock()
+        if not self._is_claimed:
+            self._make()
+            self._lock()
             self._load()
+            self._is_claimed = True
         return self.path
 
     def close(self) -> None:
         """Lets another export use the folder."""
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        self._is_claimed = False
+        self._undo.close()
 
-    def _take_lock(self) -> int:
+    def _make(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY)
         except FileExistsError:
             raise self._in_the_way("it is a file") from None
         except OSError as error:
             raise UsageError(
                 f"cannot write {self.path}: {error.strerror}. Choose another place with -o"
             ) from None
+
+    def _lock(self) -> None:
+        try:
+            import fcntl
+        except ImportError:  # Windows
+            return
+        descriptor = os.open(self.path, os.O_RDONLY)
+        self._undo.callback(os.close, descriptor)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            os.close(descriptor)
             raise UsageError(
                 f"another export is writing to {self.path}. Stop it, or choose a new folder with -o"
             ) from None
         except OSError:
             pass  # some network filesystems cannot lock a folder
-        return descriptor
 
     def _load(self) -> None:
         if not any(self.path.iterdir()):

@@ -68,7 +68,7 @@ class WeightsAndBiases(Board):
             run.log(_row(point, written), step=point.x, commit=True)
         note.written, note.runs = written, [*note.runs, (run_id, points[-1].x + 1)]
         self.folder.remember(self._key(track), msgspec.to_builtins(note))
-        return os.path.relpath(run.settings.sync_dir) if self._is_offline else str(run.url)
+        return os.path.relpath(run.settings.sync_dir) if run.offline else str(run.url)
 
     def next_step(self) -> str | None:
         if not self._is_offline:

@@ -23,6 +23,17 @@ def _parse_steps(context: click.Context, option: click.Parameter, text: str | No
     return slice(start, stop)
 
 
+def _check_tables(
+    context: click.Context, option: click.Parameter, tables: tuple[str, ...]
+) -> tuple[str, ...]:
+    """As a `click.Choice` would, which could not wait to import pyarrow until it is needed."""
+    for table in tables:
+        from sidecar.store.schemas import SCHEMAS
+
+        click.Choice(list(SCHEMAS)).convert(table, option, context)
+    return tables
+
+
 @click.command("export", short_help="Copy a run to a dashboard, or to Arrow files.")
 @click.argument("run", type=click.Path(path_type=Path))
 @click.option(
@@ -53,6 +64,7 @@ def _parse_steps(context: click.Context, option: click.Parameter, text: str | No
     "tables",
     metavar="NAME",
     multiple=True,
+    callback=_check_tables,
     help="Only this table, such as stats or metrics, for Arrow. May be repeated.",
 )
 @click.option("--sites", metavar="PATTERNS", help="Only these sites, for Arrow.")

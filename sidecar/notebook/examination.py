@@ -9,10 +9,12 @@ from typing import Any, Literal, Self
 
 from sidecar.hooks import watch
 from sidecar.hooks._base.options import Dims, LossScale, Names
+from sidecar.notebook.keywords import with_keywords
 from sidecar.notebook.scratch import Scratch
 from sidecar.readers import Run, open_run
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.staging import staged
+from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._rendering import notebook
 from sidecar.store.snapshot import Snapshot
 from sidecar.terms.errors import UsageError
@@ -67,14 +69,16 @@ class Examination(Run):
     def __repr__(self) -> str:
         if self._is_recording:
             return f"<{_RECORDING}>"
-        advice = notebook.more_steps(self._analysis(None, None, None))
-        return "\n\n".join(filter(None, [repr(self.summary()), advice]))
+        return repr(self.summary())
 
     def _repr_html_(self) -> str | None:
         """What a notebook shows."""
         if self._is_recording:
             return None
         return notebook.render(self._analysis(None, None, None))
+
+    def _analysis(self, *filters: Any, **named: Any) -> Analysis:
+        return with_keywords(super()._analysis(*filters, **named))
 
     @property
     def _source(self) -> Source:  # type: ignore[override]

@@ -104,7 +104,7 @@ def trace_sites(
     for site, fitted in steps.items():
         latest = _latest(sweep, site, fitted)
         recorded = _Judged(fitted, latest, checked.get(site), site in custom)
-        judged[site] = _judge(health, model, site, recorded)
+        judged[site] = _judge(health, model, site, recorded, source.step is not None)
     shapes = read_shapes(source, model, {site: judged[site].latest.moment for site in steps})
     for site in steps:
         if _is_part_of_loop(site, judged, shapes):
@@ -144,7 +144,7 @@ def _latest(sweep: Sweep, name: str, steps: list[SiteStep]) -> SiteStep:
     return SiteStep(moment, fit_site(name, {}), Curve.of(np.empty(0)), None, None)
 
 
-def _judge(health: HealthRows, model: str, name: str, recorded: _Judged) -> _Judged:
+def _judge(health: HealthRows, model: str, name: str, recorded: _Judged, one_step: bool) -> _Judged:
     """What the health checks make of a site. `recorded` is what its statistics alone gave."""
     latest = recorded.latest
     bypassed = health.values(model, name, "bypassed")
@@ -163,7 +163,11 @@ def _judge(health: HealthRows, model: str, name: str, recorded: _Judged) -> _Jud
             return _withheld(recorded, Unfit.TINY_ORIGIN)
         return recorded
     median = fit_median(health.checks(model, name, REACH))
-    if median is None:
+    if one_step:  # its own curve if it has one, and else that of the check before it
+        median = recorded.checked[-1]
+        if median.moment != latest.moment and latest.fit.unfit is None:
+            return recorded
+    elif median is None:
         median = _last_conclusive(recorded.checked)
     if median.fit.unfit is not None and latest.fit.unfit is None:
         return recorded

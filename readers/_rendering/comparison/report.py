@@ -6,7 +6,7 @@ from itertools import islice
 import plotly.graph_objects as go
 
 from sidecar.readers._diagnosis.comparison import Compared
-from sidecar.readers._diagnosis.wording import LEGEND, overview
+from sidecar.readers._diagnosis.wording import LEGEND
 from sidecar.readers._rendering.comparison import figures, wording
 from sidecar.readers._rendering.report import markup, page
 
@@ -26,7 +26,7 @@ def _runs(compared: Compared) -> Iterator[str]:
         [
             f"<b>{wording.letter(index)}</b>",
             markup.text(analysis.source.title),
-            markup.text(overview(analysis.diagnosis)),
+            markup.text(wording.state(analysis)),
         ]
         for index, analysis in enumerate(compared.analyses)
     ]

@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sidecar.readers._diagnosis.comparison import Compared
-from sidecar.readers._diagnosis.wording import overview, plain
+from sidecar.readers._diagnosis.wording import plain
 from sidecar.readers._rendering.comparison import wording
 
 _LEVELS = {"fault": "bold red", "warning": "bold yellow"}
@@ -27,7 +27,7 @@ def _runs(compared: Compared) -> RenderableType:
     lines = []
     for index, analysis in enumerate(compared.analyses):
         name = f"{wording.letter(index)} {plain(analysis.source.title)}"
-        lines.append(Text.assemble((name, "bold"), ": ", overview(analysis.diagnosis)))
+        lines.append(Text.assemble((name, "bold"), ": ", wording.state(analysis)))
     return Group(*lines)
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from string import ascii_uppercase
 
+from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.comparison import Compared, MatchedFinding
 from sidecar.readers._diagnosis.measures.sites import SiteTrace
-from sidecar.readers._diagnosis.wording import counted, decay_text, horizon_text
+from sidecar.readers._diagnosis.wording import counted, decay_text, horizon_text, judgement, overview
 
 SITE_HEADER = ("site", "run", "verdict", "decay", "horizon", "change", "step")
 NO_FINDINGS = "No run has a warning or a fault."
@@ -14,6 +15,12 @@ NO_FINDINGS = "No run has a warning or a fault."
 def letter(index: int) -> str:
     """A run's short name: A, B and so on, and past Z its number."""
     return ascii_uppercase[index] if index < len(ascii_uppercase) else str(index + 1)
+
+
+def state(analysis: Analysis) -> str:
+    """As in "1 fault (finished, 20 steps stored, 1 rank)"."""
+    diagnosis = analysis.diagnosis
+    return f"{judgement(diagnosis, bool(analysis.health))} ({overview(diagnosis)})"
 
 
 def shown_findings(compared: Compared) -> list[MatchedFinding]:
@@ -26,7 +33,7 @@ def caveats(compared: Compared) -> Iterator[str]:
     for index, analysis in enumerate(compared.analyses):
         if not analysis.traces:
             yield f"{letter(index)} has no recorded step."
-    if not any(all(site.by_run) for site in compared.sites):
+    if compared.sites and not any(all(site.by_run) for site in compared.sites):
         yield "The runs have no site in common, so each site is shown alone."
 
 
@@ -44,7 +51,7 @@ def finding_text(compared: Compared, finding: MatchedFinding) -> str:
     if others:
         parts.append(f"({counted(len(others), 'other')} like it.)")
     if finding.by_run[-1] and first.fix:
-        parts.append(first.fix)
+        parts.append(f"Fix: {first.fix}")
     last = compared.analyses[-1].diagnosis
     if finding.site and not finding.by_run[-1] and all(s.site != finding.site for s in last.sites):
         parts.append(f"({letter(len(finding.by_run) - 1)} has no such site.)")
@@ -85,10 +92,9 @@ def _horizon_change(first: SiteTrace | None, trace: SiteTrace) -> str:
         return ""
     before, after = first.site, trace.site
     change = trace.site.horizon - first.site.horizon
+    moved = f"{'up' if change > 0 else 'down'} {abs(change)}"
     if before.horizon_reached and after.horizon_reached:
-        return f"{change:+}" if change else "same"
-    if before.horizon_reached and change > 0:
-        return f"{change:+} or more"
-    if after.horizon_reached and change < 0:
-        return f"{change:+} or less"
+        return moved if change else "same"
+    if (before.horizon_reached and change > 0) or (after.horizon_reached and change < 0):
+        return f"{moved}+"
     return ""

@@ -1,5 +1,6 @@
 """The findings, sites and curves of a run, as one cell's output."""
 
+import re
 from collections.abc import Iterator
 from html import escape
 
@@ -11,6 +12,7 @@ from sidecar.readers._diagnosis.wording import (
     counted,
     decay_text,
     horizon_text,
+    judgement,
     overview,
     plain,
 )
@@ -19,49 +21,25 @@ from sidecar.readers._rendering.notebook.chart import Line, chart
 _COLOURS = {"fault": "#d1242f", "warning": "#bf8700", "note": "#8c959f"}
 _MAX_ROWS = 50
 
-# The number of steps that a finding needs at the least, when every step is recorded.
-_STEPS_NEEDED = {
-    "state_not_detached": 10,
-    "spike": 20,
-    "learning_rate": 100,
-    "vanishing": 100,
-    "truncated": 100,
-}
-
-
-def more_steps(analysis: Analysis) -> str | None:
-    """A sentence that names the findings for which the run is too short, if there are any."""
-    steps = max((site.step + 1 for site in analysis.diagnosis.sites), default=0)
-    found = {finding.code for finding in analysis.diagnosis.findings}
-    by_need: dict[int, list[str]] = {}
-    for code, needed in _STEPS_NEEDED.items():
-        if 0 < steps < needed and code not in found:
-            by_need.setdefault(needed, []).append(code)
-    if not by_need:
-        return None
-    listed = "; ".join(f"{', '.join(codes)} (about {needed})" for needed, codes in by_need.items())
-    return f"These findings need more steps than {steps}: {listed}."
-
 
 def render(analysis: Analysis) -> str:
     """HTML that suits a light or a dark theme. The classes keep MathJax away from a name's $."""
-    title = f"<b>{_text(analysis.source.name)}</b>: {_text(overview(analysis.diagnosis))}"
-    parts = [f"<p>{title}</p>", *_findings(analysis)]
+    diagnosis = analysis.diagnosis
+    title = f"{analysis.source.name}: {judgement(diagnosis, bool(analysis.health))}"
+    parts = [f"<p><b>{_text(title)}</b> ({_text(overview(diagnosis))})</p>", *_findings(analysis)]
     if analysis.traces:
         parts += [_table(analysis), f"<div>{''.join(_charts(analysis))}</div>", _quiet(LEGEND)]
-    if advice := more_steps(analysis):
-        parts.append(_quiet(advice))
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
 def _findings(analysis: Analysis) -> Iterator[str]:
     for finding in analysis.diagnosis.findings:
         colour = _COLOURS[finding.level]
-        words = _text(finding.text)
+        words = _prose(finding.text)
         if finding.level != "note":
             words = f"<b>{_text(finding.code or finding.level)}.</b> {words}"
         if finding.fix:
-            words += f"<br><b>Fix:</b> {_text(finding.fix)}"
+            words += f"<br><b>Fix:</b> {_prose(finding.fix)}"
         style = f"margin:4px 0;padding:4px 10px;border-left:4px solid {colour}"
         yield f'<div style="{style};background:{colour}18">{words}</div>'
 
@@ -111,6 +89,11 @@ def _row(tag: str, cells: list[str]) -> str:
 
 def _quiet(words: str) -> str:
     return f'<p style="opacity:.7;font-size:90%">{_text(words)}</p>'
+
+
+def _prose(words: str) -> str:
+    """Text in which `this` is shown as code."""
+    return re.sub("`([^`]+)`", r"<code>\1</code>", _text(words))
 
 
 def _text(words: str) -> str:

@@ -16,7 +16,7 @@ _VERDICTS = {"exploding": "red", "vanishing": "", "stable": "", "unknown": "dim"
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.:-=+*#"
 _DECADES = 4
 _BAR_COUNT = 12
-_WIDTH_WITHOUT_SITE = 73  # of the table with its bars
+_WIDTH_WITHOUT_SITE = 78  # of the table with its bars
 
 
 def render(analysis: Analysis, options: ConsoleOptions) -> Iterator[RenderableType]:
