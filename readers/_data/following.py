@@ -22,6 +22,10 @@ def snapshots(first: Snapshot, interval: float, patience: float) -> Iterator[tup
         raise UsageError(f"interval must be a positive number of seconds, not {interval!r}")
     if not patience >= 0:
         raise UsageError(f"patience must be 0 or more seconds, not {patience!r}")
+    return _look(first, interval, patience)
+
+
+def _look(first: Snapshot, interval: float, patience: float) -> Iterator[tuple[Snapshot, bool]]:
     latest, seen = first, None
     deadline = math.inf
     rest = interval

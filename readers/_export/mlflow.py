@@ -79,7 +79,10 @@ class MLflow(Board):
     def next_step(self) -> str | None:
         if not self._is_local:
             return None
-        return f"mlflow ui --backend-store-uri {shlex.quote(self._uri)}"
+        command = f"mlflow ui --backend-store-uri {shlex.quote(self._uri)}"
+        if not _has("flask"):  # the extra has the client alone
+            command += "  # after: pip install mlflow"
+        return command
 
     def close(self) -> None:
         with _explained():

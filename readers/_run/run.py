@@ -11,7 +11,7 @@ from sidecar.readers._run.diagnosis import DiagnosisMethods
 from sidecar.readers._run.export import ExportMethods
 from sidecar.readers._run.gradients import GradientMethods
 from sidecar.readers._run.tables import TableMethods
-from sidecar.store.snapshot import open_snapshot
+from sidecar.store.snapshot import Snapshot, open_snapshot
 
 
 class Run(
@@ -33,9 +33,12 @@ class Run(
         It looks every `interval` seconds. If the run's sidecar dies, it waits `patience` seconds
         for another, and then ends.
         """
+        return self._batches(snapshots(self._source.snapshot, interval, patience))
+
+    def _batches(self, looks: Iterator[tuple[Snapshot, bool]]) -> Iterator["Batch"]:
         source = self._source
         increments = Increments()
-        for snapshot, is_last in snapshots(source.snapshot, interval, patience):
+        for snapshot, is_last in looks:
             new = increments.take(snapshot, is_last)
             if new is not None:
                 yield Batch(new, Run(Source(snapshot, source.progress, source.name)))

@@ -7,7 +7,7 @@ import numpy as np
 
 from sidecar.protocol.record import COLUMNS, Block, Record, Values
 from sidecar.readers import open_run
-from sidecar.store.entries import Dropped, Event, Item, Sealed, Stored
+from sidecar.store.entries import Dropped, Event, Item, MetricsRow, Sealed, Stored
 from sidecar.store.writer import Writer
 
 EPOCH = 1_800_000_000
@@ -58,13 +58,22 @@ class Builder:
         self.writer.checkpoint(finished=True)
         self.writer.close()
 
-    def record(self, step, *signals, rank=0, model="Net", attempt=0, loss_scale=None):
+    def record(
+        self, step, *signals, rank=0, model="Net", attempt=0, loss_scale=None, update=None, micro=0
+    ):
         payload = bytearray(struct.pack("<d", np.nan if loss_scale is None else loss_scale))
         blocks = tuple(self._block(signal, payload) for signal in signals)
         self.clock += 1
         scaler = loss_scale is not None
-        record = Record(model, step, self.clock, step, 0, len(payload), blocks, scaler)
+        update = step if update is None else update
+        record = Record(model, step, self.clock, update, micro, len(payload), blocks, scaler)
         self.items.append(Item(Stored(attempt, rank, self.world_size, record), payload))
+
+    def metrics(self, step, loss, update=None, micro=0, rank=0, model="Net", attempt=0):
+        self.clock += 1
+        update = step if update is None else update
+        row = MetricsRow(attempt, rank, model, step, self.clock, update, micro, loss, 1.0)
+        self.items.append(Item(row))
 
     def drop(self, step, count=1, rank=0, reason="ring_full", model="Net"):
         entry = Dropped(0, rank, self.world_size, model, step, 1, count, None, None, None, reason)
