@@ -1,10 +1,10 @@
-"""A run narrowed to the one step that the user asked to see."""
+"""A run narrowed to the one step that the user asked to see, or to the steps up to one."""
 
 import operator
 
 import numpy as np
 
-from sidecar.readers._data.select import Where, select
+from sidecar.readers._data.select import Integers, Where, select
 from sidecar.readers._data.source import Source
 from sidecar.store.schemas import SCHEMAS
 from sidecar.terms.errors import UsageError
@@ -12,13 +12,13 @@ from sidecar.terms.reasons import StepStatus
 from sidecar.terms.words import shortlist
 
 # Findings that rest on many steps, such as saturation since the start, need what came before.
-_UP_TO_THE_STEP = ("health", "metrics")
+_UP_TO_THE_STEP = {"health", "metrics", "events"}
 
 
 def at_step(source: Source, where: Where, step: int) -> Source:
     """The source narrowed to a step, in the latest attempt that stored it.
 
-    Events stay whole. Raises UsageError, which names the nearest steps, if it was not stored.
+    Raises UsageError, which names the nearest steps, if it was not stored.
     """
     step = operator.index(step)
     source.check_names("steps", where)
@@ -30,12 +30,17 @@ def at_step(source: Source, where: Where, step: int) -> Source:
         raise UsageError(
             f"{source.name} did not record step {step}{dropped}. {_nearest(source, where, step)}"
         )
-    tables = [table for table in SCHEMAS if table != "events"]
-    narrow = source.narrowed(select(attempt=int(stored["attempt"].max()), step=step), tables)
-    earlier = [table for table in tables if table in _UP_TO_THE_STEP]
-    narrow = narrow.narrowed(select(step=range(step + 1)), earlier)
+    narrow = up_to_step(source, step)
+    narrow = narrow.narrowed(select(step=step), set(SCHEMAS) - _UP_TO_THE_STEP)
+    narrow = narrow.narrowed({"attempt": Integers([int(stored["attempt"].max())], or_null=True)})
     narrow.step = step
     return narrow
+
+
+def up_to_step(source: Source, step: int) -> Source:
+    """The source without what came after a step. Events that have no step stay."""
+    narrow = source.narrowed(select(step=range(step + 1)))
+    return narrow.narrowed({"step": Integers(range(step + 1), or_null=True)}, ["events"])
 
 
 def _nearest(source: Source, where: Where, step: int) -> str:

@@ -38,13 +38,16 @@ class Integers:
     """Chosen values of an integer column, in ascending order."""
 
     values: Sequence[int]
+    or_null: bool = False
+    """Whether rows with no value are chosen too."""
 
     def may_hold(self, low: int, high: int) -> bool:
         at = bisect_left(self.values, low)
-        return at < len(self.values) and self.values[at] <= high
+        return self.or_null or (at < len(self.values) and self.values[at] <= high)
 
     def mask(self, column: pa.Array) -> NDArray[np.bool_]:
-        found: NDArray[np.int64] = column.cast(pa.int64()).fill_null(-1).to_numpy()
+        null = self.values[0] if self.or_null else -1
+        found: NDArray[np.int64] = column.cast(pa.int64()).fill_null(null).to_numpy()
         chosen = self.values
         if not isinstance(chosen, range):
             return np.isin(found, chosen)
@@ -159,7 +162,8 @@ def _integers(column: str, numbers: Any) -> Sequence[int]:
         raise TypeError(
             f"{column} takes an integer, a list of them, a range or a slice, not {numbers!r}"
         ) from None
-    if found and (found[0] < 0 or found[-1] > _LARGEST):
-        wrong = found[0] if found[0] < 0 else found[-1]
-        raise UsageError(f"there is no {column} {wrong}: they count up from 0, not from the end")
+    if found and found[0] < 0:
+        raise UsageError(f"there is no {column} {found[0]}: they count up from 0, not from the end")
+    if found and found[-1] > _LARGEST:
+        raise UsageError(f"there is no {column} {found[-1]}: they count up from 0 to {_LARGEST}")
     return found

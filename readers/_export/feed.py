@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
+from sidecar.readers._data.one_step import up_to_step
 from sidecar.readers._data.select import Integers, Where, select
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.updates import Axis, natural_axis, read_updates
@@ -20,7 +21,6 @@ from sidecar.readers._diagnosis.finding import Finding
 from sidecar.readers._export.board import Board, Track, Written
 from sidecar.readers._export.points import Points
 from sidecar.readers._export.settled import last_settled_step
-from sidecar.store.schemas import SCHEMAS
 from sidecar.terms.errors import UsageError
 
 _UPDATES_AT_ONCE = 2000
@@ -90,7 +90,9 @@ class Feed:
         is_latest = len(pending) and pending.index[-1] >= progress.written.end
         is_final = has_ended or (self._steps and updates["last_step"].max() >= self._steps[-1])
         if is_latest and (is_final or time.monotonic() >= progress.next_diagnosis):
-            findings = self._diagnose(source, track)
+            last_step = int(pending["last_step"].iloc[-1])
+            is_whole = has_ended and self._steps is None
+            findings = self._diagnose(source if is_whole else up_to_step(source, last_step), track)
         for start in range(0, len(pending), _UPDATES_AT_ONCE):
             chunk = pending.iloc[start : start + _UPDATES_AT_ONCE]
             points = Points(track, chunk)
@@ -123,10 +125,7 @@ class Feed:
         return axis
 
     def _diagnose(self, source: Source, track: Track) -> tuple[Finding, ...]:
-        """The track's findings, from its steps up to the last that was asked for."""
-        if self._steps:
-            tables = [table for table in SCHEMAS if table != "events"]
-            source = source.narrowed(select(step=range(self._steps[-1] + 1)), tables)
+        """The track's findings. Also sets the time of the next diagnosis."""
         started = time.monotonic()
         analysis = analyse(source, select(attempt=track.attempt, model=track.model))
         rest = max(_DIAGNOSIS_REST, _DIAGNOSIS_REST_FACTOR * (time.monotonic() - started))

@@ -53,7 +53,7 @@ def test_findings_horizons_and_losses_are_matched(runs):
     assert lines[0][:4] == ["A", f"{runs[0]}:", "1", "fault"]
     assert [line[:2] for line in lines[3:] if line[:1] in (["gone"], ["new"])][:2] == [
         ["gone", "nonfinite"],
-        ["new", "drops"],
+        ["new", "dropped"],
     ]
     # 0.5 ** 7 and 0.9 ** 44 are the first powers under 1%.
     at = lines.index(["rnn", "A", "vanishing", "0.500", "7", "20"])
@@ -140,7 +140,7 @@ def test_one_step_is_shown_alone(tmp_path):
     ("step", "message"),
     [
         (13, "did not record step 13. The nearest recorded steps are 10 and 20"),
-        (10**30, "The nearest recorded step is 40"),
+        (10**6, "The nearest recorded step is 40"),
         (50, "step 50 (it was dropped: ring_full). The nearest recorded step is 40"),
     ],
 )

@@ -113,6 +113,13 @@ def test_a_finding_is_at_the_update_of_its_step(exported):
     assert text.startswith("fault: ") and "timestep 7" in text
 
 
+def test_an_earlier_step_shows_nothing_of_a_later_nan(training):
+    run = open_run(training[0])
+    assert run.diagnose(step=30).first_nonfinite is None
+    assert {finding.level for finding in run.diagnose(step=30).findings} == {"note"}
+    assert run.diagnose(step=35).first_nonfinite.t == 7
+
+
 def test_exporting_again_adds_nothing(exported):
     _, (_, (_, before), (said, after)) = exported
     assert said.startswith("Nothing new to export.")
