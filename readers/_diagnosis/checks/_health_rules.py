@@ -14,10 +14,10 @@ from sidecar.terms.health import Measured
 from sidecar.terms.signals import is_hypothetical
 
 _EXPLODES, _EXPLODES_IF_STALLED = 1000.0, 100.0
-_STABLE = 10.0
+_STABLE = 10.0  # a growth under this at the first check did not come from the initial weights
 _DEAD = 0.9
 _HALF_SATURATED, _SATURATED, _ALL_SATURATED = 0.5, 0.8, 0.95
-_FROM_THE_START = 0.5  # of the gates or units, at the first check
+_FROM_THE_START = 0.5  # of those that are stuck now were so at the first check
 _LARGE_INPUTS = 3.0
 _LITTLE_PROGRESS = 0.5  # of the first loss is left
 
@@ -70,6 +70,7 @@ class Judge:
         return stuck
 
     def _exploding(self, peak: float, first_peak: float | None) -> Finding:
+        """A fault, or a warning where rules already bound the gradient."""
         site = self.site
         peak = min(peak, 1e36)
         growth = f"its gradient grows {rounded(peak)} times on its way back"
@@ -94,7 +95,7 @@ class Judge:
             return None
         text = f"is dead: {share:.0%} of its ReLUs never fire, so no gradient passes them."
         fix = self._fixes.zero_biases()
-        if first is not None and first < _FROM_THE_START:
+        if first is not None and first < _FROM_THE_START * share:
             if self._makes_progress:
                 return None
             text += f" At the first check it was {first:.0%}, so training did it."
@@ -102,6 +103,7 @@ class Judge:
         return self._finding("warning", "dead", text, fix, dead=share, first_dead=first)
 
     def _saturated(self, limit: float) -> Finding | None:
+        """`saturated` or `learning_rate`, if at least the share `limit` of the gates is stuck."""
         share, first = self.site.now(Measured.SATURATED), self.site.at_first(Measured.SATURATED)
         if share is None or share < limit:
             return None
@@ -145,10 +147,8 @@ class Judge:
             fix = self._fixes.longer_memory(max(min(window, 4 * dependence.lag), 2))
             if dependence.measure is Measured.TAIL:
                 fix += " " + fixes.PATIENCE
-            text = (
-                f"cannot learn what it needs: {depends}, where only {found.reach:.0e} of its "
-                "gradient arrives."
-            )
+            share = f"only {found.reach:.0e}" if found.reach else "none"
+            text = f"cannot learn what it needs: {depends}, where {share} of its gradient arrives."
         evidence: dict[str, Any] = {
             "measure": dependence.measure.value,
             "lag": dependence.lag,

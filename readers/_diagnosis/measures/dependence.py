@@ -157,7 +157,7 @@ def _reach_by_any_way(site: SiteHealth, others: list[SiteHealth]) -> Floats:
             continue
         if is_reverse(other.name) == is_reverse(site.name):
             ways.append(other.reach)
-        else:
+        elif len(other.curve(Measured.ARRIVING)) <= 1:  # or each end has an error of its own
             ways.append(other.reach[: round(site.now(Measured.LENGTH) or 0)][::-1])
     likeness = site.curve(Measured.SAME_ERROR)
     ways.append(site.curve(Measured.ARRIVING)[: len(likeness)] * (likeness >= _SAME_ERROR))

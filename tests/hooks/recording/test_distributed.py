@@ -10,6 +10,8 @@ def test_ddp_and_fsdp2_on_two_ranks(tmp_path):
     steps = open_run(tmp_path / "accumulated").steps().sort_values(["step", "rank"])
     assert steps[["update", "micro"]].values.tolist()[::2] == [[0, 0], [0, 1], [1, 0], [1, 1]]
     assert len(steps) == 8 and set(steps.status) == {"stored"}
+    reach = open_run(tmp_path / "accumulated").health(measure="reach").groupby("rank").value
+    assert len(reach) == 2 and reach.get_group(0).tolist() != reach.get_group(1).tolist()
     sharded = open_run(tmp_path / "sharded").aggregate()
     assert set(sharded.step) == {2, 4, 6} and set(sharded.ranks) == {2}
     assert sharded.site.nunique() == 6
