@@ -13,6 +13,7 @@ from pathlib import Path
 NEEDED = "torch numpy pandas pyarrow zmq msgspec click rich plotly pytest hypothesis"
 PYTEST = ["-m", "pytest", "-m", "cuda", "-q", "-rfE", "--tb=short", "--color=no"]
 PYTEST += ["-p", "no:cacheprovider"]
+ROWS = "noise,every,baseline,defaults-early,standby,clamp,signals,memory-peak"
 FOLDER = Path("tests/hooks/cuda")
 FIRST = [FOLDER / f"test_{name}.py" for name in ("training", "faults", "no_waiting")]
 
@@ -44,8 +45,8 @@ STAGES = [
     Stage(
         "What recording costs",
         200,
-        ["scripts/benchmarks/training.py", "--device", "cuda", "--rounds", "3"],
-        ["--quick", "--rounds", "2"],
+        ["scripts/benchmarks/training.py", "--device", "cuda", "--rows", ROWS],
+        ["--quick"],
     ),
 ]
 

@@ -1,176 +1,47 @@
-"""What recording and steering add to forward plus backward.
+"""What recording and steering add to forward plus backward, as tables in Markdown.
 
-Each contender is timed in turns with the same model unwatched, and a real sidecar stores every
-record. A cell shows the median ratio, and its quartiles.
+A real sidecar stores every record. After a slash comes the target, and bold misses it.
 """
 
 import argparse
 import contextlib
-import ctypes
-import itertools
+import importlib.util
 import os
 import platform
-import re
-import socket
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
 from multiprocessing import get_context
-from pathlib import Path
-from typing import Any
+from unittest import mock
 
+import memory
+import processes
+import rows
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from rows import ROWS, Row, Shape
+from timing import Twins
 
-from sidecar.hooks import clamp, steer, watch
-from sidecar.protocol.settings import ring_bytes
+from sidecar.native import statistics_in_use
 from sidecar.readers import open_run
+from sidecar.terms.reasons import DropReason
 
-Shape = tuple[int, int, int, int]  # timesteps, batch, input, hidden
-SHAPES: list[Shape] = [(200, 1, 6, 32), (100, 32, 64, 128), (35, 20, 650, 650), (256, 32, 256, 256)]
-QUICK_SHAPES: list[Shape] = [(2, 1, 2, 4)]
-BLOCK_SECONDS = 0.1
-_names = itertools.count()
-
-
-class Fused(nn.Module):
-    def __init__(self, inputs: int, hidden: int, kind: type[nn.RNNBase] = nn.LSTM) -> None:
-        super().__init__()
-        self.rnn = kind(inputs, hidden)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.rnn(x)[0]
-
-
-class Loop(nn.Module):
-    def __init__(self, inputs: int, hidden: int) -> None:
-        super().__init__()
-        self.rnn, self.states = nn.LSTMCell(inputs, hidden), None
-
-    def forward(self, x: Tensor) -> Tensor:
-        state, outputs = None, []
-        for x_t in x:
-            state = self.rnn(x_t, state)
-            outputs.append(state[0])
-            for part in state if self.states is not None else ():
-                part.retain_grad()
-                self.states.append(part)
-        return torch.stack(outputs)
-
-
-@dataclass
-class Contender:
-    name: str
-    model: Callable[[int, int], nn.Module] = Fused
-    options: dict[str, Any] | None = field(default_factory=lambda: {"every": 1})
-    """For `watch`. None for the clamp and the baseline."""
-
-
-BASELINE = Contender("the baseline: a loop with `retain_grad`", options=None)
-EVERY_STEP = Contender("nn.LSTM, every step")
-CELLS = Contender("LSTMCell loop, every step", Loop)
-CLAMPED = Contender("nn.LSTM with `clamp` on `c`", options=None)
-TENSORS = Contender("nn.LSTM, tensors, every step", options={"every": 1, "tensors": True})
-CONTENDERS = [
-    Contender("nn.LSTM, a step that is not recorded", options={"every": 10**9}),
-    Contender("nn.LSTM, defaults, mean over steps", options={}),
-    *(EVERY_STEP, BASELINE, CELLS, CLAMPED),
-    Contender("nn.GRU, every step", lambda *sizes: Fused(*sizes, nn.GRU)),
-    Contender("nn.LSTM, `state,reach`, every step", options={"every": 1, "signals": "state,reach"}),
-    Contender("nn.LSTM, `all`, every step", options={"every": 1, "signals": "all"}),
-    TENSORS,
-]
-
-
-class Bench:
-    def __init__(self, contender: Contender, shape: Shape, device: str, address: str) -> None:
-        steps, batch, inputs, hidden = shape
-        self.contender, self.device, self.address = contender, device, address
-        self.model = contender.model(inputs, hidden).to(device)
-        self.loop = Loop(inputs, hidden).to(device) if contender is BASELINE else None
-        self.x = torch.randn(steps, batch, inputs, device=device)
-        self.slope = torch.randn(steps, batch, hidden, device=device)
-
-    def step(self, instrumented: bool = False) -> None:
-        loop = self.loop if instrumented else None
-        model = self.model if loop is None else loop
-        for parameter in model.parameters():
-            parameter.grad = None
-        if loop is not None:
-            loop.states = []
-        (model(self.x) * self.slope).sum().backward()
-        if loop is not None:
-            # CUDA's fused cell makes h and c in one node, so the last c gets no gradient.
-            grads = [state.grad for state in loop.states if state.grad is not None]
-            torch.stack([grad.norm() for grad in grads]).tolist()
-
-    def seconds(self, steps: int, instrumented: bool = False) -> float:
-        """The mean, so that recorded and other steps weigh as they occur."""
-        self.wait()
-        start = time.perf_counter()
-        for _ in range(steps):
-            self.step(instrumented)
-        self.wait()
-        return (time.perf_counter() - start) / steps
-
-    def wait(self) -> None:
-        if self.device == "cuda":
-            torch.cuda.synchronize()
-
-    def attached(self) -> contextlib.AbstractContextManager[Any]:
-        if self.contender is CLAMPED:
-            return steer(self.model, clamp("rnn", "c", 1.0))
-        if self.contender.options is None:
-            return contextlib.nullcontext()
-        name = f"run {os.getpid()}.{next(_names)}"
-        where = {"connect": self.address, "name": name, "job": "benchmark"}
-        return watch(self.model, **where, **self.contender.options)
-
-    def block(self, seconds: float, step_seconds: float, instrumented: bool = False) -> int:
-        """How many steps to time together, so that they take about `seconds`."""
-        steps = max(1, round(seconds / step_seconds))
-        if self.contender.options == {}:
-            return -(-steps // 10) * 10  # every tenth is recorded
-        if instrumented and self.contender is TENSORS:
-            # A GPU makes tensors faster than a disk stores them, so a block must fit in the ring,
-            # beside the two steps before it. The ring is empty again when a round begins.
-            h_and_c = 2 * self.slope.nbytes
-            return max(1, min(steps, int(0.8 * ring_bytes(tensors=True) / h_and_c) - 2))
-        return steps
-
-    def ratios(self, rounds: int, seconds: float = BLOCK_SECONDS) -> list[float]:
-        """For each round, an instrumented step's time over that of the plain steps around it."""
-        self.seconds(2)
-        steps, our_steps = self.block(seconds, self.seconds(1)), 0
-        ratios, after = [], self.seconds(steps)
-        for _ in range(rounds):
-            with self.attached():
-                self.step(instrumented=True)  # a site's first recorded step copies more
-                if not our_steps:  # on a GPU, they may take 50 times as long as plain ones
-                    our_steps = self.block(seconds, self.seconds(1, True), instrumented=True)
-                ours = self.seconds(our_steps, instrumented=True)
-            self.step()
-            before, after = after, self.seconds(steps)
-            ratios.append(2 * ours / (before + after))
-        return ratios
-
-
-def keep_freed_memory() -> None:
-    """Whether glibc gives a step's buffers back is chance, and worth a quarter of a step."""
-    if platform.libc_ver()[0] == "glibc" and not os.environ.get("BENCHMARK_DEFAULT_MALLOC"):
-        trim_threshold, mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)
+SECONDS = 0.5  # of steps, in each of a cell's four parts
+QUICK_SHAPE = (5, 1, 2, 4)
+KEYS = [*ROWS, "ddp", "start-up", "memory-peak", "memory-flat"]
+WITHIN_THE_GRADIENTS = ("every-lstm", "every-gru", "every-cell")
+OTHER_PEAKS = {
+    "defaults-early": "nn.LSTM, a step with a health check",
+    "clamp": rows.CLAMPED.title,
+    "signals-all": ROWS["signals-all"].title,
+}
 
 
 @contextlib.contextmanager
 def sidecar() -> Iterator[str]:
+    """Runs a sidecar, and gives its address. Exits if any step was dropped."""
     with tempfile.TemporaryDirectory() as folder:
         address, out = f"ipc://{folder}/socket", f"{folder}/run"
         command = [sys.executable, "-m", "sidecar", "serve", "--out", out, "--bind", address]
@@ -182,134 +53,144 @@ def sidecar() -> Iterator[str]:
         finally:
             server.terminate()
             server.wait()
-        steps = open_run(out).steps()
-        if set(steps.status) - {"stored"}:
-            sys.exit(f"steps were dropped, so these figures are void: {set(steps.reason.dropna())}")
+        # The model without a recurrence has nothing to store.
+        if reasons := set(open_run(out).steps().reason.dropna()) - {DropReason.UNREACHED}:
+            sys.exit(f"steps were dropped, so these figures are void: {reasons}")
 
 
-def spread(ratios: list[float]) -> str:
-    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
-    return f"{median:.2f} ({low:.2f}-{high:.2f})"
-
-
-def row(*cells: object) -> None:
+def line(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def table(*headings: object) -> None:
     print()
-    row(*headings)
-    row(*["---"] * len(headings))
+    line(*headings)
+    line(*["---"] * len(headings))
 
 
-def one_rank(rank: int, port: int, shape: Shape, rounds: int, out: str) -> list[float]:
-    torch.set_num_threads(1)
-    keep_freed_memory()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
-    bench = Bench(EVERY_STEP, shape, "cpu", "")
-    bench.model = nn.parallel.DistributedDataParallel(bench.model)
-    steps, ratios = 60 if shape[1] == 1 else 3, []
-    for number in range(rounds):
-        bench.seconds(2)
-        before = bench.seconds(steps)
-        with watch(bench.model, connect=out, name=f"ddp {port}.{number}", job="benchmark", every=1):
-            bench.step()
-            ratios.append(bench.seconds(steps) / before)
-        dist.barrier()
-    dist.destroy_process_group()
-    return ratios
+def against(figure: float, target: float | None, digits: int = 2) -> str:
+    """A figure and its target, as a cell."""
+    shown = f"{figure:.{digits}f}"
+    if target is None:
+        return shown
+    if round(figure, digits) > round(target, digits):
+        shown = f"**{shown}**"
+    return f"{shown} / {target:.{digits}f}"
 
 
-def two_ranks(shape: Shape, rounds: int) -> list[float]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with sidecar() as address, ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        ranks = [pool.submit(one_rank, rank, port, shape, rounds, address) for rank in range(2)]
-        return next(iter([rank.result() for rank in ranks]))
+class Tables:
+    """Measures and prints the chosen rows on one device."""
+
+    def __init__(self, arguments: argparse.Namespace, device: str, address: str) -> None:
+        self.keys, self.rounds, self.is_quick = arguments.rows, arguments.rounds, arguments.quick
+        self.device, self.address = device, address
+        self.shapes = [QUICK_SHAPE] if self.is_quick else rows.SHAPES
+        self.real_shapes = self.shapes[-3:]
+
+    def print(self) -> None:
+        second = self.real_shapes[0]
+        with Twins(
+            self.device, self.address, 0 if self.is_quick else SECONDS, self.rounds
+        ) as twins:
+            has_ddp = "ddp" in self.keys and self.device == "cpu"
+            self.times(twins, rows.AT_EVERY_SHAPE, self.shapes, has_ddp)
+            self.times(twins, rows.AT_THE_SECOND_SHAPE, [second])
+            self.times(twins, rows.AT_TEN_TIMES_THE_LENGTH, [(10 * second[0], *second[1:])])
+        if "memory-peak" in self.keys:
+            self.peaks()
+        if "memory-flat" in self.keys and self.device == "cpu":
+            self.long_run()
+        if "start-up" in self.keys and self.device == "cpu":
+            self.start_up()
+
+    def times(self, twins: Twins, some: list[Row], shapes: list[Shape], ddp: bool = False) -> None:
+        chosen = [row for row in some if row.key in self.keys]
+        if chosen or ddp:
+            table("(T, batch, input, hidden)", *shapes)
+        for row in chosen:
+            timings = [twins.time(row, shape) for shape in shapes]
+            if row.key == "noise":
+                line("nn.LSTM unwatched", *(f"{1e3 * t.plain_seconds:.3g} ms" for t in timings))
+            targets = [None] * len(shapes)
+            if row.targets and self.device == "cpu" and not self.is_quick:
+                targets = row.targets
+            line(row.title, *map(against, [timing.ratio for timing in timings], targets))
+        if ddp:
+            rounds = 3 * self.rounds
+            ratios = [processes.two_ranks(twins.workers, s, rounds, self.address) for s in shapes]
+            line("nn.LSTM, 2-rank DDP, every step", *(against(ratio, None) for ratio in ratios))
+
+    def peaks(self) -> None:
+        table("Peak memory of a step: MB added (multiple)", *self.real_shapes)
+        titles = {key: ROWS[key].title for key in WITHIN_THE_GRADIENTS} | OTHER_PEAKS
+        with (
+            mock.patch.dict(os.environ, memory.PROMPT_RELEASE),
+            ProcessPoolExecutor(1, get_context("spawn")) as pool,
+        ):
+            for key, title in titles.items():
+                cells = []
+                for shape in self.real_shapes:
+                    measuring = pool.submit(memory.peaks, key, shape, self.device, self.address)
+                    plain, ours, gradients = measuring.result()
+                    target = gradients / 1e6 if key in WITHIN_THE_GRADIENTS else None
+                    cells.append(f"{against((ours - plain) / 1e6, target, 1)} ({ours / plain:.2f})")
+                line(title, *cells)
+
+    def long_run(self) -> None:
+        marks = [20, 40] if self.is_quick else [2000, 10_000, 20_000]
+        table("Resident memory, after", *(f"{mark:,} steps" for mark in marks))
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            sizes = pool.submit(memory.over_a_long_run, marks, self.address).result()
+        line("nn.LSTM and a cell loop at the defaults", *(f"{s / 1e6:.1f} MB" for s in sizes))
+
+    def start_up(self) -> None:
+        if importlib.util.find_spec("transformers") is None:
+            print("\nStart-up is not measured: transformers is not installed.")
+            return
+        table("Start-up", "Plain", "Under `sidecar run`", "Multiple")
+        plain, launched = processes.start_up(1 if self.is_quick else 3 * self.rounds)
+        seconds = f"{plain:.2f} s", f"{launched:.2f} s"
+        line("`import torch, transformers`", *seconds, against(launched / plain, 1.1))
 
 
-def peak(bench: Bench) -> int:
-    """The most memory that a step takes, beyond what was in use before it."""
-    bench.model.zero_grad()
-    if bench.device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        bench.step()
-        return torch.cuda.max_memory_allocated() - before
-
-    def status(name: str) -> int:
-        return 1024 * int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
-    bench.step()
-    return max(status("VmHWM") - before, 4096)  # a tiny step may touch no new page
-
-
-def peaks(number: int, shape: Shape, device: str, address: str) -> tuple[int, int]:
-    torch.set_num_threads(1)
-    bench = Bench(CONTENDERS[number], shape, device, address)
-    bench.seconds(2)
-    plain = peak(bench)
-    with bench.attached():
-        bench.seconds(2)
-        return plain, peak(bench)
-
-
-def memory_and_length(device: str, address: str, rounds: int, large: list[Shape]) -> None:
-    # With these, freed memory goes back to the system at once, and the resident size is the truth.
-    os.environ |= {"MALLOC_MMAP_THRESHOLD_": "4096", "MALLOC_TRIM_THRESHOLD_": "4096"}
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-
-        def measured(contender: Contender, shape: Shape) -> tuple[int, int]:
-            return pool.submit(peaks, CONTENDERS.index(contender), shape, device, address).result()
-
-        table("Peak memory of a step, as a multiple", *large)
-        for contender in (EVERY_STEP, CELLS, CLAMPED, CONTENDERS[-2]):
-            found = [measured(contender, shape) for shape in large]
-            row(contender.name, *(f"{ours / plain:.2f}" for plain, ours in found))
-        shapes = [large[0], (10 * large[0][0], *large[0][1:])]
-        table(f"From {shapes[0]} to {shapes[1]}", "time", "unwatched", "memory", "unwatched")
-        for contender in (EVERY_STEP, CELLS):
-            sizes = [measured(contender, shape) for shape in shapes]
-            short, long = (Bench(contender, shape, device, address) for shape in shapes)
-            plain = [long.seconds(1) / short.seconds(10) for _ in range(rounds)]
-            with short.attached(), long.attached():
-                short.step(), long.step()
-                ours = [long.seconds(1) / short.seconds(10) for _ in range(rounds)]
-            grown = [f"{b / a:.1f}" for a, b in zip(*sizes, strict=True)]
-            row(contender.name, spread(ours), spread(plain), *grown[::-1])
+def keys_of(text: str) -> list[str]:
+    """The rows that a value of --rows chooses."""
+    chosen = []
+    for name in text.split(","):
+        if not (keys := [key for key in KEYS if name in (key, key.partition("-")[0])]):
+            raise argparse.ArgumentTypeError(f"no row {name!r}. There are: {', '.join(KEYS)}")
+        chosen += keys
+    return chosen
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: each that there is")
-    parser.add_argument("--rounds", type=int, default=11, choices=range(2, 1000), metavar="N")
+    parser.add_argument(
+        "--rows",
+        type=keys_of,
+        default=KEYS,
+        metavar="NAME,...",
+        help=f"only these, or all that begin with NAME and a dash: {', '.join(KEYS)}",
+    )
+    parser.add_argument(
+        "--rounds", type=int, default=1, choices=range(1, 1000), metavar="N", help="N times as long"
+    )
     parser.add_argument("--quick", action="store_true", help="a tiny model, to see that it runs")
     arguments = parser.parse_args()
-    shapes, seconds = (QUICK_SHAPES, 0.0) if arguments.quick else (SHAPES, BLOCK_SECONDS)
-    torch.set_num_threads(1)
-    keep_freed_memory()
     devices = ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
     if arguments.device not in (None, *devices):
         parser.error("torch sees no GPU")
     for device in [arguments.device] if arguments.device else devices:
-        hardware = torch.cuda.get_device_name() if device == "cuda" else platform.machine()
-        print(f"\n{device} ({hardware}), torch {torch.__version__}, {arguments.rounds} rounds")
+        hardware = f"{platform.machine()}, {os.cpu_count()} cores"
+        if device == "cuda":
+            hardware = torch.cuda.get_device_name()
+        versions = f"Python {platform.python_version()}, torch {torch.__version__}"
+        print(f"\n{device} ({hardware}), {versions}, statistics on the CPU: {statistics_in_use()}")
+        start = time.monotonic()
         with sidecar() as address:
-            table("(T, batch, input, hidden)", *shapes)
-            benches = [Bench(EVERY_STEP, shape, device, address) for shape in shapes]
-            times = [statistics.median(bench.seconds(1) for _ in range(21)) for bench in benches]
-            row("nn.LSTM unwatched", *(f"{1000 * seconds:.3g} ms" for seconds in times))
-            for contender in CONTENDERS:
-                benches = [Bench(contender, shape, device, address) for shape in shapes]
-                ratios = (bench.ratios(arguments.rounds, seconds) for bench in benches)
-                row(contender.name, *map(spread, ratios))
-            if device == "cpu":
-                found = (spread(two_ranks(shape, arguments.rounds)) for shape in shapes)
-                row("nn.LSTM, 2-rank DDP, every step", *found)
-            memory_and_length(device, address, arguments.rounds, shapes[-3:])
+            Tables(arguments, device, address).print()
+        print(f"\nMeasured in {time.monotonic() - start:.0f} s.")
 
 
 if __name__ == "__main__":

@@ -39,14 +39,15 @@ def test_check_gpu_names_what_failed_and_what_ran_out_of_time(monkeypatch, capfd
     assert all(text in summary for text in ("one: FAILED", "two: RAN OUT OF TIME", "three: passed"))
 
 
-def test_the_benchmarks_tensors_fit_in_the_ring_however_fast_a_step_is():
-    script = runpy.run_path(ROOT / "scripts/benchmarks/training.py")
-    for shape in script["SHAPES"]:
+def test_the_benchmarks_tensors_fit_in_the_ring_however_fast_a_step_is(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    script = runpy.run_path(ROOT / "scripts/benchmarks/timing.py")
+    for shape in sys.modules["rows"].SHAPES:
         timesteps, batch, _, hidden = shape
         bench = script["Bench"](script["TENSORS"], shape, "meta", "")
-        steps = bench.block(0.1, step_seconds=1e-6, instrumented=True)
+        warm_up, steps = bench.plan(0.1, step_seconds=1e-6)
         record = 2 * 4 * timesteps * batch * hidden  # h and c, in float32
-        assert steps > 1 and (steps + 2) * record < ring_bytes(tensors=True)
+        assert steps > 1 and (steps + warm_up) * record < ring_bytes(tensors=True)
 
 
 def test_without_a_compiler_there_is_one_skip_and_in_ci_an_error(tmp_path):

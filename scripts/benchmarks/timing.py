@@ -1,0 +1,166 @@
+"""Times a row's steps in turns with the same steps unwatched.
+
+While a handle is open, torch is patched for the whole process. So the unwatched model runs in a
+second process. Half way through, the two swap parts, which cancels any difference between them.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import math
+import os
+import platform
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import Any, NamedTuple
+
+import models
+import torch
+from rows import ALL_CORES, BASELINE, CLAMPED, DISCOVERY, ROWS, TENSORS, Row, Shape
+
+from sidecar.hooks import clamp, steer, watch
+from sidecar.protocol.settings import ring_bytes
+
+TURN_SECONDS = 0.02
+_WARM_UP_SECONDS, _WARM_UP_STEPS = 0.3, range(2, 21)
+_FEWEST_STEPS, _MOST_STEPS = 3, 900  # so a row stays within the first 1,000
+_names = itertools.count()
+
+
+class Bench:
+    """One row's model and data, in this process."""
+
+    def __init__(self, row: Row, shape: Shape, device: str, address: str) -> None:
+        steps, batch, inputs, hidden = self.shape = shape
+        torch.manual_seed(0)
+        self.row, self.device, self.address = row, device, address
+        self.model = row.model(inputs, hidden).to(device)
+        self.x = torch.randn(steps, batch, inputs, device=device)
+        self.slope = torch.randn(steps, batch, hidden, device=device)
+        self._handles = contextlib.ExitStack()
+
+    def step(self) -> None:
+        """Forward and backward."""
+        self.model.zero_grad()
+        (self.model(self.x) * self.slope).sum().backward()
+        if isinstance(self.model, models.Unrolled):
+            self.model.norms()
+
+    def seconds(self, steps: int) -> float:
+        """The time that so many steps take together."""
+        self._wait()
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.step()
+        self._wait()
+        return time.perf_counter() - start
+
+    def _wait(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
+    def open(self, **options: Any) -> None:
+        """Starts doing to the model what the row says."""
+        if self.row is BASELINE:
+            self.model = models.Unrolled(*self.shape[2:]).to(self.device)
+        elif self.row is CLAMPED:
+            self._handles.enter_context(steer(self.model, clamp("rnn", "c", 1.0)))
+        elif self.row.options is not None:
+            name = f"run {os.getpid()}.{next(_names)}"
+            options = {"name": name, "job": "benchmark"} | self.row.options | options
+            self._handles.enter_context(watch(self.model, connect=self.address, **options))
+
+    def close(self) -> None:
+        """Waits until the sidecar has stored everything."""
+        self._handles.close()
+
+    def plan(self, seconds: float, step_seconds: float) -> tuple[int, int]:
+        """How many steps to warm up with, and how many to time so that they take `seconds`."""
+        if self.row is DISCOVERY:
+            return 0, 1
+        warm_up = round(_WARM_UP_SECONDS / step_seconds)
+        warm_up = min(max(warm_up, _WARM_UP_STEPS[0]), _WARM_UP_STEPS[-1])
+        steps = min(max(round(seconds / step_seconds), _FEWEST_STEPS), _MOST_STEPS)
+        if self.row is TENSORS:  # a GPU makes them faster than a disk stores them
+            fitting = int(0.8 * ring_bytes(tensors=True) / (2 * self.slope.nbytes))
+            return 2, max(1, min(steps, fitting - 2))
+        return warm_up, self.row.period * math.ceil(steps / self.row.period)
+
+
+def keep_freed_memory() -> None:
+    """Whether glibc gives a step's buffers back is chance, and worth a quarter of a step."""
+    if platform.libc_ver()[0] == "glibc" and not os.environ.get("BENCHMARK_DEFAULT_MALLOC"):
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
+_bench: Bench  # that of a worker process
+
+
+def _build(key: str, shape: Shape, device: str, address: str) -> float:
+    """Makes the worker's bench, and returns the time of its first step."""
+    global _bench
+    torch.set_num_threads(os.cpu_count() if ROWS[key] is ALL_CORES else 1)
+    _bench = Bench(ROWS[key], shape, device, address)
+    return _bench.seconds(1)
+
+
+def _call(method: str, *args: Any) -> Any:
+    return getattr(_bench, method)(*args)
+
+
+class Timing(NamedTuple):
+    """A row at one shape."""
+
+    ratio: float
+    plain_seconds: float
+    """Of one unwatched step."""
+
+
+class Twins(contextlib.ExitStack):
+    """The two worker processes. Only one of them runs at a time."""
+
+    def __init__(self, device: str, address: str, seconds: float, rounds: int) -> None:
+        """In each round, each process times about `seconds` of steps in each of its parts."""
+        super().__init__()
+        self._where, self._seconds, self._rounds = (device, address), seconds, rounds
+        self.workers = [
+            self.enter_context(ProcessPoolExecutor(1, get_context("spawn"), keep_freed_memory))
+            for _ in range(2)
+        ]
+
+    def time(self, row: Row, shape: Shape) -> Timing:
+        """The total time of the row's steps, over that of as many unwatched ones."""
+        rounds = self._rounds * (5 if row is DISCOVERY and self._seconds else 1)
+        orders = [self.workers, self.workers[::-1]] * rounds
+        ours, plain = zip(*(self._half(row, shape, *order) for order in orders), strict=True)
+        return Timing(sum(ours) / sum(plain), sum(plain) / len(plain))
+
+    def _half(
+        self, row: Row, shape: Shape, watched: ProcessPoolExecutor, plain: ProcessPoolExecutor
+    ) -> tuple[float, float]:
+        """The mean time of a step in each of the two processes."""
+
+        def call(worker: ProcessPoolExecutor, method: str, *args: Any) -> Any:
+            return worker.submit(_call, method, *args).result()
+
+        first_steps = [each.submit(_build, row.key, shape, *self._where) for each in self.workers]
+        step_seconds = min(each.result() for each in first_steps)
+        if step_seconds < TURN_SECONDS * 5:  # then a first step is far slower than the next
+            step_seconds = min(call(worker, "seconds", 2) / 2 for worker in self.workers)
+        warm_up, steps = call(plain, "plan", self._seconds, step_seconds)
+        call(watched, "open")
+        if warm_up:
+            call(watched, "seconds", 1)
+            our_seconds = call(watched, "seconds", 1)  # it may be 50 times a plain step's
+            warm_up, steps = call(plain, "plan", self._seconds, (our_seconds + step_seconds) / 2)
+            call(watched, "seconds", warm_up - 2 if self._seconds else 0)
+        turn = max(1, round(TURN_SECONDS / step_seconds))
+        ours = theirs = 0.0
+        for start in range(0, steps, turn):
+            ours += call(watched, "seconds", min(turn, steps - start))
+            theirs += call(plain, "seconds", min(turn, steps - start))
+        call(watched, "close")
+        return ours / steps, theirs / steps
