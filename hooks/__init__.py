@@ -1,11 +1,7 @@
 """Everything that runs inside a rank: record gradients at every timestep, or change them."""
 
-from ._intercept.taps import tap
-from ._recording.capture import capture
-from ._recording.incidents.reproduce import reproduce
-from ._recording.watch import watch
-from ._steering.rules import clamp, clip_norm, route, rule, surrogate
-from ._steering.steer import steer
+from ._base.unsupported import is_about_torch, stand_ins
+from ._base.versions import UnsupportedTorch, is_tested
 
 __all__ = [
     "capture",
@@ -19,3 +15,18 @@ __all__ = [
     "tap",
     "watch",
 ]
+
+_load_failure: UnsupportedTorch | None = None
+try:
+    from ._intercept.taps import tap
+    from ._recording.capture import capture
+    from ._recording.incidents.reproduce import reproduce
+    from ._recording.watch import watch
+    from ._steering.rules import clamp, clip_norm, route, rule, surrogate
+    from ._steering.steer import steer
+except (AttributeError, ImportError, TypeError) as error:
+    # A private name may be gone from a newer torch, and that must not stop a script that watches.
+    if is_tested() or not is_about_torch(error):
+        raise
+    _load_failure = UnsupportedTorch(f"{type(error).__name__}: {error}")
+    globals().update(stand_ins(__all__, _load_failure))

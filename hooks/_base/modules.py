@@ -1,6 +1,8 @@
 """A module as its user thinks of it, without what torch's wrappers add."""
 
-from torch import nn
+from typing import Any
+
+from torch import Tensor, nn
 
 # By class name, so that none of these has to be imported: the attribute that holds the real module.
 _WRAPPERS = {
@@ -46,3 +48,12 @@ def is_callable(module: nn.Module) -> bool:
     if is_scripted(module) or has_own_forward(module):
         return True
     return any("forward" in vars(cls) for cls in type(module).__mro__ if cls is not nn.Module)
+
+
+def parameter_behind(weight: object) -> nn.Parameter | None:
+    """The parameter from which a functional copy's weight was cloned, and then updated."""
+    node: Any = weight.grad_fn if isinstance(weight, Tensor) else None
+    while node is not None and node.next_functions:
+        node = node.next_functions[0][0]
+    leaf = getattr(node, "variable", None)
+    return leaf if isinstance(leaf, nn.Parameter) else None

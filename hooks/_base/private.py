@@ -211,6 +211,11 @@ def checkpoint_frame() -> tuple[Any, bool]:
     return (cells["frame"].cell_contents if "frame" in cells else None), False
 
 
+def checkpoint_hooks(frame: Any) -> AbstractContextManager[None]:
+    """What a non-reentrant checkpoint enters for its first pass."""
+    return torch.utils.checkpoint._checkpoint_hook(frame)
+
+
 def _skip(function: _F, callees: bool) -> _F:
     frames = _C._dynamo.eval_frame
     action = frames._FrameAction

@@ -52,6 +52,21 @@ class TapCalled(Event):
     """One of them belongs to a handle that the user opened."""
 
 
+@dataclass(frozen=True, slots=True)
+class ModuleCopied(Event):
+    """The `copy` module has just made a copy of some module."""
+
+    source: nn.Module
+    copy: nn.Module
+
+
+@dataclass(frozen=True, slots=True)
+class FunctionalCopyCalled(Event):
+    """A module that nobody listens to is called, with computed tensors for parameters."""
+
+    module: nn.Module
+
+
 class Obstacle(StrEnum):
     """Why a call cannot be traced, in words for the user."""
 

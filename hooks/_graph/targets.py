@@ -41,6 +41,11 @@ class Target:
         """The module, or None if it is no module or has died."""
         return self._module and self._module()
 
+    @property
+    def has_died(self) -> bool:
+        """Whether it had a module, which is gone."""
+        return self._module is not None and self._module() is None
+
     def site_suffixes(self) -> list[str]:
         """What each of its sites adds to its path."""
         return [""]

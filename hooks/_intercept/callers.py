@@ -25,6 +25,18 @@ def first_argument(frame: FrameType) -> Any:
     return frame.f_locals.get(code.co_varnames[0])
 
 
+def being_copied() -> Any:
+    """The object that the `copy` module is rebuilding just now, or None if this is unpickling."""
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(12):  # past our own frames, and the `__setstate__` of subclasses
+        if frame is None:
+            break
+        if frame.f_globals.get("__name__") == "copy":
+            return first_argument(frame)
+        frame = frame.f_back
+    return None
+
+
 def running_modules() -> list[nn.Module]:
     """The modules that have a method running, innermost first."""
     methods = (frame for frame in user_frames() if _is_method(frame))

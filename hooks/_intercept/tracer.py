@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from .._base.private import is_replica, transforming
+from .._base.private import is_replica, own_parameters, transforming
 from .._graph.backward import Passes
-from .._graph.events import Event, ModelChanged, Reminder, TargetFound
+from .._graph.events import Event, FunctionalCopyCalled, ModelChanged, Reminder, TargetFound
 from .._graph.loss_scale import LossScales
 from .._graph.protocols import Listener, guarded
 from .._graph.second_order import Differentiated
@@ -142,7 +142,10 @@ class Tracer:
         if entry is None and isinstance(module, nn.Module):
             if is_replica(module):
                 self.replicated.add(type(module))
-            elif self.discoverer is not None:
+                return None
+            if type(next(iter(own_parameters(module).values()), None)) is Tensor:
+                self.tell(self.listeners, FunctionalCopyCalled(module))
+            if self.discoverer is not None:
                 return self.registry.add(new_target(module), module)
         return entry
 

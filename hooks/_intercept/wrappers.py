@@ -11,9 +11,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import CheckpointFunction
 
 from .._base import private
-from .._graph.events import OptimizerStepped
+from .._graph.events import ModuleCopied, OptimizerStepped
 from .._replay.families import FAMILIES
 from .brackets import wrap_scripted_call
+from .callers import being_copied
 from .checkpoints import reentrant_backward, reentrant_forward
 from .engine import wrap_engine
 from .kernels import wrap_kernel
@@ -119,6 +120,16 @@ def _follow_changes_to_modules(tracer: Tracer) -> None:
             for inner in new.modules():
                 tracer.wrap_class(type(inner))
 
+    def wrap_restore(restore: Function) -> Function:
+        @functools.wraps(restore)
+        def restore_and_note(module: nn.Module, state: Any) -> None:
+            restore(module, state)
+            if not is_dynamo_compiling() and type(source := being_copied()) is type(module):
+                tracer.tell(tracer.listeners, ModuleCopied(source, module))
+
+        return restore_and_note
+
+    tracer.patches.wrap(nn.Module, "__setstate__", wrap_restore)
     hooks = nn.modules.module
     tracer.patches.keep(hooks.register_module_module_registration_hook(on_registration))
     tracer.patches.keep(hooks.register_module_parameter_registration_hook(on_registration))

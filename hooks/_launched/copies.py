@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from .._base.modules import parameter_behind
 from .._base.private import own_parameters
 from .._intercept.process import TRACER
 from .model import Model
@@ -12,7 +13,6 @@ from .modules import (
     is_functional,
     live_modules,
     optimized_parameters,
-    parameter_behind,
     weights,
 )
 from .origins import Origin, Origins
@@ -95,7 +95,7 @@ def was_called(root: nn.Module) -> bool:
 
 def _original_of(copy: nn.Module, modules: list[nn.Module]) -> nn.Module | None:
     """Such a copy has its original's structure, and its class or one that is derived from that."""
-    paths, behind = Kind.of(copy).paths, parameter_behind(copy)
+    paths, behind = Kind.of(copy).paths, parameter_behind(next(weights(copy), None))
     for module in modules:
         if not isinstance(copy, type(module)) or is_functional(module):
             continue

@@ -10,14 +10,16 @@ from msgspec.structs import replace
 from torch import nn
 
 from sidecar.client import Link, open_link
-from sidecar.client.telling import report
+from sidecar.client.telling import report, stand_down
 from sidecar.protocol.launch import Launch
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
+from sidecar.terms.reports import ATTACHED, IDLE_SITES
 
 from .._base.failures import warn
 from .._base.modules import is_scripted
 from .._base.options import Options
+from .._base.self_test import require_supported_torch
 from .._graph.backward import BackwardPass
 from .._graph.events import Event, TargetFound
 from .._graph.protocols import Listener
@@ -42,6 +44,8 @@ def activate(launch: Launch) -> None:
     """Called once the script has imported torch. Nothing else happens until a module is called."""
     if TRACER.discoverer is not None:
         return
+    require_supported_torch()
+    report(ATTACHED, {})
 
     def begin_again() -> None:
         """A forked child is a rank only if it runs a backward pass itself."""
@@ -237,7 +241,7 @@ class Launcher(Listener):
             link = open_link(self._launch.destination, self._launch.choice)
             self._connection = link, Courier(link)
         except Exception as error:
-            warn(f"this process is not recorded: {error}")
+            stand_down(str(error))
         atexit.register(self._report)
         multiprocessing.util.Finalize(None, self._report, exitpriority=1)
         self._note_matches()
@@ -264,7 +268,7 @@ class Launcher(Listener):
         self._matches.note(self._watchers(), self._steerings())
 
     def _report(self) -> None:
-        """At exit: says which options matched nothing."""
+        """At exit: says which options matched nothing, and which sites were never trained."""
         if self._pid != os.getpid() or self._has_reported:
             return
         self._has_reported = True
@@ -272,6 +276,9 @@ class Launcher(Listener):
         emit = report if self._connection is None else self._connection[0].event
         for detail in self._matches.missing():
             emit(EventKind.NO_MATCH, detail)
+        idle = (model.watcher for model in self._models if not model.has_stepped)
+        if sites := [f"{site.name} of {each.class_name}" for each in idle for site in each.sites()]:
+            report(IDLE_SITES, {"sites": sites})
 
 
 def _has_found_model(target: Target) -> bool:

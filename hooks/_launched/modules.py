@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._base.modules import class_name, unwrap
 from .._base.private import own_parameters
@@ -97,13 +97,3 @@ def holders(root: nn.Module) -> list[nn.Module]:
 def is_functional(root: nn.Module) -> bool:
     """Whether other tensors stand in the place of its parameters, as in MAML."""
     return not isinstance(next(weights(root), None), nn.Parameter | None)
-
-
-def parameter_behind(root: nn.Module) -> nn.Parameter | None:
-    """The parameter from which a functional copy's first weight was cloned, and then updated."""
-    weight = next(weights(root), None)
-    node: Any = weight.grad_fn if isinstance(weight, Tensor) else None
-    while node is not None and node.next_functions:
-        node = node.next_functions[0][0]
-    leaf = getattr(node, "variable", None)
-    return leaf if isinstance(leaf, nn.Parameter) else None

@@ -1,18 +1,16 @@
 """Which module is a copy of which, and which holds which. It is noted as they are made."""
 
 import functools
-import sys
 import weakref
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._base.private import children, eager, eager_shell
-from .._intercept.callers import first_argument
+from .._intercept.callers import being_copied
 from .._intercept.patches import Function, Patches
 
 Value = TypeVar("Value")
@@ -118,7 +116,7 @@ class Origins:
         if "_modules" in vars(module):
             for name, child in children(module).items():
                 self._note_child(module, name, child)
-        source = _being_copied()
+        source = being_copied()
         if type(source) is type(module):
             self.note_copy(source, module)
 
@@ -151,18 +149,6 @@ def _followed_by(note: Function) -> Function:
         return functools.update_wrapper(call_and_note, method)
 
     return wrap
-
-
-def _being_copied() -> Any:
-    """The object that the `copy` module is rebuilding just now, or None if this is unpickling."""
-    frame: FrameType | None = sys._getframe(1)
-    for _ in range(8):  # past our own frames, and the `__setstate__` of subclasses
-        if frame is None:
-            break
-        if frame.f_globals.get("__name__") == "copy":
-            return first_argument(frame)
-        frame = frame.f_back
-    return None
 
 
 def _holds_weights_of(state: Any, module: nn.Module) -> bool:

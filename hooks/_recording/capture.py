@@ -11,6 +11,7 @@ from sidecar.terms.signals import group_of, parse_signals
 from sidecar.terms.words import LOOKED_FOR
 
 from .._base.options import Dims, LossScale, Names, Options, Scale, site_patterns
+from .._base.self_test import require_supported_torch
 from .._graph.backward import BackwardPass
 from .._graph.needs import Needs
 from .._intercept.process import TRACER
@@ -188,6 +189,7 @@ def capture(
 
     `model` is a module, or a dict of named tensors and modules. `signals` defaults to "state".
     """
+    require_supported_torch()
     patterns = None if sites is None else site_patterns(sites)
     options = Options.of(time_dim, batch_dim, loss_scale, loops)
     recorder = Capture(model, patterns, chosen_signals(model, signals), options)

@@ -23,6 +23,7 @@ from .._sites import checks
 from .._sites.index import SiteIndex
 from .._sites.select import Patterns, candidates, chooses, is_live
 from .._sites.site import Site
+from .._sites.unseen import COPIED
 from .hidden import explain_unreached
 from .problems import Problems
 from .second_order import name_second_order
@@ -225,7 +226,10 @@ class Recorder(Listener, Generic[SinkType]):
             return sink
         for reason in (*reasons.values(), *sink.missed):
             return reason
-        return DropReason.UNREACHED if self.has_calls_in(backward) else DropReason.EARLY
+        if self.has_calls_in(backward):
+            return DropReason.UNREACHED
+        is_copied = any(reason == COPIED for _, reason in self.problems.not_captured)
+        return COPIED if is_copied else DropReason.EARLY
 
     def on_event(self, event: Event) -> None:
         if self.index.on_event(event):

@@ -5,13 +5,19 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from sidecar.client import open_link
+from sidecar.client.telling import stand_down
+from sidecar.protocol.descriptors import TooManyOpenFiles
 from sidecar.protocol.launch import Choice, Destination
 from sidecar.terms.errors import UsageError
 
 from .._base.options import Dims, LossScale, Names, Options, site_patterns, whole_number
+from .._base.self_test import require_supported_torch
+from .._base.versions import UnsupportedTorch
 from .._graph.targets import Target
 from .._intercept.process import TRACER
+from .._sites.copies import CopyGuard
 from .._sites.handle import Handle
+from .._sites.unseen import COPIED, may_hide_loop
 from .capture import chosen_signals
 from .courier import Courier
 from .outlet import Outlet, numbered
@@ -46,9 +52,23 @@ class Recording(Handle):
 
     def __init__(self, watcher: Watcher, outlet: Outlet) -> None:
         super().__init__(watcher.close)
-        self._outlet = outlet
+        self._watcher, self._outlet = watcher, outlet
+        self._guard = CopyGuard(watcher, watcher.index, self._may_record, self._on_copy)
+        if TRACER.discoverer is None:  # `sidecar run` records the copies
+            self._guard.open()
+
+    def _may_record(self, target: Target) -> bool:
+        """Whether a target is a site, or might prove to be one if it were called."""
+        watcher = self._watcher
+        if watcher.sites():
+            return bool(watcher.sites_of(target))
+        return bool(watcher.candidates(target)) and may_hide_loop(target)
+
+    def _on_copy(self, target: Target, is_certain: bool) -> None:
+        self._watcher.problems.miss(self._watcher.index.paths[target], COPIED)
 
     def close(self) -> None:
+        self._guard.close()
         super().close()
         self._outlet.link.close()
 
@@ -107,9 +127,14 @@ def watch(
         resume=bool(resume),
         on_full=on_full,
     )
-    watcher = Watcher(model, choice, options, _OwnLink(destination, choice, name))
-    watcher.check_names()
-    outlet = watcher.connect()
+    try:
+        require_supported_torch()
+        watcher = Watcher(model, choice, options, _OwnLink(destination, choice, name))
+        watcher.check_names()
+        outlet = watcher.connect()
+    except (UnsupportedTorch, TooManyOpenFiles) as error:  # no fault of the arguments
+        stand_down(str(error))
+        return Handle(lambda: None)
     assert outlet is not None
     watcher.open()
     TRACER.registry.claim(watcher.index.paths)

@@ -41,8 +41,8 @@ def candidates(index: SiteIndex, target: Target, patterns: Patterns) -> list[Sit
 
 
 def is_live(index: SiteIndex, site: Site) -> bool:
-    """Whether a candidate is a site by now."""
-    return site.named or site.target in index.found
+    """Whether a candidate is a site by now. A copy of the model may have gone already."""
+    return (site.named or site.target in index.found) and not site.target.has_died
 
 
 def callable_targets(index: SiteIndex) -> list[Target]:

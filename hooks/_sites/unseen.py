@@ -8,6 +8,10 @@ from .._graph.targets import Builtin, CustomModule, Target
 from .._intercept.process import TRACER
 from .index import SiteIndex
 
+COPIED = (
+    "a copy of it is trained, and `watch` and `steer` follow only the module that they are given. "
+    "Give them each copy, or use `sidecar run`, which follows copies"
+)
 _TORCH_LAYERS = frozenset(dir(nn))
 
 

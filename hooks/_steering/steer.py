@@ -6,8 +6,10 @@ from sidecar.terms.errors import UsageError
 
 from .._base.modules import is_scripted
 from .._base.options import Dims, LossScale, Options
+from .._base.self_test import require_supported_torch
 from .._graph.targets import Builtin
 from .._sites.checks import check_dims, check_signals, check_sites, could_give
+from .._sites.copies import CopyGuard
 from .._sites.handle import Handle
 from .._sites.select import candidates, shortlist
 from .._sites.unseen import why_unseen
@@ -30,6 +32,7 @@ def steer(
             "steer takes a model and then one or more rules, as in "
             "steer(model, clamp('rnn', 'c', 1.0))"
         )
+    require_supported_torch()
     steering = Steering(model, rules, Options.of(time_dim, batch_dim, loss_scale, loops))
     check_dims(steering.index)
     for rule in rules:
@@ -39,7 +42,14 @@ def steer(
         else:
             _check_rule(steering.ruleset, rule)
     steering.open()
-    return Handle(steering.close)
+    guard = CopyGuard(steering, steering.index, steering.may_act_on, steering.on_copy)
+    guard.open()
+
+    def close() -> None:
+        guard.close()
+        steering.close()
+
+    return Handle(close)
 
 
 def _check_surrogate(ruleset: RuleSet, rule: Surrogate) -> None:

@@ -11,6 +11,7 @@ from .._graph.protocols import Listener, PassListener, Rewriter
 from .._graph.targets import Builtin, Target
 from .._intercept.process import TRACER
 from .._sites.index import SiteIndex
+from .._sites.unseen import COPIED
 from .rewrite import TargetRules
 from .rules import Route, Rule
 from .ruleset import RuleSet
@@ -104,6 +105,18 @@ class Steering(Listener):
         elif obstacle is not Obstacle.ONLY_IN_BACKWARD or target.last_called < self.index.since:
             for rule, site in self.ruleset.live_matches(target):
                 raise RuntimeError(f"{rule!r} cannot act on site {site.name!r}: {obstacle}")
+
+    def may_act_on(self, target: Target) -> bool:
+        """Whether a rule matches a target, which need not have proved to be a site yet."""
+        return bool(self.ruleset.matches(target))
+
+    def on_copy(self, target: Target, is_certain: bool) -> None:
+        """Raises if copies train in the model's place, and warns if they may do so."""
+        for rule, site in self.ruleset.matches(target)[:1]:
+            message = f"{rule!r} cannot act on site {site.name!r}: {COPIED}"
+            if is_certain:
+                raise RuntimeError(message)
+            self._warn_once(message)
 
     def on_error(self, error: Exception) -> None:
         raise error

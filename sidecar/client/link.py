@@ -1,6 +1,7 @@
 """A rank's connection to the sidecar. Every step that it is given is stored or counted."""
 
 import atexit
+import contextlib
 import mmap
 import multiprocessing.util
 import os
@@ -89,9 +90,9 @@ class Link:
         if reason := self._outbox.unshared:
             self._warn("shm", f"no shared memory ({reason}), so records go through the socket")
             self.event(EventKind.NO_SHARED_MEMORY, {"reason": reason})
-        atexit.register(self._close, at_exit=True)
+        atexit.register(self._close_at_exit)
         # A forked multiprocessing child leaves through os._exit, and runs only these.
-        self._finalizer = multiprocessing.util.Finalize(None, self._close, (True,), exitpriority=0)
+        self._finalizer = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0)
         report(LINK_OPENED, {"to": self._to})
 
     @property
@@ -274,13 +275,18 @@ class Link:
         if self._local is not None:
             self._local.revive(answered)
 
+    def _close_at_exit(self) -> None:
+        """Ctrl-C cuts the wait short. The process is ending anyway, so it needs no traceback."""
+        with contextlib.suppress(KeyboardInterrupt):
+            self._close(at_exit=True)
+
     def _close(self, at_exit: bool) -> None:
         """Ends the stream and waits for the sidecar. Only the first call does anything."""
         if os.getpid() != self._pid or not self._first_to_close.acquire(blocking=False):
             return
         self._finalizer.cancel()
         if not at_exit:
-            atexit.unregister(self._close)
+            atexit.unregister(self._close_at_exit)
         finished = False
         try:
             self._call(self.before_wait)

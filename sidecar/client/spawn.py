@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 import sidecar
+from sidecar.protocol.descriptors import TOO_MANY, TooManyOpenFiles
 from sidecar.protocol.launch import VARIABLE, Start
 from sidecar.terms.errors import UsageError
 
@@ -69,5 +70,5 @@ def _read_answer(process: "subprocess.Popen[bytes]") -> None:
         if kind == "sidecar:UsageError":
             raise UsageError(message)
         if kind == "sidecar:OSError":
-            raise OSError(message)
+            raise (TooManyOpenFiles if message.startswith(TOO_MANY) else OSError)(message)
     raise OSError(f"the sidecar did not start: `{sys.executable} -m sidecar.server` failed")

@@ -5,6 +5,7 @@ import os
 import resource
 
 FOR_LINK, FOR_SIDECAR = 24, 40
+TOO_MANY = "too many open files"
 
 
 class TooManyOpenFiles(OSError):
@@ -21,7 +22,7 @@ def check_free(count: int) -> None:
         if error.errno in (errno.EMFILE, errno.ENFILE):
             limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
             raise TooManyOpenFiles(
-                f"too many open files: {count} more are needed, and the limit of {limit} leaves "
+                f"{TOO_MANY}: {count} more are needed, and the limit of {limit} leaves "
                 f"{len(opened)}. Raise it with `ulimit -n`"
             ) from None
     finally:

@@ -68,16 +68,22 @@ def _activate(launch: str) -> None:
     try:
         kind = importlib.import_module("sidecar.protocol.launch").Launch
         decoded = importlib.import_module("msgspec.json").decode(launch, type=kind)
+        if failure := importlib.import_module("sidecar.hooks")._load_failure:
+            raise failure
         importlib.import_module("sidecar.hooks._launched").activate(decoded)
     except Exception as error:
-        message = (
-            f"grad-sidecar cannot attach to {sys.executable}: {error!r}. "
-            "Install it in the environment that trains"
-        )
+        if type(error).__name__ == "UnsupportedTorch":
+            reason, message = str(error), f"grad-sidecar: {error}"
+        else:
+            reason = (
+                f"cannot attach to {sys.executable}: {error!r}. "
+                "Install it in the environment that trains"
+            )
+            message = f"grad-sidecar {reason}"
         if importlib.import_module("json").loads(launch).get("clamps"):
             raise RuntimeError(f"{message}; training without --clamp would be wrong") from error
         print(f"{message}. Training goes on, unrecorded", file=sys.stderr)
-        _report_unrecorded(message)
+        _report_unrecorded(reason)
 
 
 def _report_unrecorded(reason: str) -> None:

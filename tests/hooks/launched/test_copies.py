@@ -13,7 +13,6 @@ TWO_MODELS = ["Built", "Twins", "Ensemble"]
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    pytest.importorskip("higher")
     out = tmp_path_factory.mktemp("copies")
     done = launched(out, "--every 5 --clamp *rnn:h,c,output=1e-6", SCRIPTS / "copies.py")
     return open_run(out), json.loads(done.stdout), done.stderr

@@ -200,10 +200,7 @@ def many():
     largest["objects"] = counts
 
 
-torch.manual_seed(0)
-if "many" in sys.argv:
-    many()
-else:
+def every_way():
     per_task("Method", lambda fast: fast.loss())
     per_task("Called", lambda fast: fast())
     per_task("Parts", lambda fast: 100 * fast.rnn(torch.randn(T, 2, 3))[0].sum())
@@ -220,4 +217,9 @@ else:
     side_by_side("Late", copied_after_a_step, 20)
     solving()
     wrapped()
-print(json.dumps(largest))
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    (many if "many" in sys.argv else every_way)()
+    print(json.dumps(largest))
