@@ -42,6 +42,7 @@ class WiringWatch:
     def before_pass(self, backward: BackwardPass) -> None:
         """Called before the recorder chooses the pass's sites, as it may add one."""
         try:
+            self._forget_dead()
             self._rules.announce()
             if self._finds_mistakes and not backward.creates_graph:
                 if self._is_looking():
@@ -51,6 +52,13 @@ class WiringWatch:
                 self._passes += 1
         except Exception as error:
             self._recorder.problems.fail(error)
+
+    def _forget_dead(self) -> None:
+        """A script may make a copy of its model for every step."""
+        for known in (self._arguments, self._growths):
+            for target in [each for each in known if each.has_died]:
+                del known[target]
+        self._unlinked = {each for each in self._unlinked if not each.has_died}
 
     def _is_looking(self) -> bool:
         gap = _EARLY_GAP if self._passes < _LATER_GAP else _LATER_GAP

@@ -111,9 +111,10 @@ class CopyGuard(Listener):
             if original in self._index.paths:
                 self._on_copy(original, is_per_task)
 
-    def _rank(self, copy: "_Copy") -> tuple[bool, str]:
+    def _rank(self, copy: "_Copy") -> tuple[bool, bool, str]:
         """Orders the modules of a copy, so that a site is the one to be named."""
-        return not self._index.is_default(copy.original), self._index.paths.get(copy.original, "")
+        index, target = self._index, copy.original
+        return not index.is_default(target), index.is_root(target), index.paths.get(target, "")
 
     def _has_handle(self, copy: "_Copy") -> bool:
         entry = TRACER.registry.entries.get(copy.key)

@@ -10,7 +10,7 @@ from .._base.trees import tensors_in
 from .._graph.backward import BackwardPass, Passes
 from .._graph.targets import Target
 
-_PRUNE_EVERY = 1024  # hooks: a script may make new parameters at every step
+_FEW_HOOKS = 32  # beyond that, dead ones are dropped: parameters may be new at every step
 
 
 class _MarkStep:
@@ -44,6 +44,7 @@ class StepDetector:
     def __init__(self, passes: Passes, targets: Callable[[], Iterable[Target]]) -> None:
         self._passes, self._targets = passes, targets
         self._handles: list[Any] = []
+        self._prune_at = _FEW_HOOKS
         self._witness: tuple[Target, str, int] | None = None
         """One parameter that is trained, so that the others need not be looked at."""
         self._looked_at = -1
@@ -70,8 +71,9 @@ class StepDetector:
         self._handles.append(tensor.register_hook(_MarkStep(self._passes, self, target)))
         if is_frozen:
             tensor.requires_grad_(False)
-        if len(self._handles) % _PRUNE_EVERY == 0:
+        if len(self._handles) >= self._prune_at:
             self._handles = [handle for handle in self._handles if handle.hooks_dict_ref()]
+            self._prune_at = _FEW_HOOKS + 2 * len(self._handles)
 
     def is_frozen(self) -> bool:
         """Whether no parameter requires a gradient."""

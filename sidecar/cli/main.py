@@ -40,4 +40,11 @@ class _Commands(click.Group):
     message=f"%(prog)s, version %(version)s\nstatistics: {statistics_in_use()}",
 )
 def main() -> None:
-    """See the gradient at every timestep of a recurrent PyTorch model."""
+    """See the gradient at every timestep of a recurrent PyTorch model.
+
+    Record a training, and then ask what went wrong:
+
+    \b
+      sidecar run --out runs/a -- python train.py
+      sidecar inspect runs/a
+    """

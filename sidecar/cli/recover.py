@@ -10,7 +10,10 @@ from sidecar.terms.errors import UsageError
 @click.command("recover")
 @click.argument("run", type=click.Path(path_type=Path))
 def command(run: Path) -> None:
-    """Finish the files of a run whose sidecar crashed."""
+    """Finish the files of a run whose sidecar crashed.
+
+    For example: sidecar recover runs/a
+    """
     from sidecar.launch.summary import describe, first_lines
     from sidecar.server.start import recover
     from sidecar.store.snapshot import open_snapshot

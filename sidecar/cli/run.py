@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
+from sidecar.cli._help import SectionedCommand
 from sidecar.launch.options import parse_clamp, parse_dims, parse_sites
 from sidecar.protocol.launch import Choice, Destination, Launch
 from sidecar.terms.errors import UsageError
@@ -29,41 +30,39 @@ def _repeated(
 
 @click.command(
     "run",
+    cls=SectionedCommand,
+    sections={"out": "Common options", "sites": "What is recorded", "resume": "Where it goes"},
     context_settings={"allow_interspersed_args": False},
     options_metavar="[OPTIONS] --",
-    epilog="Example: sidecar run --out runs/a -- torchrun --nproc-per-node 2 train.py",
 )
 @click.option("--out", metavar="DIR", help="The run's folder.  [default: a new one under runs/]")
-@click.option("--resume", is_flag=True, help="Add an attempt to the run that is in --out.")
-@click.option("--connect", metavar="ADDR", help="Send to `sidecar serve` instead of to a folder.")
-@click.option("--key", metavar="FILE", help="The key for --connect, from `sidecar keygen`.")
-@click.option(
-    "--job", metavar="NAME", help="[default: the scheduler's id, or the master's address]"
-)
 @click.option(
     "--every",
     type=click.IntRange(min=1),
     default=10,
-    show_default=True,
     metavar="N",
-    help="Record steps 0, N, 2N...",
+    help="Store steps 0, N, 2N... A step with a NaN or a spike is always stored.  [default: 10]",
 )
 @_repeated(
     "--signals",
     parse=lambda texts: parse_signals(",".join(texts or [Group.STATE])),
     metavar="S,...",
-    help=f"{', '.join(GROUPS)}, {ALL}, or names and patterns.  [default: {Group.STATE}]",
+    help=f"Which gradients: {', '.join(GROUPS)}, {ALL}, or names such as h and gate.f.  "
+    f"[default: {Group.STATE}]",
+)
+@_repeated(
+    "--clamp",
+    "clamps",
+    parse=lambda texts: tuple(map(parse_clamp, texts)),
+    metavar="SITES:SIGNALS=BOUND",
+    help="Clamp gradients at every timestep, as in rnn:c=1.0. This changes training.",
 )
 @_repeated(
     "--sites",
     parse=lambda texts: parse_sites(texts) if texts else None,
     metavar="P,...",
-    help="Module paths or patterns.  [default: every recurrent module]",
+    help="Only these modules, such as encoder.rnn or 'decoder.*'.  [default: all that recur]",
 )
-@_repeated(
-    "--time-dim", parse=parse_dims, metavar="SITE=N", help="The time axis of a site's one call."
-)
-@_repeated("--batch-dim", parse=parse_dims, metavar="SITE=N", help="The batch axis of a site.")
 @click.option("--tensors", is_flag=True, help="Store full gradients, as well as statistics.")
 @click.option(
     "--incidents",
@@ -74,6 +73,21 @@ def _repeated(
 )
 @click.option("--health/--no-health", default=True, help="Test whether the model learns well.")
 @click.option("--loops/--no-loops", default=True, help="Look for loops that have no cell module.")
+@_repeated(
+    "--time-dim",
+    parse=parse_dims,
+    metavar="SITE=N",
+    help="The time axis of a module that takes a whole sequence in one call.",
+)
+@_repeated("--batch-dim", parse=parse_dims, metavar="SITE=N", help="A module's axis of samples.")
+@click.option("--resume", is_flag=True, help="Add to the run that is in --out.")
+@click.option("--connect", metavar="ADDR", help="Send to `sidecar serve`, for several hosts.")
+@click.option("--key", metavar="FILE", help="The key for --connect, from `sidecar keygen`.")
+@click.option(
+    "--job",
+    metavar="NAME",
+    help="The job's name, alike on all hosts.  [default: the scheduler's or torchrun's id]",
+)
 @click.option(
     "--on-full",
     type=click.Choice(["drop", "block"]),
@@ -81,16 +95,16 @@ def _repeated(
     show_default=True,
     help="When the sidecar falls behind: drop steps and count them, or wait.",
 )
-@_repeated(
-    "--clamp",
-    "clamps",
-    parse=lambda texts: tuple(map(parse_clamp, texts)),
-    metavar="SITES:SIGNALS=BOUND",
-    help="Clamp gradients at every timestep, as in rnn:c=1.0. This changes training.",
-)
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="COMMAND...")
 def command(words: tuple[str, ...], clamps: tuple[Any, ...], **options: Any) -> None:
-    """Run a training command, and record its gradients."""
+    """Run a training command, and record its gradients.
+
+    The script needs no edit. For example:
+
+    \b
+      sidecar run --out runs/a -- python train.py
+      sidecar run --out runs/b -- torchrun --nproc-per-node 2 train.py
+    """
     where = Destination(**{name: options.pop(name) for name in Destination.__struct_fields__})
     if not words:
         raise click.UsageError("no command was given. Put it after --, as in: -- python train.py")

@@ -16,9 +16,12 @@ import click
 @click.option("--bind", required=True, metavar="ADDR", help="tcp://HOST:PORT or ipc://PATH.")
 @click.option("--key", metavar="FILE", help="From `sidecar keygen`. Needed beyond loopback.")
 def command(out: str, bind: str, key: str | None) -> None:
-    """Store what one job's ranks send, from any number of hosts.
+    """Store the run of a job on several hosts.
 
-    Runs until SIGINT or SIGTERM, either of which finishes the files.
+    Runs until Ctrl-C or SIGTERM, either of which finishes the files. For example:
+
+    \b
+      sidecar serve --out runs/a --bind tcp://0.0.0.0:5555 --key sidecar.key
     """
     if not out:  # an unset shell variable, which Path would take for this folder
         raise click.UsageError("--out is empty. Give a folder, such as runs/a")

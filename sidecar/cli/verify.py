@@ -10,9 +10,9 @@ import click
 @click.command("verify")
 @click.argument("run", type=click.Path(path_type=Path))
 def command(run: Path) -> None:
-    """Check a run's checksums, and that no step is lost or doubled.
+    """Check that a run is undamaged, with no step lost or doubled.
 
-    Exits with status 1 if anything is wrong.
+    Exits with status 1 if anything is wrong. For example: sidecar verify runs/a
     """
     from sidecar.launch.summary import counted, describe
     from sidecar.store.snapshot import open_snapshot

@@ -55,3 +55,21 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "click" in imported and "keygen" in result.stdout
     assert not imported & {"torch", "pandas", "pyarrow", "numpy", "zmq"}
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (["python train.py --lr 1"], "Leave the quotes out: `-- python train.py --lr 1`"),
+        (["python a.py | tee log"], "sh -c 'python a.py | tee log'"),
+        (["SEED=1", "python", "a.py"], "Put it before `sidecar run`"),
+    ],
+)
+def test_a_command_that_only_a_shell_could_run(words, advice):
+    assert advice in CliRunner().invoke(main, ["run", "--", *words]).output
+
+
+def test_help_leads_with_an_example_and_the_common_options():
+    text = CliRunner().invoke(main, ["run", "--help"]).output
+    order = ["-- python train.py", "Common options", "--every", "What is recorded", "--on-full"]
+    assert sorted(order, key=text.index) == order

@@ -45,6 +45,15 @@ def test_keygen_makes_a_private_file_and_never_replaces_one(tmp_path):
     assert again.exit_code == 1 and "exists" in again.output and read_key(path) == key
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_key_as_an_editor_saves_it(tmp_path, encoding):
+    path = tmp_path / "key"
+    CliRunner().invoke(main, ["keygen", str(path)])
+    key = read_key(path)
+    path.write_text(path.read_text() + "\n", encoding, newline="\r\n")
+    assert read_key(path) == key
+
+
 def test_bad_keys_are_named_and_not_shown(tmp_path):
     path = tmp_path / "key"
     with pytest.raises(FileNotFoundError, match="sidecar keygen"):

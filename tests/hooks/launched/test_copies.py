@@ -55,6 +55,6 @@ def test_a_copy_that_proves_long_lived_becomes_a_model_and_says_so(trained):
 
 def test_nothing_is_kept_of_a_copy_that_has_gone(tmp_path):
     done = launched(tmp_path, "--every 50 --clamp inner.rnn:h=1", SCRIPTS / "copies.py", "many")
-    after_100, after_400 = json.loads(done.stdout)["objects"]
-    assert after_400 - after_100 < 150
+    after_20, after_140 = json.loads(done.stdout)["objects"]
+    assert after_140 - after_20 < 120
     assert set(open_run(tmp_path).steps().model) == {"Wrapper"}

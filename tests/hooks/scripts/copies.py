@@ -192,9 +192,9 @@ def wrapped():
 def many():
     """Counts the objects that are alive after few copies, and after many."""
     net, counts = new("Many"), []
-    for task in range(400):
+    for task in range(140):
         Wrapper(copy.deepcopy(net))().backward()
-        if task in (99, 399):
+        if task in (19, 139):
             gc.collect()
             counts.append(len(gc.get_objects()))
     largest["objects"] = counts

@@ -1,0 +1,131 @@
+"""`sidecar run` at the limits: of the disk, of open files, of models, and of patience."""
+
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from sidecar.launch import summary
+from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Destination, Report
+from sidecar.terms.reports import ATTACHED, IDLE_SITES, UNRECORDED
+from tests.client.rig import FAKE_RANK, SIDECAR, accounts, private_sidecars, wait_for
+
+
+def counts(said):
+    return tuple(map(int, re.search(r"(\d+) steps? stored.*, (\d+) dropped", said).groups()))
+
+
+def test_on_a_full_disk_the_steps_that_were_not_written_count_as_dropped(rig):
+    (disk := rig.folder / "disk").mkdir()
+    within, root = rig.private_mount(disk, "2m")
+    rig.set(close_wait=0.5)
+    launcher = rig.start(*within, *SIDECAR, "run", "--out", disk / "run", *FAKE_RANK, "{}")
+    launcher.answer()
+    launcher.do("steps 0 3")
+    launcher.do("acked")
+    ring = Path(launcher.do("ring")["path"])
+    with pytest.raises(OSError, match="No space"):
+        (root / disk.relative_to("/") / "filler").write_bytes(bytes(4 << 20))
+    launcher.do("steps 3 7 100000")
+    status = launcher.finish()
+    ring.unlink(missing_ok=True)
+    assert status == 1 and counts(launcher.said) == (3, 4)
+    assert "No space left" in launcher.said and "Traceback" not in launcher.said
+
+
+MANY_MODELS = """
+from sidecar.client import open_link
+from sidecar.protocol.launch import Choice, Destination
+from tests.client.fakes import send
+link = open_link(Destination(out="lr:0.1", on_full="block"), Choice(every=1))
+for number in range(1100):
+    link.event("sites", {"model": f"Net_{number}", "sites": ["rnn.l0"]})
+    link.event("not_captured", {"model": f"Net_{number}", "site": "cell", "reason": "hidden"})
+    send(link, 0, model=f"Net_{number}")
+"""
+
+
+def test_the_summary_of_very_many_models_is_short_and_adds_up(rig):
+    status, output = rig.sidecar("run", "--out", "lr:0.1", sys.executable, "-c", MANY_MODELS)
+    assert status == 0 and sum(counts(output)) == 1100 and len(output.splitlines()) < 30, output
+    assert "and 1092 more models" in output and "sidecar inspect lr:0.1" in output
+
+
+NEAR_THE_LIMIT = """
+import os, resource, torch
+from sidecar.hooks import watch
+rnn = torch.nn.LSTM(2, 3)
+rnn(torch.ones(4, 1, 2))[0].sum().backward()
+resource.setrlimit(resource.RLIMIT_NOFILE, (128, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+held = []
+while len(held) < 128 and (not held or held[-1] < 127):
+    held.append(os.open(os.devnull, os.O_RDONLY))
+for free in range(25):
+    with watch(rnn, out="run", every=1):
+        rnn(torch.ones(4, 1, 2))[0].sum().backward()
+    os.close(held.pop())
+"""
+
+
+def test_near_the_limit_of_open_files_training_goes_on_unrecorded(rig):
+    trainer = rig.start(sys.executable, "-c", NEAR_THE_LIMIT)
+    assert trainer.wait(120) == 0, trainer.said
+    lines = trainer.said.splitlines()
+    assert len(lines) == 24 and all("ulimit -n" in x and "unrecorded" in x for x in lines)
+    wait_for(lambda: not private_sidecars(rig.run))
+    assert accounts(rig.run) == ([0], {})
+
+
+@pytest.mark.parametrize("words", [("run", "true"), ("serve", "--bind", "ipc://socket")])
+def test_a_command_with_too_few_files_says_so(rig, words):
+    limited = ("sh", "-c", 'ulimit -n 16; exec "$@"', "sh")
+    process = rig.start(*limited, *SIDECAR, words[0], "--out", "run", *words[1:])
+    assert process.wait(120) == 1 and "ulimit -n" in process.said
+    assert "Traceback" not in process.said and not rig.run.exists()
+
+
+def test_a_second_ctrl_c_ends_the_wait_for_an_absent_sidecar_quietly(rig):
+    rig.set(close_wait=100)
+    waits = "import atexit; atexit.register(print, 0, flush=True)"
+    script = (
+        "from sidecar.client import open_link; from sidecar.protocol.launch import *; "
+        "from tests.client.fakes import send; "
+        f"link = open_link(Destination(connect={rig.address!r}, on_full='block'), Choice()); "
+        f"send(link, 0); {waits}"
+    )
+    launcher = rig.start(*SIDECAR, "run", "--connect", rig.address, sys.executable, "-c", script)
+    launcher.answer()
+    wait_for(lambda: "waiting, because" in launcher.said)
+    os.killpg(launcher.pid, signal.SIGINT)
+    launcher.wait(60)
+    assert counts(launcher.said) == (0, 1) and "KeyboardInterrupt" not in launcher.said
+
+
+def test_a_killed_launcher_leaves_no_temporary_file(rig):
+    launcher, temporary = rig.launch(), Path(rig.environment["TMPDIR"])
+    assert list(temporary.iterdir())
+    launcher.kill()
+    launcher.stdin.close()
+    wait_for(lambda: not list(temporary.iterdir()))
+
+
+@pytest.mark.parametrize(
+    ("told", "cause"),
+    [
+        ({}, "no Python process of the command was seen to import torch"),
+        ({ATTACHED: {}}, "no backward pass ran"),
+        ({ATTACHED: {}, UNRECORDED: {"reason": "too many"}}, "not recorded: too many"),
+        ({LINK_OPENED: {"to": "ipc://a"}}, "reached a site"),
+        ({LINK_OPENED: {"to": "ipc://a"}, IDLE_SITES: {"sites": ["rnn.l0"]}}, "none: rnn.l0"),
+    ],
+)
+def test_an_empty_run_is_given_its_own_cause(capsys, told, cause):
+    reports = [Report("", kind, detail) for kind, detail in told.items()]
+    if LINK_OPENED in told:
+        closed = {"to": "ipc://a", "chosen": 0, "stored": 0, "undelivered": 0}
+        reports.append(Report("", LINK_CLOSED, closed))
+    summary.show(reports, Destination(connect="ipc://a"), None, 0, 0, None)
+    assert cause in capsys.readouterr().err
