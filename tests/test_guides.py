@@ -6,6 +6,7 @@ lines left out. Numbers and sparklines vary with the processor, so any will do.
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,13 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
+LOCAL_RANKS = {  # on loopback, on any number of cores, and in a container
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
 
 
 def words(text):
@@ -23,7 +31,7 @@ def words(text):
 
 def run(command, folder):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    env = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1", "COLUMNS": "100"}
+    env = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1", "COLUMNS": "100"} | LOCAL_RANKS
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
@@ -45,4 +53,6 @@ def follow(page, folder):
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
 def test_a_guide_shows_what_its_commands_print(page, tmp_path):
+    if "mpirun" in page.read_text() and not shutil.which("mpirun"):
+        pytest.skip("needs Open MPI")
     assert follow(page, tmp_path)
