@@ -7,6 +7,7 @@ import sys
 import time
 
 from sidecar.protocol import settings
+from sidecar.server.forecast import Pace, forecast
 from sidecar.server.ledger import Ledger
 from sidecar.store.entries import Item
 from sidecar.store.writer import Writer
@@ -15,6 +16,7 @@ from sidecar.terms.events import EventKind
 _PAUSE, _LONGEST_PAUSE = 0.25, 4.0
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _YOUNGEST_FILE, _OLDEST_FILE = 60.0, 6 * 3600.0
+_CALM = 1 << 20  # bytes a second, up to which tight files take some 3% of a core
 
 
 def checkpoint_interval(uptime: float) -> float:
@@ -34,6 +36,8 @@ class Committer:
         self._started = self._checkpointed = time.monotonic()
         self._retry_at, self._pause = 0.0, _PAUSE
         self._troubles: set[str] = set()
+        self._has_moved = False
+        self._pace = None if writer.crashed else Pace()  # a run is forecast once
 
     @property
     def room(self) -> int:
@@ -46,7 +50,11 @@ class Committer:
         return max(self._limit, self._writer.carried)
 
     def commit(self, last: bool = False) -> bool:
-        """Writes the ledger's batch. Returns whether all that the ledger has taken is durable."""
+        """Writes the ledger's batch. Returns whether all that the ledger has taken is durable.
+
+        Raises FolderLost if it never will be.
+        """
+        self._check_folder()
         if self.trouble and not last and time.monotonic() < self._retry_at:
             return False
         try:
@@ -67,6 +75,8 @@ class Committer:
             return False
         if self.room > 0:
             self.trouble = ""
+        if not last:
+            self._forecast(batch)
         return True
 
     def checkpoint_if_due(self, now: bool = False) -> None:
@@ -84,8 +94,9 @@ class Committer:
         try:
             if not self.commit(last=True):
                 raise OSError(self.trouble)
-            self._writer.checkpoint(finished=True)
+            self._writer.checkpoint(finished=True, tightly=self._is_calm(self._weight))
         except OSError as error:
+            self._writer.folder.check()
             path = self._writer.path
             raise OSError(
                 f"cannot finish the files of {path}: {error.strerror or error}. What was "
@@ -93,9 +104,33 @@ class Committer:
             ) from None
 
     def _checkpoint(self, batch: list[Item]) -> None:
-        self._writer.checkpoint(more=batch)
+        weight = self._weight + (self._ledger.weight if batch else 0)
+        self._writer.checkpoint(more=batch, tightly=self._is_calm(weight))
         self._pause = _PAUSE
         self._weight, self._checkpointed, self.trouble = 0, time.monotonic(), ""
+
+    def _is_calm(self, weight: int) -> bool:
+        """Whether so much has come slowly enough to leave time for compressing it well."""
+        return weight <= _CALM * max(1.0, time.monotonic() - self._checkpointed)
+
+    def _check_folder(self) -> None:
+        """Raises FolderLost if the folder was deleted, and reports once that it was moved."""
+        self._writer.folder.check()
+        if not self._has_moved and self._writer.folder.has_moved():
+            self._has_moved, path = True, self._writer.path
+            self._ledger.event(EventKind.FOLDER_MOVED, {"from": str(path)})
+            _say(f"{path} was moved. Its run goes on in that folder, under the new name")
+
+    def _forecast(self, batch: list[Item]) -> None:
+        """Says how fast the run grows, as soon as that can be told."""
+        if self._pace is None:
+            return
+        self._pace.note(batch)
+        if seconds := self._pace.seconds():
+            self._pace = None
+            with contextlib.suppress(OSError):
+                free = self._writer.folder.free_bytes()
+                _say(forecast(self._writer.bytes_written(), seconds, free))
 
     def _describe(self) -> None:
         """Copies to run.json what the ranks have said of their job."""
@@ -106,6 +141,7 @@ class Committer:
 
     def _fail(self, error: OSError) -> None:
         """Notes a failed write, sets the time to retry, and reports each cause once."""
+        self._writer.folder.check()
         self.trouble = os.strerror(error.errno) if error.errno else str(error)
         self._retry_at = time.monotonic() + self._pause
         self._pause = min(1.5 * self._pause, _LONGEST_PAUSE)
@@ -113,10 +149,12 @@ class Committer:
             self._troubles.add(self.trouble)
             kind = EventKind.DISK_FULL if error.errno in _FULL else EventKind.WRITE_FAILED
             self._ledger.event(kind, {"error": self.trouble})
-            with contextlib.suppress(OSError):  # the log may be on the same disk
-                print(
-                    f"grad-sidecar: cannot write to {self._writer.path}: {self.trouble}. Ranks "
-                    "keep what their rings hold, and the sidecar keeps trying",
-                    file=sys.stderr,
-                    flush=True,
-                )
+            _say(
+                f"cannot write to {self._writer.path}: {self.trouble}. Ranks keep what their "
+                "rings hold, and the sidecar keeps trying"
+            )
+
+
+def _say(message: str) -> None:
+    with contextlib.suppress(OSError):  # the log may be on the same full disk
+        print(f"grad-sidecar: {message}", file=sys.stderr, flush=True)

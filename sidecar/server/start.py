@@ -11,7 +11,8 @@ from sidecar.protocol import descriptors, folder, settings
 from sidecar.protocol.address import Endpoint, private_endpoint
 from sidecar.protocol.launch import Start
 from sidecar.server.receiver import Receiver
-from sidecar.server.server import MAX_STREAMS, Server
+from sidecar.server.server import Server
+from sidecar.server.streams import MAX_STREAMS
 from sidecar.store.manifest import read_manifest
 from sidecar.store.writer import Writer
 from sidecar.terms.errors import UsageError

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import zlib
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +19,9 @@ Piece = tuple[str, pa.Table]
 
 _KEYS = ("attempt", "model", "step", "rank", "site", "signal", "kind", "status")
 _VALUES = ("values.list.element", "values64.list.element")
+_RISING = ("step", "time", "update", "t", "lag")
+# Levels of zstd. On statistics the second saves up to 5%, and takes five times as long.
+_QUICK, _TIGHT = 1, 15
 # Reading one step costs one row group. A group is written once it is half of either size.
 _GROUP_ROWS = 1 << 16
 _GROUP_BYTES = 16 << 20
@@ -29,19 +33,38 @@ def file_name(number: int) -> str:
 
 
 def write_files(
-    pieces: Iterable[Piece], paths: Mapping[str, Path], name: str, even_empty: Container[str]
+    pieces: Iterable[Piece],
+    paths: Mapping[str, Path],
+    name: str,
+    even_empty: Container[str],
+    tightly: bool = False,
 ) -> tuple[File, ...]:
     """Writes each table's rows to its path, durably. `name` is what the files will be called.
 
     A table with no rows gets no file, unless it is in `even_empty`.
     """
     with contextlib.ExitStack() as stack:
-        drafts = {table: stack.enter_context(_Draft(table, path)) for table, path in paths.items()}
+        drafts = {
+            table: stack.enter_context(_Draft(table, path, tightly))
+            for table, path in paths.items()
+        }
         for table, piece in pieces:
             drafts[table].add(piece)
         chosen = [draft for table, draft in drafts.items() if draft.rows or table in even_empty]
         with ThreadPoolExecutor(len(drafts)) as threads:  # so that their syncs overlap
             return tuple(threads.map(lambda draft: draft.finish(name), chosen))
+
+
+def measure(pieces: Iterable[Piece]) -> Counter[str]:
+    """By table, the bytes that rows would take in large files. Nothing is written."""
+    sizes: Counter[str] = Counter()
+    for table, piece in pieces:
+        if piece.num_rows:
+            counter = pa.MockOutputStream()
+            with _open(counter, table, tightly=False) as writer:
+                writer.write_table(piece)
+                sizes[table] += counter.size()  # before the footer
+    return sizes
 
 
 def checksum(path: Path) -> tuple[int, int]:
@@ -56,8 +79,8 @@ def checksum(path: Path) -> tuple[int, int]:
 class _Draft:
     """One file. A thread encodes it, without the GIL, while the next rows are being made."""
 
-    def __init__(self, table: str, path: Path) -> None:
-        self.rows = 0
+    def __init__(self, table: str, path: Path, tightly: bool) -> None:
+        self.rows, self._tightly = 0, tightly
         self._table, self._path, self._schema = table, path, TABLES[table].schema
         self._pieces: list[pa.Table] = []
         self._steps: list[int] = []
@@ -104,25 +127,32 @@ class _Draft:
             self._writing.result()
 
     def _write(self, rows: pa.Table) -> None:
-        self._writer = self._writer or self._open()
+        self._writer = self._writer or _open(self._path, self._table, self._tightly)
         groups = max(rows.num_rows // _GROUP_ROWS, rows.nbytes // _GROUP_BYTES) + 1
         self._writer.write_table(rows, row_group_size=rows.num_rows // groups + 1)
         self._steps += [
             each for each in pc.min_max(rows["step"]).as_py().values() if each is not None
         ]
 
-    def _open(self) -> pq.ParquetWriter:
-        floats = [field.name for field in self._schema if field.type == pa.float64()]
-        plain = [field.name for field in self._schema if not pa.types.is_list(field.type)]
-        return pq.ParquetWriter(
-            self._path.absolute(),
-            self._schema,
-            compression=TABLES[self._table].compression,
-            # The split is silently skipped for a column that has a dictionary.
-            use_dictionary=[column for column in plain if column not in floats],
-            use_byte_stream_split=[*floats, *_VALUES],
-            # DuckDB misses the NaNs in a column that has statistics.
-            write_statistics=[column for column in plain if column in _KEYS],
-            write_page_checksum=True,
-            write_batch_size=1 << 14,
-        )
+
+def _open(place: Path | pa.NativeFile, table: str, tightly: bool) -> pq.ParquetWriter:
+    """A writer that gives each of a table's columns the encoding that suits it."""
+    schema = TABLES[table].schema
+    plain = [field.name for field in schema if not pa.types.is_list(field.type)]
+    floats = [field.name for field in schema if field.type == pa.float64()]
+    encodings = dict.fromkeys([*floats, *_VALUES], "BYTE_STREAM_SPLIT")
+    encodings |= {column: "DELTA_BINARY_PACKED" for column in plain if column in _RISING}
+    has_gradients = len(plain) < len(schema)  # they are many, and no level shrinks them
+    return pq.ParquetWriter(
+        place,
+        schema,
+        compression="zstd",
+        compression_level=_TIGHT if tightly and not has_gradients else _QUICK,
+        use_dictionary=[column for column in plain if column not in encodings],
+        column_encoding=encodings,
+        # DuckDB misses the NaNs in a column that has statistics.
+        write_statistics=[column for column in plain if column in _KEYS],
+        write_page_checksum=True,
+        write_batch_size=1 << 14,
+        store_schema=False,  # Parquet's own types say all, and Arrow's copy is half a small file
+    )

@@ -7,30 +7,30 @@ disk say, leaves the run as it was and may be called again.
 """
 
 import contextlib
-import fcntl
 import json
 import os
-import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from sidecar.protocol.folder import JOURNAL, LOCK, MANIFEST, make_writable
+from sidecar.protocol.folder import JOURNAL, MANIFEST, make_writable
 from sidecar.protocol.record import SCALE_BYTES
 from sidecar.store import journal
 from sidecar.store.columns import read_values
 from sidecar.store.entries import Bytes, Checkpoint, File, Held, Item, Sealed, State
 from sidecar.store.manifest import new_manifest, read_manifest
-from sidecar.store.parquet import Piece, file_name, write_files
+from sidecar.store.open_folder import OpenFolder
+from sidecar.store.parquet import Piece, file_name, measure, write_files
 from sidecar.store.replay import Replay, read_journal
+from sidecar.store.saved import SAVED
 from sidecar.store.schemas import FORMAT_VERSION
 from sidecar.store.tables import TABLES
 from sidecar.terms.errors import UsageError
 from sidecar.terms.signals import is_share
 
-_LOCK_WAIT = 1.0  # readers take the lock for an instant, to see whether the run is live
 _PIECES_PER_WRITE = 512  # under IOV_MAX
 
 
@@ -39,7 +39,6 @@ class Writer:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._scratch = (path / JOURNAL).with_name("scratch")
         self._descriptor = -1
         self.is_new = not (path / MANIFEST).exists()
         make_writable(path)
@@ -47,7 +46,7 @@ class Writer:
             _check_vacant(path, TABLES, 0)
         else:
             read_manifest(path)
-        self._lock = _take_lock(path)
+        self.folder = OpenFolder(path)
         try:
             self.is_new = not (path / MANIFEST).exists()
             if self.is_new:
@@ -59,9 +58,11 @@ class Writer:
             self._items = found.items
             _check_vacant(path, self._missing_tables(), self._checkpoint.number + 1)
             self.describe(format_version=FORMAT_VERSION)  # before any newer entry is written
-            if found.damaged:
-                self._set_aside()
+            if found.damaged:  # the next checkpoint would replace the evidence
+                aside = Path(JOURNAL).with_name(f"damaged-{self._checkpoint.number:06d}")
+                self.folder.replace(str(aside), (path / JOURNAL).read_bytes())
             self.checkpoint()
+            self._files_before = len(self._checkpoint.files)
         except BaseException:
             self.close()
             raise
@@ -72,20 +73,23 @@ class Writer:
 
     def append(self, items: Sequence[Item]) -> None:
         """Returns once the items are durable."""
+        self.folder.check()
         size = _write(self._descriptor, journal.encode_batch(items, self._size), self._size)
         self._size += size
         self._items += items
 
-    def checkpoint(self, finished: bool = False, more: Sequence[Item] = ()) -> None:
+    def checkpoint(
+        self, finished: bool = False, more: Sequence[Item] = (), tightly: bool = False
+    ) -> None:
         """Moves the journal's rows, and those of `more`, to files.
 
-        Finishing also seals the steps that still wait.
+        Finishing also seals the steps that still wait. `tightly` spends time on smaller files.
         """
         replay = Replay([*self._items, *more])
         if finished:
             replay.seal_all()
         number = self._checkpoint.number + 1
-        files = self._write_tables(replay.pieces(), number, new=self._missing_tables())
+        files = self._write_tables(replay.pieces(), number, self._missing_tables(), tightly)
         self._start_journal(
             Checkpoint(number if files else number - 1, self._checkpoint.files + files, finished),
             [
@@ -96,11 +100,18 @@ class Writer:
         )
 
     def save(self, name: str, data: Bytes) -> None:
-        """Writes a file at this path within the run. It appears whole, or not at all."""
-        path = self.path / name
-        path.parent.mkdir(exist_ok=True)
-        _sync_folder(self.path)
-        self._replace(path, data)
+        """Writes a file that `saved_name` has named. It appears whole, or not at all."""
+        self.folder.make_folder(SAVED)
+        self.folder.replace(name, data)
+
+    def bytes_written(self) -> Counter[str]:
+        """By table, the bytes that this writer's rows take, or will take once they are in files."""
+        replay = self.replay()
+        replay.seal_all()
+        sizes = measure(replay.pieces())
+        for file in self._checkpoint.files[self._files_before :]:
+            sizes[file.table] += file.size
+        return sizes
 
     def describe(self, **fields: Any) -> None:
         """Changes fields of run.json."""
@@ -109,13 +120,13 @@ class Writer:
             self._write_manifest(manifest)
 
     def close(self) -> None:
-        for descriptor in (self._descriptor, self._lock):
-            if descriptor >= 0:
-                os.close(descriptor)
-        self._descriptor = self._lock = -1
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+            self._descriptor = -1
+        self.folder.close()
 
     def _create(self) -> None:
-        self._start_journal(Checkpoint(0, self._write_tables([], 0, new=set(TABLES)), False), [])
+        self._start_journal(Checkpoint(0, self._write_tables([], 0, set(TABLES)), False), [])
         self._write_manifest(new_manifest() | {"rules": []})  # last: with it, the folder is a run
 
     def _missing_tables(self) -> set[str]:
@@ -123,64 +134,46 @@ class Writer:
         return set(TABLES) - {file.table for file in self._checkpoint.files}
 
     def _write_tables(
-        self, pieces: Iterable[Piece], number: int, new: set[str]
+        self, pieces: Iterable[Piece], number: int, new: set[str], tightly: bool = False
     ) -> tuple[File, ...]:
         """Writes one file for each table that has rows or is `new`, and moves it into place."""
-        name = file_name(number)
+        name, folder = file_name(number), self.folder
         for table in new:
-            (self.path / table).mkdir(exist_ok=True)
-        drafts = {table: self._scratch.with_name(f"scratch-{table}") for table in TABLES}
-        try:
-            files = write_files(pieces, drafts, name, even_empty=new)
-            for table, draft in drafts.items():
+            folder.make_folder(table)
+        with contextlib.ExitStack() as stack:
+            # pyarrow writes without the GIL only to a file that it opens itself.
+            drafts = {
+                table: Path(f"/dev/fd/{stack.enter_context(folder.draft(f'scratch-{table}'))}")
+                for table in TABLES
+            }
+            files = write_files(pieces, drafts, name, even_empty=new, tightly=tightly)
+            for table in TABLES:
                 if any(file.table == table for file in files):
-                    os.replace(draft, self.path / table / name)
-                    _sync_folder(self.path / table)
+                    folder.publish(f"scratch-{table}", f"{table}/{name}")
                 else:
-                    (self.path / table / name).unlink(missing_ok=True)
-        finally:
-            for draft in drafts.values():
-                draft.unlink(missing_ok=True)
+                    folder.remove(f"{table}/{name}")
         return files
 
     def _start_journal(self, checkpoint: Checkpoint, kept: list[Item]) -> None:
         """Replaces the journal, atomically, with one that holds a checkpoint and `kept`."""
         items = [Item(checkpoint), *kept]
-        descriptor = os.open(self._scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-        try:
-            size = _write(descriptor, journal.encode_batch(items, 0), 0)
-            os.replace(self._scratch, self.path / JOURNAL)
-        except BaseException:
-            os.close(descriptor)
-            self._scratch.unlink(missing_ok=True)
-            raise
+        with self.folder.draft("scratch") as draft:
+            size = _write(draft, journal.encode_batch(items, 0), 0)
+            descriptor = os.dup(draft)
+            try:
+                self.folder.publish("scratch", JOURNAL)
+            except BaseException:
+                os.close(descriptor)
+                raise
         old, self._descriptor = self._descriptor, descriptor
         self._checkpoint, self._items, self._size = checkpoint, items, size
         self.carried = size
         with contextlib.suppress(OSError):  # the checkpoint stands, so nothing may raise now
             os.close(old)
-        _sync_folder(self._scratch.parent)
 
     def _write_manifest(self, manifest: dict[str, Any]) -> None:
-        self._replace(self.path / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
+        self.folder.replace(MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
         self.manifest = manifest
-
-    def _replace(self, path: Path, data: Bytes) -> None:
-        """Gives a file these contents, atomically and durably."""
-        try:
-            with open(self._scratch, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(self._scratch, path)
-        finally:
-            self._scratch.unlink(missing_ok=True)
-        _sync_folder(path.parent)
-
-    def _set_aside(self) -> None:
-        """Keeps a copy of a damaged journal, which the next checkpoint would replace."""
-        log = self.path / JOURNAL
-        log.with_name(f"damaged-{self._checkpoint.number:06d}").write_bytes(log.read_bytes())
 
 
 def _carry(held: Held) -> Item:
@@ -215,15 +208,6 @@ def _write(descriptor: int, pieces: list[Bytes], offset: int) -> int:
     return offset - start
 
 
-def _sync_folder(path: Path) -> None:
-    with contextlib.suppress(OSError):  # some network filesystems cannot, and need not
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def _check_vacant(path: Path, tables: Iterable[str], number: int) -> None:
     """Raises UsageError if a user's files lie where these tables' folders will be.
 
@@ -235,27 +219,3 @@ def _check_vacant(path: Path, tables: Iterable[str], number: int) -> None:
             if number == 0:
                 raise UsageError(f"{place} is in the way of a new run. Choose another folder")
             raise UsageError(f"{place} is in the way of a table that the run needs. Move it away")
-
-
-def _take_lock(path: Path) -> int:
-    """Locks the run for this writer. Returns the descriptor that holds the lock."""
-    (path / LOCK).parent.mkdir(exist_ok=True)
-    descriptor = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-    deadline = time.monotonic() + _LOCK_WAIT
-    while True:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return descriptor
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                os.close(descriptor)
-                raise UsageError(
-                    f"another sidecar is already writing to {path}. "
-                    "Stop it first, or choose another folder"
-                ) from None
-            time.sleep(0.02)
-        except OSError as error:
-            os.close(descriptor)
-            raise OSError(
-                f"cannot lock {path}: {error.strerror}. Choose a filesystem that supports flock"
-            ) from None

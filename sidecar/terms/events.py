@@ -37,6 +37,7 @@ class EventKind(StrEnum):
     SIDECAR_RESTARTED = "sidecar_restarted"
     RECOVERED = "recovered"
     SIDECAR_STOPPED = "sidecar_stopped"
+    FOLDER_MOVED = "folder_moved"
     DISK_FULL = "disk_full"
     WRITE_FAILED = "write_failed"
     JOURNAL_TORN = "journal_torn"

@@ -45,7 +45,6 @@ class Table:
     """Makes rows from whole steps, once no rank can add to them. Records are in rank order."""
     from_entries: Mapping[type, Callable[[Sequence[Any]], pa.Table]] = field(default_factory=dict)
     """Makes rows from journal entries that are not records, by their type."""
-    compression: str = "snappy"  # on statistics, zstd gains 2% and takes half as long again
 
 
 def to_table(schema: pa.Schema, columns: Mapping[str, Any]) -> pa.Table:

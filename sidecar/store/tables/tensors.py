@@ -85,10 +85,4 @@ def _lists(values: NDArray[Any], lengths: Ints) -> pa.Array:
     return pa.ListArray.from_arrays(pa.array(offsets), pa.array(values.ravel()))
 
 
-TENSORS = Table(
-    name="tensors",
-    schema=_SCHEMA,
-    key=(*RANK_STEP, *TIMESTEP),
-    from_records=_rows,
-    compression="zstd",
-)
+TENSORS = Table(name="tensors", schema=_SCHEMA, key=(*RANK_STEP, *TIMESTEP), from_records=_rows)
