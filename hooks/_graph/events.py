@@ -30,6 +30,11 @@ class OptimizerStepped(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class Joined(Event):
+    """Some DDP's `join()` has ended: every rank has run out of inputs."""
+
+
+@dataclass(frozen=True, slots=True)
 class Reminder(Event):
     """A module is about to be called, and the listener asked to be reminded then."""
 

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,6 +20,14 @@ from .patches import Function, Patches, WrapperCache, own_forward
 from .plans import Plan
 from .registry import Entry, Registry
 from .running import CallContext, ThreadState
+
+
+@dataclass(slots=True)
+class ReplicaPasses:
+    """The forward passes of one DDP: those that this rank ran, and those that only others did."""
+
+    run: int = 0
+    shadowed: int = 0
 
 
 class Tracer:
@@ -50,6 +59,8 @@ class Tracer:
         """The classes of the modules that nn.DataParallel has copied."""
         self.checkpoint_frames: weakref.WeakSet[Any] = weakref.WeakSet()
         """The non-reentrant checkpoints whose graph is alive."""
+        self.replicas: weakref.WeakKeyDictionary[Any, ReplicaPasses] = weakref.WeakKeyDictionary()
+        """Each DistributedDataParallel that has run."""
         self.tap_names: set[str] = set()
         """Every name that `tap` has been given."""
         self._classes: weakref.WeakSet[type] = weakref.WeakSet()

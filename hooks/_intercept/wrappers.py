@@ -16,6 +16,7 @@ from .._replay.families import FAMILIES
 from .brackets import wrap_scripted_call
 from .callers import being_copied
 from .checkpoints import reentrant_backward, reentrant_forward
+from .data_parallel import patch_data_parallel
 from .engine import wrap_engine
 from .kernels import wrap_kernel
 from .patches import Function
@@ -34,6 +35,7 @@ def patch_torch(tracer: Tracer) -> None:
     patches.wrap(*private.SCRIPTED_CALL, partial(wrap_scripted_call, tracer))
     _patch_checkpoints(tracer)
     _patch_optimizers(tracer)
+    patch_data_parallel(tracer)
     _follow_changes_to_modules(tracer)
     if tracer.discoverer is not None:
         _wrap_every_class(tracer)

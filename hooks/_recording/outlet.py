@@ -14,6 +14,9 @@ from .courier import Courier
 from .payload import Payload
 from .schedule import StepNumber
 
+IN_GROUP = "@group"
+"""Follows the name of a model that only some ranks share, and comes before the first of them."""
+
 
 @dataclass(frozen=True, slots=True)
 class Outlet:

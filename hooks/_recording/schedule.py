@@ -26,6 +26,10 @@ class StepCounter:
         step, update, micro = self.now
         self.now = StepNumber(step + 1, update, micro + 1)
 
+    def skip(self, steps: int) -> None:
+        """Passes over the numbers of steps that only other ranks took."""
+        self.now = self.now._replace(step=self.now.step + steps)
+
     def count_update(self, optimizer: Any, parameter_ids: Callable[[], set[int]]) -> None:
         """Notes an optimizer's step. Two optimizers, or one inside another, make one update."""
         if not self.now.micro:

@@ -13,7 +13,7 @@ from sidecar.terms.reasons import DropReason
 from .._base.modules import class_name, unwrap
 from .._base.options import Options, Scale
 from .._graph.backward import BackwardPass, Graph
-from .._graph.events import Event, OptimizerStepped, Reminder
+from .._graph.events import Event, Joined, OptimizerStepped, Reminder
 from .._graph.needs import Needs
 from .._graph.protocols import LoopDemand, PassListener, guarded
 from .._graph.targets import Target
@@ -27,8 +27,9 @@ from .incidents.flight import FinishedStep
 from .incidents.gauge import Gauge
 from .incidents.lookout import Lookout
 from .mode import Mode
-from .outlet import Outlet
+from .outlet import IN_GROUP, Outlet
 from .payload import Payload, Reducing
+from .peers import Peers
 from .recorder import KeptPass, Recorder
 from .schedule import Schedule, StepCounter
 from .wiring import WiringWatch
@@ -89,6 +90,9 @@ class Watcher(Recorder[Reducing]):
         self.connect = self._connection.connect
         self._lookout = Lookout(self, choice, self.counter, self.connect)
         self._wiring = WiringWatch(self, choice.health)
+        self._peers = Peers(
+            self.index.parameter_ids, self._connection, self.emit_event, host.is_explicit
+        )
         self._last_step_ended = self.index.since
         self._announced_sites: list[str] = []
         self._has_announced_chain = self._has_advised_on_size = False
@@ -152,6 +156,9 @@ class Watcher(Recorder[Reducing]):
             self.counter.count_update(event.optimizer, self.index.parameter_ids)
             if self.counter.now.update != update and self.outlet is not None:
                 self._lookout.settle(self.outlet, is_last_chance=True)
+        if isinstance(event, Joined) and (missed := self._peers.steps_missed()):
+            self.counter.skip(missed)
+            self._update_mode()
         if isinstance(event, OptimizerStepped | Reminder):
             self._poll()
 
@@ -210,6 +217,7 @@ class Watcher(Recorder[Reducing]):
         if self.index.is_closed or not self._is_step(backward):
             return
         try:
+            self._peers.before_step()
             step = self._finished_step(part)
             step.crossings = crossings
             if (outlet := self.connect()) is not None:
@@ -219,6 +227,9 @@ class Watcher(Recorder[Reducing]):
         self.counter.count_step()
         # A forward pass may run a step before its backward pass.
         self.index.since, self._last_step_ended = self._last_step_ended, TRACER.passes.begun
+        self._update_mode()
+
+    def _update_mode(self) -> None:
         if (mode := self._next_mode()) != self._mode:
             self._mode = mode
             self.index.invalidate()
@@ -337,4 +348,5 @@ class Watcher(Recorder[Reducing]):
 def names_in_use(destination: Destination) -> set[str]:
     """The names of the models that this process is sending to a run."""
     outlets = (each.outlet for each in TRACER.listeners if isinstance(each, Watcher))
-    return {outlet.name for outlet in outlets if outlet and outlet.leads_to(destination)}
+    names = (outlet.name for outlet in outlets if outlet and outlet.leads_to(destination))
+    return {name.partition(IN_GROUP)[0] for name in names}

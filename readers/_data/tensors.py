@@ -153,7 +153,11 @@ def _world_size(source: Source, record: Where, request: Request) -> int:
     steps = source.read("steps", record, ["rank", "world_size", "status"]).to_pandas()
     world_size = int(steps["world_size"].max())
     stored = set(steps["rank"][steps["status"] == StepStatus.STORED])
-    if missing := [rank for rank in range(world_size) if rank not in stored]:
+    if len(stored) < world_size:
+        # The ranks of a subgroup need not begin at 0.
+        ranks = source.distinct("steps", "rank", {"model": record["model"]})
+        known = sorted(ranks) if len(ranks) == world_size else range(world_size)
+        missing = [rank for rank in known if rank not in stored]
         raise UsageError(
             f"the whole job's tensor needs every rank, and step {request.step} lacks rank "
             f"{shortlist(missing)}. Pass rank= for one of {shortlist(sorted(stored))}"

@@ -38,6 +38,6 @@ def command(out: str, bind: str, key: str | None) -> None:
     def ready(address: str, is_new: bool) -> None:
         click.echo(f"{'Writing' if is_new else 'Continuing'} {out}, listening at {address}")
 
-    serve(Path(out), endpoint, ready)
-    lines = describe(tally(open_snapshot(out)), Path(out))
-    click.echo("\n".join([*lines, f"next: sidecar inspect {shlex.quote(out)}"]))
+    path = serve(Path(out), endpoint, ready)
+    lines = describe(tally(open_snapshot(path)), path)
+    click.echo("\n".join([*lines, f"next: sidecar inspect {shlex.quote(str(path))}"]))

@@ -197,6 +197,11 @@ class Link:
                     self._stream.add_incident(note.without_file("the ring was full"))
         self._announce()
 
+    def subgroup(self, model: str, size: int) -> None:
+        """Says that only `size` ranks share a model. It must come before the model's first step."""
+        if self._is_usable():
+            self._stream.add(notes.Subgroup(clean(model, notes.MAX_NAME), size))
+
     def event(self, kind: str, detail: dict[str, Any], step: int | None = None) -> None:
         """Adds a row to `events`. The launcher's summary is told of some kinds too."""
         if os.getpid() != self._pid:

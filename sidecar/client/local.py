@@ -22,8 +22,8 @@ from sidecar.terms.errors import UsageError
 
 _LOCK_WAIT = 150.0
 _LONGEST_PAUSE = 30.0
-UNSUPERVISED = "GRAD_SIDECAR_UNSUPERVISED"
-"""Set by a `sidecar run` that is one of several on its host. The ranks then start the sidecar."""
+SUPERVISED = "GRAD_SIDECAR_SUPERVISED"
+"""The id of the run whose sidecar `sidecar run` keeps alive. If empty, the ranks start theirs."""
 
 
 class LocalSidecar:
@@ -114,8 +114,10 @@ def _is_launcher_folder(path: Path) -> bool:
         told = msgspec.json.decode(os.environ.get(launch.VARIABLE, ""), type=launch.Launch)
     except msgspec.DecodeError:
         return False
-    out = None if os.environ.get(UNSUPERVISED) else told.destination.out
-    return out is not None and Path(out).resolve() == path and (path / folder.MANIFEST).exists()
+    out, run_id = told.destination.out, os.environ.get(SUPERVISED)
+    if not (out and run_id and Path(out).resolve() == path and (path / folder.MANIFEST).exists()):
+        return False
+    return folder.run_id(path) == run_id  # another run may have taken the folder's name
 
 
 @contextlib.contextmanager

@@ -46,7 +46,7 @@ class OutgoingStream:
         self._committed = 0
         self._rows: Counter[str] = Counter()
 
-    def add(self, note: notes.Drop | notes.Notice, *, hold: bool = False) -> None:
+    def add(self, note: notes.Drop | notes.Notice | notes.Subgroup, *, hold: bool = False) -> None:
         """Appends a note. With `hold`, it waits until a later note fixes the rank's identity."""
         with self._lock:
             if not self.ended:

@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sidecar.client import identity, schedulers
-from sidecar.client.local import UNSUPERVISED, plan_start
+from sidecar.client.local import SUPERVISED, plan_start
 from sidecar.client.opening import check_job_name
 from sidecar.client.telling import say
 from sidecar.launch import summary
@@ -64,7 +64,7 @@ def run(launch: Launch, command: Sequence[str]) -> int:
             if supervisor is not None and supervisor.resumed:
                 first_attempt = summary.next_attempt(supervisor.path)
             environment = _environment(replace(launch, destination=where), reports)
-            environment[UNSUPERVISED] = "1" if supervisor is None else ""
+            environment[SUPERVISED] = supervisor.run_id if supervisor else ""
             keep_alive = supervisor.keep_alive if supervisor else lambda: None
             status = _run_command(command, environment, relay, keep_alive)
             _wait_for_ranks(read_reports(reports), status < 0, relay, keep_alive)
@@ -79,6 +79,9 @@ def run(launch: Launch, command: Sequence[str]) -> int:
         run_path = supervisor.path if supervisor else None
         status = 128 - status if status < 0 else status
         told = read_reports(reports)
+        if supervisor is not None and supervisor.is_lost:
+            summary.show_loss(told, str(where.out))
+            return status or 1
         wrong = summary.show(told, where, run_path, first_attempt, status, failure)
     return status or int(wrong)
 

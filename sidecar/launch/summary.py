@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sidecar.client.telling import say
 from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Destination, Report
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
@@ -93,6 +94,12 @@ def show(
     with contextlib.suppress(OSError):  # the terminal may have gone
         print("grad-sidecar: " + "\n  ".join(lines), file=sys.stderr)
     return bool(errors)
+
+
+def show_loss(reports: list[Report], place: str) -> None:
+    """Prints the summary of a run whose folder no longer holds it."""
+    chosen = sum(each.detail["chosen"] for each in _closed(reports, place))
+    say(f"0 steps stored, {chosen} dropped: the run is no longer in {place}")
 
 
 def describe(tally: "Tally", path: Path) -> list[str]:

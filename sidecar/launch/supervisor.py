@@ -1,6 +1,7 @@
 """The launcher's own sidecar: started before the command, kept alive, and finished after it."""
 
 import contextlib
+import os
 import platform
 import signal
 import subprocess
@@ -58,13 +59,17 @@ class Supervisor:
         }
         self._process = spawn(path.resolve(), Start(resume=self.resumed, manifest=manifest))
         wait_until_ready(self._process)
-        self._id = folder.run_id(path)
+        self.run_id = folder.run_id(path)
         self._started, self._pause = time.monotonic(), 0.0
+        self._folder = os.open(path, os.O_RDONLY)  # by which it is found if it is moved
+        self._tag = tag_of(private_endpoint(path, self.run_id).address)
+        self.is_lost = False
+        """The run's folder was deleted."""
 
     def keep_alive(self) -> None:
         """Starts the sidecar again if it has ended, less and less eagerly if it keeps doing so."""
         lived = time.monotonic() - self._started
-        if self._process.poll() is None or lived < self._pause:
+        if self._process.poll() is None or lived < self._pause or self._locate() != self.path:
             return
         failed_to_start = self._process.returncode > 0 and lived < 2 * _LONGEST_PAUSE
         if not (failed_to_start and self._pause):
@@ -73,7 +78,7 @@ class Supervisor:
         self._started = time.monotonic()
         close_pipes(self._process)
         with contextlib.suppress(OSError):
-            self._process = spawn(self.path.resolve(), Start(run_id=self._id))
+            self._process = spawn(self.path.resolve(), Start(run_id=self.run_id))
 
     def finish(self) -> None:
         """Stops the sidecar, recovers the run if it failed, and removes the dead ranks' rings."""
@@ -86,12 +91,22 @@ class Supervisor:
             self._process.kill()
             self._process.wait()
         close_pipes(self._process)
+        path = self._locate()
+        os.close(self._folder)
+        self.path, self.is_lost = path or self.path, path is None
         try:
-            if self._process.returncode != 0:
+            if self._process.returncode != 0 and not self.is_lost:
                 from sidecar.server.start import recover
 
                 recover(self.path)
         finally:
-            tag = tag_of(private_endpoint(self.path, self._id).address)
             for name in rings.names():
-                rings.sweep(name, tag)
+                rings.sweep(name, self._tag)
+
+    def _locate(self) -> Path | None:
+        """Where our run is now. Its first name may have gone to another."""
+        path = folder.current_path(self._folder, self.path)
+        with contextlib.suppress(UsageError, OSError):
+            if path is not None and folder.run_id(path) == self.run_id:
+                return path
+        return None

@@ -4,7 +4,7 @@ import errno
 import os
 import resource
 
-FOR_LINK, FOR_SIDECAR = 24, 40
+FOR_LINK, FOR_SIDECAR = 24, 56
 TOO_MANY = "too many open files"
 
 

@@ -121,6 +121,18 @@ def copied_from(path: Path) -> Path | None:
     return None if is_same or signature.path == str(path.resolve()) else Path(signature.path)
 
 
+def current_path(descriptor: int, path: Path) -> Path | None:
+    """Where a folder that was opened as `path` is now, or None if it cannot be found."""
+    with contextlib.suppress(OSError):
+        if os.path.samestat(os.fstat(descriptor), path.stat()):
+            return path
+    with contextlib.suppress(OSError):
+        moved = Path(f"/proc/self/fd/{descriptor}").readlink()
+        if os.path.samestat(os.fstat(descriptor), moved.stat()):
+            return moved
+    return None
+
+
 def make_writable(path: Path) -> None:
     """Creates the folder if need be. Raises OSError, with the fix, if it cannot be written."""
     check_utf8(path.absolute())

@@ -150,6 +150,13 @@ class Incident(_Note, frozen=True):
         return replace(self, reason=reason[-MAX_NAME:], size=0, offset=None, checksum=0)
 
 
+class Subgroup(_Note, frozen=True):
+    """Only so many ranks share a model, and each of them says so before the model's first step."""
+
+    model: Name
+    size: Annotated[int, Meta(ge=1, le=MAX_WORLD)]
+
+
 class Close(_Note, frozen=True):
     """The last note."""
 
@@ -160,7 +167,7 @@ class Close(_Note, frozen=True):
     """The rows that it was given for each table, whether sent or counted as omitted."""
 
 
-Note = Identity | Slot | Drop | Notice | Metrics | Incident | Close
+Note = Identity | Slot | Drop | Notice | Metrics | Incident | Subgroup | Close
 _decoder = msgspec.msgpack.Decoder(Note)
 _object_decoder = msgspec.json.Decoder(dict[str, Any])
 

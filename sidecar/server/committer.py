@@ -36,7 +36,8 @@ class Committer:
         self._started = self._checkpointed = time.monotonic()
         self._retry_at, self._pause = 0.0, _PAUSE
         self._troubles: set[str] = set()
-        self._has_moved = False
+        self.path = writer.path
+        """Where the run's folder was last seen."""
         self._pace = None if writer.crashed else Pace()  # a run is forecast once
 
     @property
@@ -97,7 +98,7 @@ class Committer:
             self._writer.checkpoint(finished=True, tightly=self._is_calm(self._weight))
         except OSError as error:
             self._writer.folder.check()
-            path = self._writer.path
+            path = self.path
             raise OSError(
                 f"cannot finish the files of {path}: {error.strerror or error}. What was "
                 f"acknowledged is in the journal: mend the cause, then `sidecar recover {path}`"
@@ -114,12 +115,15 @@ class Committer:
         return weight <= _CALM * max(1.0, time.monotonic() - self._checkpointed)
 
     def _check_folder(self) -> None:
-        """Raises FolderLost if the folder was deleted, and reports once that it was moved."""
+        """Raises FolderLost if the folder was deleted, and follows it if it was moved."""
         self._writer.folder.check()
-        if not self._has_moved and self._writer.folder.has_moved():
-            self._has_moved, path = True, self._writer.path
-            self._ledger.event(EventKind.FOLDER_MOVED, {"from": str(path)})
-            _say(f"{path} was moved. Its run goes on in that folder, under the new name")
+        path = self._writer.folder.where()
+        if path is not None and path != self.path:
+            self._ledger.event(
+                EventKind.FOLDER_MOVED, {"from": os.fsencode(self.path).decode(errors="replace")}
+            )
+            _say(f"{self.path} was moved to {path}, and its run goes on there")
+            self.path = path
 
     def _forecast(self, batch: list[Item]) -> None:
         """Says how fast the run grows, as soon as that can be told."""
@@ -150,7 +154,7 @@ class Committer:
             kind = EventKind.DISK_FULL if error.errno in _FULL else EventKind.WRITE_FAILED
             self._ledger.event(kind, {"error": self.trouble})
             _say(
-                f"cannot write to {self._writer.path}: {self.trouble}. Ranks keep what their "
+                f"cannot write to {self.path}: {self.trouble}. Ranks keep what their "
                 "rings hold, and the sidecar keeps trying"
             )
 

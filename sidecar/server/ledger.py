@@ -98,7 +98,7 @@ class Ledger:
             self._advance_steps(
                 member, note.model, note.step, note.step + (note.count - 1) * note.stride
             )
-            place = member.attempt, member.rank, member.world_size
+            place = member.place(note.model)
             self._add(Dropped(*place, *msgspec.structs.astuple(note)), rows=note.count)
             self.weight += note.repeated
         elif isinstance(note, notes.Notice):
@@ -108,6 +108,9 @@ class Ledger:
             self._add(
                 Event(note.time, member.attempt, member.rank, note.step, note.kind, note.detail)
             )
+        elif isinstance(note, notes.Subgroup):
+            if len(member.subgroups) < notes.MAX_MODELS:
+                member.subgroups[note.model] = min(note.size, member.world_size)
         elif isinstance(note, notes.Close):
             member.status = "closed"
             self._closed_at[member.name] = self.now
@@ -197,7 +200,7 @@ class Ledger:
     ) -> None:
         """Adds a slot's record, or a dropped step if the record is missing or wrong."""
         self._advance_steps(member, slot.model, slot.step, slot.step)
-        place = member.attempt, member.rank, member.world_size
+        place = member.place(slot.model)
         if frame.state == notes.ABANDONED:
             reason = frame.reason
         elif isinstance(data, DropReason):

@@ -1,13 +1,21 @@
 """Which job a run holds, and to which attempt each of its ranks belongs."""
 
 from collections import defaultdict
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from sidecar.protocol.notes import Identity, ProtocolError
 from sidecar.store.entries import State
 from sidecar.terms.reasons import RefusalReason
+
+
+class Place(NamedTuple):
+    """The first fields of a stored or dropped step."""
+
+    attempt: int
+    rank: int
+    world_size: int
 
 
 class Member(msgspec.Struct, array_like=True):
@@ -26,6 +34,12 @@ class Member(msgspec.Struct, array_like=True):
     """The highest chosen step of each model."""
     reached: dict[str, int] = {}
     """The highest step of each model that has a row in `metrics` or `incidents`."""
+    subgroups: dict[str, int] = {}
+    """For each model that only some ranks share, their number."""
+
+    def place(self, model: str) -> Place:
+        """Where this member's steps of a model belong."""
+        return Place(self.attempt, self.rank, self.subgroups.get(model, self.world_size))
 
     def highest(self, model: str) -> int:
         """The highest step of a model in any table, or -1."""
@@ -68,6 +82,11 @@ class Roster:
     def state(self) -> State:
         """The journal entry from which a later sidecar restores the job and first open attempt."""
         return State("run", msgspec.msgpack.encode(self._run))
+
+    def sharing(self, attempt: int, model: str) -> list[Member]:
+        """The members whose steps of a model are aggregated together."""
+        members = self.attempts[attempt]
+        return [member for member in members if model in member.subgroups] or members
 
     def resume(self) -> None:
         """Whoever comes next begins a new attempt, of a job that may have a new name."""

@@ -45,7 +45,7 @@ class Sealer:
     def awaits_a_running_rank(self, roster: Roster) -> bool:
         """Whether a waiting step has yet to be reported by a rank whose stream is open."""
         for (attempt, model), since in self._since.items():
-            members = roster.attempts[attempt]
+            members = roster.sharing(attempt, model)
             if _passed_by_those(members, model, lambda m: m.status != "open") < max(since):
                 return True
         return False
@@ -56,7 +56,7 @@ class Sealer:
         """Seals the steps that all ranks have passed, that waited too long, or that overfill."""
         excess = sum(self._bytes.values()) - _WAITING_BYTES
         for series, since in list(self._since.items()):
-            passed = _passed_by_all(roster.attempts[series[0]], series[1], has_left)
+            passed = _passed_by_all(roster.sharing(*series), series[1], has_left)
             ready = [s for s, first in since.items() if s <= passed or now - first > self._wait]
             last = max(ready, default=-1)
             steps = sorted(since)
@@ -75,7 +75,7 @@ class Sealer:
 
 def _passed_by_all(members: list[Member], model: str, has_left: Callable[[Member], bool]) -> float:
     """The highest step that every rank has reported, as stored or dropped, or never will."""
-    if members and len({member.rank for member in members}) < members[0].world_size:
+    if members and len({member.rank for member in members}) < members[0].place(model).world_size:
         return -1
     return _passed_by_those(members, model, has_left)
 

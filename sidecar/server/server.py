@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from sidecar.protocol import settings
 from sidecar.protocol.address import Endpoint
@@ -59,6 +60,11 @@ class Server:
             self._empty_rings(silence=-1)  # what the last attempt left belongs to it
             ledger.resume()
             self._committer.commit()
+
+    @property
+    def path(self) -> Path:
+        """The run's folder, which the user may have moved."""
+        return self._committer.path
 
     def run(self, is_unattended: Callable[[], bool] = lambda: False) -> None:
         """Serves until it is stopped or, once unattended, until its last rank has gone.

@@ -20,8 +20,11 @@ from sidecar.terms.errors import UsageError
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def serve(path: Path, endpoint: Endpoint, ready: Callable[[str, bool], None]) -> None:
-    """`sidecar serve`. Calls `ready` with the address, and whether the run is new."""
+def serve(path: Path, endpoint: Endpoint, ready: Callable[[str, bool], None]) -> Path:
+    """`sidecar serve`. Calls `ready` with the address, and whether the run is new.
+
+    Returns the run's folder, which the user may have moved.
+    """
     settings.check_all()
     _tune_process()
     # Bound first, so that a wrong address leaves no folder behind.
@@ -36,6 +39,7 @@ def serve(path: Path, endpoint: Endpoint, ready: Callable[[str, bool], None]) ->
         server = attach(Server(writer, receiver.endpoint, receiver, private=False, resume=False))
         ready(receiver.endpoint.address, writer.is_new)
         server.run()
+    return server.path
 
 
 def serve_privately(

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
-from sidecar.protocol.folder import LOCK
+from sidecar.protocol.folder import LOCK, current_path
 from sidecar.store.entries import Bytes
 from sidecar.terms.errors import UsageError
 
@@ -41,15 +41,15 @@ class OpenFolder:
 
     def check(self) -> None:
         """Raises FolderLost unless the folder still has the lock that we hold."""
-        if not _is_same(self._lock, LOCK, self._root):
+        if not self._has_lock():
             raise FolderLost(
                 f"{self._path} was deleted while its run was being written. What it held is "
                 "gone, and no more is stored"
             )
 
-    def has_moved(self) -> bool:
-        """Whether the folder's first name no longer leads to it."""
-        return not _is_same(self._root, self._path)
+    def where(self) -> Path | None:
+        """The folder's path now, or None if it cannot be found."""
+        return current_path(self._root, self._path)
 
     def free_bytes(self) -> int:
         """The room that is left on its disk."""
@@ -97,6 +97,12 @@ class OpenFolder:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(name, dir_fd=self._root)
 
+    def _has_lock(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._lock), os.stat(LOCK, dir_fd=self._root))
+        except OSError as error:
+            return error.errno not in _GONE  # a passing failure is for the next write to report
+
 
 @contextlib.contextmanager
 def _opened(path: PurePath | str, flags: int, within: int | None = None) -> Iterator[int]:
@@ -106,14 +112,6 @@ def _opened(path: PurePath | str, flags: int, within: int | None = None) -> Iter
     finally:
         with contextlib.suppress(OSError):  # whatever mattered was synced
             os.close(descriptor)
-
-
-def _is_same(descriptor: int, path: PurePath | str, within: int | None = None) -> bool:
-    """Whether a path leads to a file that is open."""
-    try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(path, dir_fd=within))
-    except OSError as error:
-        return error.errno not in _GONE  # a passing failure is for the next write to report
 
 
 def _sync(folder: int) -> None:

@@ -6,12 +6,22 @@ A file is durable before the journal takes its row. The journal's state keeps it
 import hashlib
 import re
 import zlib
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import msgspec
 
-from sidecar.store.entries import Bytes, IncidentRow, State
+from sidecar.store.entries import Bytes, IncidentRow, Item, State
 
 SAVED = "saved"
+
+
+class SavedFile(NamedTuple):
+    """A file as the journal lists it. Its name is its path within the run."""
+
+    name: str
+    size: int
+    crc: int
 
 
 def saved_name(row: IncidentRow, stream: str, position: int) -> str:
@@ -26,10 +36,10 @@ def listing(name: str, data: Bytes) -> State:
     return State(name, msgspec.msgpack.encode((len(data), zlib.crc32(data))))
 
 
-def listed(state: dict[str, bytes]) -> dict[str, tuple[int, int]]:
-    """The size and CRC-32 of each saved file in a journal's state, by its path within the run."""
-    return {
-        name: msgspec.msgpack.decode(value, type=tuple[int, int])
-        for name, value in state.items()
-        if name.startswith(f"{SAVED}/")
-    }
+def listed(items: Iterable[Item]) -> list[SavedFile]:
+    """The files that a journal lists."""
+    return [
+        SavedFile(entry.key, *msgspec.msgpack.decode(entry.value, type=tuple[int, int]))
+        for entry, _ in items
+        if isinstance(entry, State) and entry.key.startswith(f"{SAVED}/")
+    ]

@@ -3,16 +3,19 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from sidecar.protocol.folder import JOURNAL
+from sidecar.store import saved
 from sidecar.store.entries import File
 from sidecar.store.parquet import checksum, file_name
 from sidecar.store.snapshot import Snapshot
 from sidecar.store.tables import TABLES
 from sidecar.store.tally import events, pieces
+from sidecar.store.verify_rows import miscounts, row_problems
 from sidecar.terms.events import EventKind
 from sidecar.terms.reasons import StepStatus
 
@@ -24,8 +27,8 @@ _LITTER = ("Thumbs.db", "desktop.ini", "@eaDir", "Icon\r")
 def problems(snapshot: Snapshot, progress: Callable[[], None] = lambda: None) -> list[str]:
     """What is wrong, in words. `progress` is called twice for each file at most."""
     found = list(_journal_problems(snapshot))
-    for file in snapshot.checkpoint.files:
-        found += _file_problems(snapshot, file)
+    for path, file in _listed_files(snapshot):
+        found += _file_problems(path, file)
         progress()
     # Accounts drawn from damaged files would only repeat the damage in other words.
     return [*(found or _account_problems(snapshot, progress)), *_strays(snapshot)]
@@ -34,10 +37,9 @@ def problems(snapshot: Snapshot, progress: Callable[[], None] = lambda: None) ->
 def missing_files(snapshot: Snapshot) -> list[str]:
     """The files that are absent or not of their size, as in a copy that was cut short."""
     found: list[str] = []
-    for file in snapshot.checkpoint.files:
-        path = snapshot.path / file.table / file.name
+    for path, file in _listed_files(snapshot):
         if not path.is_file() or path.stat().st_size != file.size:
-            found += _file_problems(snapshot, file)
+            found += _file_problems(path, file)
     return found
 
 
@@ -49,12 +51,21 @@ def _journal_problems(snapshot: Snapshot) -> Iterator[str]:
         yield f"{snapshot.path / JOURNAL} is damaged: {unreadable} bytes cannot be read"
 
 
-def _file_problems(snapshot: Snapshot, file: File) -> Iterator[str]:
-    path = snapshot.path / file.table / file.name
+def _listed_files(snapshot: Snapshot) -> Iterator[tuple[Path, File | saved.SavedFile]]:
+    """The tables' files and the incidents', with their paths."""
+    for file in snapshot.checkpoint.files:
+        yield snapshot.path / file.table / file.name, file
+    for each in saved.listed(snapshot.journal.items):
+        yield snapshot.path / each.name, each
+
+
+def _file_problems(path: Path, file: File | saved.SavedFile) -> Iterator[str]:
     try:
         size, crc = checksum(path)
     except FileNotFoundError:
-        yield f"{path} is missing, with its {file.rows} rows"
+        yield f"{path} is missing" + (
+            f", with its {file.rows} rows" if isinstance(file, File) else ""
+        )
     except OSError as error:
         yield f"{path} cannot be read: {error.strerror}"
     else:
@@ -90,7 +101,7 @@ def _account_problems(snapshot: Snapshot, progress: Callable[[], None]) -> Itera
 
     steps_in = {}
     for name, table in TABLES.items():
-        if not table.key:
+        if not (table.key and (table.from_records or table.from_sealed_steps)):
             continue
         step_key = [column for column in _RANK_STEP if column in table.key]
         distinct = []
@@ -108,6 +119,7 @@ def _account_problems(snapshot: Snapshot, progress: Callable[[], None]) -> Itera
     if snapshot.state != "live":
         yield from _unaggregated(steps_in["stats"], steps_in["aggregate"], happened)
     yield from _count_problems(steps, happened)
+    yield from row_problems(snapshot, happened, saved.listed(snapshot.journal.items))
 
 
 def _unaggregated(
@@ -129,19 +141,11 @@ def _count_problems(steps: pa.Table, happened: list[dict[str, Any]]) -> Iterator
     """Reported losses, and ranks whose own count of chosen steps differs from their rows."""
     rows = steps.group_by("rank").aggregate([([], "count_all")]).to_pydict()
     counts = Counter(dict(zip(rows["rank"], rows["count_all"], strict=True)))
-    chosen: Counter[int] = Counter()
-    unclosed: Counter[int] = Counter()
     for event in happened:
-        if event["kind"] == EventKind.RANK_JOINED:
-            unclosed[event["rank"]] += 1
-        elif event["kind"] == EventKind.RANK_CLOSED:
-            unclosed[event["rank"]] -= 1
-            chosen[event["rank"]] += json.loads(event["detail"]).get("chosen", 0)
-        elif event["kind"] in (EventKind.RECORDS_LOST, EventKind.JOURNAL_DAMAGED):
+        if event["kind"] in (EventKind.RECORDS_LOST, EventKind.JOURNAL_DAMAGED):
             yield f"acknowledged records were lost: {event['kind']} {event['detail']}"
-    for rank, count in sorted(chosen.items()):
-        if counts[rank] < count or (counts[rank] > count and not unclosed[rank]):
-            yield f"rank {rank} chose {count} steps, but {counts[rank]} are stored or dropped"
+    for rank, count in miscounts(counts, happened, "chosen"):
+        yield f"rank {rank} chose {count} steps, but {counts[rank]} are stored or dropped"
 
 
 def _repeats(name: str, table: pa.Table, keys: list[str]) -> Iterator[str]:

@@ -18,6 +18,9 @@ class EventKind(StrEnum):
     CHAINED_PASSES = "chained_passes"
     WIRING = "wiring"
     READS_FUTURE = "reads_future"
+    SUBGROUP = "subgroup"
+    JOINED_EARLY = "joined_early"
+    RANKS_UNPAIRED = "ranks_unpaired"
 
     # From a rank's client.
     NO_SHARED_MEMORY = "no_shared_memory"

@@ -13,11 +13,14 @@ import sys
 import time
 
 import numpy as np
+from msgspec.structs import replace
 
 from sidecar.client import open_link
 from sidecar.protocol.launch import VARIABLE, Choice, Destination
 from sidecar.protocol.record import COLUMNS, Block, Record, Values
 from sidecar.protocol.ring import ring_path, stream_name
+
+INCIDENT_EVERY = 25
 
 
 def measure(values):
@@ -85,6 +88,36 @@ def send(link, step, *, pad=0, model="Net", commit=True):
     return slot
 
 
+def send_everything(link, step):
+    """A step with a row in every table: health, metrics and, at some, an incident and its file."""
+    record, payload = with_health(*make_record(step, gradients(link.rank, step), tensors=True))
+    link.metrics("Net", step, step, 0, step / 2, link.rank + step / 4)
+    if step % INCIDENT_EVERY == 0:
+        file = saved_bytes(link.rank, step)
+        link.incident("Net", step, step, 0, "spike", 12.5, "full", None, {"t": step}, file)
+    if slot := link.reserve(record):
+        slot.payload[:] = payload
+        slot.commit()
+    return slot
+
+
+def with_health(record, payload):
+    """The record with two lags of `reach` and one `dead`, whose values tell its step."""
+    rows = np.array([[2, record.step], [2, record.step + 0.5], [2, -record.step]], np.float64)
+    blocks = (
+        Block("rnn.l0", "reach", 0, 3, 0, 2, len(payload), None, "health_by_lag"),
+        Block("rnn.l0", "dead", 0, 3, 0, 1, len(payload) + 32, None, "health_of_site"),
+    )
+    payload += rows.tobytes()
+    return replace(record, blocks=record.blocks + blocks, size=len(payload)), payload
+
+
+def saved_bytes(rank, step):
+    """A file's contents. At step 25 it is too large for the ring."""
+    size = 3_500_000 if step == INCIDENT_EVERY else 5000
+    return np.random.default_rng([rank, step]).bytes(size)
+
+
 def wait_until_acknowledged(link):
     deadline = time.monotonic() + 120
     while not link._stream.is_acknowledged():
@@ -101,6 +134,20 @@ def carry_out(link, order, *numbers):
                 dropped.append(step)
             time.sleep(pause / 1000)
         return dropped
+    if order == "everything":  # FIRST END [MILLISECONDS BETWEEN]
+        first, end, pause = (*numbers, 0)[:3]
+        dropped = []
+        for step in range(first, end):
+            if send_everything(link, step) is None:
+                dropped.append(step)
+            time.sleep(pause / 1000)
+        return dropped
+    if order == "metrics":  # FIRST END
+        for step in range(*numbers):
+            link.metrics("Net", step, step, 0, step / 2, None)
+        return None
+    if order == "models":  # COUNT STEP
+        return sum(send(link, numbers[1], model=f"M{n}") is None for n in range(numbers[0]))
     if order == "reserve":
         return send(link, numbers[0], commit=False) is not None
     if order == "ring":

@@ -167,10 +167,10 @@ class Rig:
         self._rings.append(process.ring)
         return process
 
-    def launch(self, *options):
+    def launch(self, *options, within=()):
         """`sidecar run` around one fake rank, which takes its orders through the launcher."""
         words = ("run", "--out", self.run, *options, "--", *FAKE_RANK, "{}")
-        process = self.start(*SIDECAR, *words)
+        process = self.start(*within, *SIDECAR, *words)
         process.rank_pid = process.answer()
         process.ring = Path(process.do("ring")["path"])
         self._rings.append(process.ring)

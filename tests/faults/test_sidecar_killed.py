@@ -9,13 +9,14 @@ import pytest
 
 from sidecar.protocol.folder import is_live
 from sidecar.store.snapshot import open_snapshot
+from sidecar.store.tables import TABLES
 from tests.client.rig import accounts, events, private_sidecars, read, wait_for
-from tests.faults.calm import assert_undisturbed
+from tests.faults.calm import assert_has_everything, assert_undisturbed
 
 
 @pytest.mark.parametrize("road", ["ring", "socket"])
 def test_serve_killed_at_random_moments(rig, road):
-    rig.set(journal_mb=0.05)
+    rig.set(journal_mb=0.05, ring_mb=8)
     rig.use_tcp()
     within = rig.without_shared_memory() if road == "socket" else ()
     chance = random.Random(road)
@@ -23,7 +24,7 @@ def test_serve_killed_at_random_moments(rig, road):
     ranks = [rig.rank(rank, 2, within=within) for rank in range(2)]
     for first in range(0, 400, 100):
         for rank in ranks:
-            rank.tell(f"steps {first} {first + 100} 0 {chance.randrange(1, 6)}")
+            rank.tell(f"everything {first} {first + 100} {chance.randrange(1, 6)}")
         time.sleep(chance.uniform(0.05, 0.5))
         assert sidecar.stop(signal.SIGKILL) == -signal.SIGKILL
         assert open_snapshot(rig.run).state == "crashed"
@@ -33,6 +34,7 @@ def test_serve_killed_at_random_moments(rig, road):
     assert sidecar.stop() == 0
     assert events(rig.run, "sidecar_restarted")
     assert_undisturbed(rig, 2, 400)
+    assert_has_everything(rig, 2, 400)
 
 
 @pytest.mark.parametrize("moment", ["a file is half written", "a file is not in the journal yet"])
@@ -50,7 +52,7 @@ def test_serve_killed_while_writing_files(rig, moment):
     while not caught:
         assert steps < 2000, "the sidecar was never caught in the act"
         for rank in ranks:
-            assert rank.do(f"steps {steps} {steps + 20}") == []
+            assert rank.do(f"everything {steps} {steps + 20}") == []
         steps, deadline = steps + 20, time.monotonic() + 0.5
         while not caught and time.monotonic() < deadline:
             if is_the_moment():
@@ -65,6 +67,7 @@ def test_serve_killed_while_writing_files(rig, moment):
     assert [rank.finish() for rank in ranks] == [0, 0]
     assert sidecar.stop() == 0
     assert_undisturbed(rig, 2, steps)
+    assert_has_everything(rig, 2, steps)
 
 
 def test_the_launcher_restarts_its_sidecar(rig):
@@ -85,13 +88,14 @@ def test_the_launcher_finishes_a_run_whose_sidecar_and_rank_die_together(rig):
     launcher = rig.launch()
     [pid] = private_sidecars(rig.run)
     os.kill(pid, signal.SIGSTOP)
-    launcher.do("steps 0 10")
+    launcher.do("everything 0 10")
     os.kill(launcher.rank_pid, signal.SIGKILL)
     os.kill(pid, signal.SIGKILL)
     assert launcher.wait(120) == 128 + signal.SIGKILL
     assert len(events(rig.run, "rank_lost")) == 1
     assert not launcher.ring.exists() and not private_sidecars(rig.run)
     assert_undisturbed(rig, 1, 10)
+    assert_has_everything(rig, 1, 10)
 
 
 def test_ranks_restart_the_sidecar_that_one_of_them_started(rig):
@@ -124,7 +128,7 @@ def test_a_crashed_run_reads_up_to_its_last_acknowledgement_and_recovers(rig):
     sidecar = rig.serve()
     ranks = [rig.rank(rank, 2) for rank in range(2)]
     for rank, end in zip(ranks, (6, 4), strict=True):
-        rank.do(f"steps 0 {end}")
+        rank.do(f"everything 0 {end}")
         rank.do("acked")
     assert open_snapshot(rig.run).state == "live"
     assert accounts(rig.run) == (list(range(6)), {})
@@ -134,7 +138,8 @@ def test_a_crashed_run_reads_up_to_its_last_acknowledgement_and_recovers(rig):
 
     for process in (sidecar, *ranks):
         process.stop(signal.SIGKILL)
-    before = {table: read(rig.run, table) for table in ("stats", "aggregate", "steps")}
+    before = {table: read(rig.run, table) for table in TABLES if table != "events"}
+    assert all(map(len, before.values()))
     assert before["aggregate"]["ranks"].to_pylist() == [2] * 24 + [1] * 12
     status, output = rig.sidecar("verify", rig.run)
     assert status == 0 and "sidecar recover" in output

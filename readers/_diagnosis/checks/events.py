@@ -23,8 +23,10 @@ _WARNINGS: dict[str, str] = {
     EventKind.DISK_FULL: "The disk was full",
     EventKind.WRITE_FAILED: "The sidecar could not write",
     EventKind.EVENTS_OMITTED: "There were too many events to keep",
+    EventKind.ROWS_OMITTED: "A full ring left out rows",
     EventKind.JOURNAL_DAMAGED: "The journal was damaged",
     EventKind.REFUSED: "The sidecar refused a message",
+    EventKind.RANKS_UNPAIRED: "`aggregate` may join the wrong ranks or steps",
     EventKind.LATE: "A record came too late for `aggregate`, and is only in `stats`",
 }
 

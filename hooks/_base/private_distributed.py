@@ -1,0 +1,17 @@
+"""The private APIs of torch.distributed. tests/hooks/base/test_private_distributed.py pins them."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import distributed
+
+JOIN_HOOK: Any = distributed._DDPJoinHook
+"""On a rank that has run out of inputs, its `main_hook` stands in for one forward pass of `ddp`."""
+
+
+def has_subgroups() -> bool:
+    """Whether this process is in a process group that lacks some of the job's ranks."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return False
+    groups = dist.distributed_c10d._world.pg_group_ranks
+    return any(len(ranks) < dist.get_world_size() for ranks in groups.values())
