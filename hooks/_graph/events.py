@@ -8,6 +8,7 @@ from torch import nn
 
 from sidecar.terms.reasons import DropReason
 
+from .loop import Loop
 from .targets import Tap, Target
 
 
@@ -72,6 +73,15 @@ class FunctionalCopyCalled(Event):
     module: nn.Module
 
 
+@dataclass(frozen=True, slots=True)
+class LoopCalled(Event):
+    """A loop is running that the listener may want to adopt."""
+
+    loop: Loop
+    may_have_run_unseen: bool
+    """It is new, and part of an earlier step ran while loops were not traced."""
+
+
 class Obstacle(StrEnum):
     """Why a call cannot be traced, in words for the user."""
 
@@ -88,6 +98,15 @@ class Obstacle(StrEnum):
         "a reentrant checkpoint recomputed other calls with gradients than it first made. Use "
         "use_reentrant=False"
     )
+    OTHER_TRACER = (
+        "a debugger or coverage is tracing, which hides loops without a module. Use Python 3.12 "
+        "or later, run without it, or mark the state with tap()"
+    )
+    COMPILED_LOOP = (
+        "its loop runs inside a torch.compile graph. Put @torch.compiler.disable on the function "
+        "with the loop, and compile only what an iteration calls"
+    )
+    REENTRANT_LOOP = "its loop runs under a reentrant checkpoint. Use use_reentrant=False"
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,3 +115,14 @@ class CallHidden(Event):
 
     target: Target
     obstacle: Obstacle
+
+
+@dataclass(frozen=True, slots=True)
+class LoopsHidden(Event):
+    """Loops without a module run untraced."""
+
+    owner: Target | None
+    """The module whose code runs them, if that is known."""
+    obstacle: Obstacle
+    is_cut_short: bool = False
+    """Tracing stopped part-way, so a sequence may lack its last timesteps."""

@@ -48,15 +48,18 @@ class _NodeHook:
 
 def hook_tensor(passes: Passes, call: Call, slot: Any, tensor: Tensor) -> None:
     """Sends a tensor's gradient to a call. The hook is on its node, to outlast in-place changes."""
-    node: Node = tensor.grad_fn
-    if node is None:
-        return
+    if (node := tensor.grad_fn) is not None:
+        hook_edge(passes, call, slot, node, tensor.output_nr)
+
+
+def hook_edge(passes: Passes, call: Call, slot: Any, node: Node, output: int) -> None:
+    """Sends the gradient of one of a node's outputs to a call."""
     metadata = node.metadata
     if _HOOK in metadata:
         hook = metadata[_HOOK]
-        hook.earlier, hook.call, hook.slot, hook.output = hook.ports(), call, slot, tensor.output_nr
+        hook.earlier, hook.call, hook.slot, hook.output = hook.ports(), call, slot, output
     else:
-        hook = metadata[_HOOK] = _NodeHook(passes, call, slot, tensor.output_nr)
+        hook = metadata[_HOOK] = _NodeHook(passes, call, slot, output)
         node.register_prehook(hook)
 
 

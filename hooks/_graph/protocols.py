@@ -118,11 +118,11 @@ class LoopDemand(IntEnum):
 
     NONE = 0
     RECORD = 1
-    """Trace if it has a loop, or if it is time to look for new ones."""
+    """Trace the known loops, and look for new ones if the graph has changed."""
     SEARCH = 2
-    """Trace in any case, as it has nothing else to record."""
-    STEER = 3
-    """A rule may act on a loop, so none must be missed."""
+    """Look for new loops, but pause while the script does no autograd work."""
+    ALL = 3
+    """Look without a pause, as none may be missed."""
 
 
 class Listener(ABC):

@@ -45,7 +45,9 @@ class _Engine:
         request = BackwardRequest(tuple(args[0]), bool(args[2]), bool(args[3]), inputs)
         backward = BackwardPass(Graph(_roots(args)), request, capturing())
         with ExitStack() as afterwards:
+            afterwards.callback(tracer.loops.after_pass)
             afterwards.callback(self._end, backward)
+            tracer.loops.before_pass(backward)
             parts = self._parts[backward] = self._begin(backward)
             for listener, part in reversed(parts):  # each is finished, even if another raises
                 afterwards.callback(guarded, listener, part.finish)

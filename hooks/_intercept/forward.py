@@ -73,6 +73,8 @@ class _AroundForward:
             for observer in entry.plan.needs.observers:
                 if observer.is_observing():
                     observers += (observer,)
+        if tracer.loops.is_wanted and (witness := tracer.loops.note_call(target, (args, kwargs))):
+            observers += (witness,)
         is_builtin = isinstance(target, Builtin)
         if context is None and not observers and not is_builtin:
             return None  # a built-in's call is noted anyway, so that its kernel knows the module

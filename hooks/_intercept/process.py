@@ -1,7 +1,8 @@
 """The tracer of this process. It is the only global that the hooks change."""
 
 from .forward import wrap_forward
+from .loops.finder import Finder
 from .tracer import Tracer
 from .wrappers import patch_torch
 
-TRACER = Tracer(patch_torch, wrap_forward)
+TRACER = Tracer(patch_torch, wrap_forward, Finder)

@@ -44,6 +44,8 @@ def _tap(tracer: Tracer, tensor: Tensor, name: str) -> Tensor:
         for observer in entry.plan.needs.observers:
             if observer.is_observing():
                 observer.observe((tensor,), {}, tensor)
+    if tracer.loops.is_wanted and (witness := tracer.loops.note_call(entry.target, ())):
+        witness.observe((), {}, tensor)
     if context is None:
         return tensor
     try:

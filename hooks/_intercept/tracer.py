@@ -5,14 +5,15 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from .._base.private import is_replica, own_parameters, transforming
-from .._graph.backward import Passes
+from .._graph.backward import BackwardPass, Passes
 from .._graph.events import Event, FunctionalCopyCalled, ModelChanged, Reminder, TargetFound
 from .._graph.loss_scale import LossScales
+from .._graph.needs import CallObserver
 from .._graph.protocols import Listener, guarded
 from .._graph.second_order import Differentiated
 from .._graph.targets import Target, new_target
@@ -30,6 +31,28 @@ class ReplicaPasses:
     shadowed: int = 0
 
 
+class LoopFinder(Protocol):
+    """What the rest of the tracing knows of `loops.finder.Finder`."""
+
+    is_wanted: bool
+    """Some listener wants loops traced until the next backward pass."""
+
+    def update(self) -> None:
+        """Asks the listeners what they want, and starts or stops tracing."""
+
+    def wake(self) -> None:
+        """Goes on tracing this thread, as a forward pass may be about to begin."""
+
+    def note_call(self, target: Target, arguments: Any) -> CallObserver | None:
+        """Tells the running loops of a call. The observer is to be shown its result."""
+
+    def before_pass(self, backward: BackwardPass) -> None:
+        """Stops tracing, and hooks the last iterations."""
+
+    def after_pass(self) -> None:
+        """Called when every listener has finished a pass."""
+
+
 class Tracer:
     """Patches torch while any listener is attached, and passes on what the patches see.
 
@@ -40,6 +63,7 @@ class Tracer:
         self,
         patch_torch: Callable[["Tracer"], None],
         wrap_forward: Callable[["Tracer", Function], Function],
+        new_finder: Callable[["Tracer"], LoopFinder],
     ) -> None:
         self._patch_torch, self._wrap_forward = patch_torch, wrap_forward
         self.lock = threading.RLock()
@@ -63,6 +87,7 @@ class Tracer:
         """Each DistributedDataParallel that has run."""
         self.tap_names: set[str] = set()
         """Every name that `tap` has been given."""
+        self.loops = new_finder(self)
         self._classes: weakref.WeakSet[type] = weakref.WeakSet()
         self._is_patched = False
         self._outdated: list[Listener] = []
@@ -83,6 +108,7 @@ class Tracer:
             self._patch()
             self.listeners.append(listener)
         self.registry.invalidate(self.registry.taps())  # so that they are offered to it
+        self.loops.update()
 
     def detach(self, listener: Listener) -> None:
         """Removes a listener. The last one leaves torch exactly as it was found."""
@@ -95,11 +121,13 @@ class Tracer:
                 self.wrappers.trim()
                 self.registry.entries.clear()
                 self.scales, self.differentiated = LossScales(), Differentiated()
+        self.loops.update()
 
     def discover(self, listener: Listener) -> None:
         """Wraps every module class, now and to come, and reports each new target to `listener`."""
         with self.lock, self.unpatched():
             self.discoverer = listener
+        self.loops.update()
 
     def subscribe(self, listener: Listener, target: Target) -> None:
         """Has a target's calls traced as the listener needs."""

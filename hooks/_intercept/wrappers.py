@@ -76,6 +76,8 @@ def _patch_optimizers(tracer: Tracer) -> None:
     @private.outside_graphs  # torch's optimizers break the graph around their step already
     def after_step(optimizer: Any, *_: Any) -> None:
         tracer.tell(tracer.listeners, OptimizerStepped(optimizer))
+        if tracer.loops.is_wanted:
+            tracer.loops.wake()
 
     def wrap_scale(scale: Function) -> Function:
         @functools.wraps(scale)
@@ -106,6 +108,16 @@ def _patch_optimizers(tracer: Tracer) -> None:
 
         return note_and_update
 
+    def wrap_init(init: Function) -> Function:
+        @functools.wraps(init)
+        def init_and_wake(*args: Any, **kwargs: Any) -> None:
+            init(*args, **kwargs)
+            if tracer.loops.is_wanted and not is_dynamo_compiling():
+                tracer.loops.wake()  # in a script with no module, the set-up is probably over
+
+        return init_and_wake
+
+    tracer.patches.wrap(torch.optim.Optimizer, "__init__", wrap_init)
     tracer.patches.keep(register_optimizer_step_post_hook(after_step))
     tracer.patches.wrap(torch.amp.GradScaler, "scale", wrap_scale)
     tracer.patches.wrap(torch.amp.GradScaler, "step", wrap_step)

@@ -1,0 +1,56 @@
+"""The private torch APIs that judging a loop needs. tests/hooks/base/test_private_loops.py pins them."""
+
+import math
+import sys
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .private import Node, gradient_metadata
+
+COPY_SLICES = "torch::autograd::CopySlices"
+"""The node that an in-place change to part of a tensor gives to the whole tensor."""
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+"""The attributes that torch itself keeps on every module."""
+
+
+def is_assignment(node: Node) -> bool:
+    """Whether a node stands for `buffer[index] = value`. Its edges lead to the two, in order."""
+    return bool(node.name() == COPY_SLICES and "CopyBackwards" in node._wrapped_node.name())
+
+
+def elements_written(node: Node) -> int:
+    """The size of the part that a `COPY_SLICES` node changed."""
+    return math.prod(gradient_metadata(node._wrapped_node)[0].shape)
+
+
+def part_taken(node: Node, output: int) -> Any:
+    """Which part of its input a node's output is. None if it is the whole."""
+    name = node.name()
+    if name.startswith("SelectBackward"):
+        return node._saved_dim, node._saved_index
+    if name.startswith("SliceBackward"):
+        return node._saved_dim, node._saved_start
+    if name.startswith(("UnbindBackward", "SplitBackward", "SplitWithSizesBackward")):
+        return output
+    return None
+
+
+def buffers_and_children(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's buffers and submodules, read without running any of its code."""
+    attributes = object.__getattribute__(module, "__dict__")
+    return attributes.get("_buffers", {}), attributes.get("_modules", {})
+
+
+def compiled_from(code: CodeType) -> CodeType | None:
+    """The code that `torch.compile` turned into this one, if it did."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    originals = getattr(utilities, "orig_code_map", None)  # the import may be under way
+    return None if originals is None else originals.get(code)
+
+
+def has_dispatch_mode() -> bool:
+    """Whether something sees every operation, as a selective checkpoint does."""
+    return torch._C._len_torch_dispatch_stack() > 0

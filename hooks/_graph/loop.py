@@ -1,0 +1,88 @@
+"""A Python loop as a target. Each iteration is one call, whose outputs are the loop's state."""
+
+import weakref
+from typing import NamedTuple
+
+from .._base.trees import Path
+from .history import History, NodeOwners
+from .names import Side, SignalNames
+from .sequences import CallPosition
+from .targets import Custom, Target
+
+
+class Weight(NamedTuple):
+    """A leaf of the graph, or one slice of it."""
+
+    leaf: int
+    """The tensor's `id`."""
+    part: tuple[object, ...]
+    is_parameter: bool
+
+
+class _StateOwners(NodeOwners):
+    """An iteration owns only the nodes of its state, as a readout may be made in between."""
+
+    def at(self, node: int) -> CallPosition | None:
+        position = super().at(node)
+        if position is not None:
+            for _, key in position.outputs:
+                if isinstance(key, tuple) and key[0] == node:
+                    return position
+        return None
+
+
+class _LoopHistory(History):
+    def __init__(self) -> None:
+        super().__init__()
+        self.owners = _StateOwners()
+
+    def forget(self) -> None:
+        super().forget()
+        self.owners = _StateOwners()
+
+
+class _StateNames(SignalNames):
+    """Names each output after its variable."""
+
+    def __init__(self, states: dict[str, Path]) -> None:
+        super().__init__()
+        self._states = states
+
+    def name(self, side: Side, path: Path) -> str:
+        return self.all(side)[path[0]]
+
+    def all(self, side: Side) -> list[str]:
+        if side == "input":
+            return []
+        return [f"state.{variable}" for variable in self._states]
+
+
+class Loop(Custom):
+    """One loop of the user's code, on one set of weights."""
+
+    kept_on_standby = False
+
+    def __init__(self, owner: Target | None) -> None:
+        super().__init__(object(), None)
+        self.history = _LoopHistory()
+        self.owner = owner
+        """The module whose code runs it, if any."""
+        self.leaves: frozenset[int] = frozenset()
+        """The `id` of each of its weights. If it has none and no owner, of each leaf behind it."""
+        self.inner: weakref.WeakSet[Target] = weakref.WeakSet()
+        """The modules that its iterations call."""
+        self._states: dict[str, Path] = {}
+
+    def path_of(self, variable: str) -> Path:
+        """The path under which the calls give a variable."""
+        return self._states.setdefault(variable, (len(self._states),))
+
+    def signals(self) -> list[str]:
+        names = self.new_names().all("output")
+        return [*names, *(f"reach.{name}" for name in names)]
+
+    def has_numbered_signals(self) -> bool:
+        return False
+
+    def new_names(self) -> SignalNames:
+        return _StateNames(self._states)

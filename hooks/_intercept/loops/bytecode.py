@@ -1,0 +1,147 @@
+"""The loops in a code object, found in its flow of control."""
+
+import dis
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from types import CodeType
+from typing import TypeAlias
+
+_BACKWARD_JUMPS = frozenset(
+    opcode
+    for name, opcode in dis.opmap.items()
+    if "JUMP_BACKWARD" in name and "NO_INTERRUPT" not in name
+)
+_NO_FALLING_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_")
+_VARIABLE_KINDS = ("FAST", "NAME", "DEREF", "GLOBAL")
+_Predecessors: TypeAlias = dict[int, list[int]]
+
+
+@dataclass(frozen=True, eq=False)
+class LoopCode:
+    """One `for` or `while` statement, a comprehension, or a function that is folded over."""
+
+    code: CodeType
+    carried: tuple[str, ...]
+    """The variables whose value one iteration may take from the one before."""
+    assigned: tuple[str, ...] = ()
+    attributes: frozenset[str] = frozenset()
+    """The names of the attributes that it mentions."""
+    heads: frozenset[int] = frozenset()
+    """The offsets at which an iteration begins."""
+    body: frozenset[int] = frozenset()
+    is_for: bool = False
+    """It comes back to its head after the last iteration too."""
+    is_one_line: bool = False
+    """Python reports nothing of it until the first iteration is over."""
+
+
+def has_loop(code: CodeType) -> bool:
+    """A quick test, which may also be true for code that only handles exceptions."""
+    return not _BACKWARD_JUMPS.isdisjoint(code.co_code[::2])
+
+
+def loops_in(code: CodeType) -> list[LoopCode]:
+    """Each loop. Its body is all that leads to a jump back, without passing the jump's target."""
+    flow = _Flow(code)
+    statements: dict[tuple[bool, int], tuple[set[int], set[int]]] = {}
+    for jump in flow.instructions.values():
+        head = jump.argval
+        if jump.opcode not in _BACKWARD_JUMPS or not (body := flow.body(jump.offset, head)):
+            continue
+        # A `while` has a second head if it has a `continue`. Both include the statement's line.
+        statement = False, min(flow.lines[offset] or sys.maxsize for offset in body)
+        if flow.operation_at(head) == "FOR_ITER":
+            statement = True, head
+        heads, whole = statements.setdefault(statement, (set(), set()))
+        heads.add(head)
+        whole |= body
+    return [flow.loop(heads, body, is_for) for (is_for, _), (heads, body) in statements.items()]
+
+
+class _Flow:
+    """The instructions of a code object, and which may run just before which."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code, bytecode = code, dis.Bytecode(code)
+        self.instructions = {each.offset: each for each in bytecode}
+        self.lines = {
+            offset: each.positions and each.positions.lineno
+            for offset, each in self.instructions.items()
+        }
+        self._before: _Predecessors = defaultdict(list)
+        offsets = list(self.instructions)
+        for offset, following in zip(offsets, offsets[1:], strict=False):
+            if not self.instructions[offset].opname.startswith((*_NO_FALLING_THROUGH, "RERAISE")):
+                self._before[following].append(offset)
+        for offset, each in self.instructions.items():
+            if each.opcode in dis.hasjrel:
+                self._before[each.argval].append(offset)
+        for handler in bytecode.exception_entries:  # type: ignore[attr-defined]
+            guarded = range(handler.start, handler.end, 2)
+            self._before[handler.target] += [at for at in guarded if at in self.instructions]
+
+    def operation_at(self, offset: int) -> str:
+        while self.instructions[offset].opname == "EXTENDED_ARG":
+            offset += 2
+        return self.instructions[offset].opname
+
+    def body(self, jump: int, head: int) -> set[int]:
+        """Empty if the jump is only the way back from an exception handler, which comes last."""
+        body, waiting = {head, jump}, [jump]
+        while waiting:
+            for offset in self._before[waiting.pop()]:
+                if offset not in body:
+                    body.add(offset)
+                    waiting.append(offset)
+        return set() if 0 in body else body
+
+    def loop(self, heads: set[int], body: set[int], is_for: bool) -> LoopCode:
+        lines = {line for offset in body if (line := self.lines[offset])} or {0}
+        # The lines before a `break` never lead back, but they are part of the last iteration.
+        inside = range(min(lines) + 1, max(lines) + 1)
+        body |= {at for at, line in self.lines.items() if at > min(heads) and line in inside}
+        uses: dict[str, dict[int, str]] = defaultdict(dict)
+        assigned, attributes = {}, set()
+        for each in map(self.instructions.__getitem__, sorted(body)):
+            if each.opname.endswith(("_ATTR", "_METHOD")):
+                attributes.add(each.argval)
+            for verb, name in _uses_of_variables(each):
+                uses[name].setdefault(each.offset, verb)
+                if verb == "STORE":
+                    assigned[name] = None
+        carried = [name for name in uses if self._is_read_first(uses[name], heads, body)]
+        # An inner function may read and assign these.
+        carried += [name for name in self._code.co_cellvars if name not in carried]
+        return LoopCode(
+            self._code,
+            tuple(carried),
+            tuple(assigned),
+            frozenset(attributes),
+            frozenset(heads),
+            frozenset(body),
+            is_for,
+            is_one_line=len(lines) == 1,
+        )
+
+    def _is_read_first(self, uses: dict[int, str], heads: set[int], body: set[int]) -> bool:
+        """Whether some way from a head reads a variable before it assigns it."""
+        reads = [offset for offset, verb in uses.items() if verb == "LOAD"]
+        seen = set(reads)
+        for offset in reads:
+            if offset in heads:
+                return True
+            for earlier in self._before[offset]:
+                if earlier in body and earlier not in seen and earlier not in uses:
+                    seen.add(earlier)
+                    reads.append(earlier)
+        return False
+
+
+def _uses_of_variables(instruction: dis.Instruction) -> list[tuple[str, str]]:
+    """Each "LOAD" or "STORE" with its variable. STORE_FAST_LOAD_FAST, for one, has two."""
+    operation, names = instruction.opname, instruction.argval
+    if operation == "IMPORT_NAME" or not any(kind in operation for kind in _VARIABLE_KINDS):
+        return []
+    verbs = [word for word in operation.split("_") if word in ("LOAD", "STORE")]
+    return list(zip(verbs, names if isinstance(names, tuple) else (names,), strict=False))

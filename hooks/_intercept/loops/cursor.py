@@ -1,0 +1,125 @@
+"""Where one frame is among its loops."""
+
+from types import FrameType
+from typing import Any, Protocol
+
+from ..._base.private import eager, next_node_id
+from .bytecode import LoopCode
+from .frames import CodeInfo
+from .run import Run
+
+
+class RunMaker(Protocol):
+    """What a cursor needs of its session."""
+
+    def new_run(self, code: LoopCode, start: int, frame: FrameType, is_fold: bool) -> Run | None:
+        """None if the loop is not to be followed."""
+
+
+class Cursor:
+    """Turns a frame's lines and jumps into the beginnings and ends of iterations."""
+
+    def __init__(self, maker: RunMaker, info: CodeInfo, since: int | None = None) -> None:
+        """`since` is given for a frame that is running already: the next node id, back then."""
+        self.maker, self.info = maker, info
+        self._loops_at = info.loops_at
+        self._loops: tuple[LoopCode, ...] = ()
+        self._runs: list[Run | None] = []
+        self._heads: frozenset[int] = frozenset()
+        self._offset, self._since = -1, next_node_id()
+        self._joined_at = since
+        self._fold: tuple[Run | None, int, LoopCode] | None = None
+        self._folded: Any = None
+        """What the fold's function last returned."""
+
+    @eager
+    def at(self, frame: FrameType, offset: int) -> None:
+        """The frame is about to run a line, or has jumped back."""
+        if self._fold is not None:
+            self._end_fold(frame)
+        loops = self._loops_at.get(offset, ())
+        if loops is not self._loops:
+            self._move(frame, loops, offset)
+        if offset in self._heads:
+            for loop, run in zip(loops, self._runs, strict=True):
+                if run is not None and offset in loop.heads:
+                    run.end_iteration(frame)
+        self._offset, self._since = offset, next_node_id()
+
+    def join(self, frame: FrameType) -> None:
+        """Opens the loops that a running frame is in."""
+        offset = frame.f_lasti
+        while offset > 0 and offset not in self._loops_at and _is_cache(frame, offset):
+            offset -= 2
+        self._move(frame, self._loops_at.get(offset, ()), offset)
+        self._joined_at = None
+
+    def _move(self, frame: FrameType, loops: tuple[LoopCode, ...], offset: int) -> None:
+        depth = 0
+        while depth < min(len(loops), len(self._loops)) and loops[depth] is self._loops[depth]:
+            depth += 1
+        self._leave(frame, depth, cut_short=False)
+        for loop in loops[depth:]:
+            start = self._joined_at
+            if start is None and loop.is_one_line:
+                start = self._since
+            run = self.maker.new_run(loop, next_node_id() if start is None else start, frame, False)
+            if run is not None and not loop.is_one_line:
+                run.begin(frame)
+            self._runs.append(run)
+        self._loops = loops
+        self._heads = frozenset().union(*(loop.heads for loop in loops))
+
+    def _leave(self, frame: FrameType, depth: int, cut_short: bool) -> None:
+        while len(self._runs) > depth:
+            loop, run = self._loops[len(self._runs) - 1], self._runs.pop()
+            if run is not None:
+                # What follows a comprehension on its line may assign the same variable.
+                if cut_short or not (loop.is_for and self._offset in loop.heads):
+                    run.end_iteration(frame)
+                run.finish(frame, cut_short=cut_short)
+
+    def suspend(self, frame: FrameType) -> None:
+        """The frame yields, and may never go on."""
+        if self._runs and (run := self._runs[-1]) is not None:
+            run.end_iteration(frame)
+
+    def close(self, frame: FrameType, cut_short: bool = False) -> None:
+        """The frame returns, or backward begins."""
+        self._end_fold(frame)
+        self._leave(frame, 0, cut_short)
+        self._loops, self._heads = (), frozenset()
+
+    def runs(self) -> list[Run]:
+        """Those that are open."""
+        runs = [*self._runs, self._fold and self._fold[0]]
+        return [run for run in runs if run is not None]
+
+    def before_fold(self, frame: FrameType, callee: FrameType, body: LoopCode) -> None:
+        """The frame calls a function. If it does so again from the same place, that is a fold."""
+        if self._fold is None or self._fold[1:] != (frame.f_lasti, body):
+            self._end_fold(frame)
+            run = self.maker.new_run(body, next_node_id(), callee, True)
+            self._fold = run, frame.f_lasti, body
+            if run is not None:
+                run.begin(callee)
+
+    def after_fold(self, callee: FrameType, result: Any) -> None:
+        """A function that the frame called has returned."""
+        if self._fold is not None and self._fold[2].code is callee.f_code:
+            run, _, body = self._fold
+            if run is not None:
+                self._folded = {body.carried[0]: result}
+                run.end_iteration(callee, self._folded)
+
+    def _end_fold(self, frame: FrameType) -> None:
+        if self._fold is not None:
+            run, scope = self._fold[0], self._folded
+            self._fold = self._folded = None
+            if run is not None:
+                run.finish(frame, scope)
+
+
+def _is_cache(frame: FrameType, offset: int) -> bool:
+    """A frame that waits for a call points past the instruction, into its inline cache."""
+    return frame.f_code.co_code[offset] == 0

@@ -1,0 +1,196 @@
+"""Decides when loops are traced. Between those times, nothing of ours is installed."""
+
+import atexit
+import os
+import sys
+import threading
+from typing import Any
+
+import torch
+
+from ..._base.private import eager, in_backward, next_node_id, node_id, without_function_modes
+from ..._base.trees import outputs_in
+from ..._graph.backward import BackwardPass
+from ..._graph.needs import CallObserver
+from ..._graph.protocols import Listener, LoopDemand
+from ..._graph.targets import Builtin, Target
+from ..tracer import Tracer
+from .known import KnownLoops
+from .monitoring import MonitoringSession
+from .searches import Searches
+from .session import Memory, Orders, Session
+from .settrace import TraceSession
+from .trial import InnerCall, Mark
+
+
+class _Thread(threading.local):
+    session: Session | None = None
+    since: int | None = None
+    """The next node id when the last backward pass ended, or the first handle opened."""
+    is_in_pass = False
+
+
+class Finder:
+    """Gives each thread that runs a forward pass a `Session`, while any listener wants one."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.is_wanted = False
+        self._sessions: list[Session] = []
+        self._forget()
+        atexit.register(self._close_sessions)  # a trace function would outlive its modules
+        os.register_at_fork(after_in_child=self._close_sessions)  # a worker must not be slowed
+
+    def _forget(self) -> None:
+        self._thread, self._memory = _Thread(), Memory(KnownLoops(self._tracer))
+        self._searches, self._must_not_pause = Searches(), False
+        self._demands: dict[Listener, LoopDemand] = {}
+        self._orders: Orders | None = None
+
+    def update(self) -> None:
+        """Asks the listeners what they want, and starts or stops tracing."""
+        tracer, thread = self._tracer, self._thread
+        if not tracer.is_open:
+            self._close_sessions()
+            self.is_wanted = False
+            return self._forget()
+        if thread.is_in_pass or in_backward():
+            return None
+        if thread.since is None:
+            thread.since = next_node_id()
+        listeners = [*tracer.listeners, *filter(None, [tracer.discoverer])]
+        self._demands = {each: wish for each in listeners if (wish := each.loop_demand())}
+        self._orders = self._new_orders(max(self._demands.values(), default=LoopDemand.NONE))
+        self.is_wanted = self._orders is not None
+        if self._orders is None:
+            return self._close_sessions()
+        for session in self._sessions:
+            session.orders = self._orders
+        return self._start(is_woken=False)
+
+    def _new_orders(self, demand: LoopDemand) -> Orders | None:
+        known = self._memory.known.wanted()
+        is_due = self._searches.is_due or self._must_not_pause
+        is_searching = demand > LoopDemand.RECORD or (demand is LoopDemand.RECORD and is_due)
+        if not (is_searching or known):
+            return None
+        may_pause = demand < LoopDemand.ALL and not self._must_not_pause
+        may_pause &= all(each.place.is_in_forward for each in known)
+        codes = [code for each in known for code in (each.code.code, each.place.caller) if code]
+        loops = frozenset(each.code for each in known)
+        return Orders(is_searching, may_pause, loops, {id(code): code for code in codes})
+
+    @eager
+    def wake(self) -> None:
+        """Goes on tracing this thread, as a forward pass may be about to begin."""
+        thread = self._thread
+        session = thread.session
+        if session is not None and session.is_on and not session.is_closed:
+            return
+        if not (thread.is_in_pass or in_backward() or torch.compiler.is_compiling()):
+            self._start(is_woken=True)
+
+    def _start(self, is_woken: bool) -> None:
+        thread, orders = self._thread, self._orders
+        if orders is None or torch.utils.data.get_worker_info() is not None:
+            return
+        if thread.session is not None and thread.session.is_closed:
+            thread.session.stop()
+            thread.session = None
+        if thread.session is None:
+            kind = MonitoringSession if hasattr(sys, "monitoring") else TraceSession
+            since = next_node_id() if thread.since is None else thread.since
+            thread.session = kind(self._tracer, self._memory, orders, since)
+            self._sessions.append(thread.session)
+        try:
+            thread.session.start(is_woken)
+        except Exception as error:
+            thread.session.fail(error)
+
+    def _close_sessions(self) -> None:
+        """Under `settrace`, another thread's session stops itself when it next looks up."""
+        while self._sessions:
+            session = self._sessions.pop()
+            session.is_closed, session.ticks = True, 0
+            if session is self._thread.session or isinstance(session, MonitoringSession):
+                session.stop()
+        self._thread.session = None
+
+    def note_call(self, target: Target, arguments: Any) -> CallObserver | None:
+        """Tells the running loops of a call. The observer is to be shown its result."""
+        if torch.is_grad_enabled() or self._tracer.thread.first_pass:
+            self.wake()
+        session = self._thread.session
+        if session is None or not session.trials:
+            return None
+        call = InnerCall(target, next_node_id())
+        witness = _Witness(session, call)
+        if isinstance(target, Builtin):
+            call.states = witness.marks_in((arguments[0][1:], arguments[1]))
+        session.note_inner(call)
+        return witness
+
+    def before_pass(self, backward: BackwardPass) -> None:
+        """Stops tracing, and hooks the last iterations."""
+        thread = self._thread
+        own, thread.is_in_pass = thread.session, True
+        sessions = list(self._sessions)
+        if own is not None:
+            try:
+                own.finish(edge[0] for edge, _ in backward.graph.roots)
+            except Exception as error:
+                own.fail(error)
+        self._close_sessions()
+        self._note_forward_pass(own)
+        for session in sessions:
+            self._report(session)
+
+    def _note_forward_pass(self, session: Session | None) -> None:
+        since = self._thread.since
+        nodes = 0 if since is None else next_node_id() - since
+        is_blind = session is not None and session.is_blind
+        self._memory.was_blind |= is_blind
+        if session is None or not session.is_searching:
+            self._searches.note_pass(nodes, was_recorded=bool(self._demands))
+        elif is_blind and not self._memory.has_searched_blind:
+            self._must_not_pause = self._memory.has_searched_blind = True
+        else:
+            self._must_not_pause = False
+            self._searches.note_search(nodes)
+
+    def _report(self, session: Session) -> None:
+        """Now, and not from inside the user's code, where a `try` could swallow it."""
+        tracer = self._tracer
+        for event in session.hidden:
+            tracer.tell([*tracer.listeners, *filter(None, [tracer.discoverer])], event)
+        if session.failure is not None:
+            for listener in list(self._demands):
+                listener.on_error(session.failure)
+
+    def after_pass(self) -> None:
+        """Called when every listener has finished a pass."""
+        thread = self._thread
+        thread.is_in_pass, thread.since = False, next_node_id()
+        self.update()
+
+
+class _Witness:
+    """Notes where in the graph a call's results are."""
+
+    def __init__(self, session: Session, call: InnerCall) -> None:
+        self._session, self._call = session, call
+
+    def is_observing(self) -> bool:
+        return True
+
+    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        self._call.outputs = self.marks_in(output)
+
+    def marks_in(self, value: Any) -> list[Mark]:
+        try:
+            with without_function_modes():
+                edges = [(each.grad_fn, each.output_nr) for _, each in outputs_in(value)]
+            return [(node_id(node), output) for node, output in edges if node is not None]
+        except Exception as error:
+            self._session.fail(error)
+            return []

@@ -1,0 +1,158 @@
+"""The loops that have been found, and which of them a run of some code is."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from ..._base.modules import unwrap
+from ..._base.private import LEAF, Node, node_id, own_parameters
+from ..._graph.events import LoopCalled
+from ..._graph.loop import Loop, Weight
+from ..._graph.nodes import walk
+from ..._graph.targets import Target
+from ..contexts import plan_for
+from ..registry import Entry
+from ..tracer import Tracer
+from .bytecode import LoopCode
+from .frames import modules_around
+from .variables import Variable
+
+
+class Place(NamedTuple):
+    """Where a loop runs."""
+
+    owner: Target | None
+    is_in_forward: bool
+    """A module's call comes first, and so wakes the tracing in time."""
+    caller: CodeType | None
+    """Of a fold: the code that hands its function to `reduce`."""
+
+
+@dataclass(eq=False)
+class KnownLoop:
+    """A loop that is a site, with what it takes to trace it again."""
+
+    loop: Loop
+    code: LoopCode
+    place: Place
+    weights: frozenset[Weight]
+    variables: list[Variable] = field(default_factory=list)
+
+
+class KnownLoops:
+    """Keeps each loop for as long as the registry does."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._by_code: dict[LoopCode, list[KnownLoop]] = {}
+
+    def of(self, code: LoopCode) -> list[KnownLoop]:
+        """The sites that a loop of the source has."""
+        return self._by_code.get(code, [])
+
+    def wanted(self) -> list[KnownLoop]:
+        """Those that a listener records or steers just now. It forgets those that are gone."""
+        tracer, found = self._tracer, []
+        for code, loops in list(self._by_code.items()):
+            entries = {known: tracer.registry.entry_of(known.loop) for known in loops}
+            loops[:] = [known for known, entry in entries.items() if entry is not None]
+            if not loops:
+                self._by_code.pop(code, None)
+            for known, entry in entries.items():
+                if entry is not None and plan_for(tracer, entry).is_active:
+                    found.append(known)
+                    entry.plan = None  # so that it is offered to any new listener
+        return found
+
+    def place_of(self, frame: FrameType, caller: CodeType | None = None) -> Place:
+        """The owner is the innermost module that has weights, or is held by the one around it."""
+        tracer, owner = self._tracer, None
+        for module, is_forward in modules_around(frame):
+            module = unwrap(module)
+            is_in_model = id(module) in tracer.registry.entries and bool(
+                tracer.registry.entries[id(module)].listeners
+            )
+            if owner is None and (is_in_model or next(module.parameters(), None) is not None):
+                if (entry := tracer.find(module)) is not None:
+                    plan_for(tracer, entry)  # under `sidecar run`, this finds the model
+                    owner = entry.target
+                else:
+                    owner = _Foreign(id(module), module)
+            if owner is not None and is_forward:
+                return Place(owner, not isinstance(owner, _Foreign), caller)
+        return Place(owner, False, caller)
+
+    def match(self, code: LoopCode, place: Place, weights: frozenset[Weight]) -> KnownLoop | None:
+        """The known loop on these weights. A branch may use some only now and then."""
+        alike = [each for each in self.of(code) if _key(each.place.owner) == _key(place.owner)]
+        alike = [each for each in alike if self._tracer.registry.entry_of(each.loop)]
+        for known in alike:
+            if known.weights == weights:
+                return known
+        for known in alike:
+            if known.weights <= weights or weights <= known.weights:
+                return known
+        for known in alike:
+            if known.loop.last_called != self._tracer.passes.begun and _may_be_replaced(known):
+                known.weights = weights
+                return known
+        return None
+
+    def add(
+        self, code: LoopCode, place: Place, weights: frozenset[Weight], roots: Iterable[Node]
+    ) -> KnownLoop:
+        """Makes a loop, which lasts only if `offer` finds it a listener."""
+        loop = Loop(place.owner)
+        loop.leaves = frozenset(weight.leaf for weight in weights)
+        if place.owner is None and not weights:
+            loop.leaves = _leaves_behind(roots)
+        self._tracer.registry.add(loop, None if place.owner is None else place.owner.module)
+        known = KnownLoop(loop, code, place, weights)
+        self._by_code.setdefault(code, []).append(known)
+        return known
+
+    def offer(self, known: KnownLoop, may_have_run_unseen: bool) -> Entry | None:
+        """Lets the listeners adopt a loop. Returns its entry, if it has a listener."""
+        tracer = self._tracer
+        entry = tracer.registry.entry_of(known.loop)
+        if entry is not None and entry.plan is None:
+            event = LoopCalled(known.loop, may_have_run_unseen)
+            tracer.tell(tracer.listeners, event)
+            if tracer.discoverer is not None:
+                tracer.tell([tracer.discoverer], event)
+            if not entry.listeners:
+                del tracer.registry.entries[known.loop.key]
+                self._by_code[known.code].remove(known)
+                return None
+        return entry
+
+
+class _Foreign(Target):
+    """A module that nobody listens to. Its loop may still run the weights of a model."""
+
+
+def _key(owner: Target | None) -> object:
+    return None if owner is None else owner.key
+
+
+def _may_be_replaced(known: KnownLoop) -> bool:
+    """Whether a loop's weights may be gone, as when a script makes new tensors at each update."""
+    if not any(weight.is_parameter for weight in known.weights):
+        return True
+    owner = known.place.owner
+    if owner is None or owner.module is None:
+        return False
+    held = {id(each) for part in owner.module.modules() for each in own_parameters(part).values()}
+    return held.isdisjoint(weight.leaf for weight in known.weights)
+
+
+def leaves_of(nodes: Iterable[Node]) -> list[object]:
+    """The leaves that some nodes lead to directly."""
+    sources = {source for node in nodes for source, _ in node.next_functions if source is not None}
+    ends = (source for source in sources if node_id(source) == LEAF)
+    return [each.variable for each in ends if hasattr(each, "variable")]
+
+
+def _leaves_behind(roots: Iterable[Node]) -> frozenset[int]:
+    return frozenset(map(id, leaves_of(walk(roots))))

@@ -1,0 +1,112 @@
+"""What kind of work an autograd node does, and which weights lie behind it."""
+
+import math
+from collections.abc import Iterable
+
+from torch import nn
+
+from ..._base.private import LEAF, Node, gradient_metadata, node_id
+from ..._base.private_loops import COPY_SLICES, elements_written, is_assignment, part_taken
+from ..._graph.loop import Weight
+from ..._graph.nodes import Edge, sources
+
+_REARRANGING = tuple(
+    f"{name}Backward"
+    for name in (
+        *("View", "UnsafeView", "Reshape", "ReshapeAlias", "Alias", "AsStrided", "Expand", "Clone"),
+        *("T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "ToCopy", "Select", "Slice"),
+        *("Unbind", "Split", "SplitWithSizes", "BackwardHookFunction"),
+    )
+)
+_JOINING = ("CatBackward", "StackBackward", COPY_SLICES, "torch::autograd::CopyBackwards")
+_GATHERING = tuple(
+    f"{name}Backward"
+    for name in (
+        *("Add", "Sub", "Maximum", "Minimum", "Where"),
+        *("IndexPut", "IndexPutImpl", "IndexAdd", "IndexCopy", "Scatter", "ScatterAdd"),
+    )
+)
+_MASKING = ("MulBackward", "NativeDropoutBackward", "MaskedFillBackward")
+_PRODUCTS = ("MmBackward", "AddmmBackward", "BmmBackward", "MvBackward", "ConvolutionBackward")
+_SMALL_PART = 16  # a buffer that is this many times the size of what is written holds a sequence
+_LONGEST_CHAIN = 8
+
+
+def only_moves(node: Node) -> bool:
+    """Whether a node only reshapes, slices, copies or joins its inputs."""
+    return bool(node.name().startswith(_REARRANGING + _JOINING))
+
+
+def only_gathers(node: Node) -> bool:
+    """Whether a node does no more with a tensor than an accumulator's update would."""
+    return bool(node.name().startswith(_GATHERING + _REARRANGING + _JOINING))
+
+
+def only_masks(node: Node) -> bool:
+    """Whether a node selects among its inputs, or multiplies one by a constant, as dropout does."""
+    name = node.name()
+    if name.startswith("WhereBackward"):
+        return True
+    return name.startswith(_MASKING) and sum(1 for _ in sources(node)) == 1
+
+
+def shape_at(edge: Edge) -> tuple[int, ...]:
+    """The shape of an edge's tensor."""
+    return tuple(gradient_metadata(edge[0])[edge[1]].shape)
+
+
+def written_values(edge: Edge, since: int) -> list[Edge]:
+    """What was assigned to parts of a buffer from a node id on. For any other tensor, itself."""
+    node, values = edge[0], []
+    if node.name() != COPY_SLICES:
+        return [edge]
+    while node is not None and since <= node_id(node) != LEAF:
+        if node.name() != COPY_SLICES:
+            return [edge]  # the tensor itself is new, and was then patched
+        if is_assignment(node):
+            value = node.next_functions[1]
+            if value[0] is not None and node_id(value[0]) != LEAF:
+                values.append(value)
+        node = node.next_functions[0][0]
+    # A copy of a whole sequence's gradient at each timestep could exhaust the memory.
+    if values or math.prod(shape_at(edge)) >= _SMALL_PART * elements_written(edge[0]):
+        return values[::-1]
+    return [edge]
+
+
+def weights_in(nodes: Iterable[Node], derived: bool) -> dict[Weight, int]:
+    """The leaves that some nodes compute with, each with its number of elements.
+
+    With `derived`, a function of one leaf counts as that leaf, as `a.sigmoid()` does for `a`.
+    Without, a leaf that is no parameter counts only in a matrix product, as it may be an input.
+    """
+    found: dict[Weight, int] = {}
+    for node in nodes:
+        name = node.name()
+        if name.startswith(_REARRANGING):
+            continue
+        for source, output in node.next_functions:
+            if source is not None and (behind := _weight_behind(source, output, derived)):
+                weight, most = behind
+                if derived or weight.is_parameter or name.startswith(_PRODUCTS):
+                    found[weight] = min(math.prod(shape_at((source, output))), most)
+    return found
+
+
+def _weight_behind(node: Node, output: int, derived: bool) -> tuple[Weight, int] | None:
+    parts = []
+    for _ in range(_LONGEST_CHAIN):
+        if node_id(node) == LEAF:
+            leaf = getattr(node, "variable", None)
+            if leaf is None:
+                return None
+            return Weight(id(leaf), tuple(parts), isinstance(leaf, nn.Parameter)), leaf.numel()
+        if not (derived or node.name().startswith(_REARRANGING)):
+            return None
+        edges = [edge for edge in node.next_functions if edge[0] is not None]
+        if len(edges) != 1:
+            return None
+        if (part := part_taken(node, output)) is not None:
+            parts.append(part)
+        node, output = edges[0]
+    return None

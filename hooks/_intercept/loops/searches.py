@@ -1,0 +1,36 @@
+"""When to look for new loops: when a forward pass has made a number of nodes not seen before."""
+
+_LONGEST_WAIT = 256  # backward passes
+_TRIES = 3  # passes of several kinds may take turns
+
+
+class Searches:
+    """Sequences of varying length change the number at every step, so searches get rarer."""
+
+    def __init__(self) -> None:
+        self._searched: set[int] = set()
+        self._noticed: set[int] = set()
+        self._tries = self._wait = self._count = 0
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the next forward pass that is recorded should be searched."""
+        return self._tries > 0 and self._wait <= 0
+
+    def note_search(self, nodes: int) -> None:
+        """Notes a forward pass that was searched from end to end."""
+        self._tries = max(self._tries - 1, 0) if nodes in self._searched else 0
+        self._searched.add(nodes)
+        self._count += 1
+        self._wait = min((1 << min(self._count, 16)) >> 3, _LONGEST_WAIT)
+
+    def note_pass(self, nodes: int, was_recorded: bool) -> None:
+        """Notes any other. One that is not recorded has other nodes, and asks for one search."""
+        self._wait -= 1
+        if nodes in self._searched:
+            return
+        if was_recorded:
+            self._tries = _TRIES
+        elif nodes not in self._noticed:
+            self._noticed.add(nodes)
+            self._tries = max(self._tries, 1)

@@ -1,0 +1,226 @@
+"""The tracing of one thread, from when it is wanted until the next backward pass."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from ..._base.private import Node, next_node_id, transforming
+from ..._graph.events import LoopsHidden, Obstacle
+from ..tracer import Tracer
+from .bytecode import LoopCode
+from .cursor import Cursor
+from .frames import CodeInfo, stack
+from .known import KnownLoops
+from .run import Outcome, Run
+from .trial import InnerCall
+
+PATIENCE = 5000
+"""How many lines and calls are traced with no autograd work, before tracing pauses."""
+_MOST_REJECTIONS = 16  # of one loop in one step, as an inner loop may run at every timestep
+_MOST_CALLS = 10_000  # noted of one iteration
+
+
+@dataclass
+class Memory:
+    """What is kept from session to session."""
+
+    known: KnownLoops
+    infos: dict[int, CodeInfo] = field(default_factory=dict)
+    """By the code's `id`, since hashing a code object is slow."""
+    tried: set[LoopCode] = field(default_factory=set)
+    """The loops that a trial has rejected."""
+    was_blind: bool = False
+    """Autograd work was done during a pause."""
+    has_searched_blind: bool = False
+    """That happened in a search, which was then repeated without pauses."""
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What a session is to follow."""
+
+    is_searching: bool
+    may_pause: bool
+    loops: frozenset[LoopCode]
+    codes: dict[int, CodeType]
+    """Those of `loops`, and of the functions that fold over them, by `id`."""
+
+
+class Session(ABC):
+    """A subclass gets the events from Python, and passes them to `on_start` and the cursors.
+
+    No exception of ours may reach the user's code: it ends the tracing, and is kept in `failure`.
+    """
+
+    def __init__(self, tracer: Tracer, memory: Memory, orders: Orders, since: int) -> None:
+        self.tracer, self.known, self.orders = tracer, memory.known, orders
+        self._memory, self.infos = memory, memory.infos
+        self._since = self._nodes_seen = since
+        self._paused_at: int | None = None
+        self.is_on = False
+        self.is_closed = False
+        self.is_blind = False
+        """Autograd work was done while it was paused."""
+        self.ticks = PATIENCE
+        self.trials: list[Run] = []
+        self.failure: Exception | None = None
+        self.hidden: list[LoopsHidden] = []
+        self._rejections: Counter[tuple[LoopCode, int]] = Counter()
+        self._callers: dict[Run, int] = {}
+
+    @abstractmethod
+    def _listen(self) -> bool:
+        """Asks Python for events, as the orders are now. False if another tool has taken them."""
+
+    @abstractmethod
+    def _stop_listening(self) -> None:
+        """Undoes `_listen`, and forgets the cursors."""
+
+    @abstractmethod
+    def cursor_of(self, frame: FrameType) -> Cursor | None:
+        """A frame's cursor, if it has one."""
+
+    @abstractmethod
+    def _follow(self, frame: FrameType, cursor: Cursor) -> None:
+        """Has a running frame's events sent to a cursor."""
+
+    def is_displaced(self) -> bool:
+        """Whether another tool has taken the events since `_listen`."""
+        return False
+
+    @property
+    def is_searching(self) -> bool:
+        return self.orders.is_searching
+
+    @property
+    def was_blind(self) -> bool:
+        return self._memory.was_blind
+
+    def start(self, is_woken: bool) -> None:
+        """Begins or goes on, also in the frames that are running."""
+        if self.failure is not None or any(each.owner is None for each in self.hidden[:1]):
+            return
+        frames = [(frame, self.info_of(frame)) for frame in stack(sys._getframe(1))]
+        if self.orders.may_pause and not is_woken and any(i.asks_for_tracer for _, i in frames):
+            self._paused_at = next_node_id()
+            return
+        if not self._listen():
+            self.hidden.insert(0, LoopsHidden(None, Obstacle.OTHER_TRACER, self.is_on))
+            return
+        self.is_on, self.ticks = True, PATIENCE
+        self._end_pause()
+        for frame, info in reversed(frames):
+            if self.follows(info) and self.cursor_of(frame) is None:
+                cursor = Cursor(self, info, self._since)
+                cursor.join(frame)
+                self._follow(frame, cursor)
+
+    def _end_pause(self) -> None:
+        if self._paused_at is not None:
+            self.is_blind |= next_node_id() > self._paused_at + 2
+            self._paused_at = None
+
+    def stop(self) -> None:
+        """Stops listening. The loops under trial are dropped."""
+        if self.is_on:
+            self.is_on, self.trials = False, []
+            self._stop_listening()
+
+    def finish(self, roots: Iterable[Node]) -> None:
+        """Ends the loops that are running or suspended, as a backward pass begins."""
+        self._end_pause()
+        if self.is_on and self.is_displaced():
+            self.hidden.insert(0, LoopsHidden(None, Obstacle.OTHER_TRACER, is_cut_short=True))
+        elif self.is_on:
+            cursors = [(frame, self.cursor_of(frame)) for frame in stack(sys._getframe(1))]
+            trials, roots = self.trials, list(roots)
+            self.stop()
+            self.trials = trials
+            for frame, cursor in cursors:
+                if cursor is not None:
+                    cursor.close(frame, cut_short=True)
+            for run in self.trials[::-1]:
+                run.finish_from(roots)
+        self.stop()
+
+    def fail(self, error: Exception) -> None:
+        """Gives up until the next step."""
+        self.failure = self.failure or error
+        self.stop()
+
+    def pause_if_idle(self, is_idle: bool = False) -> None:
+        """Called every `PATIENCE` events. Loading data must not run under a tracer."""
+        self.ticks, before, self._nodes_seen = PATIENCE, self._nodes_seen, next_node_id()
+        if self.is_closed:
+            self.stop()
+        elif self.orders.may_pause and (is_idle or before == self._nodes_seen or transforming()):
+            cursors = filter(None, map(self.cursor_of, stack(sys._getframe(1))))
+            runs = [*self.trials, *(run for cursor in cursors for run in cursor.runs())]
+            if not any(run.is_under_way for run in runs):
+                self._paused_at = self._nodes_seen
+                self.stop()
+
+    def info_of(self, frame: FrameType) -> CodeInfo:
+        """What is known of a frame's code."""
+        info = self.infos.get(id(frame.f_code))
+        if info is None:
+            info = self.infos[id(frame.f_code)] = CodeInfo(frame)
+        return info
+
+    def follows(self, info: CodeInfo) -> bool:
+        """Whether a code's frames get a cursor."""
+        is_wanted = self.orders.is_searching or id(info.code) in self.orders.codes
+        return is_wanted and (info.has_loops or info.has_folds)
+
+    def on_start(self, frame: FrameType, info: CodeInfo) -> Cursor | None:
+        """A function of interest is called. Returns its caller's cursor, if that may fold it."""
+        if info.hides_loop and torch.is_grad_enabled():
+            self.hide(LoopsHidden(self.known.place_of(frame).owner, Obstacle.COMPILED_LOOP))
+        if info.asks_for_tracer:
+            self.pause_if_idle(is_idle=True)
+        if info.as_fold is None or (caller := frame.f_back) is None:
+            return None
+        cursor = self.cursor_of(caller)
+        if cursor is None or not cursor.info.has_folds:
+            return None
+        cursor.before_fold(caller, frame, info.as_fold)
+        return cursor
+
+    def new_run(self, code: LoopCode, start: int, frame: FrameType, is_fold: bool) -> Run | None:
+        """None if the loop is not to be followed."""
+        caller: Any = frame.f_back and frame.f_back.f_code
+        if code not in self.orders.loops and not self.known.of(code):
+            if not self.is_searching or self._rejections[code, id(caller)] >= _MOST_REJECTIONS:
+                return None
+        if transforming():
+            return None
+        run = Run(self, code, start, caller if is_fold else None)
+        self.trials.append(run)
+        self._callers[run] = id(caller)
+        return run
+
+    def is_new(self, code: LoopCode) -> bool:
+        return code not in self._memory.tried
+
+    def end_trial(self, run: Run, outcome: Outcome) -> None:
+        if run in self.trials:
+            self.trials.remove(run)
+        caller = self._callers.pop(run, 0)
+        if outcome is Outcome.NO_SITE:
+            self._rejections[run.code, caller] += 1
+            self._memory.tried.add(run.code)
+
+    def note_inner(self, call: InnerCall) -> None:
+        for run in self.trials:
+            if len(run.calls) < _MOST_CALLS:
+                run.calls.append(call)
+
+    def hide(self, event: LoopsHidden) -> None:
+        if event not in self.hidden:
+            self.hidden.append(event)

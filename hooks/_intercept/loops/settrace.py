@@ -1,0 +1,97 @@
+"""Events through `sys.settrace`, on Python 3.11. Only one tool at a time can have them."""
+
+import dis
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ..._base.private import eager
+from .cursor import Cursor
+from .frames import stack
+from .session import Session
+
+_YIELD = dis.opmap["YIELD_VALUE"]
+
+
+class TraceSession(Session):
+    """Sees every call, and the lines of the frames that it follows."""
+
+    def _listen(self) -> bool:
+        if sys.gettrace() != (self._on_call if self.is_on else None):
+            return False
+        sys.settrace(self._on_call)
+        return True
+
+    def is_displaced(self) -> bool:
+        return bool(sys.gettrace() != self._on_call)
+
+    def _stop_listening(self) -> None:
+        if not self.is_displaced():
+            sys.settrace(None)
+        for frame in stack(sys._getframe(1)):
+            if isinstance(frame.f_trace, _FrameTrace):
+                frame.f_trace = None
+
+    def cursor_of(self, frame: FrameType) -> Cursor | None:
+        trace = frame.f_trace
+        return trace.cursor if isinstance(trace, _FrameTrace) and trace.session is self else None
+
+    def _follow(self, frame: FrameType, cursor: Cursor) -> None:
+        frame.f_trace = _FrameTrace(self, cursor, None)
+
+    @eager
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        try:
+            self.ticks -= 1
+            if self.ticks < 0:
+                self.pause_if_idle()
+            key, orders = id(frame.f_code), self.orders
+            if not (orders.is_searching or key in orders.codes):
+                return None
+            info = self.infos.get(key) or self.info_of(frame)
+            if not info.is_of_interest or self.cursor_of(frame) is not None:
+                return None  # a generator that goes on keeps its trace function
+            if not (torch.is_grad_enabled() or self.tracer.thread.first_pass):
+                return None
+            folder = self.on_start(frame, info)
+            cursor = Cursor(self, info) if self.follows(info) else None
+            if self.is_on and (cursor or folder):
+                frame.f_trace_lines = cursor is not None
+                return _FrameTrace(self, cursor, folder)
+        except Exception as error:
+            self.fail(error)
+        return None
+
+
+class _FrameTrace:
+    """The trace function of one frame."""
+
+    __slots__ = ("cursor", "folder", "session")
+
+    def __init__(self, session: TraceSession, cursor: Cursor | None, folder: Cursor | None) -> None:
+        self.session, self.cursor, self.folder = session, cursor, folder
+
+    @eager
+    def __call__(self, frame: FrameType, event: str, result: Any) -> Any:
+        session, cursor = self.session, self.cursor
+        if not session.is_on:
+            return None
+        try:
+            if event == "line":
+                if cursor is not None:
+                    cursor.at(frame, frame.f_lasti)
+                session.ticks -= 1
+                if session.ticks < 0:
+                    session.pause_if_idle()
+            elif event == "return":
+                if cursor is not None and frame.f_code.co_code[frame.f_lasti] == _YIELD:
+                    cursor.suspend(frame)
+                elif cursor is not None:
+                    cursor.close(frame)
+                if self.folder is not None:
+                    self.folder.after_fold(frame, result)
+        except Exception as error:
+            session.fail(error)
+        return None  # the frame keeps the trace function that it has

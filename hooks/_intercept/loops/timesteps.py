@@ -1,0 +1,70 @@
+"""Makes each iteration of a loop that is a site into a call."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from ..._base.devices import capturing
+from ..._base.private import Node, node_id
+from ..._graph.events import CallHidden, Obstacle
+from ..._graph.loop import Loop
+from ..._graph.module_call import ModuleCall, Paths
+from ..._graph.node_hooks import hook_edge
+from ..._graph.nodes import Edge
+from ..contexts import plan_for
+from ..registry import Entry
+from ..running import CallContext
+from ..tracer import Tracer
+from .variables import Variable
+
+Change = tuple[Variable, list[Edge], Tensor | None]
+"""A variable, the tensors that an iteration put into it, and a copy of its value."""
+
+
+class Timesteps:
+    """The calls of one run of a loop. They are one sequence."""
+
+    def __init__(
+        self, tracer: Tracer, entry: Entry, initial: Iterable[Node], is_checkpointed: bool
+    ) -> None:
+        """If the `initial` state comes from an earlier run, that sequence goes on."""
+        assert isinstance(entry.target, Loop)
+        self._passes, self._loop, self._is_checkpointed = tracer.passes, entry.target, is_checkpointed
+        plan = plan_for(tracer, entry)
+        if plan.recorders and capturing():
+            tracer.tell(list(plan.recorders), CallHidden(self._loop, Obstacle.CUDA_GRAPH))
+            plan = plan.without_recording()
+        self._context = CallContext(self._loop, plan)
+        self.is_active, self.keeps_values = plan.is_active, plan.needs.statistics
+        self._loop.last_called = tracer.passes.begun
+        self._last = self._loop.history.latest(initial)
+        self._paths: dict[Variable, Paths] = {}
+
+    def add(self, nodes: range, changes: list[Change]) -> None:
+        """Takes one iteration that changed the state."""
+        loop, plan = self._loop, self._context.plan
+        position = self._last = loop.history.add(self._last, nodes.start, nodes.stop, ())
+        position.sequence.checkpointed |= self._is_checkpointed
+        rewrite = self._context.begin_rewrite()
+        rules = None if rewrite is None else rewrite.rules
+        call = ModuleCall(loop, position, plan.needs, plan.recorders, rules, liveness=None)
+        tensors: dict[Edge, Paths] = {}
+        for variable, edges, value in changes:
+            paths = self._paths_of(variable, len(edges))
+            for edge, path in zip(edges, paths, strict=True):
+                tensors[edge] = (*tensors.get(edge, ()), path)
+            if value is not None and self.keeps_values and len(paths) == 1:
+                call.values[paths[0]] = value
+        outputs = []
+        for (node, output), paths in tensors.items():
+            hook_edge(self._passes, call, ("output", paths), node, output)
+            outputs += [(path, (node_id(node), output)) for path in paths]
+        position.outputs = outputs
+
+    def _paths_of(self, variable: Variable, count: int) -> Paths:
+        """A buffer that an iteration writes several times has a signal for each."""
+        if count != 1:
+            return tuple(self._loop.path_of(f"{variable.label()}.{k}") for k in range(count))
+        if variable not in self._paths:
+            self._paths[variable] = (self._loop.path_of(variable.label()),)
+        return self._paths[variable]

@@ -1,0 +1,197 @@
+"""Telling from the autograd graph which of a loop's variables are state.
+
+An iteration holds node numbers and no nodes, so a loop under trial keeps no graph alive.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from ..._base.private import LEAF, Node, node_id, own_parameters
+from ..._graph.loop import Weight
+from ..._graph.nodes import Edge
+from ..._graph.targets import Target
+from .operations import only_gathers, weights_in, written_values
+from .variables import Variable
+
+Mark: TypeAlias = tuple[int, int]
+"""A node's id, and which of its outputs."""
+
+
+@dataclass(slots=True)
+class InnerCall:
+    """The call of a module, a tap or another loop during an iteration."""
+
+    target: Target
+    first_node: int
+    states: list[Mark] = field(default_factory=list)
+    """Its arguments after the first, where a cell takes its state."""
+    outputs: list[Mark] = field(default_factory=list)
+    end_node: int = 0
+    """Of a loop: where its last iteration ended."""
+
+
+class Iteration(NamedTuple):
+    """What one iteration left behind."""
+
+    nodes: range
+    marks: dict[Variable, Mark]
+    """The variables that it changed."""
+    shapes: dict[Variable, Any]
+    values: dict[Mark, Tensor]
+    """Copies, for the statistics of the forward pass."""
+    calls: list[InnerCall]
+
+
+class Trial:
+    """The part of the graph that some iterations made, as far as `roots` lead to it."""
+
+    def __init__(self, iterations: list[Iteration], roots: Iterable[Node]) -> None:
+        self.iterations = iterations
+        self.nodes: dict[int, Node] = {}
+        self.sources: dict[Mark, Node] = {}
+        """What the iterations took from before the loop, other than leaves."""
+        self._users: dict[int, list[Mark]] = defaultdict(list)
+        floor, waiting = iterations[0].nodes.start, list(roots)
+        while waiting:
+            node = waiting.pop()
+            at = node_id(node)
+            if not floor <= at != LEAF or at in self.nodes:
+                continue
+            self.nodes[at] = node
+            for source, output in node.next_functions:
+                if source is not None and (made := node_id(source)) != LEAF:
+                    if made >= floor:
+                        self._users[made].append((at, output))
+                        waiting.append(source)
+                    elif at < iterations[-1].nodes.stop:
+                        self.sources[made, output] = source
+        self._ids = sorted(self.nodes)
+
+    def _made_in(self, iteration: Iteration) -> list[Node]:
+        first = bisect_left(self._ids, iteration.nodes.start)
+        end = bisect_left(self._ids, iteration.nodes.stop)
+        return [self.nodes[at] for at in self._ids[first:end]]
+
+    def edges(self, iteration: Iteration, variable: Variable) -> list[Edge]:
+        """The tensors that an iteration put into a variable, if they are still in the graph."""
+        at, output = iteration.marks.get(variable, (-1, 0))
+        if at not in self.nodes:
+            return []
+        return written_values((self.nodes[at], output), iteration.nodes.start)
+
+    @cached_property
+    def weights(self) -> dict[Weight, int]:
+        """Those that the last two iterations both use. An input differs from one to the next."""
+        used = [weights_in(self._made_in(each), derived=True) for each in self.iterations[-2:]]
+        return {weight: size for weight, size in used[0].items() if weight in used[-1]}
+
+    def is_stack_of_layers(self) -> bool:
+        """Whether the iterations after the first use more new weights than old ones."""
+        seen: set[Weight] = set()
+        new: Counter[bool] = Counter()
+        reused = 0
+        for number, iteration in enumerate(self.iterations):
+            used = weights_in(self._made_in(iteration), derived=False)
+            used |= _weights_of_calls(iteration.calls, used)
+            if number:
+                for weight, elements in used.items():
+                    if weight in seen:
+                        reused += elements
+                    else:
+                        new[weight.is_parameter] += elements
+            seen.update(used)
+        # A new leaf that is no parameter is taken for an input, unless there are no other weights.
+        return new[True] > reused or (new[False] > 0 and not (reused or self.weights))
+
+    def state(self, is_cut_short: bool) -> list[Variable]:
+        """The variables that carry a recurrence, one for each tensor.
+
+        If backward began during the last iteration, that may have used the loss in any way.
+        """
+        whole = self.iterations[:-1] if is_cut_short else self.iterations
+        carried = [each for each in self._carried() if not self._grows(each)]
+        return self._without_aliases([each for each in carried if self._is_read(each, whole)])
+
+    def _carried(self) -> list[Variable]:
+        """The variables that depend, through the iterations, on their own earlier values."""
+        feeds: dict[Variable, set[Variable]] = defaultdict(set)
+        holders: dict[Mark, set[Variable]] = defaultdict(set)
+        for iteration in self.iterations:
+            behind: dict[int, set[Variable]] = {}
+            for node in self._made_in(iteration):
+                found = behind[node_id(node)] = set()
+                for source, output in node.next_functions:
+                    if source is not None:
+                        at = node_id(source)
+                        found.update(behind.get(at) or holders.get((at, output), ()))
+            for variable, mark in iteration.marks.items():
+                feeds[variable].update(behind.get(mark[0], ()))
+                holders[mark].add(variable)
+        return [each for each in list(feeds) if _is_on_cycle(each, feeds)]
+
+    def _grows(self, variable: Variable) -> bool:
+        """Whether it gets larger at each iteration, as a cache of keys or of outputs does."""
+        sizes = [prod(each.shapes[variable]) for each in self.iterations if variable in each.shapes]
+        return all(before < after for before, after in pairwise(sizes))
+
+    def _is_read(self, variable: Variable, iterations: list[Iteration]) -> bool:
+        """False for an accumulator, which later iterations only add to, join or select."""
+        end = iterations[-1].nodes.stop
+        users: list[int] = []
+        for iteration in iterations:
+            at, output = iteration.marks.get(variable, (-1, 0))
+            direct = (user for user, each in self._users.get(at, ()) if each == output)
+            users += [user for user in direct if iteration.nodes.stop <= user < end]
+        seen = set(users)
+        for user in users:
+            if not only_gathers(self.nodes[user]):
+                return True
+            later = {each for each, _ in self._users.get(user, ()) if each < end}
+            users += later - seen
+            seen |= later
+        return False
+
+    def _without_aliases(self, state: list[Variable]) -> list[Variable]:
+        """One name for each tensor: that which changes most often, and then the plainest."""
+
+        def awkwardness(variable: Variable) -> tuple[int, int, list[int]]:
+            changes = sum(variable in iteration.marks for iteration in self.iterations)
+            return -changes, len(variable.steps), [kind for kind, _ in variable.steps]
+
+        kept: dict[str, Variable] = {}
+        taken: set[Edge] = set()
+        for variable in sorted(state, key=awkwardness):
+            tensors = {edge for each in self.iterations for edge in self.edges(each, variable)}
+            if not tensors <= taken and variable.label() not in kept:
+                kept[variable.label()] = variable
+                taken |= tensors
+        return [variable for variable in state if variable in kept.values()]
+
+
+def _is_on_cycle(variable: Variable, feeds: dict[Variable, set[Variable]]) -> bool:
+    reached = list(feeds[variable])
+    seen = set(reached)
+    for each in reached:
+        reached += feeds[each] - seen
+        seen |= feeds[each]
+    return variable in seen
+
+
+def _weights_of_calls(calls: list[InnerCall], used: dict[Weight, int]) -> dict[Weight, int]:
+    """What the graph does not show: frozen or checkpointed parameters, and modules with none."""
+    shown, found = {weight.leaf for weight in used}, {}
+    for module in {id(call.target): call.target.module for call in calls}.values():
+        if module is not None:
+            found[Weight(id(module), (), True)] = 1
+            for parameter in own_parameters(module).values():
+                if parameter is not None and id(parameter) not in shown:
+                    found[Weight(id(parameter), (), True)] = parameter.numel()
+    return found
