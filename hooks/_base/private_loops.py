@@ -1,6 +1,5 @@
-"""The private torch APIs that judging a loop needs. tests/hooks/base/test_private_loops.py pins them."""
+"""The private torch APIs that loops need. tests/hooks/base/test_private_loops.py pins them."""
 
-import math
 import sys
 from types import CodeType
 from typing import Any
@@ -8,22 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from .private import Node, gradient_metadata
+from .private import Node
 
 COPY_SLICES = "torch::autograd::CopySlices"
-"""The node that an in-place change to part of a tensor gives to the whole tensor."""
+"""The node that an in-place change to part of a tensor gives to the whole tensor.
+
+Its edges lead to the tensor as it was, and then to the other operands.
+"""
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 """The attributes that torch itself keeps on every module."""
-
-
-def is_assignment(node: Node) -> bool:
-    """Whether a node stands for `buffer[index] = value`. Its edges lead to the two, in order."""
-    return bool(node.name() == COPY_SLICES and "CopyBackwards" in node._wrapped_node.name())
-
-
-def elements_written(node: Node) -> int:
-    """The size of the part that a `COPY_SLICES` node changed."""
-    return math.prod(gradient_metadata(node._wrapped_node)[0].shape)
 
 
 def part_taken(node: Node, output: int) -> Any:

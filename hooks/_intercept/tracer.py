@@ -98,6 +98,10 @@ class Tracer:
         """Whether anyone listens."""
         return bool(self.listeners) or self.discoverer is not None
 
+    def everyone(self) -> list[Listener]:
+        """The listeners, and last the one that discovers models."""
+        return [*self.listeners, *filter(None, [self.discoverer])]
+
     def active_listeners(self) -> list[Listener]:
         """Those that may record or steer the next backward pass."""
         return [listener for listener in self.listeners if listener.is_active()]

@@ -15,14 +15,16 @@ from sidecar.protocol.launch import Launch
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
 from sidecar.terms.reports import ATTACHED, IDLE_SITES
+from sidecar.terms.signals import may_choose_loop_state
 
 from .._base.failures import warn
 from .._base.modules import is_scripted
 from .._base.options import Options
 from .._base.self_test import require_supported_torch
 from .._graph.backward import BackwardPass
-from .._graph.events import Event, TargetFound
-from .._graph.protocols import Listener
+from .._graph.events import Event, LoopCalled, LoopsHidden, TargetFound
+from .._graph.loop import Loop
+from .._graph.protocols import Listener, LoopDemand
 from .._graph.targets import CustomModule, Tap, Target
 from .._intercept.process import TRACER
 from .._recording.courier import Courier
@@ -125,9 +127,15 @@ class Launcher(Listener):
         warn(f"a model is not recorded: {type(error).__name__}: {error}")
 
     def on_event(self, event: Event) -> None:
+        if isinstance(event, LoopCalled) and self._options.loops:
+            self._find_model_of(event)
+        if isinstance(event, LoopsHidden) and self._options.loops and not self._watchers():
+            self._name_hidden_loops(event)
         if not isinstance(event, TargetFound) or _has_found_model(event.target):
             return
         target = event.target
+        if isinstance(target, Loop):
+            return
         if isinstance(target, Tap):
             if not target.is_in_module:
                 self._adopt_tap(target)
@@ -137,12 +145,44 @@ class Launcher(Listener):
         if not (is_plain and type(target.module).__module__.startswith("torch.nn.")):
             self._admit(self._modules.outermost(target.module))
 
-    def _adopt_tap(self, tap: Tap) -> None:
+    def loop_demand(self) -> LoopDemand:
+        """Until a model is found, the script may have nothing but a loop on bare tensors."""
+        if not self._options.loops:
+            return LoopDemand.NONE
+        may_be_steered = any(may_choose_loop_state(s) for rule in self._rules for s in rule.signals)
+        return LoopDemand.SEARCH if self._pid is None or may_be_steered else LoopDemand.RECORD
+
+    def _find_model_of(self, event: LoopCalled) -> None:
+        """A loop that no model has adopted runs on a module that is never called, or on none."""
+        loop = event.loop
+        if loop.owner is not None or _has_found_model(loop) or TRACER.registry.is_claimed(loop):
+            return
+        before = list(TRACER.listeners)
+        for root in live_roots():
+            if not loop.leaves.isdisjoint(map(id, weights(root))):
+                self._admit(root)
+        TRACER.tell([each for each in TRACER.listeners if each not in before], event)
+        if not _has_found_model(loop):
+            self._open_outside(TRACER.passes.completed if event.may_have_run_unseen else 0)
+            for listener in self._outside:
+                listener.index.adopt_loop(loop)
+                listener.on_event(event)
+
+    def _name_hidden_loops(self, event: LoopsHidden) -> None:
+        """With no model so far, the listeners of what runs outside all modules say so."""
+        if not any(holders(root) for root in live_roots()):
+            self._open_outside()
+            TRACER.tell([*self._outside], event)
+
+    def _open_outside(self, steps: int = 0) -> None:
         if not self._outside:
-            watcher, steering = self._new_listeners({})
+            watcher, steering = self._new_listeners({}, steps)
             self._outside = [watcher, *([steering] if steering else [])]
             for listener in self._outside:
                 listener.open()
+
+    def _adopt_tap(self, tap: Tap) -> None:
+        self._open_outside()
         for listener in self._outside:
             listener.index.adopt(tap)
 
@@ -225,6 +265,10 @@ class Launcher(Listener):
             self._become_rank()
         if self._unchecked_rules and self._pid is not None:
             self._check_rules()
+        for listener in self._outside:
+            if listener.index.loops() and not backward.creates_graph:
+                # Its weights are bare tensors, which the script may replace at every step.
+                backward.trained.setdefault(listener.index.steps, set()).add(None)
         passes = TRACER.passes.begun
         if passes & (passes - 1) == 0:  # ever more rarely. At exit, all copies may be gone.
             self._note_matches()

@@ -14,6 +14,7 @@ from .._base.options import Dims, LossScale, Names, Options, Scale, site_pattern
 from .._base.self_test import require_supported_torch
 from .._graph.backward import BackwardPass
 from .._graph.needs import Needs
+from .._graph.protocols import LoopDemand
 from .._intercept.process import TRACER
 from .._signals.blocks import SignalBlock
 from .._sites.handle import Handle
@@ -38,6 +39,12 @@ class Capture(Recorder[_WholeBlocks]):
         self.blocks: dict[tuple[str, str], dict[int, list[SignalBlock]]] = {}
         """By site and signal, and then by sequence."""
         self.why_empty = "no backward pass has reached the model since `capture` began"
+        self._has_stepped = False
+
+    def loop_demand(self) -> LoopDemand:
+        if not self.may_record_loops():
+            return LoopDemand.NONE
+        return LoopDemand.RECORD if self._has_stepped else LoopDemand.ALL
 
     def new_sink(self, scale: Scale) -> _WholeBlocks:
         return _WholeBlocks(self.problems, scale)
@@ -45,7 +52,7 @@ class Capture(Recorder[_WholeBlocks]):
     def on_pass_end(self, backward: BackwardPass, kept: KeptPass[_WholeBlocks] | None) -> None:
         if not (self.index.steps.trained_in(backward) or self.has_calls_in(backward)):
             return
-        self.blocks = {}
+        self.blocks, self._has_stepped = {}, True
         result = self.reduce(backward, kept)
         self.index.since = TRACER.passes.begun
         if result is DropReason.EARLY:

@@ -45,6 +45,10 @@ class Problems:
         """Reports a failure that came before the step's end, and keeps it for `take_failure`."""
         self._failure = self.fail(error)
 
+    def drop_step(self, reason: str) -> None:
+        """Keeps a reason for `take_failure` that is no failure of ours."""
+        self._failure = reason
+
     def take_failure(self) -> str | None:
         """Why the step that is ending was spoilt, if it was."""
         failure, self._failure = self._failure, None

@@ -6,11 +6,11 @@ from typing import Any, Generic, TypeVar
 
 from sidecar.terms.events import EventKind
 from sidecar.terms.reasons import DropReason
-from sidecar.terms.signals import matches
+from sidecar.terms.signals import Group, matches
 
 from .._base.options import Options, Scale
 from .._graph.backward import BackwardPass, Graph
-from .._graph.events import CallHidden, Event, Obstacle
+from .._graph.events import CallHidden, Event, LoopsHidden, Obstacle
 from .._graph.needs import Needs
 from .._graph.protocols import Listener, PassListener
 from .._graph.saved import ChangedInPlace
@@ -21,6 +21,7 @@ from .._signals.influence.sites import InfluenceSites
 from .._signals.tape import Tape
 from .._sites import checks
 from .._sites.index import SiteIndex
+from .._sites.loops import has_loop_in_a_method, may_choose_loop
 from .._sites.select import Patterns, candidates, chooses, is_live
 from .._sites.site import Site
 from .._sites.unseen import COPIED
@@ -62,6 +63,7 @@ class Recorder(Listener, Generic[SinkType]):
             self.influence = InfluenceSites(self.index, sites, self.emit_event)
         self._site_needs = replace(needs, records=True, groups=self.signals.groups)
         self._candidates: dict[Target, list[Site]] = {}
+        self._may_record_loops: bool | None = None
 
     @abstractmethod
     def new_sink(self, scale: Scale) -> SinkType:
@@ -234,6 +236,9 @@ class Recorder(Listener, Generic[SinkType]):
     def on_event(self, event: Event) -> None:
         if self.index.on_event(event):
             self._candidates.clear()
+            self._may_record_loops = None
+        if isinstance(event, LoopsHidden) and self.loop_demand():
+            self._name_hidden_loops(event)
         if not isinstance(event, CallHidden) or event.obstacle is Obstacle.TRANSFORM:
             return
         target = event.target
@@ -242,6 +247,29 @@ class Recorder(Listener, Generic[SinkType]):
             return
         if self.sites_of(target):
             self.problems.miss(self.index.paths[target], event.obstacle)
+
+    def may_record_loops(self) -> bool:
+        """Whether the options allow a loop without a module to be a site."""
+        if self._may_record_loops is None:
+            has_signal = not self.signals.groups.isdisjoint((Group.STATE, Group.REACH))
+            is_chosen = self.patterns is None or may_choose_loop(self.index, self.patterns)
+            self._may_record_loops = self.index.options.loops and has_signal and is_chosen
+        return self._may_record_loops
+
+    def _name_hidden_loops(self, event: LoopsHidden) -> None:
+        index, owner = self.index, event.owner
+        if owner is not None:
+            if owner in index.paths and self.accepts(owner):
+                self.problems.miss(index.paths[owner], event.obstacle)
+            return
+        loops = [site for loop in index.loops() for site in self.sites_of(loop)]
+        for site in loops:
+            self.problems.miss(site.name, event.obstacle)
+        if loops and event.is_cut_short:
+            self.problems.drop_step(event.obstacle)
+        has_sequence = any(each.is_always_site or each.history.longest > 1 for each in index.paths)
+        if not loops and (not has_sequence or has_loop_in_a_method(index)):
+            self.problems.miss(index.whole, event.obstacle)
 
     def on_error(self, error: Exception) -> None:
         self.problems.spoil_step(error)

@@ -13,7 +13,7 @@ from sidecar.terms.reasons import DropReason
 from .._base.modules import class_name, unwrap
 from .._base.options import Options, Scale
 from .._graph.backward import BackwardPass, Graph
-from .._graph.events import Event, Joined, OptimizerStepped, Reminder
+from .._graph.events import Event, Joined, LoopCalled, OptimizerStepped, Reminder
 from .._graph.needs import Needs
 from .._graph.protocols import LoopDemand, PassListener, guarded
 from .._graph.targets import Target
@@ -133,16 +133,20 @@ class Watcher(Recorder[Reducing]):
         return self._mode.traces
 
     def loop_demand(self) -> LoopDemand:
-        if self.index.options.loops and self._mode.follows_loops:
+        if not (self._mode.follows_loops and self.may_record_loops()):
+            return LoopDemand.NONE
+        if self.counter.now.step > self._choice.start_step:
             return LoopDemand.RECORD
-        return LoopDemand.NONE
+        if self.is_explicit and not self.index.has_modules:
+            return LoopDemand.ALL  # no module's call would end a pause
+        return LoopDemand.SEARCH
 
     def needs(self, target: Target) -> Needs:
         is_site = bool(self.sites_of(target))
         needs = self._mode.narrow(super().needs(target), target, is_site)
         observers = self._lookout.observers(target) if self._mode.sees_boundary else ()
         observers += self._wiring.observers(target)
-        if is_site:
+        if is_site or any(loop.owner is target for loop in self.index.loops()):
             observers += (self.index.steps,)
         return replace(needs, observers=observers)
 
@@ -151,6 +155,8 @@ class Watcher(Recorder[Reducing]):
 
     def on_event(self, event: Event) -> None:
         super().on_event(event)
+        if isinstance(event, LoopCalled) and self.is_explicit and event.loop in self.index.paths:
+            TRACER.registry.claim([event.loop])
         if isinstance(event, OptimizerStepped):
             update = self.counter.now.update
             self.counter.count_update(event.optimizer, self.index.parameter_ids)

@@ -3,18 +3,20 @@
 from collections.abc import Iterable
 
 from sidecar.terms.errors import UsageError
-from sidecar.terms.signals import GROUPS, Group, groups_of, matches
+from sidecar.terms.signals import GROUPS, Group, groups_of, is_loop_state, matches
 
 from .._graph.targets import Builtin, Target
 from .index import SiteIndex
+from .loops import may_choose_loop
 from .select import Patterns, callable_targets, candidates, exists, listing, shortlist
 from .tap_names import may_be_tapped
 
 
 def check_sites(index: SiteIndex, option: str, patterns: Iterable[str]) -> None:
-    """Raises UsageError for a pattern that chooses nothing, and cannot be a tap's name."""
+    """Raises UsageError for a pattern that chooses nothing, and cannot name a tap or a loop."""
     for pattern in patterns:
-        if not exists(index, pattern) and not may_be_tapped(index, pattern):
+        is_known = exists(index, pattern) or may_choose_loop(index, [pattern])
+        if not is_known and not may_be_tapped(index, pattern):
             raise UsageError(
                 f"{option}: no site matches {pattern!r}. This model has: "
                 f"{shortlist(listing(index))}"
@@ -47,6 +49,8 @@ def could_give(index: SiteIndex, sites: Patterns, signal: str) -> bool:
         return True
     if groups_of(signal) == {Group.INFLUENCE}:
         return any(target.module is not None for target in _chosen(index, sites))
+    if is_loop_state(signal):
+        return may_choose_loop(index, sites)
     side = signal.removeprefix("reach.").partition(".")[0]
     is_numbered = side in ("input", "output") and bool(groups_of(signal))
     for target in _chosen(index, sites):

@@ -1,5 +1,6 @@
 """One listener's view of one model: its targets, their paths, and which of them are sites."""
 
+import itertools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from .._base.options import Options
-from .._graph.events import Event, ModelChanged, TapCalled
+from .._graph.events import Event, LoopCalled, ModelChanged, TapCalled
+from .._graph.loop import Loop
 from .._graph.names import SignalNames
 from .._graph.protocols import Listener
 from .._graph.targets import BareTensor, CustomModule, Tap, Target
@@ -42,6 +44,8 @@ class SiteIndex:
         """A module last called before this many passes took no visible part in the current step."""
         self.steps = StepDetector(TRACER.passes, lambda: self.paths)
         self.is_closed = False
+        self.whole = "model"
+        """The path of the model itself."""
         self._parents: dict[Target, Target] = {}
         self._names: dict[Target, SignalNames] = {}
         self._survey()
@@ -94,18 +98,25 @@ class SiteIndex:
         self.paths = {
             target: name
             for target, name in self.paths.items()
-            if isinstance(target, Tap) and TRACER.registry.entry_of(target) is not None
+            if isinstance(target, Tap | Loop) and TRACER.registry.entry_of(target) is not None
         }
+        owners = {each: owner for each, owner in self._parents.items() if each in self.paths}
         self._parents = {}
         self._place([(path, root) for path, ref in self._roots if (root := ref()) is not None])
+        for loop, owner in owners.items():
+            if owner in self.paths:
+                self._parents[loop] = owner
+            else:
+                del self.paths[loop]
 
     def _place(self, roots: list[tuple[str, nn.Module]]) -> list[Target]:
         """Notes the path and the parent of every module under these roots."""
         modules = tree(roots, self._preferred)
-        whole = "(model)" if any(each.path == "model" for each in modules) else "model"
+        if any(each.path == "model" for each in modules):
+            self.whole = "(model)"
         targets = {id(each.module): TRACER.registry.target_of(each.module) for each in modules}
         for path, module, parent in modules:
-            self.paths[targets[id(module)]] = path or whole
+            self.paths[targets[id(module)]] = path or self.whole
             if parent is not None:
                 self._parents[targets[id(module)]] = targets[id(parent)]
         return list(targets.values())
@@ -123,6 +134,9 @@ class SiteIndex:
             return True
         if isinstance(event, TapCalled) and self._owns_tap(event):
             self.adopt(event.tap)
+            return True
+        if isinstance(event, LoopCalled) and self._owns_loop(event.loop):
+            self.adopt_loop(event.loop)
             return True
         return False
 
@@ -142,6 +156,35 @@ class SiteIndex:
         if tap not in self.paths:
             self.paths[tap] = tap.name
             TRACER.subscribe(self._listener, tap)
+
+    def _owns_loop(self, loop: Loop) -> bool:
+        """A loop is the model's if a module of the model runs it, or it runs on its weights."""
+        if not self.options.loops:
+            return False
+        if loop.owner in self.paths:
+            return True
+        return not loop.leaves.isdisjoint(self.parameter_ids())
+
+    def adopt_loop(self, loop: Loop) -> None:
+        """Makes a loop one of the model's targets. That of a copy gets the original's name."""
+        if loop in self.paths:
+            return
+        owner = loop.owner if loop.owner in self.paths else None
+        path = self.whole if owner is None else self.paths[owner]
+        taken = {
+            name
+            for other, name in self.paths.items()
+            if owner is None or self._parents.get(other) in (owner, None)
+        }
+        names = (f"{path}.loop{number}" for number in itertools.count())
+        self.paths[loop] = next(name for name in names if name not in taken)
+        if owner is not None:
+            self._parents[loop] = owner
+        TRACER.subscribe(self._listener, loop)
+
+    def loops(self) -> list[Loop]:
+        """The loops without a module that have been found."""
+        return [target for target in self.paths if isinstance(target, Loop)]
 
     def names(self, target: Target) -> SignalNames:
         """What names a target's signals for this listener."""

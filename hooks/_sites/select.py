@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from sidecar.terms import words
 
 from .._base.modules import is_callable
+from .._graph.loop import Loop
 from .._graph.targets import Builtin, Fused, Target
 from .index import SiteIndex
 from .site import Site
@@ -34,6 +35,13 @@ def candidates(index: SiteIndex, target: Target, patterns: Patterns) -> list[Sit
             for layer, suffix in enumerate(target.site_suffixes())
             if is_chosen(path + suffix)
         ]
+    if isinstance(target, Loop):
+        if not (is_chosen(path) or is_chosen(path.rpartition(".")[0])):
+            return []
+        time_dim, batch_dim = index.options.dims(path)
+        if time_dim is not None and path not in index.options.batch_dim:
+            batch_dim = None  # it counts the axes of a whole sequence
+        return [Site(path, target, names, named=True, batch_dim=batch_dim)]
     if not is_chosen(path):
         return []
     named = target.is_always_site or path in (patterns or ()) or path in index.options.time_dim

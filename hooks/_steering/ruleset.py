@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from sidecar.terms.signals import is_loop_state, may_choose_loop_state
+
 from .._base.options import Options, Scale
 from .._graph.backward import BackwardPass, Graph
+from .._graph.loop import Loop
 from .._graph.sequences import Sequence
 from .._graph.targets import Builtin, Target
 from .._intercept.process import TRACER
@@ -98,6 +101,10 @@ def _may_act(rule: Rule, site: Site) -> bool:
     if isinstance(rule, Surrogate | Route) and not site.named:
         return False
     target = site.target
+    if isinstance(target, Loop):
+        return not isinstance(rule, Route) and any(map(may_choose_loop_state, rule.signals))
+    if rule.signals and all(map(is_loop_state, rule.signals)):
+        return False
     if not (isinstance(target, Builtin) and target.matches_builtin):
         return True
     return any(map(rule.chooses, (*target.family.states, *target.family.gates, "input")))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from sidecar.terms.errors import UsageError
+from sidecar.terms.signals import is_loop_state
 
 from .._base.modules import is_scripted
 from .._base.options import Dims, LossScale, Options
@@ -65,6 +66,8 @@ def _check_surrogate(ruleset: RuleSet, rule: Surrogate) -> None:
 
 def _check_rule(ruleset: RuleSet, rule: Rule) -> None:
     index = ruleset.index
+    if isinstance(rule, Route) and any(map(is_loop_state, rule.signals)):
+        raise UsageError(f"{rule!r} cannot act on a loop's state. Mark that tensor with tap()")
     for signal in rule.signals:
         check_signals(index, rule.sites, (signal,))
     for pattern in rule.sites:

@@ -5,13 +5,14 @@ from typing import Any
 from .._base.failures import warn
 from .._base.options import Options
 from .._graph.backward import BackwardPass
-from .._graph.events import CallHidden, Event, Obstacle
+from .._graph.events import CallHidden, Event, LoopCalled, LoopsHidden, Obstacle
 from .._graph.needs import Needs
-from .._graph.protocols import Listener, PassListener, Rewriter
+from .._graph.protocols import Listener, LoopDemand, PassListener, Rewriter
 from .._graph.targets import Builtin, Target
 from .._intercept.process import TRACER
 from .._sites.index import SiteIndex
 from .._sites.unseen import COPIED
+from .loops import LoopRules
 from .rewrite import TargetRules
 from .rules import Route, Rule
 from .ruleset import RuleSet
@@ -28,6 +29,7 @@ class Steering(Listener):
         named = [site for rule in rules for site in rule.sites]
         self.index = SiteIndex(self, model, options, named)
         self.ruleset = RuleSet(self.index, rules)
+        self._loop_rules = LoopRules(self.ruleset)
         self._has_stepped = False
         self._warnings: set[str] = set()
 
@@ -57,6 +59,9 @@ class Steering(Listener):
             restarts_without_grad=any(isinstance(match.rule, Route) for match in matches),
             names=(self.index.names(target),),
         )
+
+    def loop_demand(self) -> LoopDemand:
+        return self._loop_rules.demand(is_first_step=self.is_explicit and not self._has_stepped)
 
     def rewriter(self, target: Target) -> Rewriter | None:
         # A pattern chooses among the default sites, which depend on the loops around them too.
@@ -94,6 +99,11 @@ class Steering(Listener):
     def on_event(self, event: Event) -> None:
         if self.index.on_event(event):
             self.ruleset.forget_matches()
+            self._loop_rules.forget()
+        if isinstance(event, LoopCalled):
+            self._loop_rules.check_new(event)
+        if isinstance(event, LoopsHidden):
+            self._loop_rules.check_hidden(event)
         if not isinstance(event, CallHidden):
             return
         target, obstacle = event.target, event.obstacle

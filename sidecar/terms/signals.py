@@ -84,6 +84,16 @@ def is_hypothetical(signal: str) -> bool:
     return group_of(signal) in (Group.REACH, Group.INFLUENCE)
 
 
+def is_loop_state(pattern: str) -> bool:
+    """Whether a name or pattern can choose only signals of a loop without a module."""
+    return pattern.removeprefix("reach.").startswith("state.")
+
+
+def may_choose_loop_state(pattern: str) -> bool:
+    """Whether a group, name or pattern may choose the state of a loop without a module."""
+    return _may_choose(pattern, "state.NAME")
+
+
 def matches(pattern: str, signal: str) -> bool:
     """Whether a group, name or pattern chooses a signal."""
     group = group_of(signal)

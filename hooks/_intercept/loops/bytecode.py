@@ -4,6 +4,7 @@ import dis
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from types import CodeType
 from typing import TypeAlias
 
@@ -70,8 +71,7 @@ class _Flow:
             for offset, each in self.instructions.items()
         }
         self._before: _Predecessors = defaultdict(list)
-        offsets = list(self.instructions)
-        for offset, following in zip(offsets, offsets[1:], strict=False):
+        for offset, following in pairwise(self.instructions):
             if not self.instructions[offset].opname.startswith((*_NO_FALLING_THROUGH, "RERAISE")):
                 self._before[following].append(offset)
         for offset, each in self.instructions.items():
@@ -102,7 +102,8 @@ class _Flow:
         inside = range(min(lines) + 1, max(lines) + 1)
         body |= {at for at, line in self.lines.items() if at > min(heads) and line in inside}
         uses: dict[str, dict[int, str]] = defaultdict(dict)
-        assigned, attributes = {}, set()
+        assigned: dict[str, None] = {}
+        attributes = set()
         for each in map(self.instructions.__getitem__, sorted(body)):
             if each.opname.endswith(("_ATTR", "_METHOD")):
                 attributes.add(each.argval)

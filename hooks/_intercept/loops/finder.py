@@ -58,8 +58,7 @@ class Finder:
             return None
         if thread.since is None:
             thread.since = next_node_id()
-        listeners = [*tracer.listeners, *filter(None, [tracer.discoverer])]
-        self._demands = {each: wish for each in listeners if (wish := each.loop_demand())}
+        self._demands = {each: wish for each in tracer.everyone() if (wish := each.loop_demand())}
         self._orders = self._new_orders(max(self._demands.values(), default=LoopDemand.NONE))
         self.is_wanted = self._orders is not None
         if self._orders is None:
@@ -162,7 +161,7 @@ class Finder:
         """Now, and not from inside the user's code, where a `try` could swallow it."""
         tracer = self._tracer
         for event in session.hidden:
-            tracer.tell([*tracer.listeners, *filter(None, [tracer.discoverer])], event)
+            tracer.tell(tracer.everyone(), event)
         if session.failure is not None:
             for listener in list(self._demands):
                 listener.on_error(session.failure)

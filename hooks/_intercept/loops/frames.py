@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
@@ -91,8 +92,7 @@ def _uses_snapshot(code: CodeType) -> bool:
         return True
     if "vars" not in code.co_names:
         return False
-    found = list(dis.get_instructions(code))
-    pairs = zip(found, found[1:], strict=False)
+    pairs = pairwise(dis.get_instructions(code))
     return any(one.argval == "vars" and "CALL" in after.opname for one, after in pairs)
 
 

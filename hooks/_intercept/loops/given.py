@@ -13,7 +13,8 @@ from .variables import Variable
 
 def is_given(trial: Trial, variable: Variable) -> bool:
     """Whether each value of a variable is a site's output, or goes into a built-in as its state."""
-    for iteration, following in pairwise(trial.iterations):
+    # The calls of the first iteration may not have been seen.
+    for iteration, following in pairwise(trial.iterations[1:]):
         sites = [call for call in iteration.calls if _is_site(call.target)]
         cells = [call for call in following.calls if isinstance(call.target, Builtin)]
         if any(iteration.marks.get(variable) in call.states for call in cells):

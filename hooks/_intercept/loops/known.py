@@ -1,5 +1,6 @@
 """The loops that have been found, and which of them a run of some code is."""
 
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -10,6 +11,7 @@ from ..._base.private import LEAF, Node, node_id, own_parameters
 from ..._graph.events import LoopCalled
 from ..._graph.loop import Loop, Weight
 from ..._graph.nodes import walk
+from ..._graph.protocols import Listener
 from ..._graph.targets import Target
 from ..contexts import plan_for
 from ..registry import Entry
@@ -38,6 +40,7 @@ class KnownLoop:
     place: Place
     weights: frozenset[Weight]
     variables: list[Variable] = field(default_factory=list)
+    offered_to: weakref.WeakSet[Listener] = field(default_factory=weakref.WeakSet)
 
 
 class KnownLoops:
@@ -62,7 +65,6 @@ class KnownLoops:
             for known, entry in entries.items():
                 if entry is not None and plan_for(tracer, entry).is_active:
                     found.append(known)
-                    entry.plan = None  # so that it is offered to any new listener
         return found
 
     def place_of(self, frame: FrameType, caller: CodeType | None = None) -> Place:
@@ -116,15 +118,13 @@ class KnownLoops:
         """Lets the listeners adopt a loop. Returns its entry, if it has a listener."""
         tracer = self._tracer
         entry = tracer.registry.entry_of(known.loop)
-        if entry is not None and entry.plan is None:
-            event = LoopCalled(known.loop, may_have_run_unseen)
-            tracer.tell(tracer.listeners, event)
-            if tracer.discoverer is not None:
-                tracer.tell([tracer.discoverer], event)
-            if not entry.listeners:
-                del tracer.registry.entries[known.loop.key]
-                self._by_code[known.code].remove(known)
-                return None
+        unasked = [each for each in tracer.everyone() if each not in known.offered_to]
+        known.offered_to.update(unasked)
+        tracer.tell(unasked, LoopCalled(known.loop, may_have_run_unseen))
+        if entry is not None and not entry.listeners:
+            tracer.registry.entries.pop(known.loop.key, None)
+            self._by_code[known.code].remove(known)
+            return None
         return entry
 
 

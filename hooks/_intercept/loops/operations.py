@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from torch import nn
 
 from ..._base.private import LEAF, Node, gradient_metadata, node_id
-from ..._base.private_loops import COPY_SLICES, elements_written, is_assignment, part_taken
+from ..._base.private_loops import COPY_SLICES, part_taken
 from ..._graph.loop import Weight
 from ..._graph.nodes import Edge, sources
+from .bytecode import LoopCode
 
 _REARRANGING = tuple(
     f"{name}Backward"
@@ -28,7 +29,7 @@ _GATHERING = tuple(
 )
 _MASKING = ("MulBackward", "NativeDropoutBackward", "MaskedFillBackward")
 _PRODUCTS = ("MmBackward", "AddmmBackward", "BmmBackward", "MvBackward", "ConvolutionBackward")
-_SMALL_PART = 16  # a buffer that is this many times the size of what is written holds a sequence
+_IN_PLACE_METHODS = frozenset(("mul_", "div_", "sub_", "pow_", "addcmul_", "addmm_", "lerp_"))
 _LONGEST_CHAIN = 8
 
 
@@ -55,7 +56,7 @@ def shape_at(edge: Edge) -> tuple[int, ...]:
     return tuple(gradient_metadata(edge[0])[edge[1]].shape)
 
 
-def written_values(edge: Edge, since: int) -> list[Edge]:
+def written_values(edge: Edge, since: int, loop: LoopCode) -> list[Edge]:
     """What was assigned to parts of a buffer from a node id on. For any other tensor, itself."""
     node, values = edge[0], []
     if node.name() != COPY_SLICES:
@@ -63,15 +64,16 @@ def written_values(edge: Edge, since: int) -> list[Edge]:
     while node is not None and since <= node_id(node) != LEAF:
         if node.name() != COPY_SLICES:
             return [edge]  # the tensor itself is new, and was then patched
-        if is_assignment(node):
-            value = node.next_functions[1]
-            if value[0] is not None and node_id(value[0]) != LEAF:
-                values.append(value)
-        node = node.next_functions[0][0]
-    # A copy of a whole sequence's gradient at each timestep could exhaust the memory.
-    if values or math.prod(shape_at(edge)) >= _SMALL_PART * elements_written(edge[0]):
+        (node, _), *operands = node.next_functions
+        if len(operands) == 1 and (value := operands[0][0]) is not None and node_id(value) != LEAF:
+            values.append(operands[0])
+            if value.name().startswith("AsStrided") and value.next_functions[0][0] is node:
+                node = node.next_functions[0][0]  # `buffer[t] *= x` changes a part, and assigns it
+    # The graph does not tell an assignment from `buffer[t].mul_(x)`, whose operand is no state.
+    if values and loop.attributes.isdisjoint(_IN_PLACE_METHODS):
         return values[::-1]
-    return [edge]
+    # With a time axis, a copy of the whole gradient at each timestep could exhaust the memory.
+    return [edge] if len(shape_at(edge)) < 3 else []
 
 
 def weights_in(nodes: Iterable[Node], derived: bool) -> dict[Weight, int]:
@@ -94,7 +96,7 @@ def weights_in(nodes: Iterable[Node], derived: bool) -> dict[Weight, int]:
 
 
 def _weight_behind(node: Node, output: int, derived: bool) -> tuple[Weight, int] | None:
-    parts = []
+    parts: list[object] = []
     for _ in range(_LONGEST_CHAIN):
         if node_id(node) == LEAF:
             leaf = getattr(node, "variable", None)

@@ -44,8 +44,14 @@ class Court(Protocol):
 
     tracer: Tracer
     known: KnownLoops
-    is_searching: bool
-    was_blind: bool
+
+    @property
+    def is_searching(self) -> bool:
+        """Whether new loops, and new state of known ones, are looked for."""
+
+    @property
+    def was_blind(self) -> bool:
+        """Whether autograd work has ever been done during a pause."""
 
     def is_new(self, code: LoopCode) -> bool:
         """Whether a loop has never had a long trial."""
@@ -70,7 +76,7 @@ class Run:
         self._court, self._start, self._checked = court, start, start
         self._names = tuple(dict.fromkeys((*code.carried, *code.assigned)))
         first_pass = court.tracer.thread.first_pass
-        self._stand_ins: StandInGraph | None = first_pass and first_pass.stand_ins
+        self._stand_ins = None if first_pass is None else first_pass.stand_ins
         self.calls: list[InnerCall] = []
         """Those of the iteration that is running, during the trial."""
         self.iterations: list[Iteration] = []
@@ -117,7 +123,9 @@ class Run:
         roots: list[Node] = []
         if self.is_on_trial and self._is_long_enough():
             with without_function_modes():
-                found = self._scan(scope or variables_of(frame, self._names), self.iterations[-1])
+                found = self._scan(
+                    scope or variables_of(frame, self._names), self.iterations[-1].calls
+                )
             roots = [edge[0] for _, _, edge in found]
         self.finish_from(roots, cut_short)
 
@@ -149,7 +157,7 @@ class Run:
             tensor = variable.fetch(scope)
             edge = self._edge(tensor)
             if tensor is not None and edge is not None and node_id(edge[0]) >= self._start:
-                edges = written_values(edge, self._start)
+                edges = written_values(edge, self._start, self.code)
                 is_copied = timesteps.keeps_values and edges == [edge]
                 changes.append((variable, edges, self._copy(tensor) if is_copied else None))
         if changes:
@@ -165,13 +173,14 @@ class Run:
             return None
         return tensor.detach().clone()
 
-    def _scan(self, scope: Scope, last: "Iteration | Run") -> list[tuple[Variable, Tensor, Edge]]:
-        called = {id(call.target.module) for call in last.calls}
-        tensors = scan(self.code, scope, called)
+    def _scan(self, scope: Scope, calls: list[InnerCall]) -> list[tuple[Variable, Tensor, Edge]]:
+        called = {id(call.target.module) for call in calls}
+        missed_calls = self.code.is_one_line and not self.iterations
+        tensors = scan(self.code, scope, None if missed_calls else called)
         return [(name, each, edge) for name, each in tensors if (edge := self._edge(each))]
 
     def _add_to_trial(self, frame: FrameType, scope: Scope) -> None:
-        found = self._scan(scope, self)
+        found = self._scan(scope, self.calls)
         changed = [each for each in found if node_id(each[2][0]) >= self._start]
         self._looks += 1
         if changed:
@@ -210,7 +219,7 @@ class Run:
         """Makes the loop a site, rejects it, or lets the trial go on."""
         assert self._place is not None
         court, roots = self._court, [*roots, *self._held]
-        trial = Trial(self.iterations, roots)
+        trial = Trial(self.code, self.iterations, roots)
         is_short = len(self.iterations) < SHORTEST
         if not is_short and trial.is_stack_of_layers():
             return self._end_trial(Outcome.NO_SITE)
@@ -250,9 +259,9 @@ class Run:
         if (entry := court.known.offer(known, is_unseen)) is None:
             return
         owners = loop.history.owners
-        initial = [
-            node for mark, node in trial.sources.items() if mark in self._initial
-        ] or [node for (at, _), node in trial.sources.items() if owners.at(at) is not None]
+        initial = [node for mark, node in trial.sources.items() if mark in self._initial] or [
+            node for (at, _), node in trial.sources.items() if owners.at(at) is not None
+        ]
         timesteps = Timesteps(court.tracer, entry, initial, self._is_checkpointed)
         if not timesteps.is_active:
             self._as_call.end_node = 1 << 62

@@ -195,10 +195,11 @@ class Session(ABC):
     def new_run(self, code: LoopCode, start: int, frame: FrameType, is_fold: bool) -> Run | None:
         """None if the loop is not to be followed."""
         caller: Any = frame.f_back and frame.f_back.f_code
-        if code not in self.orders.loops and not self.known.of(code):
-            if not self.is_searching or self._rejections[code, id(caller)] >= _MOST_REJECTIONS:
-                return None
-        if transforming():
+        if self.is_searching:
+            is_wanted = self._rejections[code, id(caller)] < _MOST_REJECTIONS
+        else:
+            is_wanted = code in self.orders.loops
+        if not (is_wanted or self.known.of(code)) or transforming():
             return None
         run = Run(self, code, start, caller if is_fold else None)
         self.trials.append(run)

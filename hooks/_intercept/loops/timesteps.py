@@ -29,7 +29,11 @@ class Timesteps:
     ) -> None:
         """If the `initial` state comes from an earlier run, that sequence goes on."""
         assert isinstance(entry.target, Loop)
-        self._passes, self._loop, self._is_checkpointed = tracer.passes, entry.target, is_checkpointed
+        self._passes, self._loop, self._is_checkpointed = (
+            tracer.passes,
+            entry.target,
+            is_checkpointed,
+        )
         plan = plan_for(tracer, entry)
         if plan.recorders and capturing():
             tracer.tell(list(plan.recorders), CallHidden(self._loop, Obstacle.CUDA_GRAPH))

@@ -18,6 +18,7 @@ from ..._base.private import LEAF, Node, node_id, own_parameters
 from ..._graph.loop import Weight
 from ..._graph.nodes import Edge
 from ..._graph.targets import Target
+from .bytecode import LoopCode
 from .operations import only_gathers, weights_in, written_values
 from .variables import Variable
 
@@ -53,8 +54,8 @@ class Iteration(NamedTuple):
 class Trial:
     """The part of the graph that some iterations made, as far as `roots` lead to it."""
 
-    def __init__(self, iterations: list[Iteration], roots: Iterable[Node]) -> None:
-        self.iterations = iterations
+    def __init__(self, loop: LoopCode, iterations: list[Iteration], roots: Iterable[Node]) -> None:
+        self._loop, self.iterations = loop, iterations
         self.nodes: dict[int, Node] = {}
         self.sources: dict[Mark, Node] = {}
         """What the iterations took from before the loop, other than leaves."""
@@ -85,7 +86,7 @@ class Trial:
         at, output = iteration.marks.get(variable, (-1, 0))
         if at not in self.nodes:
             return []
-        return written_values((self.nodes[at], output), iteration.nodes.start)
+        return written_values((self.nodes[at], output), iteration.nodes.start, self._loop)
 
     @cached_property
     def weights(self) -> dict[Weight, int]:

@@ -55,14 +55,17 @@ class Variable(NamedTuple):
         return value if issubclass(type(value), Tensor) else None
 
 
-def scan(loop: LoopCode, scope: Scope, called: Container[int]) -> list[tuple[Variable, Tensor]]:
+def scan(
+    loop: LoopCode, scope: Scope, called: Container[int] | None
+) -> list[tuple[Variable, Tensor]]:
     """Every tensor in the variables that a loop may carry, the shallowest first.
 
     Of a module's children, it looks at those that the loop mentions, or whose `id` is in `called`.
+    None stands for all.
     """
     counters = [name for name in loop.assigned if type(scope.get(name)) is int]
     values = [(Variable(name), scope.get(name), _DEPTH) for name in loop.carried]
-    found = []
+    found: list[tuple[Variable, Any]] = []
     for variable, value, depth in values:
         if issubclass(type(value), Tensor):
             found.append((variable, value))
@@ -81,10 +84,10 @@ def scan(loop: LoopCode, scope: Scope, called: Container[int]) -> list[tuple[Var
     return found
 
 
-def _holds_any(module: nn.Module, called: Container[int]) -> bool:
+def _holds_any(module: nn.Module, called: Container[int] | None) -> bool:
     """Whether a module or one of its children was called. A mere container never is itself."""
     _, children = buffers_and_children(module)
-    if id(module) in called:
+    if called is None or id(module) in called:
         return True
     return type(children) is dict and any(id(child) in called for child in children.values())
 
