@@ -21,6 +21,10 @@ ONEDNN_NODE = "MkldnnRnnLayerBackward0"
 
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 """Whether the running backward pass retains its graph."""
+running_node: Callable[[], Node] = _C._current_autograd_node
+"""In a node's hook: that node. It has its saved tensors until all its hooks have run."""
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+"""Whether autocast is on for any type of device."""
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -45,6 +49,11 @@ def is_ordinary() -> bool:
 def onednn_workspace(node: Node) -> Tensor:
     """The bytes that oneDNN's forward pass hands to its backward pass, which writes to them too."""
     return node._saved_result3  # type: ignore[no-any-return]
+
+
+def onednn_output(node: Node) -> Tensor:
+    """What a node's direction returned, `[steps, batch, hidden]`, detached."""
+    return node._saved_result0.data  # type: ignore[no-any-return]
 
 
 def direction_nodes(output: Tensor, directions: int) -> list[Node]:
@@ -88,7 +97,7 @@ def suits_onednn(x: Tensor, initial: list[Tensor], is_ragged: bool) -> bool:
     is_plain_lstm = len(initial) == 2 and initial[0].shape == initial[1].shape
     if not (is_plain_lstm and x.is_cpu) or is_ragged:
         return False
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+    if not (_C._has_mkldnn and _C._get_mkldnn_enabled()):
         return False
     if x.dtype == torch.bfloat16:
         return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -172,7 +172,8 @@ class FusedCall(BuiltinCall):
 
 def direction_rows(output: Tensor, direction: int, directions: int) -> Tensor:
     """One direction's part of a layer's output, as `[rows, features]`."""
-    return torch.chunk(output.flatten(0, -2), directions, -1)[direction]
+    rows = output.flatten(0, -2)
+    return rows if directions == 1 else torch.chunk(rows, directions, -1)[direction]
 
 
 def fused_incoming(grads: Items[Tensor | None], direction: int, directions: int) -> Incoming:

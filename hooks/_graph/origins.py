@@ -46,8 +46,12 @@ class Origins:
     def of_weights(self, weights: Items[Tensor | None], epoch: int) -> Origin | None:
         """The origin of what a kernel was given. None if it is not known."""
         known = self._known
-        if known is not None and id(weights[0]) == self._witness and known.epoch == epoch:
-            return known
+        if known is not None and id(weights[0]) == self._witness:
+            if known.epoch == epoch:
+                return known
+            if known.is_trained and getattr(weights[0], "requires_grad", False):
+                self._known = Origin(known.leaves, True, epoch)
+                return self._known
         self._known = _traced_back(weights, epoch)
         self._witness = id(weights[0]) if isinstance(weights[0], nn.Parameter) else 0
         return self._known

@@ -10,13 +10,15 @@ still check. When that trust was wrong they raise `WeightsChanged`, and are care
 
 import weakref
 from collections.abc import Sequence as Items
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .._base.private import graph_task_id, readable, version
-from .._base.private_kernels import has_saved_tensor_hooks, keeps_graph
+from .._base.private_kernels import any_autocast, has_saved_tensor_hooks, keeps_graph
 from .saved import ChangedInPlace, InPlace
 from .targets import Builtin
 
@@ -56,7 +58,7 @@ class SavedWeights:
         self._matrices = {k: w for k, w in enumerate(self._live) if w is not None and w.dim() > 1}
         first = self._matrices[0]
         self._is_readable = readable(first)
-        self._is_cast = _autocast_copies(first)
+        self._is_cast = any_autocast() and _autocast_copies(first)
         self._has_hooks = has_saved_tensor_hooks()
         self._copies: Flat | None = None
         self._sample = b""
@@ -110,9 +112,7 @@ class SavedWeights:
         return True
 
     def _take_sample(self) -> bytes:
-        dense = torch.contiguous_format  # or a diagonal of one element would keep its stride
-        diagonals = (each.diagonal().clone(memory_format=dense) for each in self._matrices.values())
-        return b"".join(diagonal.view(torch.uint8).numpy().tobytes() for diagonal in diagonals)
+        return b"".join([_bits(each).diagonal().tobytes() for each in self._matrices.values()])
 
     def _still_hold(self) -> bool:
         """Whether weights that are held by reference have the values that they had."""
@@ -206,7 +206,13 @@ def _are_same(copies: Flat, weights: Items[Tensor | None]) -> bool:
             continue
         if (copy.shape, copy.dtype, copy.device) != (weight.shape, weight.dtype, weight.device):
             return False
-        bits = _SAME_WIDTH.get(copy.element_size(), copy.dtype)
-        if not (copy.view(bits).numpy() == weight.detach().view(bits).numpy()).all():
+        if not (_bits(copy) == _bits(weight.detach())).all():
             return False
     return True
+
+
+def _bits(weight: Tensor) -> NDArray[Any]:
+    """A view as integers, which numpy has for every type of float."""
+    if weight.dtype is torch.float32:
+        return weight.numpy().view(np.int32)  # quicker than torch's `view`
+    return weight.view(_SAME_WIDTH.get(weight.element_size(), weight.dtype)).numpy()

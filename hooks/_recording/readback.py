@@ -74,5 +74,5 @@ def _start_copy(tensor: Tensor) -> Tensor:
 
 def host_float(number: Tensor) -> float:
     """The value of a one-element tensor on the host. Unlike `item`, no dispatch mode sees it."""
-    value: Any = number.reshape(()).tolist()
+    value: Any = (number.reshape(()) if number.dim() else number).tolist()
     return float(value)

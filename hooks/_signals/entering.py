@@ -149,6 +149,10 @@ def _of_one_call(site: Site, call: FusedCall, gradients: CallGradients) -> Tenso
     """A one-way stack is taken as a whole: what a layer gets from the one above does not count."""
     layout, top = call.layout, len(call.layers) - 1
     is_one_way = call.directions == 1
+    if is_one_way and layout.dense and all(slot == OUTPUT for _, slot in gradients.grads):
+        grad = gradients.grads.get((top, OUTPUT))
+        if grad is not None and grad.dim() == 3:  # the usual case, in fewer operations
+            return nonzero(grad, 2).sum(1)
     hit = torch.zeros(layout.rows, dtype=torch.float32, device=layout.device)
     for layer in range(top + 1) if is_one_way else [site.layer]:
         incoming = call.incoming(layer, gradients.grads)

@@ -1,5 +1,6 @@
 """Small operations on the masks that say which samples have a gradient."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -8,11 +9,13 @@ from .._base.private import readable
 
 def nonzero(rows: Tensor, lead: int) -> Tensor:
     """Whether anything past the first `lead` axes is not zero. NaN counts."""
-    flat = rows.unsqueeze(-1).flatten(lead)
+    flat = rows if rows.dim() == lead + 1 else rows.unsqueeze(-1).flatten(lead)
     if not flat.shape[-1]:
         return flat.new_zeros(flat.shape[:-1], dtype=torch.bool)
-    if readable(flat) and (first := flat[..., 0] != 0).all():
-        return first
+    if readable(flat) and flat.dtype in (torch.float32, torch.float64):
+        first = np.asarray(flat.numpy(force=True)[..., 0] != 0)  # numpy starts more quickly
+        if first.all():
+            return torch.from_numpy(first)
     if flat.is_complex():
         flat = flat.abs()
     return (flat.amax(-1) != 0) | (flat.amin(-1) != 0)

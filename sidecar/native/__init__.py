@@ -16,6 +16,7 @@ def _load(name: str) -> ModuleType | None:
 
 
 STATISTICS = _load("_statistics")
+LSTM = _load("_lstm")
 
 
 def statistics_in_use() -> str:

@@ -3,7 +3,6 @@
 It can be kept for any model, even one whose insides are hidden.
 """
 
-import copy
 import math
 import weakref
 from collections.abc import Callable
@@ -47,7 +46,8 @@ class BoundaryCall:
 
     def handed_over(self) -> "BoundaryCall":
         """A twin that takes over the tensors, as the user's spent graph may keep this one alive."""
-        twin = copy.copy(self)
+        twin = BoundaryCall(self.path, self.serial, [], self.peaks, self.snapshot)
+        twin._inputs, twin.is_reached = self._inputs, self.is_reached
         self._inputs, self.snapshot = [], None
         return twin
 

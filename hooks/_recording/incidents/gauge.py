@@ -59,14 +59,14 @@ class Gauge:
         self._own: list[Number] = []
 
     def __call__(self, grad: Tensor) -> None:
-        self._own.append(norm([grad.detach()]))
+        self._own.append(norm([grad]))
 
     def read(self, backward: BackwardPass, parameters: Iterable[Tensor]) -> list[Number]:
         """The arguments of `Reading.of`, of which some may be on a device."""
         total = None
         if backward.is_complete:  # `autograd.grad` leaves `.grad` as it was
-            grads = (each.grad for each in parameters if each.is_leaf)
-            total = norm([grad.detach() for grad in grads if grad is not None])
+            grads = [each.grad for each in parameters if each.is_leaf]
+            total = norm([grad for grad in grads if grad is not None])
         return [_loss(backward), total, _combined(self._own), self.scale]
 
 
@@ -82,10 +82,26 @@ def _loss(backward: BackwardPass) -> Tensor | None:
 
 def norm(grads: list[Tensor]) -> Number:
     """The norm of all the gradients together, right at any size. None if there are none."""
+    if (quick := _quick_norm(grads)) is not None:
+        return quick
     by_device: dict[torch.device, list[Tensor]] = {}
-    for grad in map(_dense_values, grads):
+    for grad in map(_dense_values, map(Tensor.detach, grads)):
         by_device.setdefault(grad.device, []).append(grad)
     return _combined([_norm_on_device(some) for some in by_device.values()])
+
+
+def _quick_norm(grads: list[Tensor]) -> float | None:
+    """The norm of ordinary float32 gradients on the CPU, unless their squares leave its range."""
+    for grad in grads:
+        is_plain = type(grad) is Tensor and grad.layout is torch.strided and not grad.requires_grad
+        if not (is_plain and grad.is_cpu and grad.dtype is torch.float32):
+            return None
+    if not grads:
+        return None
+    quick = math.hypot(*map(host_float, norms_of(grads, None)))
+    if _SAFE_IN_FLOAT32[0] < quick < _SAFE_IN_FLOAT32[1] or math.isnan(quick):
+        return quick
+    return None
 
 
 def _dense_values(grad: Tensor) -> Tensor:
@@ -99,10 +115,8 @@ def _norm_on_device(grads: list[Tensor]) -> Number:
     if not grads[0].is_cpu:
         has_float64 = not with_float64(grads[0].new_empty(0)).is_cpu
         return _combined([*norms_of(grads, torch.float64 if has_float64 else torch.float32)])
-    if all(grad.dtype is torch.float32 for grad in grads):
-        quick = math.hypot(*torch.stack(norms_of(grads, None)).tolist())
-        if _SAFE_IN_FLOAT32[0] < quick < _SAFE_IN_FLOAT32[1] or math.isnan(quick):
-            return quick
+    if (quick := _quick_norm(grads)) is not None:
+        return quick
     return math.hypot(*map(_careful_norm, grads))
 
 

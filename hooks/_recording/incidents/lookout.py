@@ -1,7 +1,7 @@
 """A watcher's part in every step: it measures the pass, and feeds the flight recorder."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor
@@ -48,6 +48,8 @@ class Lookout:
         self._monitor = ForwardMonitor(self.readback, self._reduce_states, self._on_bad_forward)
         self._boundary = Boundary(recorder, recorder.index, snapshots, self._on_call)
         self._needs_own_norm = False
+        self._may_accumulate = False
+        """There has been more than one step to an update."""
         self._has_had_loss = False
         """A pass since the last update started from a scalar."""
 
@@ -60,12 +62,30 @@ class Lookout:
     def begin(self, backward: BackwardPass, scale: Scale) -> Gauge:
         """Called before the engine starts on any pass."""
         gauge = Gauge(scale)
-        # Once `.grad` has been seen to hold more than this pass's gradient, it always may.
-        self._needs_own_norm |= bool(self._counter.now.micro) or _is_distributed()
-        if self._needs_own_norm or not backward.is_complete:
+        self._needs_own_norm |= _is_distributed()
+        self._may_accumulate |= bool(self._counter.now.micro)
+        if self._needs_own_norm or not backward.is_complete or self._adds_to_grads():
             backward.gauges[self._recorder.index.steps] = gauge
         self._boundary.begin(backward)
         return gauge
+
+    def _adds_to_grads(self) -> bool:
+        """Whether `.grad` may come to hold more than this pass's gradient."""
+        if self._may_accumulate:
+            for each in self._parameters():
+                if each.is_leaf and each.grad is not None:
+                    return True
+        return False
+
+    def _parameters(self) -> Collection[Tensor]:
+        """The model's parameters and bare tensors, each once."""
+        index = self._recorder.index
+        found = {id(bare.tensor): bare.tensor for bare in index.tensors.values()}
+        for target in index.paths:
+            for each in parameters_of(target).values():
+                if each is not None:
+                    found[id(each)] = each
+        return found.values()
 
     def end(self, backward: BackwardPass) -> list[Crossing]:
         """Called after every pass that `begin` was. Gives the boundary."""
@@ -73,13 +93,10 @@ class Lookout:
 
     def read(self, backward: BackwardPass, gauge: Gauge) -> list[Number]:
         """The numbers of a pass that was a step."""
-        index = self._recorder.index
-        parameters: dict[int, Tensor] = {}
-        if index.steps.trained_in(backward):  # a frozen model's `.grad` is stale
-            found = (each for target in index.paths for each in parameters_of(target).values())
-            tensors = (*found, *(bare.tensor for bare in index.tensors.values()))
-            parameters = {id(each): each for each in tensors if each is not None}
-        numbers = gauge.read(backward, parameters.values())
+        parameters: Collection[Tensor] = ()
+        if self._recorder.index.steps.trained_in(backward):  # a frozen model's `.grad` is stale
+            parameters = self._parameters()
+        numbers = gauge.read(backward, parameters)
         if parameters and numbers[1] is None:  # an optimizer in a hook has freed `.grad`
             self._needs_own_norm = True
         return [None if isinstance(each, Tensor) and each.is_meta else each for each in numbers]

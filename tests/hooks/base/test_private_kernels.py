@@ -18,6 +18,35 @@ def test_keeps_graph(retain):
     assert seen == [retain]
 
 
+def test_any_autocast():
+    assert not private.any_autocast()
+    with torch.autocast("cpu"):
+        assert private.any_autocast()
+
+
+def test_is_ordinary():
+    x, seen = torch.ones(1, requires_grad=True), []
+
+    def look(x):
+        seen.append(private.is_ordinary())
+        return x
+
+    x.register_hook(look)
+    look(x).backward()
+    torch.vmap(look)(x)
+    with torch.autograd.graph.save_on_cpu():
+        look(x)
+    assert seen == [True, False, False, False]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_hook_finds_its_node_with_the_output_still_saved():
+    y, seen = nn.LSTM(2, 4)(torch.randn(3, 2, 2))[0], []
+    y.grad_fn.register_hook(lambda *_: seen.append(private.onednn_output(private.running_node())))
+    y.sum().backward()
+    assert torch.equal(seen[0], y) and not seen[0].requires_grad
+
+
 def test_saved_tensor_hooks():
     assert not private.has_saved_tensor_hooks()
     with torch.autograd.graph.save_on_cpu():

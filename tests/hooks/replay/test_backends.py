@@ -9,10 +9,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
+from sidecar import native
 from sidecar.hooks import capture, watch
 from sidecar.hooks._replay.backends import registry, replay, timesteps, workspace
+from sidecar.hooks._replay.backends.workspace_layout import Regions
 from sidecar.readers import open_run
 from tests.hooks.oracle import Case, Net, Tape, build, cases, close, unroll
 
@@ -49,6 +52,15 @@ def expect_oracle(case, tolerance):
     assert len(grads) == case.layers * (1 + case.both) * (1 + (case.mode == "LSTM"))
     for key in grads:
         close(grads[key], tape[key], tolerance, str(key))
+
+
+@pytest.fixture(params=["C", "numpy"])
+def either_sum(request, monkeypatch):
+    """Runs a test with each of the two ways to add up the workspace."""
+    if request.param == "numpy":
+        monkeypatch.setattr(native, "LSTM", None)
+    elif native.LSTM is None:
+        pytest.skip("the C extension is not built")
 
 
 @pytest.mark.parametrize(
@@ -89,14 +101,14 @@ def expect_same(grads, tape, tolerance=2e-5):
 
 @onednn
 @pytest.mark.parametrize("sizes", [(3, 5, 256, 17), (4, 2, 3, 64), (2, 33, 70, 256), (40, 1, 1, 1)])
-def test_the_workspace_at_sizes_that_change_its_padding(used, sizes):
+def test_the_workspace_at_sizes_that_change_its_padding(used, either_sum, sizes):
     for _ in range(2):
         expect_same(*run_lstm(sizes))
     assert used == {"workspace": 2, "replay": 1}, "the replay proves it, once"
 
 
 @onednn
-def test_shut_and_saturated_gates(used):
+def test_shut_and_saturated_gates(used, either_sum):
     def saturate(rnn):
         rnn.bias_ih_l0[:12] = 30  # c grows by 1 a timestep
         rnn.bias_ih_l0[12:14] = -200
@@ -107,13 +119,42 @@ def test_shut_and_saturated_gates(used):
 
 
 @onednn
-def test_each_timestep_of_a_vanishing_gradient(used):
+def test_each_timestep_of_a_vanishing_gradient(used, either_sum):
     run_lstm()
     grads, tape = run_lstm((100, 3, 2, 4), loss=lambda y: y[-1].sum())
     assert used["replay"] == 1 and tape["rnn.l0", "c"][0].abs().max() < 1e-12
     for key in grads:
         for ours, true in zip(grads[key], tape[key], strict=True):
             close(ours, true, 1e-3)
+
+
+@onednn
+def test_both_directions_of_a_stack_with_a_loss_on_everything(used, either_sum):
+    for _ in range(2):
+        used.clear()
+        expect_oracle(Case(layers=2, both=True, loss="everything").make(torch.float32), 2e-5)
+    assert used == {"workspace": 4}
+
+
+@onednn
+def test_the_workspace_is_freed_when_its_node_has_run(used):
+    net, x, alive = Net(rnn=nn.LSTM(2, 4)), torch.randn(5, 3, 2, requires_grad=True), []
+    with capture(net):
+        inner = x * 1
+        y = net.rnn(inner)[0]
+        storage = StorageWeakRef(workspace.onednn_workspace(y.grad_fn).untyped_storage())
+        assert not storage.expired()
+        inner.register_hook(lambda _: alive.append(not storage.expired()))
+        y.sum().backward()
+    assert alive == [False] and used["workspace"] == 1
+
+
+@pytest.mark.skipif(native.LSTM is None, reason="the C extension is not built")
+def test_the_c_code_refuses_arrays_that_do_not_fit():
+    good = np.zeros((2, 3, 4), np.float32)
+    for bad in (good[0], good[:, :2], good.astype(float), good[..., ::-1]):
+        with pytest.raises(ValueError, match="float32 rows of one shape"):
+            native.LSTM.add_up(good.copy(), good.copy(), *[good] * 4, bad)
 
 
 def rolled(name):
@@ -134,7 +175,7 @@ def misread(monkeypatch, change):
 
 @onednn
 @pytest.mark.parametrize("is_proven", [False, True])
-@pytest.mark.parametrize("region", workspace.Regions._fields)
+@pytest.mark.parametrize("region", Regions._fields)
 def test_a_wrong_layout_falls_back_to_the_replay(used, monkeypatch, is_proven, region):
     if is_proven:
         run_lstm()
@@ -158,6 +199,13 @@ def test_a_workspace_that_fails_its_proof_is_never_read_again(used, monkeypatch)
 def test_a_workspace_of_another_size_is_not_read(used, monkeypatch):
     real = workspace.onednn_workspace
     monkeypatch.setattr(workspace, "onednn_workspace", lambda node: real(node).repeat(2))
+    expect_same(*run_lstm())
+    assert used == {"replay": 1}
+
+
+@onednn
+def test_a_failure_in_reading_the_workspace_does_not_reach_training(used, monkeypatch):
+    monkeypatch.setattr(workspace, "onednn_workspace", lambda node: node.renamed_by_torch)
     expect_same(*run_lstm())
     assert used == {"replay": 1}
 
@@ -224,7 +272,7 @@ def test_a_loss_that_is_kept_holds_no_gradient(monkeypatch, mode):
         loss = net.rnn(torch.randn(5, 3, 2))[0].sum()
         loss.backward()
         held = [x for value in vars(readers[-1]).values() for x in gc.get_referents(value)]
-        assert not any(isinstance(x, torch.Tensor) for x in held)
+        assert not any(isinstance(x, torch.Tensor | tuple) for x in held)
         loss = net.rnn(torch.randn(5, 3, 2))[0].square().sum()
         torch.autograd.grad(loss, list(net.parameters()), create_graph=True)
     last = weakref.ref(readers.pop())
