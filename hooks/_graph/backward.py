@@ -80,7 +80,8 @@ class BackwardPass:
         """The node ids of the checkpoints being recomputed, outermost first."""
         self._handles: list[Any] = []
         self._holders = 1  # the engine
-        self._nested_in: list[int] = []
+        self.nested_in: list[int] = []
+        """The runs of the engine from which a nested pass has been started, outermost first."""
         self.heap = HeapTrimmer()
 
     def gradients_of(self, call: Call) -> CallGradients:
@@ -119,15 +120,15 @@ class BackwardPass:
     @contextmanager
     def nested_pass(self) -> Iterator[None]:
         """Marks a pass that a hook or node of this one starts for its own ends, as a DEQ does."""
-        self._nested_in.append(graph_task_id())
+        self.nested_in.append(graph_task_id())
         try:
             yield
         finally:
-            self._nested_in.pop()
+            self.nested_in.pop()
 
     def owns_this_thread(self) -> bool:
         """False while the thread runs a node of a nested pass, which any thread may be given."""
-        return not self._nested_in or graph_task_id() <= self._nested_in[0]
+        return all(graph_task_id() <= task for task in self.nested_in[:1])
 
 
 class _ThreadPasses(threading.local):
@@ -150,7 +151,7 @@ class Passes:
         # A device's hooks run on autograd's own thread, which has no stack.
         stack = self._thread.stack or self._running
         backward = stack[-1] if stack else None
-        if backward is not None and backward.owns_this_thread():
+        if backward is not None and (not backward.nested_in or backward.owns_this_thread()):
             return backward
         return None
 

@@ -11,13 +11,17 @@ from .._replay.backends.interface import LayerReader
 from .._replay.chunk import Weights
 from .._replay.layout import Layout
 from .._replay.scan import Incoming, LayerTape
-from .calls import Call, CallGradients
+from .calls import Call, CallGradients, CallRules
+from .needs import Needs
 from .nodes import Key
+from .saved import SavedTensors
+from .sequences import CallPosition
 from .targets import Builtin
 from .weights import Flat, SavedWeights
 
 OUTPUT, FINAL_H = range(2)
 """A call's slots are (layer, one of these). The final `c` follows `h`. A cell has no `OUTPUT`."""
+CELL_H, CELL_C = (0, FINAL_H), (0, FINAL_H + 1)
 
 
 class LayerKeys(NamedTuple):
@@ -115,8 +119,18 @@ class CellCall(BuiltinCall):
 
     __slots__ = ("c_is_total", "values")
 
-    def __init__(self, *args: Any) -> None:
-        Call.__init__(self, *args)
+    def __init__(
+        self,
+        target: Any,
+        position: CallPosition,
+        needs: Needs,
+        recorders: tuple[object, ...],
+        rules: CallRules | None,
+        saved: SavedTensors | None = None,
+    ) -> None:
+        """`saved` may be shared with other calls of the loop."""
+        self.target, self.position, self.needs, self.rules = target, position, needs, rules
+        self.recorders, self.saved = recorders, saved or SavedTensors(target.habit, needs.copies)
         self.layers, self.weights, self.c_is_total = (), None, False
         self.values: Items[Tensor] = ()
         """The states that it returned, if statistics need them."""

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from .._base.private import next_node_id
-from .._graph.builtin_call import FINAL_H, CellCall, LayerKeys, SavedLayer
+from .._graph.builtin_call import CELL_C, CELL_H, FINAL_H, CellCall, LayerKeys, SavedLayer
 from .._graph.node_hooks import hook_tensor
 from .._graph.nodes import key_of
 from .._graph.protocols import CallRewrite, LayerSpec
@@ -15,8 +15,6 @@ from .linking import link_builtin
 from .patches import Function
 from .running import CallContext
 from .tracer import Tracer
-
-_H, _C = (0, FINAL_H), (0, FINAL_H + 1)
 
 
 def states_of(state: Any) -> list[Tensor]:
@@ -80,10 +78,10 @@ def trace(
         return
     rules = rewrite.rules if rewrite else None
     call = CellCall(context.target, position, plan.needs, plan.recorders, rules)
-    hook_tensor(tracer.passes, call, _H, h)
+    hook_tensor(tracer.passes, call, CELL_H, h)
     hooks_see_states = rules is None
     if len(states) > 1:
-        hook_tensor(tracer.passes, call, _C, states[1])
+        hook_tensor(tracer.passes, call, CELL_C, states[1])
         # On CUDA one node makes both states, and only the maths gives the total gradient of c.
         call.c_is_total = states[1].grad_fn is not h.grad_fn
         hooks_see_states &= call.c_is_total

@@ -3,7 +3,7 @@
 import torch
 
 from .._base.devices import capturing
-from .._base.private import checkpoint_frame, in_backward, transforming
+from .._base.private import checkpoint_frame, graph_task_id, in_backward, transforming
 from .._base.private_kernels import is_ordinary
 from .._graph.events import CallHidden, Obstacle
 from .._graph.targets import Custom
@@ -35,14 +35,13 @@ def context_for(tracer: Tracer, entry: Entry) -> CallContext | None:
             first_pass.skipped.add(target)
         return None
     last_called, target.last_called = target.last_called, tracer.passes.begun
-    if first_pass is None and recomputation is None and is_ordinary():
-        if not plan.is_active:
+    if not plan.is_active:
+        if graph_task_id() == -1:
             return None
+    elif first_pass is None and recomputation is None and is_ordinary():
         if not (plan.recorders and capturing()):
-            return entry.context  # nearly every call ends here
+            return entry.context  # nearly every traced call ends here
     backward_is_running = in_backward()
-    if not (plan.is_active or backward_is_running):
-        return None
     if transforming():
         _note_transform(tracer, entry)
         return None

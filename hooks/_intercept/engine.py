@@ -94,10 +94,13 @@ class _Engine:
         backward.drop_graph()
         if not backward.retains_graph:
             for call in backward.reached:
-                if call.position.is_last:
-                    call.position.sequence.ended = True
+                position = call.position
+                if position.index + 1 == len(position.sequence.shapes):
+                    position.sequence.ended = True
         for target in {call.target for call in backward.reached}:
             target.history.drop_ended()
+            if (entry := self._tracer.registry.entry_of(target)) is not None:
+                entry.usual_call = None  # it holds the gradients of a graph that is retained
         backward.let_go()
 
     def _run_nested(self, args: Any, kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ from .._graph.needs import CallObserver
 from .._graph.protocols import CallRewrite
 from .._graph.targets import Builtin, CustomModule
 from .brackets import Brackets, makes_graph
+from .cell_loop import stand_in_for
 from .contexts import context_for
 from .custom import CustomForward, is_part_of_cell, ordered_arguments
 from .patches import Function
@@ -65,6 +66,11 @@ class _AroundForward:
             return None
         target, thread = entry.target, tracer.thread
         calls = thread.calls
+        if (usual := entry.usual_call) is not None:
+            if usual.loop.goes_on(entry, module, thread):
+                calls.append(usual)
+                return usual
+            entry.usual_call = None
         if calls and calls[-1].target is target and calls[-1].function is not function:
             return None  # `super().forward()`
         context = context_for(tracer, entry)
@@ -92,12 +98,15 @@ class _AroundForward:
             except Exception as error:
                 context.plan.fail(error)
                 return None
-            if isinstance(target, CustomModule) and any(call.target is target for call in calls):
-                target.note_recursion()
+            for outer in calls:
+                if outer.target is target and isinstance(target, CustomModule):
+                    target.note_recursion()
         serial = next(thread.serials)
         call = RunningCall(
             target, function, serial, args, kwargs, context, rewrite, observers, custom, is_part
         )
+        if is_builtin and not observers:
+            entry.usual_call = stand_in_for(tracer, entry, call)
         calls.append(call)
         if context is not None and context.plan.needs.brackets and makes_graph(context):
             call.brackets = Brackets(context.plan, target, (args, kwargs), context.in_frame)

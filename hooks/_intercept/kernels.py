@@ -28,7 +28,11 @@ def wrap_kernel(tracer: Tracer, name: str, kernel: Function) -> Function:
         if is_dynamo_compiling() or kwargs:
             return kernel(*args, **kwargs)
         calls = tracer.thread.calls
-        call = calls[-1] if calls and _uses(calls[-1].target, name) else None
+        call = calls[-1] if calls else None
+        if call is not None and call.loop is not None:
+            return call.loop.run(kernel, args)
+        if call is not None and not _uses(call.target, name):
+            call = None
         if call is not None and call.target.has_torch_forward:  # type: ignore[attr-defined]
             context, rewrite = call.context, call.rewrite
         else:

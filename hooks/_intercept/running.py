@@ -111,6 +111,8 @@ class RunningCall:
     """It is a part of a custom cell, and so is left untraced although it has a context."""
     brackets: Any = field(default=None, init=False)
     """The `Brackets` around it, if a listener has any."""
+    loop: Any = None
+    """The `CellLoop`, if this stands for each of a cell's calls. It then has no arguments."""
     ran_kernel: bool = field(default=False, init=False)
     """It has called a built-in's kernel, which is then the site."""
 

@@ -1,8 +1,10 @@
 """What collectors produce, and the sink that takes it."""
 
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from types import NoneType
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +12,9 @@ from torch import Tensor
 from .._base.axes import NoSuchAxis, batched, timed
 from .._graph.sequences import Sequence
 from .._sites.site import Site, Timesteps
+from .masks import stacked
+
+_kind_of = operator.attrgetter("shape", "dtype", "device")
 
 
 @dataclass(slots=True)
@@ -130,6 +135,19 @@ class SampleRows:
             except NoSuchAxis as problem:
                 self._sink.miss(self._site, self._signal, str(problem))
 
+    def flush_alike(self, first: int, grads: list[Any], is_finite: bool) -> bool:
+        """`flush` for a gradient at each timestep from `first`. False if one is missing or unlike."""
+        if NoneType in set(map(type, grads)) or len(set(map(_kind_of, grads))) > 1:
+            return False
+        site, values = self._site, self._join(grads)
+        block = SignalBlock(site, self._signal, self._sequence, first, values, values.shape[1])
+        if is_finite:
+            block.state = values[:, :0]
+        if (entering := self._entering()) is not None:
+            block.entering = entering[first : first + len(values)]
+        self._sink.add(block)
+        return True
+
     def _block(self, run: list[Row], entering: Tensor | None, is_finite: bool) -> SignalBlock:
         first, values = run[0].t, self._join(row.grad for row in run)
         block = SignalBlock(
@@ -148,7 +166,7 @@ class SampleRows:
 
     def _join(self, tensors: Iterable[Tensor]) -> Tensor:
         site = self._site
-        join = torch.stack if site.time_dim is None else torch.cat
+        join = stacked if site.time_dim is None else torch.cat
         return batched(join(list(tensors)), site.time_dim, site.batch_dim)
 
 

@@ -4,6 +4,7 @@ A cell's hooks see its states. A fused layer's come from the best backend. All o
 """
 
 import math
+from collections import defaultdict
 
 from torch import Tensor
 
@@ -46,10 +47,11 @@ class BuiltinSignals(Collector):
         layer = site.layer // calls[0][0].directions
         for weights in {call.weights for call, _ in calls} - {None}:
             weights.learn()
-        sequences: dict[Sequence, Reached] = {}
-        for call, gradients in sorted(calls, key=lambda pair: pair[0].position.index):
-            if isinstance(call, CellCall) or any(k == layer for k, _ in gradients.grads):
-                sequences.setdefault(call.position.sequence, []).append((call, gradients))
+        sequences: dict[Sequence, Reached] = defaultdict(list)
+        if isinstance(calls[0][0], FusedCall):
+            calls = [pair for pair in calls if any(k == layer for k, _ in pair[1].grads)]
+        for pair in sorted(calls, key=lambda pair: pair[0].position.index):
+            sequences[pair[0].position.sequence].append(pair)
         with plain_maths():
             for sequence, reached in sequences.items():
                 self._reduce_sequence(sequence, reached, wanted)
@@ -93,6 +95,10 @@ class BuiltinSignals(Collector):
         rows = SampleRows(at.sink, at.site, state, sequence, lambda: entering)
         is_finite = at.sink.statistics and self._stays_finite(calls[-1][0])
         needs_values, slot = at.sink.statistics and not is_finite, (0, FINAL_H + k)
+        first, grads = calls[0][0].position.index, [each.grads.get(slot) for _, each in calls]
+        has_no_gap = calls[-1][0].position.index - first + 1 == len(calls)
+        if has_no_gap and not needs_values and rows.flush_alike(first, grads, is_finite):
+            return
         for call, gradients in calls:
             if (grad := gradients.grads.get(slot)) is not None:
                 value = call.values[k] if needs_values else None

@@ -5,7 +5,7 @@ The diagnosis needs it: with a loss at every step, a flat curve does not mean a 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,18 +21,17 @@ from .._graph.sequences import CallPosition, Sequence
 from .._graph.targets import Fused
 from .._intercept.process import TRACER
 from .._sites.site import Site
-from .masks import nonzero, resized
+from .masks import nonzero, resized, stacked
 
 _Size = Callable[[Tensor, int], Tensor]
 """Reduces all but the first few axes, as `nonzero` does."""
 
 
-class _Entrance(NamedTuple):
-    """A tensor of a call, which the way from the loss meets before any other call of the site."""
+_Entrance: TypeAlias = tuple[CallPosition, Path | None]
+"""A tensor of a call, which the way from the loss meets before any other call of the site.
 
-    position: CallPosition
-    path: Path | None
-    """None if the call did not return it, but kept it on the module."""
+It has no path if the call did not return it, but kept it on the module.
+"""
 
 
 class Entering:
@@ -57,11 +56,15 @@ class Entering:
         def visit(node: Node, output: int) -> _Entrance | None:
             at = node_id(node)
             position = history.owners.at(at)
-            if position is not None and not history.is_weight(node):
+            if position is not None:
                 key = at, output
                 if key in position.finals:
-                    return _Entrance(position, (FINAL_H + position.finals.index(key),))
-                return _Entrance(position, next((p for p, k in position.outputs if k == key), None))
+                    return position, (FINAL_H + position.finals.index(key),)
+                for path, returned in position.outputs:
+                    if returned == key:
+                        return position, path
+                if not history.is_weight(node):
+                    return position, None
             if floor <= at != LEAF and node not in seen:
                 seen.add(node)
                 nodes.append(node)
@@ -111,7 +114,9 @@ class Entering:
         site = self._site
         alike: dict[Any, list[tuple[int, Tensor]]] = {}
         for (position, path), grad in self._grads:
-            found, first, steps = site.locate(position)
+            found, first, steps = position.sequence, position.index, 1
+            if site.named or site.time_dim is not None:
+                found, first, steps = site.locate(position)
             if found is sequence:
                 if path is None:
                     return None  # we do not know the axes of state that is kept on the module
@@ -119,8 +124,9 @@ class Entering:
         times: list[int] = []
         hits = []
         for (path, _, _, steps), group in alike.items():
-            offset, rows = self._orient(torch.stack([grad for _, grad in group]), path, steps)
-            times += [first + offset + k for first, _ in group for k in range(rows.shape[1])]
+            offset, rows = self._orient(stacked([grad for _, grad in group]), path, steps)
+            offsets = range(offset, offset + rows.shape[1])
+            times += [first + k for first, _ in group for k in offsets]
             hits.append(size(rows, 3).flatten(0, 1))
         if not hits:
             return None

@@ -28,3 +28,11 @@ def resized(tensor: Tensor, axis: int, size: int) -> Tensor:
         return tensor.narrow(axis, 0, size)
     shape = (*tensor.shape[:axis], missing, *tensor.shape[axis + 1 :])
     return torch.cat((tensor, tensor.new_zeros(shape)), axis)
+
+
+def stacked(tensors: list[Tensor]) -> Tensor:
+    """`torch.stack` for tensors of one shape, without its view of each, which takes 1 µs."""
+    first = tensors[0]
+    if not first.dim() or not first.numel() or first.layout is not torch.strided:
+        return torch.stack(tensors)
+    return torch.unflatten(torch.cat(tensors), 0, (len(tensors), -1))

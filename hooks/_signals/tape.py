@@ -84,8 +84,8 @@ class Tape:
             raise self.backward.failure
         reached = self.reached()
         for calls in reached.values():
-            for call, _ in calls:
-                call.saved.check()
+            for saved in {call.saved for call, _ in calls}:
+                saved.check()
         with torch.no_grad(), without_autocast():
             for collector in self._collectors:
                 collector.reduce(reached.get(collector.at.site.target, []))

@@ -79,7 +79,8 @@ class StepDetector:
         """Whether no parameter requires a gradient."""
         if self._witness is not None:
             target, name, _ = self._witness
-            if getattr(parameters_of(target).get(name), "requires_grad", False):
+            module = target.module
+            if module is not None and getattr(own_parameters(module).get(name), "requires_grad", 0):
                 return False
         elif self._looked_at == self._passes.begun:
             return True
