@@ -35,12 +35,11 @@ def context_for(tracer: Tracer, entry: Entry) -> CallContext | None:
             first_pass.skipped.add(target)
         return None
     last_called, target.last_called = target.last_called, tracer.passes.begun
-    if not plan.is_active:
-        if graph_task_id() == -1:
-            return None
-    elif first_pass is None and recomputation is None and is_ordinary():
-        if not (plan.recorders and capturing()):
-            return entry.context  # nearly every traced call ends here
+    if not plan.is_active and graph_task_id() == -1:
+        return None
+    is_plain = plan.is_active and first_pass is None and recomputation is None and is_ordinary()
+    if is_plain and not (plan.recorders and capturing()):
+        return entry.context  # nearly every traced call ends here
     backward_is_running = in_backward()
     if transforming():
         _note_transform(tracer, entry)

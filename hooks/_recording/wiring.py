@@ -55,9 +55,8 @@ class WiringWatch:
 
     def _forget_dead(self) -> None:
         """A script may make a copy of its model for every step."""
-        for known in (self._arguments, self._growths):
-            for target in [each for each in known if each.has_died]:
-                del known[target]
+        for target in [each for each in self._arguments if each.has_died]:
+            del self._arguments[target]
         self._unlinked = {each for each in self._unlinked if not each.has_died}
 
     def _is_looking(self) -> bool:

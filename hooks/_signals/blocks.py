@@ -136,7 +136,7 @@ class SampleRows:
                 self._sink.miss(self._site, self._signal, str(problem))
 
     def flush_alike(self, first: int, grads: list[Any], is_finite: bool) -> bool:
-        """`flush` for a gradient at each timestep from `first`. False if one is missing or unlike."""
+        """`flush` for the timesteps from `first` on. False if a gradient is missing or unlike."""
         if NoneType in set(map(type, grads)) or len(set(map(_kind_of, grads))) > 1:
             return False
         site, values = self._site, self._join(grads)

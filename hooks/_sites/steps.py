@@ -80,7 +80,8 @@ class StepDetector:
         if self._witness is not None:
             target, name, _ = self._witness
             module = target.module
-            if module is not None and getattr(own_parameters(module).get(name), "requires_grad", 0):
+            parameter = None if module is None else own_parameters(module).get(name)
+            if parameter is not None and parameter.requires_grad:
                 return False
         elif self._looked_at == self._passes.begun:
             return True

@@ -13,7 +13,6 @@ from ..._base.private import Node, checkpoint_frame, next_node_id, node_id, with
 from ..._base.private_loops import has_dispatch_mode
 from ..._graph.events import LoopsHidden, Obstacle
 from ..._graph.nodes import Edge
-from ..._graph.stand_ins import StandInGraph
 from ..tracer import Tracer
 from .bytecode import LoopCode
 from .frames import variables_of
