@@ -13,11 +13,11 @@ from torch.utils.checkpoint import checkpoint
 
 T, B, D, H = 26, 3, 5, 8
 RECURRENT, NOT_RECURRENT = {}, {}
-_oracles = []
+WATCHERS = []
 
 
 def keep(signal, tensor, loop="model.loop0"):
-    for oracle in _oracles:
+    for oracle in WATCHERS:
         oracle(loop, f"state.{signal}", tensor)
     return tensor
 
@@ -37,11 +37,11 @@ def oracle(change=lambda grad: grad):
 
         tensor.register_hook(hook)
 
-    _oracles.append(hook_up)
+    WATCHERS.append(hook_up)
     try:
         yield rows
     finally:
-        _oracles.pop()
+        WATCHERS.pop()
 
 
 def build(cls):

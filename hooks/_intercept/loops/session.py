@@ -104,8 +104,11 @@ class Session(ABC):
 
     def start(self, is_woken: bool) -> None:
         """Begins or goes on, also in the frames that are running."""
-        if self.failure is not None or any(each.owner is None for each in self.hidden[:1]):
+        is_locked_out = any(each.obstacle is Obstacle.OTHER_TRACER for each in self.hidden)
+        if self.failure is not None or (is_locked_out and next_node_id() > self._since):
             return
+        if is_locked_out:  # nothing was missed, and the debugger may have gone
+            self.hidden.clear()
         frames = [(frame, self.info_of(frame)) for frame in stack(sys._getframe(1))]
         if self.orders.may_pause and not is_woken and any(i.asks_for_tracer for _, i in frames):
             self._paused_at = next_node_id()

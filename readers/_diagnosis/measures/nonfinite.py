@@ -18,7 +18,7 @@ from sidecar.readers._data.timeline import Timeline, at_moment, attempt_and_step
 from sidecar.readers._diagnosis.measures.incidents import Incident, Place, place_of, read_incidents
 from sidecar.readers._diagnosis.measures.sweep import Sweep
 from sidecar.terms.causes import Cause, bad_input
-from sidecar.terms.incidents import IncidentKind
+from sidecar.terms.incidents import Captured, IncidentKind
 from sidecar.terms.reasons import StepStatus
 from sidecar.terms.signals import Group, group_of, is_hypothetical
 
@@ -96,10 +96,19 @@ def _first_of_model(source: Source, sweep: Sweep) -> Nonfinite | None:
     if located is not None and (incident.rank in located.ranks or not incident.is_own):
         own = (each for each in incidents if each.rank == located.rank)
         incident = next(own, incident)
+        located = _unless_earlier(located, _at_boundary(source, timeline, incident), incident)
     else:
         located = _at_boundary(source, timeline, incident)
     ranks = tuple(sorted({*located.ranks, *(each.rank for each in incidents)}))
     return replace(_with_incident(located, incident), ranks=ranks)
+
+
+def _unless_earlier(located: Nonfinite, boundary: Nonfinite, incident: Incident) -> Nonfinite:
+    """Where a loop was not kept, a module inside it may get a bad input a timestep late."""
+    is_partial = incident.captured == Captured.BOUNDARY and boundary.t is not None
+    if is_partial and incident.detail.get("source") == Cause.INPUT and boundary.t != located.t:
+        return boundary
+    return located
 
 
 def _element(incident: Incident) -> dict[str, Any] | None:
