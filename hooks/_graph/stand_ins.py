@@ -33,6 +33,11 @@ class _StandIn:
         return "StandIn"
 
 
+def is_stand_in(node: object) -> bool:
+    """Whether a node is from a first pass, and so tells nothing of its operation."""
+    return type(node) is _StandIn
+
+
 class StandInGraph(TorchFunctionMode):
     """While active, notes which tensors each operation made from which."""
 

@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._base.arrays import as_array
 from .._base.private import graph_task_id, readable, version
 from .._base.private_kernels import any_autocast, has_saved_tensor_hooks, keeps_graph
 from .saved import ChangedInPlace, InPlace
@@ -214,5 +215,5 @@ def _are_same(copies: Flat, weights: Items[Tensor | None]) -> bool:
 def _bits(weight: Tensor) -> NDArray[Any]:
     """A view as integers, which numpy has for every type of float."""
     if weight.dtype is torch.float32:
-        return weight.numpy().view(np.int32)  # quicker than torch's `view`
-    return weight.view(_SAME_WIDTH.get(weight.element_size(), weight.dtype)).numpy()
+        return as_array(weight).view(np.int32)  # quicker than torch's `view`
+    return as_array(weight.view(_SAME_WIDTH.get(weight.element_size(), weight.dtype)))

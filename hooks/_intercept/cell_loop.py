@@ -37,6 +37,8 @@ def stand_in_for(tracer: Tracer, entry: Entry, call: RunningCall) -> RunningCall
     needs = context.plan.needs
     if not (context.plan.is_for_states and needs.statistics) or needs.copies:
         return None
+    if tracer.loops.is_wanted:  # a loop under trial must be told of each call
+        return None
     weight = own_parameters(target.module).get("weight_ih")
     if weight is None or not weight.requires_grad or children(target.module):
         return None
@@ -67,6 +69,7 @@ class CellLoop:
             and calls is self._calls
             and (calls[-1].target if calls else None) is self._caller
             and thread.first_pass is None
+            and not self._tracer.loops.is_wanted
             and weight is not None
             and id(weight) == self._weight
             and weight.requires_grad

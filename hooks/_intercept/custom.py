@@ -137,10 +137,14 @@ class CustomForward:
     def _may_be_site(self, context: CallContext, target: CustomModule) -> bool:
         """True if the module may be called more often than its caller, or the caller is no site."""
         needs, calls = context.plan.needs, self._tracer.thread.calls
-        if needs.named or needs.is_root or len(calls) < 2:
+        if needs.named or needs.is_root:
             return True
-        caller = calls[-2].target
-        if target.repeats_within(caller, calls[-2].serial):
+        # A call that is only observed, such as a library's wrapper, can never be the site.
+        around = next((each for each in reversed(calls[:-1]) if each.context is not None), None)
+        if around is None:
+            return True
+        caller = around.target
+        if target.repeats_within(caller, around.serial):
             return True
         return isinstance(caller, CustomModule) and not (
             caller.has_visible_output and caller.has_state

@@ -33,10 +33,12 @@ def wrap_forward(tracer: Tracer, original: Function) -> Function:
         if call is None:
             return original(self, *args, **kwargs)
         try:
+            if call.loop is not None:
+                return original(self, *args, **kwargs)
             output = original(self, *call.args, **call.kwargs)
             if call.brackets is not None:
                 output = call.brackets.leave(output)
-            if call.custom is None and call.rewrite is None and not call.observers:
+            if not (call.custom or call.rewrite or call.observers or call.witness):
                 return output
             return around.finish(call, output)
         finally:
@@ -79,10 +81,9 @@ class _AroundForward:
             for observer in entry.plan.needs.observers:
                 if observer.is_observing():
                     observers += (observer,)
-        if tracer.loops.is_wanted and (witness := tracer.loops.note_call(target, (args, kwargs))):
-            observers += (witness,)
+        witness = tracer.loops.note_call(target, (args, kwargs)) if tracer.loops.is_wanted else None
         is_builtin = isinstance(target, Builtin)
-        if context is None and not observers and not is_builtin:
+        if context is None and not (observers or witness or is_builtin):
             return None  # a built-in's call is noted anyway, so that its kernel knows the module
 
         rewrite: CallRewrite | None = None
@@ -105,6 +106,7 @@ class _AroundForward:
         call = RunningCall(
             target, function, serial, args, kwargs, context, rewrite, observers, custom, is_part
         )
+        call.witness = witness
         if is_builtin and not observers:
             entry.usual_call = stand_in_for(tracer, entry, call)
         calls.append(call)
@@ -124,6 +126,8 @@ class _AroundForward:
                     output = call.custom.finish(output)
             except Exception as error:
                 call.context.plan.fail(error)
+        if call.witness is not None and not transforming():
+            call.witness.observe(call.args, call.kwargs, output)
         if call.observers and torch.is_grad_enabled() and not transforming():
             for observer in call.observers:
                 observer.observe(call.args, call.kwargs, output)

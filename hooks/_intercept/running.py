@@ -109,6 +109,8 @@ class RunningCall:
     """The `CustomForward`, if the module's `forward` is not torch's own."""
     is_part: bool = False
     """It is a part of a custom cell, and so is left untraced although it has a context."""
+    witness: CallObserver | None = field(default=None, init=False)
+    """Tells the loops under trial what it returned, also where gradients are off."""
     brackets: Any = field(default=None, init=False)
     """The `Brackets` around it, if a listener has any."""
     loop: Any = None

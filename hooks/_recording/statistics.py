@@ -12,6 +12,7 @@ from sidecar import native
 from sidecar.protocol.record import COLUMNS
 from sidecar.terms.signals import is_share
 
+from .._base.arrays import as_array
 from .._base.options import Scale
 from .._base.private import readable
 from .._signals.blocks import SignalBlock
@@ -53,7 +54,7 @@ def _cube(values: Tensor) -> NDArray[Any]:
         if values.is_complex():
             values = torch.view_as_real(values.resolve_conj())
         values = values.to(torch.promote_types(values.dtype, torch.float32))
-    array = values.numpy(force=True)
+    array = as_array(values)
     if array.ndim == 3:
         return array
     return array.reshape(*array.shape[:2], math.prod(array.shape[2:]))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.arrays import as_array
 from .._base.private import onednn_linear, onednn_pack, readable
 
 # In multiplications. oneDNN's products were twice as fast as MKL's, but take 15 µs to start.
@@ -59,7 +60,7 @@ def linear(
 def tanh(x: Tensor) -> Tensor:
     """`x.tanh()`. On the CPU it uses numpy's, which was 5 times as fast on one thread."""
     if readable(x):
-        return torch.from_numpy(np.tanh(x.numpy()))
+        return torch.from_numpy(np.tanh(as_array(x)))
     return x.tanh()
 
 

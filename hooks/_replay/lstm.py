@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._base.arrays import as_array
 from .arithmetic import linear, linear_recurrence_, tanh
 from .chunk import Chunk, GateGrads, Weights, aten
 from .family import Family
@@ -77,7 +78,7 @@ class LstmChunk(Chunk):
     def _reproduces_h(self) -> bool:
         """True if the gates and `c` lead to the last `h` that the kernel returned. CPU only."""
         o = self.time.last(self._gates[3]).numpy()
-        h = self.time.last(self.states[0]).numpy()
+        h = as_array(self.time.last(self.states[0]))
         c = self.time.last(self.states[1]).numpy()
         error = abs(o * np.tanh(c) - h).max()
         return bool(o.min() > 0 and error <= 1e-4 * abs(h).max())

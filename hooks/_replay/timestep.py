@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.arrays import as_array
 from .._base.private import readable
 from .arithmetic import Bounds, RepeatedProduct, matmul
 
@@ -83,14 +84,14 @@ class NumpyOps:
     """`TimestepOps` on numpy views, for small layers on the CPU."""
 
     def __init__(self, weight_hh: Tensor, weight_hr: Tensor | None) -> None:
-        self._weight_hh = weight_hh.numpy()
-        self._weight_hr = None if weight_hr is None else weight_hr.numpy()
+        self._weight_hh = as_array(weight_hh)
+        self._weight_hr = None if weight_hr is None else as_array(weight_hr)
 
     def view(self, tensor: Tensor) -> Array:
-        return tensor.numpy()
+        return as_array(tensor)
 
     def unbind(self, tensor: Tensor) -> Array:
-        return tensor.numpy()
+        return as_array(tensor)
 
     def adapt(self, hook: GradientHook | None) -> GradientHook | None:
         if hook is None:

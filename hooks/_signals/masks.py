@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.arrays import as_array
 from .._base.private import readable
 
 
@@ -13,7 +14,7 @@ def nonzero(rows: Tensor, lead: int) -> Tensor:
     if not flat.shape[-1]:
         return flat.new_zeros(flat.shape[:-1], dtype=torch.bool)
     if readable(flat) and flat.dtype in (torch.float32, torch.float64):
-        first = np.asarray(flat.numpy(force=True)[..., 0] != 0)  # numpy starts more quickly
+        first = np.asarray(as_array(flat)[..., 0] != 0)  # numpy starts more quickly
         if first.all():
             return torch.from_numpy(first)
     if flat.is_complex():

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sidecar.readers._diagnosis.finding import LEVELS, Level
 from sidecar.readers._diagnosis.measures.sites import Site
 from sidecar.readers._diagnosis.result import Diagnosis
-from sidecar.terms.words import shortlist
+from sidecar.terms.words import counted, shortlist
 
 MAX_LISTED = 8
 """The most items of one kind that findings name one by one."""
@@ -49,11 +49,6 @@ def plain(text: object, most: int = 200) -> str:
     whole = str(text)
     cut = whole if len(whole) <= most else whole[: most - 3] + "..."
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in cut)
-
-
-def counted(number: int, noun: str) -> str:
-    """As in "1 step" or "1,200 steps"."""
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
 def rounded(number: float) -> str:

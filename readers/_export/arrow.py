@@ -9,10 +9,9 @@ from sidecar.readers._data.events import about_models
 from sidecar.readers._data.select import Where
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.staging import staged
-from sidecar.readers._diagnosis.wording import counted
 from sidecar.store.schemas import SCHEMAS
 from sidecar.terms.errors import UsageError
-from sidecar.terms.words import shortlist
+from sidecar.terms.words import counted, shortlist
 
 
 def copy_tables(source: Source, where: Where, tables: Sequence[str], folder: Path) -> list[str]:

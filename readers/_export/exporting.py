@@ -10,7 +10,6 @@ from sidecar.readers._data.following import PATIENCE, snapshots
 from sidecar.readers._data.select import Where
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.updates import Axis
-from sidecar.readers._diagnosis.wording import counted
 from sidecar.readers._export.arrow import copy_tables
 from sidecar.readers._export.board import Board
 from sidecar.readers._export.feed import Feed
@@ -18,7 +17,7 @@ from sidecar.readers._export.folder import ExportFolder
 from sidecar.store.snapshot import Snapshot
 from sidecar.terms.errors import UsageError
 from sidecar.terms.exports import EXPORT_FORMATS
-from sidecar.terms.words import shortlist
+from sidecar.terms.words import counted, shortlist
 
 _INTERVAL = 1.0
 

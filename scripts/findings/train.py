@@ -11,7 +11,7 @@ import statistics
 import problems
 import torch
 import torch.distributed as dist
-from models import Net
+from networks import Net
 from remedy import Remedy
 from task import Task
 from tasks import TASKS

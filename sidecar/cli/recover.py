@@ -14,7 +14,7 @@ def command(run: Path) -> None:
 
     For example: sidecar recover runs/a
     """
-    from sidecar.launch.summary import describe, first_lines
+    from sidecar.launch.accounts import describe, first_lines
     from sidecar.server.start import recover
     from sidecar.store.snapshot import open_snapshot
     from sidecar.store.tally import tally

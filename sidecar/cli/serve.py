@@ -30,7 +30,7 @@ def command(out: str, bind: str, key: str | None) -> None:
 
     endpoint = parse_endpoint(bind, key, bind=True)
 
-    from sidecar.launch.summary import describe
+    from sidecar.launch.accounts import describe
     from sidecar.server.start import serve
     from sidecar.store.snapshot import open_snapshot
     from sidecar.store.tally import tally

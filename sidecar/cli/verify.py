@@ -14,10 +14,11 @@ def command(run: Path) -> None:
 
     Exits with status 1 if anything is wrong. For example: sidecar verify runs/a
     """
-    from sidecar.launch.summary import counted, describe
+    from sidecar.launch.accounts import describe
     from sidecar.store.snapshot import open_snapshot
     from sidecar.store.tally import tally
     from sidecar.store.verify import problems
+    from sidecar.terms.words import counted
 
     snapshot = open_snapshot(run)
     files = len(snapshot.checkpoint.files)

@@ -21,13 +21,13 @@ from sidecar.client.telling import say
 from sidecar.launch import summary
 from sidecar.launch.relay import Relay
 from sidecar.launch.reports import read_reports, reports_file
-from sidecar.launch.summary import counted
 from sidecar.launch.supervisor import Supervisor, new_folder
 from sidecar.protocol import descriptors, folder, settings
 from sidecar.protocol.address import parse_endpoint
 from sidecar.protocol.launch import LINK_OPENED, REPORTS, VARIABLE, Launch, Report
 from sidecar.server import rings
 from sidecar.terms.errors import UsageError
+from sidecar.terms.words import counted
 
 _POLL = 0.05
 _TERMINATE_WAIT = 10.0

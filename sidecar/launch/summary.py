@@ -9,17 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sidecar.client.telling import say
+from sidecar.launch.accounts import LISTED, describe, first_lines
 from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Destination, Report
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
 from sidecar.terms.reports import ATTACHED, IDLE_SITES, UNRECORDED
-from sidecar.terms.words import LOOKED_FOR, shortlist
+from sidecar.terms.words import LOOKED_FOR, counted, shortlist
 
 if TYPE_CHECKING:
     from sidecar.store.tally import Tally
 
-_LISTED = 12
-_MOST_LINES = 8  # of one kind
 _MOST_NAMES = 40
 _COUNTS = ("chosen", "stored", "undelivered")
 _UNWRITTEN = "not written"
@@ -82,7 +81,7 @@ def show(
     for detail in _details(reports, EventKind.SITES):
         sites.setdefault(detail["model"], {}).update(dict.fromkeys(detail["sites"]))
     lines += first_lines(
-        (f"sites of {model}: {shortlist(names, _LISTED)}" for model, names in sites.items()),
+        (f"sites of {model}: {shortlist(names, LISTED)}" for model, names in sites.items()),
         "models",
     )
     watched = (f"the script's own watch() recorded to {place}" for place in elsewhere)
@@ -100,37 +99,6 @@ def show_loss(reports: list[Report], place: str) -> None:
     """Prints the summary of a run whose folder no longer holds it."""
     chosen = sum(each.detail["chosen"] for each in _closed(reports, place))
     say(f"0 steps stored, {chosen} dropped: the run is no longer in {place}")
-
-
-def describe(tally: "Tally", path: Path) -> list[str]:
-    """A run's accounts in words."""
-    reasons = [f"{count} {reason}" for reason, count in tally.dropped.most_common()]
-    dropped = f"{tally.dropped.total()} dropped"
-    if reasons:
-        dropped += f"{' on some rank' if tally.ranks > 1 else ''} ({shortlist(reasons, _LISTED)})"
-    ranks = f" from {counted(tally.ranks, 'rank')}" if tally.ranks > 1 else ""
-    lines = [f"{counted(tally.stored, 'step')} stored{ranks} in {path}, {dropped}"]
-    if tally.incidents:
-        kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(tally.incidents.items()))
-        incidents = counted(tally.incidents.total(), "incident")
-        lines.append(f"{incidents} ({kinds}), the first at step {tally.first_incident}")
-    if tally.lost:
-        noun = "rank" if len(tally.lost) == 1 else "ranks"
-        lines.append(f"{noun} {shortlist(tally.lost, _LISTED)} ended without closing")
-    return lines
-
-
-def first_lines(lines: Iterable[str], noun: str) -> list[str]:
-    """The first distinct lines, and a count of the rest, which are about so many of `noun`."""
-    distinct = _unique(lines)
-    if len(distinct) <= _MOST_LINES + 1:
-        return distinct
-    return [*distinct[:_MOST_LINES], f"and {len(distinct) - _MOST_LINES} more {noun}"]
-
-
-def counted(count: int, noun: str) -> str:
-    """A count with its noun: "1 step", "2 steps"."""
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _tally(path: Path, first_attempt: int) -> "Tally":
@@ -194,7 +162,7 @@ def _why_nothing(reports: list[Report], has_error: bool) -> list[str]:
     if LINK_OPENED not in kinds:
         return [_NO_BACKWARD if ATTACHED in kinds else _NO_TORCH]
     if idle := _details(reports, IDLE_SITES):
-        sites = shortlist((site for detail in idle for site in detail["sites"]), _LISTED)
+        sites = shortlist((site for detail in idle for site in detail["sites"]), LISTED)
         return [f"no backward pass was a step of a model with a site. These got none: {sites}"]
     return _NO_SITE
 

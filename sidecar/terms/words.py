@@ -18,3 +18,8 @@ def shortlist(names: Iterable[object], limit: int = 30) -> str:
     if len(distinct) > limit:
         return f"{shown} and {len(distinct) - limit} more"
     return shown
+
+
+def counted(number: int, noun: str) -> str:
+    """As in "1 step" or "1,200 steps"."""
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")

@@ -21,6 +21,12 @@ def strict():
     assert not [text for text in messages if "grad-sidecar" in text or "contiguous chunk" in text]
 
 
+@pytest.fixture
+def fresh_compiler():
+    yield
+    torch.compiler.reset()
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False

@@ -60,10 +60,10 @@ class Linearish(nn.Module):
         return (output * torch.randn_like(output)).sum()
 
 
-def diagnose_linearish(path, loss, signals):
+def diagnose_linearish(path, loss, signals, health=False):
     torch.manual_seed(0)
     model = Linearish(loss)
-    with watch(model, out=path, signals=signals, on_full="block"):
+    with watch(model, out=path, signals=signals, on_full="block", health=health):
         model(1e-7 * torch.randn(LENGTH, BATCH, 3)).backward()
     sites = open_run(path).diagnose().sites
     assert len(sites) == (3 if loss == "loop" else 6)
@@ -76,6 +76,13 @@ def diagnose_linearish(path, loss, signals):
 )
 def test_an_orthogonal_rnn_decays_by_its_gain_in_both_directions(tmp_path, loss, signals):
     for site in diagnose_linearish(tmp_path, loss, signals):
+        gain, verdict = GAINS[site.site.partition(".")[0]]
+        assert (site.decay, site.verdict) == (pytest.approx(gain, rel=0.01), verdict), site.site
+
+
+@pytest.mark.parametrize("loss", ["every", "packed", "loop"])
+def test_a_health_check_gives_that_decay_with_no_option(tmp_path, loss):
+    for site in diagnose_linearish(tmp_path, loss, "state", health=True):
         gain, verdict = GAINS[site.site.partition(".")[0]]
         assert (site.decay, site.verdict) == (pytest.approx(gain, rel=0.01), verdict), site.site
 

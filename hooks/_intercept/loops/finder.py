@@ -186,9 +186,14 @@ class _Witness:
         self._call.outputs = self.marks_in(output)
 
     def marks_in(self, value: Any) -> list[Mark]:
+        first_pass = self._session.tracer.thread.first_pass
         try:
             with without_function_modes():
-                edges = [(each.grad_fn, each.output_nr) for _, each in outputs_in(value)]
+                tensors = [each for _, each in outputs_in(value)]
+                if first_pass is None:
+                    edges = [(each.grad_fn, each.output_nr) for each in tensors]
+                else:
+                    edges = list(filter(None, map(first_pass.stand_ins.edge, tensors)))
             return [(node_id(node), output) for node, output in edges if node is not None]
         except Exception as error:
             self._session.fail(error)

@@ -9,6 +9,7 @@ from ..._base.private import LEAF, Node, gradient_metadata, node_id
 from ..._base.private_loops import COPY_SLICES, part_taken
 from ..._graph.loop import Weight
 from ..._graph.nodes import Edge, sources
+from ..._graph.stand_ins import is_stand_in
 from .bytecode import LoopCode
 
 _REARRANGING = tuple(
@@ -90,7 +91,9 @@ def weights_in(nodes: Iterable[Node], derived: bool) -> dict[Weight, int]:
         for source, output in node.next_functions:
             if source is not None and (behind := _weight_behind(source, output, derived)):
                 weight, most = behind
-                if derived or weight.is_parameter or name.startswith(_PRODUCTS):
+                if is_stand_in(source):
+                    found[weight] = most
+                elif derived or weight.is_parameter or name.startswith(_PRODUCTS):
                     found[weight] = min(math.prod(shape_at((source, output))), most)
     return found
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from sidecar import native
 
+from ..._base.arrays import as_array
 from ..._base.private import Node, graph_task_id, keeps_gates
 from ..._base.private_kernels import (
     ONEDNN_NODE,
@@ -81,7 +82,7 @@ class _WorkspaceReader(LayerReader):
             PROVEN[sizes.inputs, sizes.hidden, direction] = False
             return
         as_run = np.s_[::-1] if direction else np.s_[:]
-        h = onednn_output(node).numpy()
+        h = as_array(onednn_output(node))
         dh, dc = np.empty(h.shape, np.float32), np.empty(h.shape, np.float32)
         add_up = _add_up if native.LSTM is None else native.LSTM.add_up
         parts = regions.h_from_output, regions.h_from_next, regions.c_from_next
@@ -132,13 +133,13 @@ def _spots_agree(
     if to_output is None:
         if regions.h_from_output[spots].any():
             return False
-    elif regions.h_from_output[spots].tobytes() != to_output.numpy()[as_run][spots].tobytes():
+    elif regions.h_from_output[spots].tobytes() != as_array(to_output)[as_run][spots].tobytes():
         return False
     last_h = regions.h_from_next[-1, -1]
     if to_last_h is None:
         if last_h.any():
             return False
-    elif last_h.tobytes() != to_last_h.numpy()[..., -1, :].tobytes():
+    elif last_h.tobytes() != as_array(to_last_h)[..., -1, :].tobytes():
         return False
     with np.errstate(all="ignore"):
         return _agree(regions.c_to_previous[spots], dc[spots] * regions.forget_gate[spots])

@@ -11,10 +11,10 @@ from sidecar.readers._diagnosis.measures.dependence import (
 )
 from sidecar.readers._diagnosis.measures.health_rows import RECENT
 from sidecar.readers._diagnosis.measures.site_health import SiteHealth
-from sidecar.readers._diagnosis.wording import MAX_LISTED, counted
+from sidecar.readers._diagnosis.wording import MAX_LISTED
 from sidecar.terms.health import POOL_BELOW, Measured, Skipped
 from sidecar.terms.signals import Group, group_of
-from sidecar.terms.words import shortlist
+from sidecar.terms.words import counted, shortlist
 
 _UNTESTED = "`exploding`, `vanishing`, `saturated` and `dead` may be missed"
 _WEAKLY_TESTED = "`vanishing` and `truncated` are found only if they are strong"

@@ -9,9 +9,10 @@ from sidecar.readers._diagnosis.finding import Finding, Level
 from sidecar.readers._diagnosis.measures.dependence import OUT_OF_REACH, Blame, blame
 from sidecar.readers._diagnosis.measures.loss_trend import LossTrend
 from sidecar.readers._diagnosis.measures.site_health import SiteHealth
-from sidecar.readers._diagnosis.wording import counted, rounded
+from sidecar.readers._diagnosis.wording import rounded
 from sidecar.terms.health import Measured
 from sidecar.terms.signals import is_hypothetical
+from sidecar.terms.words import counted
 
 _EXPLODES, _EXPLODES_IF_STALLED = 1000.0, 100.0
 _STABLE = 10.0  # a growth under this at the first check did not come from the initial weights

@@ -4,13 +4,9 @@ from collections.abc import Iterator
 
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.finding import Finding
-from sidecar.readers._diagnosis.wording import (
-    MAX_LISTED,
-    counted,
-    plain,
-    ranks_text,
-)
+from sidecar.readers._diagnosis.wording import MAX_LISTED, plain, ranks_text
 from sidecar.terms.reasons import DropReason
+from sidecar.terms.words import counted
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:

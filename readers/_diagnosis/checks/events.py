@@ -5,12 +5,9 @@ from collections.abc import Iterator
 from sidecar.readers._data.events import Event
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.finding import Finding
-from sidecar.readers._diagnosis.wording import (
-    counted,
-    detail_text,
-    ranks_text,
-)
+from sidecar.readers._diagnosis.wording import detail_text, ranks_text
 from sidecar.terms.events import EventKind
+from sidecar.terms.words import counted
 
 _DETAILS = 3
 _WARNINGS: dict[str, str] = {

@@ -11,7 +11,8 @@ from sidecar.readers._diagnosis.measures.loss_trend import loss_trend
 from sidecar.readers._diagnosis.measures.shapes import module_of
 from sidecar.readers._diagnosis.measures.site_health import health_of_sites
 from sidecar.readers._diagnosis.measures.sites import SiteTrace
-from sidecar.readers._diagnosis.wording import MAX_LISTED, counted
+from sidecar.readers._diagnosis.wording import MAX_LISTED
+from sidecar.terms.words import counted
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:

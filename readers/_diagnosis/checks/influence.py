@@ -6,8 +6,9 @@ from sidecar.readers._data.events import Event
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.finding import Finding
 from sidecar.readers._diagnosis.measures.reported import read_reported
-from sidecar.readers._diagnosis.wording import MAX_LISTED, counted, rounded
+from sidecar.readers._diagnosis.wording import MAX_LISTED, rounded
 from sidecar.terms.events import EventKind
+from sidecar.terms.words import counted
 
 _FIX = (
     "If it should be causal, look for a convolution that is padded on both sides, an FFT that is "

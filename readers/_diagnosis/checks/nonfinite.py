@@ -13,10 +13,11 @@ from sidecar.readers._diagnosis.incident_words import (
     where,
 )
 from sidecar.readers._diagnosis.measures.nonfinite import Nonfinite
-from sidecar.readers._diagnosis.wording import counted, plain, ranks_text
+from sidecar.readers._diagnosis.wording import plain, ranks_text
 from sidecar.terms.causes import Cause
 from sidecar.terms.incidents import IncidentKind
 from sidecar.terms.signals import Group, group_of
+from sidecar.terms.words import counted
 
 _FIXES: dict[str | None, str] = {
     Cause.INPUT: "Find that sample in your data, and drop it or fill the gap before the model.",

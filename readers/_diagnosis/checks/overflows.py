@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.finding import Finding
-from sidecar.readers._diagnosis.wording import (
-    counted,
-)
+from sidecar.terms.words import counted
 
 
 def check(analysis: Analysis) -> Iterator[Finding]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.finding import Finding
-from sidecar.readers._diagnosis.wording import counted
 from sidecar.terms.causes import WARM_UP_STEPS
+from sidecar.terms.words import counted
 
 # The health checks say for themselves what they had too few steps for.
 _STEPS_NEEDED = {"state_not_detached": 4, "spike": WARM_UP_STEPS + 1}

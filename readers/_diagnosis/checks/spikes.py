@@ -14,10 +14,11 @@ from sidecar.readers._diagnosis.incident_words import (
 )
 from sidecar.readers._diagnosis.measures.incidents import events_of_model
 from sidecar.readers._diagnosis.measures.spikes import Spike
-from sidecar.readers._diagnosis.wording import counted, plain, rounded
+from sidecar.readers._diagnosis.wording import plain, rounded
 from sidecar.terms.causes import Cause
 from sidecar.terms.events import EventKind
 from sidecar.terms.incidents import IncidentKind
+from sidecar.terms.words import counted
 
 _CLIP = "torch.nn.utils.clip_grad_norm_ keeps one such batch from undoing the training."
 _FIXES: dict[str | None, str] = {

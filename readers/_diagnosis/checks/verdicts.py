@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.finding import Finding
 from sidecar.readers._diagnosis.measures.sites import Site
-from sidecar.readers._diagnosis.wording import MAX_LISTED, Naming, counted, decay_text
+from sidecar.readers._diagnosis.wording import MAX_LISTED, Naming, decay_text
+from sidecar.terms.words import counted
 
 _WORST_FIRST = ("exploding", "vanishing", "stable")
 

@@ -12,8 +12,8 @@ from sidecar.readers._diagnosis.measures.decay import LEFT
 from sidecar.readers._diagnosis.measures.loss_trend import loss_trend
 from sidecar.readers._diagnosis.measures.shapes import module_of
 from sidecar.readers._diagnosis.measures.sites import SiteTrace
-from sidecar.readers._diagnosis.wording import MAX_LISTED, counted, plain, rounded
-from sidecar.terms.words import shortlist
+from sidecar.readers._diagnosis.wording import MAX_LISTED, plain, rounded
+from sidecar.terms.words import counted, shortlist
 
 _NEARLY_ALL = 0.9
 _SOME = 0.1

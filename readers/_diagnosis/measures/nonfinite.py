@@ -47,7 +47,7 @@ class Nonfinite:
     exact: bool
     """False if nothing is known of the step before, so that the true origin may lie earlier."""
     ranks: tuple[int, ...]
-    """Every rank with a non-finite value at this step."""
+    """Every rank that computed a non-finite value at this step, before any all-reduce."""
     source: str | None = None
     """`input`, `forward`, `loss` or `backward`. None if the run has no incident for the step."""
     update: int | None = None
@@ -99,7 +99,7 @@ def _first_of_model(source: Source, sweep: Sweep) -> Nonfinite | None:
         located = _unless_earlier(located, _at_boundary(source, timeline, incident), incident)
     else:
         located = _at_boundary(source, timeline, incident)
-    ranks = tuple(sorted({*located.ranks, *(each.rank for each in incidents)}))
+    ranks = tuple(sorted({*located.ranks, *(each.rank for each in incidents if each.is_own)}))
     return replace(_with_incident(located, incident), ranks=ranks)
 
 

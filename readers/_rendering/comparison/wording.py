@@ -6,13 +6,8 @@ from string import ascii_uppercase
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.comparison import Compared, MatchedFinding
 from sidecar.readers._diagnosis.measures.sites import SiteTrace
-from sidecar.readers._diagnosis.wording import (
-    counted,
-    decay_text,
-    horizon_text,
-    judgement,
-    overview,
-)
+from sidecar.readers._diagnosis.wording import decay_text, horizon_text, judgement, overview
+from sidecar.terms.words import counted
 
 SITE_HEADER = ("site", "run", "verdict", "decay", "horizon", "change", "step")
 NO_FINDINGS = "No run has a warning or a fault."

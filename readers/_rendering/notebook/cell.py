@@ -9,7 +9,6 @@ from sidecar.readers._diagnosis.comparison import read_loss
 from sidecar.readers._diagnosis.wording import (
     LEGEND,
     MAX_LISTED,
-    counted,
     decay_text,
     horizon_text,
     judgement,
@@ -17,6 +16,7 @@ from sidecar.readers._diagnosis.wording import (
     plain,
 )
 from sidecar.readers._rendering.notebook.chart import Line, chart
+from sidecar.terms.words import counted
 
 _COLOURS = {"fault": "#d1242f", "warning": "#bf8700", "note": "#8c959f"}
 _MAX_ROWS = 50

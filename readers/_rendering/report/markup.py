@@ -5,7 +5,8 @@ from html import escape
 
 import plotly.graph_objects as go
 
-from sidecar.readers._diagnosis.wording import counted, plain
+from sidecar.readers._diagnosis.wording import plain
+from sidecar.terms.words import counted
 
 MAX_ROWS = 200
 """The most rows that a table may have."""

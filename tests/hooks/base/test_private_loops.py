@@ -32,7 +32,7 @@ def test_a_modules_buffers_and_children():
     assert "_parameters" in private.MODULE_INTERNALS
 
 
-def test_compiled_code_leads_to_its_source():
+def test_compiled_code_leads_to_its_source(fresh_compiler):
     def double(x):
         return 2 * x
 

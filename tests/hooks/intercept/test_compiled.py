@@ -12,10 +12,7 @@ from tests.hooks.oracle import Net, close
 X = torch.randn(4, 3, 2, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def plain_capture(model):

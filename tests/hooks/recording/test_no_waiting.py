@@ -75,7 +75,7 @@ def test_kernels_added_per_timestep(tmp_path, sent, kind, each):
     kernels(model, 5)
     # Between these lengths, the parallel scan for `c` has the same number of levels.
     plain = kernels(model, 62) - kernels(model, 52)
-    with watch(model, out=tmp_path, every=1):
+    with watch(model, out=tmp_path, every=1, loops=False, health=False):
         kernels(model, 5)  # the first step copies what it holds
         assert kernels(model, 62) - kernels(model, 52) == plain + 10 * each
     assert len(sent) == 3
@@ -85,7 +85,7 @@ def test_the_scaler_is_not_asked_for_its_value(tmp_path, monkeypatch):
     for module in (statistics, masks):  # as on a device
         monkeypatch.setattr(module, "readable", lambda tensor: False)
     model, scaler = Tagger("gru"), torch.amp.GradScaler("cpu")
-    with watch(model, out=tmp_path), steer(model, *RULES), Counting() as counting:
+    with watch(model, out=tmp_path, health=False), steer(model, *RULES), Counting() as counting:
         scaler.scale(model(torch.randn(5, 3, 2)).sum()).backward()
     assert not [name for name in counting.calls if "scalar_dense" in name or "nonzero" in name]
     assert open_run(tmp_path).steps().loss_scale.tolist() == [65536]

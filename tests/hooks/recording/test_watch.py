@@ -315,3 +315,15 @@ with watch(rnn, out=sys.argv[1]):
 """
     assert "a forked process is not recorded" in python("-c", script, out).stderr
     assert steps(out) == stored(0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("signals", ["state", "all"])
+def test_the_users_storage_can_still_be_freed_as_fsdp_and_offloading_do(tmp_path, kind, signals):
+    model, x, outputs = Tagger(kind), torch.randn(5, 3, 2), []
+    model.rnn.register_forward_hook(lambda _, __, result: outputs.append(result[0]))
+    with watch(model, out=tmp_path, every=1, signals=signals):
+        for _ in range(2):
+            model(x).sum().backward()
+    tensors = [x, *outputs, *model.parameters(), *(each.grad for each in model.parameters())]
+    assert all(each.untyped_storage().resizable() for each in tensors)

@@ -70,8 +70,8 @@ def test_watch_names_copies_as_the_reason(tmp_path, kind):
     cloned, copied = kind(), kind()
     with (
         pytest.warns(RuntimeWarning, match=f"is not captured: {COPIED}") as caught,
-        watch(cloned, out=tmp_path, every=1, name="cloned"),
-        watch(copied, out=tmp_path, every=1, name="copied"),
+        watch(cloned, out=tmp_path, every=1, name="cloned", loops=False),
+        watch(copied, out=tmp_path, every=1, name="copied", loops=False),
     ):
         for _ in range(3):
             clone(cloned)().backward()

@@ -128,7 +128,7 @@ def test_one_finding_speaks_for_a_stack_and_gives_its_evidence(tmp_path):
     evidence = finding.evidence
     assert (evidence["lag"], evidence["sites"]) == (30, ["rnn.l0", "rnn.l1"])
     assert evidence["z"] == pytest.approx(10 * 0.8 / (2 * 10 / (32 * 29)) ** 0.5)
-    assert {(note.level, note.code) for note in notes} == {("note", "memory")}
+    assert {note.level for note in notes} == {"note"} and notes[0].code == "memory"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Loops beside debuggers, coverage and torch.compile."""
+"""Loops beside debuggers, coverage, torch.compile and checkpoints."""
 
 import bdb
 import sys
@@ -7,10 +7,11 @@ from contextlib import contextmanager
 import coverage
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from sidecar.hooks import capture, clamp, steer
 from tests.hooks import loop_models
-from tests.hooks.loop_models import RECURRENT, T, build, oracle
+from tests.hooks.loop_models import RECURRENT, B, D, T, build, oracle
 
 KEY = ("model.loop0", "state.h")
 SHARES_EVENTS = hasattr(sys, "monitoring")
@@ -112,7 +113,7 @@ class Compilable(loop_models.Plain):
         return h
 
 
-def test_a_compiled_loop_is_named_and_a_rule_on_it_raises():
+def test_a_compiled_loop_is_named_and_a_rule_on_it_raises(fresh_compiler):
     model, step = build(Compilable)
     plain = step()
     model.compile(backend="eager")
@@ -121,3 +122,11 @@ def test_a_compiled_loop_is_named_and_a_rule_on_it_raises():
     assert not grads.keys()
     with pytest.raises(RuntimeError, match="compile"), steer(model, clamp("*", "state.h", 1.0)):
         step()
+
+
+def test_a_loop_under_a_reentrant_checkpoint_is_named_and_a_rule_on_it_raises():
+    model, x = RECURRENT["Elman"](), torch.randn(T, B, D, requires_grad=True)
+    with pytest.warns(match="use_reentrant=False"), capture(model):
+        checkpoint(model, x, use_reentrant=True).sum().backward()
+    with pytest.raises(RuntimeError, match="reentrant"), steer(model, clamp("*", "state.h", 1.0)):
+        checkpoint(model, x, use_reentrant=True).sum().backward()
