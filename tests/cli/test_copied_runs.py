@@ -84,7 +84,7 @@ def test_a_relative_path_with_a_colon_is_no_uri(tmp_path):
 
 AS_ON_WINDOWS = """
 import os, sys
-import pandas, pyarrow.parquet  # these choose by the platform's name, which we cannot change
+import click._termui_impl, pandas, pyarrow.parquet  # these go by the name of the platform
 sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"]))
 for name in ("getuid", "fork", "pread", "posix_fallocate", "O_DIRECTORY", "fdatasync", "statvfs"):
     delattr(os, name)

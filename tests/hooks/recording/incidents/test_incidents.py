@@ -206,7 +206,7 @@ def test_nothing_is_held_between_steps(tmp_path):
         return sum(type(each) is torch.Tensor for each in gc.get_objects())
 
     model = Tagger("cell")
-    with watch(model, out=tmp_path, incidents="save"):
+    with watch(model, out=tmp_path, incidents="save", health=False):
         train(model, None, steps=23)
         before = tensors()
         train(model, None, steps=40)
