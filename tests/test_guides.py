@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.client.rig import free_port
+
 ROOT = Path(__file__).parents[1]
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
 LOCAL_RANKS = {  # on loopback, on any number of cores, and in a container
@@ -39,7 +41,8 @@ def run(command, folder):
 
 def follow(page, folder):
     (folder / "scripts").symlink_to(ROOT / "scripts")
-    blocks = re.findall(r"^```(console|python)\n(.*?)^```", page.read_text(), re.S | re.M)
+    text = page.read_text().replace(":5555", f":{free_port()}")
+    blocks = re.findall(r"^```(console|python)\n(.*?)^```", text, re.S | re.M)
     for kind, block in blocks:
         if kind == "python":
             assert "Warning: grad-sidecar" not in run([sys.executable, "-c", block], folder)

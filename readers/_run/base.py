@@ -31,7 +31,7 @@ class RunBase:
 
     @property
     def state(self) -> str:
-        """One of "live", "crashed" and "finished"."""
+        """One of "live", "crashed", "copied" and "finished"."""
         return self._source.snapshot.state
 
     @property

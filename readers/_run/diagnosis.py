@@ -63,7 +63,8 @@ class DiagnosisMethods(RunBase):
     ) -> go.Figure:
         """One of the report's figures, as a plotly Figure, for `site` or else the first site.
 
-        `kind` is "heatmap", "horizon", "decay", "gates", "params", "ranks" or "events".
+        `kind` is "heatmap", "horizon", "decay", "dependence", "units", "gates", "params", "ranks",
+        "loss", "grad_norm" or "events".
         """
         from sidecar.readers._rendering.figures.plot import plot
 

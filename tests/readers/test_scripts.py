@@ -63,11 +63,10 @@ def test_the_benchmark_runs():
 
 
 @pytest.mark.skipif(Path(sys.prefix) != ROOT / ".venv", reason="the demo would install .venv")
-def test_the_demo_ends_with_findings_and_a_report(tmp_path):
-    command = [ROOT / "scripts" / "demo", "demo", "--steps", "11"]
+def test_the_demo_shows_a_finding_its_fix_and_the_two_compared(tmp_path):
+    command = [ROOT / "scripts" / "demo", "demo", "--steps", "41"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True)
-    diagnosis = open_run(tmp_path / "demo").diagnose()
-    assert (diagnosis.steps, diagnosis.world_size) == (2, 2)
-    assert [site.signals for site in diagnosis.sites] == [("reach.h", "reach.c")] * 2
-    assert "Gradient norm by timestep" in output and "rnn.l1 forgets after" in output
-    assert "demo/report.html" in output.splitlines()[-1]
+    before, after = (open_run(tmp_path / "demo" / name).diagnose() for name in ("before", "after"))
+    assert (before.steps, before.world_size, before.findings[0].code) == (5, 2, "vanishing")
+    assert {finding.level for finding in after.findings} == {"note"}
+    assert "gone vanishing" in output and "demo/comparison.html" in output.splitlines()[-1]

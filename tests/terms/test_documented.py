@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from sidecar.terms.events import EventKind
+from sidecar.terms.health import Measured, Skipped
 from sidecar.terms.reasons import RefusalReason, StepStatus
 from sidecar.terms.signals import Group
 
@@ -18,6 +19,8 @@ DOCS = Path(__file__).parents[2] / "docs"
         (StepStatus, "format.md"),
         (RefusalReason, "protocol.md"),
         (Group, "signals.md"),
+        (Measured, "findings.md"),
+        (Skipped, "findings.md"),
     ],
 )
 def test_every_name_is_documented(names, page):

@@ -1,6 +1,6 @@
 """Measures that show mistakes in how a site is wired into its model.
 
-They come from where gradients enter a site. docs/diagnosis.md lists them.
+They come from where gradients enter a site. docs/findings.md lists them.
 """
 
 import torch
