@@ -22,7 +22,7 @@ STEPS = {
     "raw_sine": 30,
     "fast_demand": 100,
 }
-FIXED = {"gain_stack": 80, "raw_sine": 100, "fast_demand": 80}
+FIXED = {"gain_stack": 80, "raw_sine": 150, "fast_demand": 80}
 
 
 @pytest.fixture(scope="module")
