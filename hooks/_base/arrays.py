@@ -3,8 +3,7 @@
 from typing import Any
 
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
+from torch import Tensor, from_dlpack, to_dlpack
 
 
 def as_array(tensor: Tensor) -> NDArray[Any]:

@@ -77,3 +77,10 @@ def walk(roots: Iterable[Node]) -> list[Node]:
                 if node_id(source) != LEAF:
                     found.append(source)
     return found
+
+
+def leaves_of(nodes: Iterable[Node]) -> list[Tensor]:
+    """The leaves that some nodes lead to directly."""
+    sources = {source for node in nodes for source, _ in node.next_functions if source is not None}
+    ends = (source for source in sources if node_id(source) == LEAF)
+    return [each.variable for each in ends if hasattr(each, "variable")]

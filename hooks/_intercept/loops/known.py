@@ -7,10 +7,10 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from ..._base.modules import unwrap
-from ..._base.private import LEAF, Node, node_id, own_parameters
+from ..._base.private import Node, own_parameters
 from ..._graph.events import LoopCalled
 from ..._graph.loop import Loop, Weight
-from ..._graph.nodes import walk
+from ..._graph.nodes import leaves_of, walk
 from ..._graph.protocols import Listener
 from ..._graph.targets import Target
 from ..contexts import plan_for
@@ -145,13 +145,6 @@ def _may_be_replaced(known: KnownLoop) -> bool:
         return False
     held = {id(each) for part in owner.module.modules() for each in own_parameters(part).values()}
     return held.isdisjoint(weight.leaf for weight in known.weights)
-
-
-def leaves_of(nodes: Iterable[Node]) -> list[object]:
-    """The leaves that some nodes lead to directly."""
-    sources = {source for node in nodes for source, _ in node.next_functions if source is not None}
-    ends = (source for source in sources if node_id(source) == LEAF)
-    return [each.variable for each in ends if hasattr(each, "variable")]
 
 
 def _leaves_behind(roots: Iterable[Node]) -> frozenset[int]:

@@ -124,6 +124,8 @@ def _source(incident: Incident, detail: dict[str, Any]) -> Cause | None:
         return Cause.INPUT
     if detail["first_bad_output"] is not None:
         return Cause.FORWARD
+    if not (incident.loss_is_finite or detail["inputs"] or detail["output_gradients"]):
+        return None  # no module was called, so there is no boundary to tell by
     if not incident.loss_is_finite or not all(x["finite"] for x in detail["output_gradients"]):
         return Cause.LOSS
     return Cause.BACKWARD

@@ -11,6 +11,7 @@ from sidecar.protocol.launch import Choice
 from ..._base.options import Scale
 from ..._graph.backward import BackwardPass
 from ..._graph.needs import CallObserver
+from ..._graph.nodes import leaves_of
 from ..._graph.targets import Target
 from ..._sites.steps import parameters_of
 from ..outlet import Outlet
@@ -95,7 +96,7 @@ class Lookout:
         """The numbers of a pass that was a step."""
         parameters: Collection[Tensor] = ()
         if self._recorder.index.steps.trained_in(backward):  # a frozen model's `.grad` is stale
-            parameters = self._parameters()
+            parameters = self._parameters() or leaves_of(backward.graph.nodes)
         numbers = gauge.read(backward, parameters)
         if parameters and numbers[1] is None:  # an optimizer in a hook has freed `.grad`
             self._needs_own_norm = True

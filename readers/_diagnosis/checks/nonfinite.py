@@ -77,6 +77,11 @@ def _cause(origin: Nonfinite) -> str:
         return "It came from the loss: the recorded states were finite."
     if origin.source == Cause.BACKWARD:
         return "It came from the backward pass: the inputs, the output and the loss were finite."
+    if origin.site is None:
+        return (
+            "The loss was not finite, and no module's inputs or outputs show why. Record with "
+            "--every 1 to place it."
+        )
     if origin.phase == "forward":
         return "Look at the input there, and at the weights."
     if group_of(origin.signal or "") == Group.STATE:

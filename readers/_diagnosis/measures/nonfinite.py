@@ -49,7 +49,7 @@ class Nonfinite:
     ranks: tuple[int, ...]
     """Every rank that computed a non-finite value at this step, before any all-reduce."""
     source: str | None = None
-    """`input`, `forward`, `loss` or `backward`. None if the run has no incident for the step."""
+    """`input`, `forward`, `loss` or `backward`. None if no boundary shows which."""
     update: int | None = None
     micro: int | None = None
     element: dict[str, Any] | None = None
@@ -92,7 +92,7 @@ def _first_of_model(source: Source, sweep: Sweep) -> Nonfinite | None:
         located = _locate(source, timeline, int(moments[0])) if moments else None
     # The rank whose NaN came earliest in the step caused it. The all-reduce gave it to the rest.
     causes = [cause.value for cause in Cause]
-    incident = min(incidents, key=lambda each: causes.index(each.detail.get("source", causes[-1])))
+    incident = min(incidents, key=lambda each: causes.index(each.detail.get("source") or "forward"))
     if located is not None and (incident.rank in located.ranks or not incident.is_own):
         own = (each for each in incidents if each.rank == located.rank)
         incident = next(own, incident)
@@ -125,7 +125,7 @@ def _at_boundary(source: Source, timeline: Timeline, incident: Incident) -> Nonf
     place = Place(known.get("sample"), known.get("t"))
     if not known and element is not None:
         place = place_of(source, timeline, incident, element)
-    is_forward = detail.get("source") in (Cause.INPUT, Cause.FORWARD)
+    is_forward = detail.get("source") in (Cause.INPUT, Cause.FORWARD, None)
     return Nonfinite(
         *(incident.model, incident.attempt, incident.step, incident.rank),
         site=known.get("site"),
@@ -143,7 +143,7 @@ def _with_incident(located: Nonfinite, incident: Incident) -> Nonfinite:
     """Adds what the rank saw at the model's boundary to what the sites show."""
     detail, cause = incident.detail, incident.detail.get("source")
     returns_loss = [each["shape"] for each in detail.get("output_gradients", ())] == [[]]
-    if located.phase == "forward" and cause != Cause.INPUT:
+    if located.phase == "forward" and cause not in (Cause.INPUT, None):
         cause = Cause.FORWARD.value
     elif cause == Cause.FORWARD and returns_loss:
         cause = Cause.LOSS.value

@@ -113,3 +113,27 @@ def test_a_loop_around_a_cell_adds_nothing(kind):
             state = model.cell(row, state)
         state[0].sum().backward()
     assert {site for site, _ in grads.keys()} == {"cell"}  # noqa: SIM118
+
+
+BARE = """
+import torch
+torch.manual_seed(0)
+W, U = (torch.randn(4, 4).requires_grad_() for _ in range(2))
+for step in range(14):
+    x, h, W.grad, U.grad = torch.randn(9, 2, 4), torch.zeros(2, 4), None, None
+    x[3, 1, 0] = torch.nan if step == 13 else 0
+    for row in x:
+        h = torch.tanh(row @ W + h @ U)
+    h.sum().backward()
+    print(torch.cat([W.grad, U.grad]).norm().item())
+"""
+
+
+def test_a_script_with_no_module_has_metrics_and_no_guess_at_the_cause_of_a_nan(tmp_path):
+    (tmp_path / "bare.py").write_text(BARE)
+    norms = launched(tmp_path / "run", "", tmp_path / "bare.py").stdout.split()
+    run = open_run(tmp_path / "run")
+    assert list(run.metrics().grad_norm) == pytest.approx(list(map(float, norms)), nan_ok=True)
+    assert set(run.stats("model.loop0", "state.h").step) == {0, 10}
+    first, finding = run.diagnose().first_nonfinite, run.diagnose().findings[0]
+    assert (first.step, first.source, first.t) == (13, None, None) and "--every 1" in finding.text
