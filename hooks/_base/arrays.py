@@ -3,7 +3,8 @@
 from typing import Any
 
 from numpy.typing import NDArray
-from torch import Tensor, from_dlpack, to_dlpack
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 
 def as_array(tensor: Tensor) -> NDArray[Any]:

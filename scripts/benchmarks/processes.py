@@ -14,7 +14,7 @@ from rows import ROWS, Shape
 from timing import Bench
 from torch import nn
 
-_IMPORTS = "import torch, transformers, time; print(time.time())"
+_IMPORTS = "import torch, time; from transformers import MambaForCausalLM; print(time.time())"
 
 
 def _one_rank(rank: int, folder: str, shape: Shape, rounds: int, address: str) -> float:

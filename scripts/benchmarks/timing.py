@@ -10,7 +10,9 @@ import itertools
 import math
 import os
 import platform
+import statistics
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import Any, NamedTuple
@@ -24,7 +26,7 @@ from sidecar.protocol.settings import ring_bytes
 
 TURN_SECONDS = 0.02
 _WARM_UP_SECONDS, _WARM_UP_STEPS = 0.3, range(2, 21)
-_FEWEST_STEPS, _MOST_STEPS = 3, 900  # so a row stays within the first 1,000
+_FEWEST_STEPS, _MOST_STEPS = 6, 900  # so a row stays within the first 1,000
 _names = itertools.count()
 
 
@@ -39,9 +41,11 @@ class Bench:
         self.x = torch.randn(steps, batch, inputs, device=device)
         self.slope = torch.randn(steps, batch, hidden, device=device)
         self._handles = contextlib.ExitStack()
+        self._steps = 0
 
     def step(self) -> None:
         """Forward and backward."""
+        self._steps += 1
         self.model.zero_grad()
         (self.model(self.x) * self.slope).sum().backward()
         if isinstance(self.model, models.Unrolled):
@@ -56,12 +60,17 @@ class Bench:
         self._wait()
         return time.perf_counter() - start
 
+    def each(self, steps: int) -> list[tuple[int, float]]:
+        """The number and the time of each of so many steps."""
+        return [(self._steps, self.seconds(1)) for _ in range(steps)]
+
     def _wait(self) -> None:
         if self.device == "cuda":
             torch.cuda.synchronize()
 
     def open(self, **options: Any) -> None:
         """Starts doing to the model what the row says."""
+        self._steps = 0
         if self.row is BASELINE:
             self.model = models.Unrolled(*self.shape[2:]).to(self.device)
         elif self.row is CLAMPED:
@@ -132,16 +141,26 @@ class Twins(contextlib.ExitStack):
         ]
 
     def time(self, row: Row, shape: Shape) -> Timing:
-        """The total time of the row's steps, over that of as many unwatched ones."""
+        """Each step's time over that of the unwatched steps beside it.
+
+        Steps of one kind give their median, as the machine may be shared. The kinds are then
+        averaged as they occur: not recorded, recorded, and recorded with a health check.
+        """
         rounds = self._rounds * (5 if row is DISCOVERY and self._seconds else 1)
-        orders = [self.workers, self.workers[::-1]] * rounds
-        ours, plain = zip(*(self._half(row, shape, *order) for order in orders), strict=True)
-        return Timing(sum(ours) / sum(plain), sum(plain) / len(plain))
+        kinds: dict[tuple[bool, bool], list[float]] = defaultdict(list)
+        plain_times = []
+        for order in [self.workers, self.workers[::-1]] * rounds:
+            for step, ours, plain in self._half(row, shape, *order):
+                is_recorded = step % min(row.period, 10) == 0
+                kinds[is_recorded, step % row.period == 0].append(ours / plain)
+                plain_times.append(plain)
+        total = sum(statistics.median(ratios) * len(ratios) for ratios in kinds.values())
+        return Timing(total / len(plain_times), statistics.median(plain_times))
 
     def _half(
         self, row: Row, shape: Shape, watched: ProcessPoolExecutor, plain: ProcessPoolExecutor
-    ) -> tuple[float, float]:
-        """The mean time of a step in each of the two processes."""
+    ) -> list[tuple[int, float, float]]:
+        """For each step: its number, and its time in each of the two processes."""
 
         def call(worker: ProcessPoolExecutor, method: str, *args: Any) -> Any:
             return worker.submit(_call, method, *args).result()
@@ -158,9 +177,9 @@ class Twins(contextlib.ExitStack):
             warm_up, steps = call(plain, "plan", self._seconds, (our_seconds + step_seconds) / 2)
             call(watched, "seconds", warm_up - 2 if self._seconds else 0)
         turn = max(1, round(TURN_SECONDS / step_seconds))
-        ours = theirs = 0.0
+        times = []
         for start in range(0, steps, turn):
-            ours += call(watched, "seconds", min(turn, steps - start))
-            theirs += call(plain, "seconds", min(turn, steps - start))
+            ours, theirs = (call(w, "each", min(turn, steps - start)) for w in (watched, plain))
+            times += [(step, a, b) for (step, a), (_, b) in zip(ours, theirs, strict=True)]
         call(watched, "close")
-        return ours / steps, theirs / steps
+        return times
