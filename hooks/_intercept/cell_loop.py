@@ -8,8 +8,8 @@ changes. Any call that is not the usual one goes the way that all others do.
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from .._base.devices import capturing
 from .._base.private import children, next_node_id, node_id, own_parameters
 from .._base.private_kernels import is_ordinary
 from .._graph.builtin_call import CELL_C, CELL_H, CellCall
@@ -27,8 +27,8 @@ _ONE_STEP = (1,)
 _SEVERAL = (tuple, list)
 
 
-def stand_in_for(tracer: Tracer, entry: Entry, call: RunningCall) -> RunningCall | None:
-    """What stands for a cell's later calls, if they may be taken to be like this one."""
+def usual_call_of(tracer: Tracer, entry: Entry, call: RunningCall) -> RunningCall | None:
+    """One `RunningCall` for all of a cell's later calls, if they can be taken to be like this."""
     target, context = entry.target, call.context
     if not (isinstance(target, Cell) and target.has_torch_forward):
         return None
@@ -44,25 +44,25 @@ def stand_in_for(tracer: Tracer, entry: Entry, call: RunningCall) -> RunningCall
         return None
     if target.habit.in_place is not InPlace.NEVER:
         return None
-    loop = CellLoop(tracer, context, weight)
+    loop = CellLoop(tracer, context)
     return RunningCall(target, call.function, call.serial, (), {}, context, None, (), loop=loop)
 
 
 class CellLoop:
     """The calls of one cell that one module makes on one thread, between two backward passes."""
 
-    def __init__(self, tracer: Tracer, context: CallContext, weight: Tensor) -> None:
+    def __init__(self, tracer: Tracer, context: CallContext) -> None:
         self._tracer, self._passes, self._context = tracer, tracer.passes, context
         self._epoch, self._calls = tracer.passes.begun, tracer.thread.calls
         self._caller = self._calls[-1].target if self._calls else None
-        self._weight = id(weight)
+        self._weights = [*map(id, own_parameters(context.target.module).values())]
         self._last: CallPosition | None = None
         self._saved = SavedTensors(context.target.habit, always_copy=False)
-        """Guards the gradients of all the calls."""
+        """Guards the states and gradients of all the calls."""
 
     def goes_on(self, entry: Entry, module: Any, thread: ThreadState) -> bool:
         """Whether the call that is about to be made needs no new decision."""
-        calls, weight = thread.calls, own_parameters(module).get("weight_ih")
+        calls, weights = thread.calls, own_parameters(module)
         return (
             entry.plan is self._context.plan
             and self._passes.begun == self._epoch
@@ -70,11 +70,11 @@ class CellLoop:
             and (calls[-1].target if calls else None) is self._caller
             and thread.first_pass is None
             and not self._tracer.loops.is_wanted
-            and weight is not None
-            and id(weight) == self._weight
-            and weight.requires_grad
+            and [*map(id, weights.values())] == self._weights
+            and weights["weight_ih"].requires_grad
             and torch.is_grad_enabled()
             and is_ordinary()
+            and not capturing()
         )
 
     def run(self, kernel: Function, args: Any) -> Any:
@@ -106,15 +106,14 @@ class CellLoop:
         position = target.history.add(last, first_node, next_node_id(), _ONE_STEP)
         position.origin = last.origin
         call = CellCall(target, position, plan.needs, plan.recorders, None, self._saved)
+        keep = self._saved.keep
         hook_edge(passes, call, CELL_H, h_node, h.output_nr)
-        # `data` is quicker than `detach`, and shows no change in place. Autograd does: the next
-        # call saves these states for its own backward pass.
         if c is None:
-            position.finals, call.values = ((node_id(h_node), h.output_nr),), (h.data,)
+            position.finals, call.values = ((node_id(h_node), h.output_nr),), (keep(h),)
             return
         hook_edge(passes, call, CELL_C, c_node, c.output_nr)
         position.finals = (node_id(h_node), h.output_nr), (node_id(c_node), c.output_nr)
-        call.values, call.c_is_total = (h.data, c.data), True
+        call.values, call.c_is_total = (keep(h), keep(c)), True
 
 
 def _keys(state: Any) -> tuple[tuple[int, int], ...]:

@@ -13,7 +13,7 @@ from .._graph.needs import CallObserver
 from .._graph.protocols import CallRewrite
 from .._graph.targets import Builtin, CustomModule
 from .brackets import Brackets, makes_graph
-from .cell_loop import stand_in_for
+from .cell_loop import usual_call_of
 from .contexts import context_for
 from .custom import CustomForward, is_part_of_cell, ordered_arguments
 from .patches import Function
@@ -56,7 +56,7 @@ class _AroundForward:
         self._tracer, self._function = tracer, function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """cloudpickle stores a script's classes whole, with our wrapper. There, this is None."""
+        """cloudpickle stores a script's classes whole, with our wrapper. This loads as None."""
         return operator.getitem, ((None,), 0)
 
     @eager
@@ -108,7 +108,7 @@ class _AroundForward:
         )
         call.witness = witness
         if is_builtin and not observers:
-            entry.usual_call = stand_in_for(tracer, entry, call)
+            entry.usual_call = usual_call_of(tracer, entry, call)
         calls.append(call)
         if context is not None and context.plan.needs.brackets and makes_graph(context):
             call.brackets = Brackets(context.plan, target, (args, kwargs), context.in_frame)

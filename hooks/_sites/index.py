@@ -141,7 +141,11 @@ class SiteIndex:
         return False
 
     def _owns_tap(self, event: TapCalled) -> bool:
-        """A tap inside a model is that model's. Any other goes to every handle, but its twins'."""
+        """A tap inside a model is that model's.
+
+        Every handle gets a tap from outside its model, unless it is inside a module of the same
+        class as one of the model's, such as a target network.
+        """
         registry = TRACER.registry
         if any(
             self._listener in registry.listeners_of(registry.target_of(m)) for m in event.around

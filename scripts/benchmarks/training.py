@@ -150,7 +150,11 @@ class Tables:
         table("Start-up", "Plain", "Under `sidecar run`", "Multiple")
         plain, launched = processes.start_up(1 if self.is_quick else 3 * self.rounds)
         seconds = f"{plain:.2f} s", f"{launched:.2f} s"
-        line("Importing torch and the Mamba of transformers", *seconds, against(launched / plain, 1.1))
+        line(
+            "Importing torch and a Mamba",
+            *seconds,
+            against(launched / plain, 1.1),
+        )
 
 
 def keys_of(text: str) -> list[str]:

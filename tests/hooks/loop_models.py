@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 from collections import defaultdict, namedtuple
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -602,3 +603,34 @@ class Transformer(nn.Module):
         for layer in self.layers:
             x = layer(x)
         return x
+
+
+def busy_in_python():
+    return sum(k for k in range(20_000))
+
+
+@recurrent
+class AfterPlainPython(Plain):
+    def run(self, x):
+        h = zeros(x)
+        for row in x:
+            h = keep("h", self.cell(h, row))
+        return h
+
+    def forward(self, x):
+        with torch.no_grad():
+            busy_in_python()
+        return self.run(x)
+
+
+@recurrent
+class BesideAnotherThread(Plain):
+    def forward(self, x):
+        h = zeros(x)
+        for t, row in enumerate(x):
+            h = keep("h", self.cell(h, row))
+            if t == T - 3:
+                thread = threading.Thread(target=torch.ones((), requires_grad=True).exp().backward)
+                thread.start()
+                thread.join()
+        return h

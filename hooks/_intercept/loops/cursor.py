@@ -90,11 +90,6 @@ class Cursor:
         self._leave(frame, 0, cut_short)
         self._loops, self._heads = (), frozenset()
 
-    def runs(self) -> list[Run]:
-        """Those that are open."""
-        runs = [*self._runs, self._fold and self._fold[0]]
-        return [run for run in runs if run is not None]
-
     def before_fold(self, frame: FrameType, callee: FrameType, body: LoopCode) -> None:
         """The frame calls a function. If it does so again from the same place, that is a fold."""
         if self._fold is None or self._fold[1:] != (frame.f_lasti, body):

@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 import threading
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -106,22 +107,27 @@ class Finder:
         except Exception as error:
             thread.session.fail(error)
 
-    def _close_sessions(self) -> None:
-        """Under `settrace`, another thread's session stops itself when it next looks up."""
-        while self._sessions:
-            session = self._sessions.pop()
+    def _close_sessions(self, sessions: list[Session] | None = None) -> None:
+        """Closes these, or all. Under `settrace`, another thread's stops when it next looks up."""
+        for session in list(self._sessions if sessions is None else sessions):
+            with suppress(ValueError):  # another thread has just closed it
+                self._sessions.remove(session)
             session.is_closed, session.ticks = True, 0
             if session is self._thread.session or isinstance(session, MonitoringSession):
                 session.stop()
         self._thread.session = None
 
     def note_call(self, target: Target, arguments: Any) -> CallObserver | None:
-        """Tells the running loops of a call. The observer is to be shown its result."""
-        if torch.is_grad_enabled() or self._tracer.thread.first_pass:
+        """Tells the running loops of a call. The observer is to be shown its result.
+
+        A call that may build a graph always gets one, which keeps the tracing from pausing.
+        """
+        builds_graph = torch.is_grad_enabled() or self._tracer.thread.first_pass
+        if builds_graph:
             self.wake()
         session = self._thread.session
         if session is None or not session.trials:
-            return None
+            return _NO_TRIAL if builds_graph else None
         call = InnerCall(target, next_node_id())
         witness = _Witness(session, call)
         if isinstance(target, Builtin):
@@ -133,13 +139,14 @@ class Finder:
         """Stops tracing, and hooks the last iterations."""
         thread = self._thread
         own, thread.is_in_pass = thread.session, True
-        sessions = list(self._sessions)
+        # Another thread may be in the middle of a forward pass that this pass is no part of.
+        sessions = [each for each in list(self._sessions) if each is own or not each.is_busy()]
         if own is not None:
             try:
                 own.finish(edge[0] for edge, _ in backward.graph.roots)
             except Exception as error:
                 own.fail(error)
-        self._close_sessions()
+        self._close_sessions(sessions)
         self._note_forward_pass(own)
         for session in sessions:
             self._report(session)
@@ -171,6 +178,19 @@ class Finder:
         thread = self._thread
         thread.is_in_pass, thread.since = False, next_node_id()
         self.update()
+
+
+class _NoTrial:
+    """The observer of a call that no loop under trial has to know of."""
+
+    def is_observing(self) -> bool:
+        return False
+
+    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        pass
+
+
+_NO_TRIAL = _NoTrial()
 
 
 class _Witness:

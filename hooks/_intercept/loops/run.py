@@ -38,7 +38,7 @@ class Outcome(Enum):
     TOO_SHORT = auto()
 
 
-class Court(Protocol):
+class RunSession(Protocol):
     """What a run needs of its session."""
 
     tracer: Tracer
@@ -66,15 +66,18 @@ class Court(Protocol):
 
 
 class Run:
-    """Told of the end of each iteration. One that changes no variable is part of the next."""
+    """Reads a loop's variables at the end of each iteration.
+
+    An iteration that changes no tensor is counted with the next one that does.
+    """
 
     def __init__(
-        self, court: Court, code: LoopCode, start: int, caller: CodeType | None = None
+        self, session: RunSession, code: LoopCode, start: int, caller: CodeType | None = None
     ) -> None:
         self.code, self.caller = code, caller
-        self._court, self._start, self._checked = court, start, start
+        self._session, self._start, self._checked = session, start, start
         self._names = tuple(dict.fromkeys((*code.carried, *code.assigned)))
-        first_pass = court.tracer.thread.first_pass
+        first_pass = session.tracer.thread.first_pass
         self._stand_ins = None if first_pass is None else first_pass.stand_ins
         self.calls: list[InnerCall] = []
         """Those of the iteration that is running, during the trial."""
@@ -96,7 +99,7 @@ class Run:
 
     def begin(self, frame: FrameType) -> None:
         """Notes the initial state, if it may come from an earlier run."""
-        earlier = [each for each in self._court.known.of(self.code) if each.loop.history.last]
+        earlier = [each for each in self._session.known.of(self.code) if each.loop.history.last]
         if earlier:
             scope = variables_of(frame, self._names)
             with without_function_modes():
@@ -137,7 +140,7 @@ class Run:
         self._timesteps = None
 
     def _is_long_enough(self) -> bool:
-        return len(self.iterations) >= (1 if self._court.known.of(self.code) else SHORTEST)
+        return len(self.iterations) >= (1 if self._session.known.of(self.code) else SHORTEST)
 
     def _edge(self, tensor: Tensor | None) -> Edge | None:
         if tensor is None:
@@ -188,11 +191,11 @@ class Run:
         if self._looks >= 2 * _TRIALS[-1]:
             self.finish_from(edge[0] for _, _, edge in found)
         elif changed and count in _TRIALS:
-            longest = _TRIALS[-1] if self._court.is_new(self.code) else _TRIALS[1]
+            longest = _TRIALS[-1] if self._session.is_new(self.code) else _TRIALS[1]
             self._judge([edge[0] for _, _, edge in found], is_last=count >= longest)
 
     def _add_iteration(self, frame: FrameType, found: list[tuple[Variable, Tensor, Edge]]) -> None:
-        known = self._court.known
+        known = self._session.known
         if self._place is None:
             self._place = known.place_of(frame, self.caller)
             self._is_checkpointed = checkpoint_frame()[0] is not None
@@ -217,15 +220,15 @@ class Run:
     def _judge(self, roots: Iterable[Node], is_last: bool, is_cut_short: bool = False) -> None:
         """Makes the loop a site, rejects it, or lets the trial go on."""
         assert self._place is not None
-        court, roots = self._court, [*roots, *self._held]
+        session, roots = self._session, [*roots, *self._held]
         trial = Trial(self.code, self.iterations, roots)
         is_short = len(self.iterations) < SHORTEST
         if not is_short and trial.is_stack_of_layers():
             return self._end_trial(Outcome.NO_SITE)
         weights = frozenset(trial.weights)
-        known = court.known.match(self.code, self._place, weights)
+        known = session.known.match(self.code, self._place, weights)
         state = []
-        if not is_short and (known is None or court.is_searching):
+        if not is_short and (known is None or session.is_searching):
             state = trial.state(is_cut_short)
         if known is None:
             if state and all(is_given(trial, variable) for variable in state):
@@ -236,14 +239,14 @@ class Run:
             if not state:
                 return self._end_trial(Outcome.TOO_SHORT if is_short else Outcome.NO_SITE)
         if self._stand_ins is not None:
-            court.hide(LoopsHidden(self._place.owner, Obstacle.REENTRANT_LOOP))
+            session.hide(LoopsHidden(self._place.owner, Obstacle.REENTRANT_LOOP))
             return self._end_trial(Outcome.NO_SITE)
         is_new = known is None
-        known = known or court.known.add(self.code, self._place, weights, roots)
+        known = known or session.known.add(self.code, self._place, weights, roots)
         self._accept(known, trial, state, is_new)
 
     def _accept(self, known: KnownLoop, trial: Trial, state: list[Variable], is_new: bool) -> None:
-        court, loop, iterations = self._court, known.loop, self.iterations
+        session, loop, iterations = self._session, known.loop, self.iterations
         taken = {variable.label() for variable in known.variables}
         marks = {each.marks.get(variable) for each in iterations for variable in known.variables}
         for variable in state:
@@ -253,15 +256,15 @@ class Run:
         loop.inner.update(call.target for each in iterations for call in each.calls)
         self._end_trial(Outcome.SITE)
         self._as_call = InnerCall(loop, iterations[0].nodes.start, end_node=self._start)
-        court.note_inner(self._as_call)
-        is_unseen = is_new and court.was_blind and not known.place.is_in_forward
-        if (entry := court.known.offer(known, is_unseen)) is None:
+        session.note_inner(self._as_call)
+        is_unseen = is_new and session.was_blind and not known.place.is_in_forward
+        if (entry := session.known.offer(known, is_unseen)) is None:
             return
         owners = loop.history.owners
         initial = [node for mark, node in trial.sources.items() if mark in self._initial] or [
             node for (at, _), node in trial.sources.items() if owners.at(at) is not None
         ]
-        timesteps = Timesteps(court.tracer, entry, initial, self._is_checkpointed)
+        timesteps = Timesteps(session.tracer, entry, initial, self._is_checkpointed)
         if not timesteps.is_active:
             self._as_call.end_node = 1 << 62
             return
@@ -273,7 +276,7 @@ class Run:
 
     def _end_trial(self, outcome: Outcome) -> None:
         self.is_on_trial = False
-        self._court.end_trial(self, outcome)
+        self._session.end_trial(self, outcome)
         self.iterations, self.calls, self._held = [], [], []
 
 

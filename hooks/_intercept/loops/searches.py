@@ -25,7 +25,10 @@ class Searches:
         self._wait = min((1 << min(self._count, 16)) >> 3, _LONGEST_WAIT)
 
     def note_pass(self, nodes: int, was_recorded: bool) -> None:
-        """Notes any other. One that is not recorded has other nodes, and asks for one search."""
+        """Notes a forward pass that was not searched, and makes a search due if its size is new.
+
+        Recording adds nodes, so the new size of a pass that was not recorded gets one search only.
+        """
         self._wait -= 1
         if nodes in self._searched:
             return

@@ -1,6 +1,7 @@
 """The tracing of one thread, from when it is wanted until the next backward pass."""
 
 import sys
+import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
@@ -73,6 +74,8 @@ class Session(ABC):
         self.hidden: list[LoopsHidden] = []
         self._rejections: Counter[tuple[LoopCode, int]] = Counter()
         self._callers: dict[Run, int] = {}
+        self._runs: set[weakref.ref[Run]] = set()
+        self._calls = tracer.thread.calls
 
     @abstractmethod
     def _listen(self) -> bool:
@@ -133,6 +136,7 @@ class Session(ABC):
         """Stops listening. The loops under trial are dropped."""
         if self.is_on:
             self.is_on, self.trials = False, []
+            self._runs.clear()
             self._stop_listening()
 
     def finish(self, roots: Iterable[Node]) -> None:
@@ -160,14 +164,19 @@ class Session(ABC):
     def pause_if_idle(self, is_idle: bool = False) -> None:
         """Called every `PATIENCE` events. Loading data must not run under a tracer."""
         self.ticks, before, self._nodes_seen = PATIENCE, self._nodes_seen, next_node_id()
+        is_idle = is_idle or before == self._nodes_seen or transforming()
         if self.is_closed:
             self.stop()
-        elif self.orders.may_pause and (is_idle or before == self._nodes_seen or transforming()):
-            cursors = filter(None, map(self.cursor_of, stack(sys._getframe(1))))
-            runs = [*self.trials, *(run for cursor in cursors for run in cursor.runs())]
-            if not any(run.is_under_way for run in runs):
-                self._paused_at = self._nodes_seen
-                self.stop()
+        elif self.orders.may_pause and is_idle and not self.is_busy():
+            self._paused_at = self._nodes_seen
+            self.stop()
+
+    def is_busy(self) -> bool:
+        """Whether stopping now could lose timesteps, as no module's call might come to wake us."""
+        if any(call.witness is not None for call in list(self._calls)):
+            return True
+        runs = [run for ref in list(self._runs) if (run := ref()) is not None]
+        return self.is_on and any(run.is_under_way for run in runs)
 
     def info_of(self, frame: FrameType) -> CodeInfo:
         """What is known of a frame's code."""
@@ -206,6 +215,7 @@ class Session(ABC):
             return None
         run = Run(self, code, start, caller if is_fold else None)
         self.trials.append(run)
+        self._runs.add(weakref.ref(run, self._runs.discard))
         self._callers[run] = id(caller)
         return run
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from ..._base.devices import capturing
-from ..._base.private import Node, node_id
+from ..._base.private import LEAF, Node, node_id
 from ..._graph.events import CallHidden, Obstacle
 from ..._graph.loop import Loop
 from ..._graph.module_call import ModuleCall, Paths
@@ -22,7 +22,7 @@ Change = tuple[Variable, list[Edge], Tensor | None]
 
 
 class Timesteps:
-    """The calls of one run of a loop. They are one sequence."""
+    """The calls of one run of a loop. They are one sequence, unless the state is detached."""
 
     def __init__(
         self, tracer: Tracer, entry: Entry, initial: Iterable[Node], is_checkpointed: bool
@@ -43,10 +43,15 @@ class Timesteps:
         self._loop.last_called = tracer.passes.begun
         self._last = self._loop.history.latest(initial)
         self._paths: dict[Variable, Paths] = {}
+        self._first_node: int | None = None
+        self._is_linked = False
+        """An iteration of the present sequence has taken something from an earlier one."""
 
     def add(self, nodes: range, changes: list[Change]) -> None:
         """Takes one iteration that changed the state."""
         loop, plan = self._loop, self._context.plan
+        if self._is_cut(nodes, changes):
+            self._last = None
         position = self._last = loop.history.add(self._last, nodes.start, nodes.stop, ())
         position.sequence.checkpointed |= self._is_checkpointed
         rewrite = self._context.begin_rewrite()
@@ -65,6 +70,22 @@ class Timesteps:
             outputs += [(path, (node_id(node), output)) for path in paths]
         position.outputs = outputs
 
+    def _is_cut(self, nodes: range, changes: list[Change]) -> bool:
+        """Whether the whole state was detached or reset, which ends a sequence.
+
+        The first iterations of a sequence need not be linked: a dilated loop's are not.
+        """
+        if self._first_node is None:
+            self._first_node = nodes.start
+            return False
+        states = [node for _, edges, _ in changes for node, _ in edges]
+        if _leads_to(states, range(self._first_node, nodes.start)):
+            self._is_linked = True
+        elif self._is_linked and states and len(changes) >= len(self._paths):
+            self._is_linked = False
+            return True
+        return False
+
     def _paths_of(self, variable: Variable, count: int) -> Paths:
         """A buffer that an iteration writes several times has a signal for each."""
         if count != 1:
@@ -72,3 +93,18 @@ class Timesteps:
         if variable not in self._paths:
             self._paths[variable] = (self._loop.path_of(variable.label()),)
         return self._paths[variable]
+
+
+def _leads_to(nodes: list[Node], earlier: range) -> bool:
+    """Whether these nodes, or later ones behind them, take a tensor from the `earlier` ones."""
+    seen = set(nodes)
+    for node in nodes:
+        for source, _ in node.next_functions:
+            if source is not None and source not in seen:
+                at = node_id(source)
+                if at in earlier:
+                    return True
+                if earlier.stop <= at != LEAF:
+                    seen.add(source)
+                    nodes.append(source)
+    return False

@@ -327,3 +327,17 @@ def test_the_users_storage_can_still_be_freed_as_fsdp_and_offloading_do(tmp_path
             model(x).sum().backward()
     tensors = [x, *outputs, *model.parameters(), *(each.grad for each in model.parameters())]
     assert all(each.untyped_storage().resizable() for each in tensors)
+
+
+def test_a_cells_state_that_is_changed_in_place_late_in_a_run_is_not_blamed_on_the_cell(tmp_path):
+    model = nn.ModuleDict({"cell": nn.LSTMCell(2, 4)})
+    with watch(model, out=tmp_path, every=1, health=False, incidents="off"):
+        for step in range(7):
+            state = None
+            for t in range(8):
+                state = model.cell(torch.randn(3, 2), state)
+                if (step, t) == (6, 5):
+                    state[0][1] = torch.nan
+            state[0].sum().backward()
+    rows = open_run(tmp_path).stats()
+    assert set(rows.step) >= set(range(6)) and not rows[rows.t <= 5].forward_nonfinite.any()

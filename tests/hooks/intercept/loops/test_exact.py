@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sidecar.hooks import capture, clamp, steer
-from tests.hooks.loop_models import NOT_RECURRENT, RECURRENT, build, oracle
+from tests.hooks.loop_models import NOT_RECURRENT, RECURRENT, Plain, build, keep, oracle, zeros
 
 
 def loop_keys(grads):
@@ -48,3 +48,27 @@ def test_other_loops_are_no_sites(name):
     with capture(model) as grads:
         assert_equal(step(), plain)
         assert not grads.keys()
+
+
+class Detaching(Plain):
+    def forward(self, x):
+        h, states = zeros(x), []
+        for t, row in enumerate(x):
+            if t % 10 == 0:
+                h = h.detach()
+            h = keep("h", self.cell(h, row))
+            states.append(h)
+        return torch.stack(states)
+
+
+def test_detaching_the_state_ends_a_sequence():
+    model, step = build(Detaching)
+    with oracle() as expected:
+        step()
+    windows = torch.stack(expected["model.loop0", "state.h"]).split(10)
+    with capture(model) as grads:
+        for _ in range(2):
+            step()
+            assert grads.sequences("model.loop0") == len(windows) == 3
+            for number, window in enumerate(windows):
+                assert torch.equal(grads["model.loop0", "state.h", number], window)
