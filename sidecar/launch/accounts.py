@@ -20,7 +20,7 @@ def describe(tally: "Tally", path: Path) -> list[str]:
     if reasons:
         dropped += f"{' on some rank' if tally.ranks > 1 else ''} ({shortlist(reasons, LISTED)})"
     ranks = f" from {counted(tally.ranks, 'rank')}" if tally.ranks > 1 else ""
-    lines = [f"{counted(tally.stored, 'step')} stored{ranks} in {path}, {dropped}"]
+    lines = [f"{steps_text(tally.stored)} stored{ranks} in {path}, {dropped}"]
     if tally.incidents:
         kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(tally.incidents.items()))
         incidents = counted(tally.incidents.total(), "incident")
@@ -37,3 +37,8 @@ def first_lines(lines: Iterable[str], noun: str) -> list[str]:
     if len(distinct) <= _MOST_LINES + 1:
         return distinct
     return [*distinct[:_MOST_LINES], f"and {len(distinct) - _MOST_LINES} more {noun}"]
+
+
+def steps_text(count: int) -> str:
+    """As in "1 step" or "1200 steps". It has no separator, since scripts read the summary."""
+    return f"{count} step{'' if count == 1 else 's'}"

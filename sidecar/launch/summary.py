@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sidecar.client.telling import say
-from sidecar.launch.accounts import LISTED, describe, first_lines
+from sidecar.launch.accounts import LISTED, describe, first_lines, steps_text
 from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Destination, Report
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
@@ -141,11 +141,11 @@ def _sent(reports: list[Report], place: str, is_folder: bool) -> list[str]:
         return []
     where = f"in {place}" if is_folder else f"by the sidecar at {place}"
     lines = [
-        f"{counted(stored, 'step')} stored {where}, {chosen - stored} dropped"
+        f"{steps_text(stored)} stored {where}, {chosen - stored} dropped"
         + (", summed over this command's ranks" if len(closed) > 1 else "")
     ]
     if missing:
-        lines.append(f"of those, {counted(missing, 'step')} not delivered: {_whys(closed)}")
+        lines.append(f"of those, {steps_text(missing)} not delivered: {_whys(closed)}")
     if opened > len(closed):
         lines.append(f"not counted: {counted(opened - len(closed), 'rank')} that did not close")
     if stored:
