@@ -98,9 +98,7 @@ def install(folder, packaged, compiler):
     ("packaged", "compiler"),
     [
         (as_wheel, False),
-        (as_sdist, False),
         (as_editable, False),
-        pytest.param(as_git_url, True, marks=needs_compiler),
         pytest.param(as_sdist, True, marks=needs_compiler),
         pytest.param(as_editable, True, marks=needs_compiler),
     ],

@@ -26,6 +26,7 @@ from sidecar.protocol import descriptors, folder, settings
 from sidecar.protocol.address import parse_endpoint
 from sidecar.protocol.launch import LINK_OPENED, REPORTS, VARIABLE, Launch, Report
 from sidecar.server import rings
+from sidecar.store.no_pandas import without_pandas
 from sidecar.terms.errors import UsageError
 from sidecar.terms.words import counted
 
@@ -33,6 +34,7 @@ _POLL = 0.05
 _TERMINATE_WAIT = 10.0
 
 
+@without_pandas()
 def run(launch: Launch, command: Sequence[str]) -> int:
     """Runs a command with a sidecar, prints a summary, and returns the exit status.
 

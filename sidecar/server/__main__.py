@@ -14,15 +14,8 @@ from pathlib import Path
 import msgspec
 
 from sidecar.protocol.launch import Start
+from sidecar.store.no_pandas import without_pandas
 from sidecar.terms.errors import UsageError
-
-
-class _WithoutPandas:
-    """An import hook that hides pandas. pyarrow would load it, and so slow the start."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("a sidecar does not use pandas", name=name)
 
 
 def _answer(line: str) -> None:
@@ -31,9 +24,9 @@ def _answer(line: str) -> None:
         os.write(1, f"\nsidecar:{' '.join(line.splitlines())}\n".encode(errors="replace"))
 
 
+@without_pandas()
 def main() -> int:
     """Serves the folder that the command line names. Returns the exit status."""
-    sys.meta_path.insert(0, _WithoutPandas())
     # Schedulers send these to a whole job, to warn it of its time limit.
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)

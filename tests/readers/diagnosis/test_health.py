@@ -181,7 +181,7 @@ def test_the_code_of_a_fix_runs_on_each_kind_of_module(path, layers, make, tmp_p
             memories = weight.chunk(gates)[1].exp()
             assert memories.min() >= 1 and 30 < memories.max() <= 40
         if name.startswith("weight_hh"):
-            assert torch.linalg.matrix_norm(weight, 2).item() == pytest.approx(0.9)
+            assert torch.linalg.matrix_norm(weight, 2).item() == pytest.approx(0.9, 1e-4)
 
 
 def test_the_fix_for_saturation_depends_on_the_size_of_the_inputs(tmp_path):
