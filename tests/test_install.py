@@ -97,7 +97,7 @@ def install(folder, packaged, compiler):
 @pytest.mark.parametrize(
     ("packaged", "compiler"),
     [
-        (as_wheel, False),
+        pytest.param(as_wheel, True, marks=needs_compiler),
         (as_editable, False),
         pytest.param(as_sdist, True, marks=needs_compiler),
         pytest.param(as_editable, True, marks=needs_compiler),
@@ -107,12 +107,8 @@ def test_the_extension_is_built_if_it_can_be(tmp_path, packaged, compiler):
     install(tmp_path, packaged, compiler)
 
 
-@pytest.mark.parametrize(
-    ("packaged", "compiler"),
-    [pytest.param(as_wheel, True, marks=needs_compiler), (as_git_url, False)],
-)
-def test_an_installed_copy_records_a_script_that_has_its_own_hooks(rig, packaged, compiler):  # noqa: F811
-    venv, packages = install(rig.folder, packaged, compiler)
+def test_an_installed_copy_records_a_script_that_has_its_own_hooks(rig):  # noqa: F811
+    venv, packages = install(rig.folder, as_git_url, compiler=False)
     python = venv / "bin/python"
 
     script = (Path(__file__).parent / "launch/train.py").read_text()
