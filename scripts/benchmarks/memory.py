@@ -1,5 +1,8 @@
 """The peak memory of a step, and the memory of a long run. Each runs in a process of its own."""
 
+import ctypes
+import gc
+import platform
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -37,6 +40,9 @@ def _peak(bench: Bench) -> int:
         before = torch.cuda.memory_allocated()
         bench.step()
         return torch.cuda.max_memory_allocated() - before
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":  # or the step fits in the gaps that earlier rows left
+        ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _status("VmRSS")
     bench.step()
