@@ -141,7 +141,7 @@ def test_another_open_handle_does_not_change_a_signals_name(other):
     cell = Sometimes()
     with capture(cell if other == "same" else nn.GRU(1, 1)):
         for both in (True, False):
-            with capture(cell) as grads:
+            with capture(cell, loops=False) as grads:
                 h = torch.zeros(3, 4)
                 for x in X:
                     h = sum(cell(x, h, both)) if both else cell(x, h, both)

@@ -117,7 +117,7 @@ class Neuron(nn.Module):
 def test_a_spiking_neuron_is_a_site_and_the_layers_around_it_are_not():
     net = Net(fc=nn.Linear(2, 3), lif=Neuron(), out=nn.Linear(3, 1), act=nn.Tanh()).double()
     currents, spikes = [], []
-    with capture(net, signals="state,inputs") as grads:
+    with capture(net, signals="state,inputs", loops=False) as grads:
         for x in torch.randn(5, 2, 2).double():
             currents.append(net.fc(x))
             currents[-1].retain_grad()
