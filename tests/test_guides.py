@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.client.rig import free_port
+from tests.client.rig import free_port, without_forecast
 
 ROOT = Path(__file__).parents[1]
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
@@ -36,7 +36,7 @@ def run(command, folder):
     env = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1", "COLUMNS": "100"} | LOCAL_RANKS
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout + done.stderr
+    return done.stdout + without_forecast(done.stderr)
 
 
 def follow(page, folder):

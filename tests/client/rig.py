@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -31,6 +32,11 @@ def wait_for(condition, seconds=90):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.03)
     return result
+
+
+def without_forecast(text):
+    """Leaves out the line on a run's growth, which a short run prints only on a slow machine."""
+    return re.sub(r"grad-sidecar: the run will grow by .*\n", "", text)
 
 
 def free_port():
@@ -85,8 +91,12 @@ class Process(subprocess.Popen):
             super().__init__(list(map(str, words)), text=True, **pipes, **options)
 
     @property
-    def said(self):
+    def said_in_full(self):
         return self._log.read_text()
+
+    @property
+    def said(self):
+        return without_forecast(self.said_in_full)
 
     def tell(self, order):
         self.stdin.write(order + "\n")

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.client.rig import without_forecast
+
 ROOT = Path(__file__).parents[2]
 SCRIPTS = Path(__file__).with_name("scripts")
 
@@ -18,6 +20,7 @@ def python(*args, check=True):
         [sys.executable, *map(str, args)], env=env, capture_output=True, text=True, timeout=240
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
+    done.stderr = without_forecast(done.stderr)
     return done
 
 

@@ -55,4 +55,5 @@ def test_a_run_says_it_once(rig):
     for order in ("steps 0 10", "acked", "steps 10 20"):
         launcher.do(order)
     assert launcher.finish() == 0
-    assert len(re.findall(r"will grow by about [\d.]+ MB an hour", launcher.said)) == 1
+    assert len(re.findall(r"will grow by about [\d.]+ MB an hour", launcher.said_in_full)) == 1
+    assert "will grow" not in launcher.said and "20 steps stored" in launcher.said
