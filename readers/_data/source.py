@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 from sidecar.readers._data.select import Patterns, Where
 from sidecar.store.schemas import SCHEMAS
 from sidecar.store.snapshot import Snapshot
+from sidecar.store.tables import TABLES
 from sidecar.terms.errors import UsageError
 from sidecar.terms.words import shortlist
 
@@ -126,7 +127,7 @@ class Source:
                 for done, batch in _read_file(path, where, columns, heavy=table == "tensors"):
                     if task:
                         self.progress(task, (number + done) / len(files))
-                    yield batch
+                    yield TABLES[table].fill(batch, columns)
             except (OSError, pa.ArrowException) as error:
                 raise UsageError(
                     f"cannot read {path}: {error}. Check the run with `sidecar verify`"
@@ -185,7 +186,7 @@ def _read_file(
 def _may_hold(group: pq.RowGroupMetaData, leaves: dict[str, int], where: Where) -> bool:
     """Whether a row group's statistics allow a chosen row."""
     for column, chosen in where.items():
-        known = group.column(leaves[column]).statistics
+        known = group.column(leaves[column]).statistics if column in leaves else None
         if known is not None and known.has_min_max and not chosen.may_hold(known.min, known.max):
             return False
     return True

@@ -1,5 +1,6 @@
 """`sidecar run`."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -26,6 +27,12 @@ def _repeated(
             raise click.BadParameter(str(error)) from None
 
     return click.option(*names, multiple=True, callback=callback, **more)
+
+
+def _check_loss_scale(context: click.Context, option: click.Parameter, scale: float | None) -> Any:
+    if scale is not None and not 0 < scale < math.inf:
+        raise click.BadParameter(f"{scale} is not a finite number above 0, such as 1024")
+    return scale
 
 
 @click.command(
@@ -80,6 +87,13 @@ def _repeated(
     help="The time axis of a module that takes a whole sequence in one call.",
 )
 @_repeated("--batch-dim", parse=parse_dims, metavar="SITE=N", help="A module's axis of samples.")
+@click.option(
+    "--loss-scale",
+    type=float,
+    callback=_check_loss_scale,
+    metavar="X",
+    help="The factor by which the script scales its loss by hand.  [default: the GradScaler's]",
+)
 @click.option("--resume", is_flag=True, help="Add to the run that is in --out.")
 @click.option("--connect", metavar="ADDR", help="Send to `sidecar serve`, for several hosts.")
 @click.option("--key", metavar="FILE", help="The key for --connect, from `sidecar keygen`.")

@@ -34,6 +34,8 @@ class Choice(msgspec.Struct, frozen=True, kw_only=True):
     incidents: Literal["off", "locate", "save"] = "locate"
     health: bool = True
     loops: bool = True
+    loss_scale: float | None = None
+    """A fixed factor by which the script scales its loss. None asks the GradScaler, if any."""
 
 
 class Clamp(msgspec.Struct, frozen=True):

@@ -101,6 +101,8 @@ class Record(msgspec.Struct, frozen=True, array_like=True):
     blocks: tuple[Block, ...]
     scaler: bool = False
     """A GradScaler scaled this pass, so that an overflow in it is routine."""
+    approximate: bool = False
+    """The gradients were computed under other dropout masks than training's."""
 
     def blocks_of(self, layout: Layout) -> list[Block]:
         """The blocks of one kind."""

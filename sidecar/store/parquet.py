@@ -4,7 +4,7 @@ import contextlib
 import os
 import zlib
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from sidecar.store.entries import File
 from sidecar.store.tables import TABLES
+from sidecar.terms.errors import UsageError
 
 Piece = tuple[str, pa.Table]
 
@@ -53,6 +54,25 @@ def write_files(
         chosen = [draft for table, draft in drafts.items() if draft.rows or table in even_empty]
         with ThreadPoolExecutor(len(drafts)) as threads:  # so that their syncs overlap
             return tuple(threads.map(lambda draft: draft.finish(name), chosen))
+
+
+def read_file(path: Path, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """Some columns of a table's file of any format, a row group at a time."""
+    try:
+        # Given a path, pyarrow would take one like `lr:0.1/...` for a URI.
+        with pa.OSFile(str(path)) as stream, pq.ParquetFile(stream) as file:
+            for group in range(file.num_row_groups):
+                rows = file.read_row_group(group, columns, use_threads=False)
+                yield TABLES[table].fill(rows, columns)
+    except pa.ArrowInvalid as error:
+        raise UsageError(f"{path} is damaged: {error} `sidecar verify` lists the damage") from None
+
+
+def has_every_column(path: Path, table: str) -> bool:
+    """False for a readable file that lacks a column which its table has in this release."""
+    with contextlib.suppress(OSError, pa.ArrowInvalid), pa.OSFile(str(path)) as stream:
+        return set(pq.read_schema(stream).names) >= set(TABLES[table].schema.names)
+    return True
 
 
 def measure(pieces: Iterable[Piece]) -> Counter[str]:

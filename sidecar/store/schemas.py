@@ -4,6 +4,6 @@ import pyarrow as pa
 
 from sidecar.store.tables import TABLES
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 SCHEMAS: dict[str, pa.Schema] = {name: table.schema for name, table in TABLES.items()}

@@ -37,7 +37,7 @@ class Snapshot:
 
     @cached_property
     def files(self) -> dict[str, list[Path]]:
-        """Each table's finished files, oldest first. The first has no rows."""
+        """Each table's finished files, oldest first."""
         return {table: self.files_for(table) for table in TABLES}
 
     def files_for(

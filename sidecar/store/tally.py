@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from sidecar.store.parquet import read_file
 from sidecar.store.snapshot import Snapshot
-from sidecar.terms.errors import UsageError
+from sidecar.store.tables import TABLES
 from sidecar.terms.events import EventKind
 from sidecar.terms.incidents import IncidentKind
 from sidecar.terms.reasons import StepStatus
@@ -36,16 +36,9 @@ class Tally:
 
 def pieces(snapshot: Snapshot, table: str, columns: list[str]) -> Iterator[pa.Table]:
     """Some columns of a table, a file at a time, and then the tail."""
+    empty = TABLES[table].schema.empty_table().select(columns)
     for path in snapshot.files[table]:
-        try:
-            # Given a path, pyarrow would take one like `lr:0.1/...` for a URI.
-            with pa.OSFile(str(path)) as stream, pq.ParquetFile(stream) as file:
-                piece = file.read(columns, use_threads=False)
-        except pa.ArrowInvalid as error:
-            raise UsageError(
-                f"{path} is damaged: {error} `sidecar verify` lists the damage"
-            ) from None
-        yield piece
+        yield pa.concat_tables([empty, *read_file(path, table, columns)])
     yield snapshot.tail[table].select(columns)
 
 

@@ -23,7 +23,14 @@ from sidecar.store.columns import read_values
 from sidecar.store.entries import Bytes, Checkpoint, File, Held, Item, Sealed, State
 from sidecar.store.manifest import new_manifest, read_manifest
 from sidecar.store.open_folder import OpenFolder
-from sidecar.store.parquet import Piece, file_name, measure, write_files
+from sidecar.store.parquet import (
+    Piece,
+    file_name,
+    has_every_column,
+    measure,
+    read_file,
+    write_files,
+)
 from sidecar.store.replay import Replay, read_journal
 from sidecar.store.saved import SAVED
 from sidecar.store.schemas import FORMAT_VERSION
@@ -62,6 +69,7 @@ class Writer:
                 aside = Path(JOURNAL).with_name(f"damaged-{self._checkpoint.number:06d}")
                 self.folder.replace(str(aside), (path / JOURNAL).read_bytes())
             self.checkpoint()
+            self._add_new_columns()
             self._files_before = len(self._checkpoint.files)
         except BaseException:
             self.close()
@@ -128,6 +136,30 @@ class Writer:
     def _create(self) -> None:
         self._start_journal(Checkpoint(0, self._write_tables([], 0, set(TABLES)), False), [])
         self._write_manifest(new_manifest() | {"rules": []})  # last: with it, the folder is a run
+
+    def _add_new_columns(self) -> None:
+        """Rewrites the tables to which this release adds a column.
+
+        pandas and DuckDB silently drop the columns that a folder's first file lacks.
+        """
+        files, number = self._checkpoint.files, self._checkpoint.number + 1
+        first = {file.table: self.path / file.table / file.name for file in reversed(files)}
+        outdated = {table for table, path in first.items() if not has_every_column(path, table)}
+        if outdated:
+            pieces = (
+                (table, rows)
+                for table, name in ((f.table, f.name) for f in files if f.table in outdated)
+                for rows in read_file(self.path / table / name, table, TABLES[table].schema.names)
+            )
+            kept = tuple(file for file in files if file.table not in outdated)
+            files = kept + self._write_tables(pieces, number, outdated)
+            self._start_journal(Checkpoint(number, files, False), self._items[1:])
+        # Also after a crash just here, which leaves the replaced files.
+        for table in first:
+            oldest = next(file.name for file in files if file.table == table)
+            for path in (self.path / table).glob("part-*.parquet"):
+                if path.name < oldest:
+                    self.folder.remove(f"{table}/{path.name}")
 
     def _missing_tables(self) -> set[str]:
         """The tables that the release which last wrote this run did not have."""

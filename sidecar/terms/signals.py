@@ -20,6 +20,8 @@ class Definition(NamedTuple):
     """Whether a rule may change these gradients."""
     in_all: bool = True
     """Whether `all` chooses the group. If not, it must be asked for by name."""
+    is_gradient: bool = True
+    """Whether the loss scale and the world size divide it. They do not divide a forward value."""
 
 
 class Group(StrEnum):
@@ -72,6 +74,12 @@ def split(names: str | Iterable[str]) -> tuple[str, ...]:
 def group_of(signal: str) -> Group | None:
     """The group that a signal belongs to, or None for a name that this release does not know."""
     return _GROUP_OF_PREFIX.get(signal.partition(".")[0])
+
+
+def is_gradient(signal: str) -> bool:
+    """Whether a signal is a gradient, which the loss scale and the world size divide."""
+    group = group_of(signal)
+    return group is None or group.definition.is_gradient
 
 
 def is_share(signal: str) -> bool:

@@ -14,10 +14,11 @@ import time
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
+from sidecar.store.schemas import SCHEMAS
 from sidecar.store.snapshot import open_snapshot
+from sidecar.store.tally import pieces
 from sidecar.store.verify import problems
 
 ROOT = Path(__file__).parents[2]
@@ -48,7 +49,7 @@ def free_port():
 def read(run, table):
     """Files and tail, in key order."""
     snapshot = open_snapshot(run)
-    whole = pa.concat_tables([*map(pq.read_table, snapshot.files[table]), snapshot.tail[table]])
+    whole = pa.concat_tables(pieces(snapshot, table, SCHEMAS[table].names))
     keys = [(key, "ascending") for key in _KEYS if key in whole.column_names]
     return whole if table == "events" else whole.sort_by(keys)
 

@@ -30,6 +30,7 @@ def test_clamps_and_dimensions():
             (f"--clamp rnn:c={x} -- true", "the bound")
             for x in ("-1", "0", "nan", "2,1", "big", "")
         ),
+        *((f"--loss-scale {x} -- true", "above 0") for x in ("0", "nan", "inf")),
         ("--on-full wait -- true", "'drop', 'block'"),
         ("--out a", "no command was given"),
         ("--out a -- no-such-program", "command not found: no-such-program"),

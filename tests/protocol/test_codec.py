@@ -62,7 +62,7 @@ def test_a_block_of_statistics_is_sent_without_its_kind():
         ["a", "h", 0, 1, 0, 1, 8, None],
         ["b", "c", 0, 1, 0, 1, 128, ["bfloat16", "float32", [1, 1], 112, 120]],
     ]
-    assert sent == msgspec.msgpack.encode(["Net", 3, 1.5, 3, 0, 232, plain, False])
+    assert sent == msgspec.msgpack.encode(["Net", 3, 1.5, 3, 0, 232, plain, False, False])
     assert decode_record(replace(SLOT, time=1.5, size=232), sent) == record
 
 

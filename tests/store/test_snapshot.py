@@ -59,13 +59,13 @@ def test_folders_that_cannot_be_read(run):
     ]:
         with pytest.raises(ValueError, match=message):
             open_snapshot(path)
-    (run / "run.json").write_text(json.dumps({"format_version": 3}))
+    (run / "run.json").write_text(json.dumps({"format_version": 4}))
     for opener in (open_snapshot, open_run, Writer):
-        with pytest.raises(ValueError, match="format version 3"):
+        with pytest.raises(ValueError, match="format version 4"):
             opener(run)
     for name in ("verify", "recover"):
         status, output = command(name, run)
-        assert status == 1 and "format version 3" in output
+        assert status == 1 and "format version 4" in output
 
 
 def test_a_new_run_does_not_move_in_with_other_files_of_its_names(tmp_path):

@@ -20,7 +20,7 @@ from sidecar.store.tables.table import (
     Table,
     to_table,
 )
-from sidecar.terms.signals import is_share
+from sidecar.terms.signals import is_gradient, is_share
 
 _SCHEMA = pa.schema(
     {
@@ -76,7 +76,8 @@ def _rows(columns: Columns) -> pa.Table:
                 job[name] = np.where(shares, values, job[name])
             exact_shares(columns, block, t, groups.starts, groups.sizes, shares, job)
         world_size = columns.of_records("world_size")[lead]
-        job |= {name: job[name] / world_size for name in _SCALED}
+        gradients = np.array([is_gradient(each.signal) for each in columns.blocks])[lead]
+        job |= {name: job[name] / np.where(gradients, world_size, 1) for name in _SCALED}
 
     lengths = np.array([each.length for each in columns.blocks])
     return to_table(

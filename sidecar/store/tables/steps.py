@@ -29,6 +29,7 @@ _SCHEMA = pa.schema(
         "overflow": pa.bool_(),
         "status": pa.string(),
         "reason": pa.string(),
+        "approximate": pa.bool_(),
     }
 )
 
@@ -44,7 +45,7 @@ def _stored_rows(columns: Columns) -> pa.Table:
         _SCHEMA,
         {
             **attributes(entries, "attempt", "rank", "world_size"),
-            **attributes(headers, "model", "step", "update", "micro"),
+            **attributes(headers, "model", "step", "update", "micro", "approximate"),
             "time": [microseconds(header.time) for header in headers],
             "loss_scale": np.array(scales, np.float64),
             "overflow": pa.array(overflow),
@@ -64,6 +65,7 @@ def _dropped_rows(drops: Sequence[Dropped]) -> pa.Table:
             "loss_scale": [None] * len(drops),
             "overflow": [None] * len(drops),
             "status": [StepStatus.DROPPED] * len(drops),
+            "approximate": [False] * len(drops),
         },
     )
     # Each range is repeated once for each of its steps.
@@ -80,6 +82,7 @@ STEPS = Table(
     name="steps",
     schema=_SCHEMA,
     key=tuple(RANK_STEP),
+    defaults={"approximate": False},
     from_records=_stored_rows,
     from_entries={Dropped: _dropped_rows},
 )

@@ -37,6 +37,8 @@ class Table:
     """It must have a `step` column, by which files are indexed."""
     key: tuple[str, ...] = ()
     """The columns in which no two rows agree, which `sidecar verify` checks. Empty for a log."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """The value of a column in the files of an older format, which lack it. Null if not given."""
     layout: Layout = STATISTICS
     """The kind of block that `from_records` and `from_sealed_steps` are given."""
     from_records: Callable[[Columns], pa.Table] | None = None
@@ -45,6 +47,14 @@ class Table:
     """Makes rows from whole steps, once no rank can add to them. Records are in rank order."""
     from_entries: Mapping[type, Callable[[Sequence[Any]], pa.Table]] = field(default_factory=dict)
     """Makes rows from journal entries that are not records, by their type."""
+
+    def fill(self, rows: Any, columns: Sequence[str]) -> Any:
+        """These columns of an Arrow table or batch, with the default for any that it lacks."""
+        for name in columns:
+            if name not in rows.schema.names:
+                default = pa.scalar(self.defaults.get(name), self.schema.field(name).type)
+                rows = rows.append_column(name, pa.repeat(default, rows.num_rows))
+        return rows.select(columns)
 
 
 def to_table(schema: pa.Schema, columns: Mapping[str, Any]) -> pa.Table:

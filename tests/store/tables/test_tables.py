@@ -9,12 +9,14 @@ import pandas as pd
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
+from msgspec.structs import replace
 
 from sidecar.store.entries import Dropped, Event, Item, Sealed
 from sidecar.store.replay import Replay
 from sidecar.store.schemas import SCHEMAS
 from sidecar.store.writer import Writer
-from tests.client.fakes import make_record
+from tests.client.fakes import gradients, make_record
+from tests.client.rig import read
 from tests.store.building import stored, usual
 
 
@@ -68,3 +70,13 @@ def test_every_table_opens_in_pandas_polars_and_duckdb(tmp_path, steps):
     norms = pd.read_parquet(tmp_path / "stats").l2.tolist()
     assert pl.read_parquet(tmp_path / "stats")["l2"].to_list() == norms
     assert duckdb.sql(f"select l2 from '{tmp_path}/stats/*.parquet'").df().l2.tolist() == norms
+
+
+def test_an_approximate_record_is_marked(tmp_path):
+    items = []
+    for step in range(2):
+        record, payload = make_record(step, gradients(0, step))
+        items.append(stored(0, 1, replace(record, approximate=step == 1), payload))
+    with contextlib.closing(Writer(tmp_path)) as writer:
+        writer.append(items)
+    assert read(tmp_path, "steps")["approximate"].to_pylist() == [False, True]
