@@ -18,12 +18,12 @@ __all__ = [
 
 _load_failure: UnsupportedTorch | None = None
 try:
+    from ._incidents.reproduce import reproduce
     from ._intercept.taps import tap
     from ._recording.capture import capture
-    from ._recording.incidents.reproduce import reproduce
-    from ._recording.watch import watch
     from ._steering.rules import clamp, clip_norm, route, rule, surrogate
     from ._steering.steer import steer
+    from ._watching.watch import watch
 except (AttributeError, ImportError, TypeError) as error:
     # A private name may be gone from a newer torch, and that must not stop a script that watches.
     if is_tested() or not is_about_torch(error):

@@ -29,10 +29,10 @@ from .._graph.targets import CustomModule, Tap, Target
 from .._intercept.process import TRACER
 from .._recording.courier import Courier
 from .._recording.outlet import Outlet, numbered
-from .._recording.watcher import Watcher, names_in_use
 from .._sites.select import shortlist
 from .._steering.rules import clamp
 from .._steering.steering import Steering
+from .._watching.watcher import Watcher, names_in_use
 from .copies import Copies, was_called
 from .matches import Matches
 from .model import Model

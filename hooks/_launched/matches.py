@@ -6,11 +6,11 @@ from typing import Any
 from sidecar.protocol.launch import Choice
 from sidecar.terms.signals import ALL, GROUPS
 
-from .._recording.watcher import Watcher
 from .._sites.checks import could_give
 from .._sites.select import exists, listing
 from .._steering.rules import Rule
 from .._steering.steering import Steering
+from .._watching.watcher import Watcher
 
 
 class Matches:

@@ -10,8 +10,8 @@ from .._graph.events import Event, ModelChanged, OptimizerStepped
 from .._graph.protocols import Listener, PassListener
 from .._graph.targets import Target
 from .._intercept.process import TRACER
-from .._recording.watcher import Watcher
 from .._steering.steering import Steering
+from .._watching.watcher import Watcher
 from .member import Member
 from .modules import Kind, weights
 from .origins import Kin

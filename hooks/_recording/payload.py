@@ -14,7 +14,6 @@ from .._base.devices import with_float64
 from .._base.options import Scale
 from .._signals.blocks import SignalBlock
 from .._signals.choice import SignalChoice
-from .._signals.health.measures import Measure
 from .._signals.tape import Tape
 from .problems import Problems
 from .sinks import StepSink, unscaled
@@ -30,6 +29,17 @@ class _Reduced:
     values: Tensor | None = None
     """The gradients themselves, with `tensors=True`."""
     mask: Tensor | None = None
+
+
+class Measure(NamedTuple):
+    """Some rows of the `health` table."""
+
+    site: str
+    name: str
+    rows: Tensor
+    """Float64 `[lags, 2]`: `samples` and `value`. A row with no samples is absent."""
+    first_lag: int | None
+    """None for a measure of the whole site, which has one row."""
 
 
 class Payload(NamedTuple):

@@ -8,9 +8,9 @@ import torch
 
 from sidecar.hooks import reproduce, watch
 from sidecar.readers import open_run
+from tests.hooks.incidents.runs import BAD, SAMPLE, T, batch, loss_of, place
 from tests.hooks.models import Tagger
 from tests.hooks.oracle import close, no_waiting
-from tests.hooks.recording.incidents.runs import BAD, SAMPLE, T, batch, loss_of, place
 from tests.mock_cuda import controls
 
 pytestmark = [pytest.mark.cuda, pytest.mark.mock_cuda]

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.hooks.incidents.runs import BAD, batch, loss_of
 from tests.hooks.models import Tagger
-from tests.hooks.recording.incidents.runs import BAD, batch, loss_of
 
 
 def on_two_ranks():

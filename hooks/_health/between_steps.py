@@ -1,0 +1,105 @@
+"""Wiring mistakes that show between calls or between steps, and so in no single health check."""
+
+from typing import Any
+
+from sidecar.terms.events import EventKind
+
+from .._graph.backward import BackwardPass
+from .._graph.calls import Call
+from .._graph.needs import CallObserver
+from .._graph.node_hooks import ports_of
+from .._graph.targets import Builtin, Fused, Target
+from .._recording.recorder import Recorder
+from .._recording.rule_list import RuleList
+from .growth import GrowthWatch
+from .state_arguments import StateArguments, may_take_state
+
+# The passes before which calls' arguments are looked at.
+_FIRST_PASSES, _EARLY_GAP, _LATER_GAP = 8, 10, 100
+
+
+class WiringWatch:
+    """Reports a recorder's wiring mistakes, and the rules that act on its model, as events."""
+
+    def __init__(self, recorder: Recorder[Any], finds_mistakes: bool) -> None:
+        self._recorder, self._finds_mistakes = recorder, finds_mistakes
+        self._rules = RuleList(recorder)
+        self._passes = 0
+        self._arguments: dict[Target, StateArguments] = {}
+        self._growth = GrowthWatch(recorder)
+        self._unlinked: set[Target] = set()
+
+    def observers(self, target: Target) -> tuple[CallObserver, ...]:
+        """What must see a target's calls. Nothing, once they have formed a sequence."""
+        if not self._finds_mistakes or target.history.longest > 1 or target in self._unlinked:
+            return ()
+        if target not in self._arguments:
+            if not (may_take_state(target) and self._recorder.candidates(target)):
+                return ()
+            self._arguments[target] = StateArguments(target, self._is_looking)
+        return (self._arguments[target],)
+
+    def before_pass(self, backward: BackwardPass) -> None:
+        """Called before the recorder chooses the pass's sites, as it may add one."""
+        try:
+            self._forget_dead()
+            self._rules.announce()
+            if self._finds_mistakes and not backward.creates_graph:
+                if self._is_looking():
+                    self._find_unlinked(backward)
+                if backward.retains_graph and backward.is_complete:
+                    self._growth.before_pass()
+                self._passes += 1
+        except Exception as error:
+            self._recorder.problems.fail(error)
+
+    def _forget_dead(self) -> None:
+        """A script may make a copy of its model for every step."""
+        for target in [each for each in self._arguments if each.has_died]:
+            del self._arguments[target]
+        self._unlinked = {each for each in self._unlinked if not each.has_died}
+
+    def _is_looking(self) -> bool:
+        gap = _EARLY_GAP if self._passes < _LATER_GAP else _LATER_GAP
+        return self._passes < _FIRST_PASSES or self._passes % gap == 0
+
+    def _find_unlinked(self, backward: BackwardPass) -> None:
+        """Reports each cell that was not handed its state, and makes it a site."""
+        index = self._recorder.index
+        mistakes = {target: seen.take_mistake() for target, seen in self._arguments.items()}
+        for target, path in list(index.paths.items()):  # outer modules come first
+            mistake = mistakes.get(target)
+            if mistake is None or self._has_recurrence(target):
+                continue
+            if any(outer in self._unlinked for outer in (target, *index.ancestors(target))):
+                continue
+            calls = _calls_in(backward, target)
+            if not calls or not all(map(_is_one_timestep, calls)):
+                continue
+            self._unlinked.add(target)
+            index.found.add(target)
+            index.invalidate()
+            detail = {"code": "state_not_passed", "site": path}
+            self._recorder.emit_event(EventKind.WIRING, detail | mistake._asdict())
+
+    def _has_recurrence(self, target: Target) -> bool:
+        """Whether a module's calls are linked, or it holds something that runs through time."""
+        index = self._recorder.index
+        if target.history.longest > 1:
+            return True
+        return any(
+            isinstance(inner, Builtin) or inner.history.longest > 1
+            for inner in index.paths
+            if target in index.ancestors(inner)
+        )
+
+
+def _calls_in(backward: BackwardPass, target: Target) -> set[Call]:
+    """The calls of a target that the pass is about to go through."""
+    ports = (port for node in backward.graph.nodes for port in ports_of(node))
+    return {call for call, _, _ in ports if call.target is target}
+
+
+def _is_one_timestep(call: Call) -> bool:
+    time_dim = 0 if isinstance(call.target, Fused) else None
+    return call.position.sequence.length(time_dim) == 1

@@ -1,0 +1,131 @@
+"""Whether the tensors that a site returns carry its recurrence.
+
+They do if no gradient gets from one call to the one before last except through the outputs of the
+call between. It does get round them if a module keeps its state and returns something else, or is
+one part of a loop's update.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.axes import NoSuchAxis, batched
+from .._base.private import LEAF, Node, node_id
+from .._graph.backward import Graph
+from .._graph.calls import Call
+from .._graph.node_hooks import ports_of
+from .._graph.nodes import Edge
+from .._graph.sequences import Sequence
+from .._graph.targets import Cell, CustomModule, Tap
+from .._signals.collector import Collector, Reached, SitePass
+from .._signals.masks import nonzero, resized
+from .measures import measure
+
+
+@dataclass
+class _Probe:
+    """The ways round one call."""
+
+    call: Call
+    keeps_state: bool = False
+    """One leads through a tensor that the call made and did not return."""
+    grads: dict[Edge, Tensor] = field(default_factory=dict)
+    """What the others carried, by the tensor that they lead to."""
+
+
+class BypassMeasure(Collector):
+    """Reports `bypassed`, from the middle and the end of the longest sequence."""
+
+    def __init__(self, at: SitePass) -> None:
+        super().__init__(at)
+        self._probes: list[_Probe] = []
+
+    @classmethod
+    def applies(cls, at: SitePass) -> bool:
+        target = at.site.target
+        if isinstance(target, Cell):
+            return target.history.indirect
+        return isinstance(target, CustomModule | Tap) and at.site.time_dim is None
+
+    def attach(self, graph: Graph) -> None:
+        outputs: dict[Call, set[Edge]] = {}
+        sequences: dict[Sequence, dict[int, Call]] = {}
+        for node in graph.nodes:
+            for call, slot, output in ports_of(node):
+                if call.target is self.at.site.target and slot[0] not in ("input", "base"):
+                    outputs.setdefault(call, set()).add((node, output))
+                    sequences.setdefault(call.position.sequence, {})[call.position.index] = call
+        by_index = max(sequences.values(), key=len, default={})
+        calls = [by_index[index] for index in sorted(by_index)]
+        if len(calls) >= 3 and not self._probes:
+            for middle in {len(calls) // 2, len(calls) - 2}:
+                self._probes.append(self._probe(calls[middle - 1 : middle + 2], outputs))
+
+    def _probe(self, calls: list[Call], outputs: dict[Call, set[Edge]]) -> _Probe:
+        """Finds the edges that lead round the second of three calls, and listens to them."""
+        before, middle, after = calls
+        probe, returned = _Probe(middle), outputs[middle]
+        nodes = _walk([node for node, _ in outputs[after]], returned, before.position.first_node)
+        leading = {node for node in nodes if self._made(before, node)}
+        round_it: list[tuple[Node, int, Edge]] = []
+        is_handed_on = False
+        for node in sorted(nodes, key=node_id):
+            for number, edge in enumerate(node.next_functions):
+                if edge in returned:
+                    is_handed_on |= self._made(after, node)
+                elif edge[0] in leading:
+                    leading.add(node)
+                    if node_id(edge[0]) < middle.position.end_node <= node_id(node):
+                        round_it.append((node, number, edge))
+        probe.keeps_state = any(self._made(middle, edge[0]) for _, _, edge in round_it)
+        # A cell that is handed its own state carries it, whatever else the loop feeds back.
+        if not is_handed_on:
+            for node, number, edge in round_it:
+                self.at.listen(node.register_hook, partial(_add, probe.grads, number, edge))
+        return probe
+
+    def _made(self, call: Call, node: Node) -> bool:
+        is_within = call.position.first_node <= node_id(node) < call.position.end_node
+        return is_within and not self.at.site.target.history.is_weight(node)
+
+    def reduce(self, calls: Reached) -> None:
+        if not (self._probes and calls):
+            return
+        received = {call: list(gradients.grads.values()) for call, gradients in calls}
+        device = next(iter(received.values()))[0].device
+        keeps_state = any(probe.keeps_state for probe in self._probes)
+        bypassed = torch.full((), keeps_state, device=device)
+        for probe in self._probes:
+            for grad in probe.grads.values():
+                for through in received.get(probe.call, []):
+                    bypassed |= self._share_a_sample(grad, through).to(device)
+        measure(self.at, "bypassed", bypassed, 1)
+
+    def _share_a_sample(self, first: Tensor, second: Tensor) -> Tensor:
+        """Whether a sample has both gradients. Under a mask for lengths, each has only one."""
+        try:
+            a, b = (batched(x[None], None, self.at.site.batch_dim)[0] for x in (first, second))
+        except NoSuchAxis:
+            return nonzero(first, 0)
+        return (resized(nonzero(a, 1), 0, len(b)) & nonzero(b, 1)).any()
+
+
+def _walk(starts: list[Node], stop: set[Edge], floor: int) -> list[Node]:
+    """The nodes from id `floor` on that `starts` lead to, by no edge in `stop`."""
+    found = list(dict.fromkeys(starts))
+    seen = {None, *found}
+    for node in found:
+        for edge in node.next_functions:
+            source = edge[0]
+            if source not in seen and edge not in stop and floor <= node_id(source) != LEAF:
+                seen.add(source)
+                found.append(source)
+    return found
+
+
+def _add(grads: dict[Edge, Tensor], number: int, edge: Edge, sent: Any, _: Any) -> None:
+    if sent[number] is not None:
+        grads[edge] = grads.get(edge, 0) + sent[number].detach()

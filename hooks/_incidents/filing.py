@@ -1,0 +1,143 @@
+"""Storing an incident's row, and saying so on the terminal."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from sidecar.client.telling import say
+from sidecar.terms.causes import Cause, bad_input
+from sidecar.terms.incidents import Captured, IncidentKind
+
+from .._recording.outlet import Outlet
+from .._recording.readback import Readback
+from .._recording.schedule import StepNumber
+from .arguments import CannotSave
+from .boundary import Crossing, is_bad_peak
+from .extremes import Extremes
+from .saved_file import Contents
+from .snapshot import Snapshots
+from .trigger import Trip
+
+_MOST_LINES = 3  # on the terminal, for each kind
+_MOST_FILES = 3  # for each kind
+
+
+@dataclass(frozen=True, slots=True)
+class Incident:
+    """All that is known of an incident when it trips."""
+
+    number: StepNumber
+    trip: Trip
+    crossings: list[Crossing]
+    why_not_full: str | None
+    loss_is_finite: bool = True
+    scale: float | None = None
+    more: dict[str, Any] = field(default_factory=dict)
+    """Further entries of `detail`."""
+
+
+class Filing:
+    """Turns one model's incidents into rows, without waiting for a device."""
+
+    def __init__(self, readback: Readback, snapshots: Snapshots | None) -> None:
+        self._readback, self._snapshots = readback, snapshots
+        self._files = dict.fromkeys(IncidentKind, 0)
+        self._lines = dict.fromkeys(IncidentKind, 0)
+        self._last_step: dict[IncidentKind, int] = {}
+
+    def file(self, outlet: Outlet, incident: Incident) -> None:
+        """Stores the row, once the boundary has been searched."""
+        contents, file_reason = None, None
+        try:
+            contents = self._contents(incident)
+        except CannotSave as obstacle:
+            file_reason = f"not saved: {obstacle}"
+        reason = "; ".join(filter(None, (incident.why_not_full, file_reason))) or None
+
+        def store(detail: dict[str, Any], saved: list[Tensor]) -> None:
+            number, (kind, factor, is_own) = incident.number, incident.trip
+            file = None
+            if contents is not None:
+                file = contents.to_bytes(saved, outlet.name, number.step, incident.scale)
+            captured = Captured.BOUNDARY if incident.why_not_full else Captured.FULL
+            outlet.link.incident(outlet.name, *number, kind, factor, captured, reason, detail, file)
+            if is_own:
+                self.say(outlet, incident, detail)
+
+        tensors = list(contents.tensors.values()) if contents else []
+        self.describe(incident, lambda detail: self._readback.ask(tensors, partial(store, detail)))
+
+    def describe(self, incident: Incident, then: Callable[[dict[str, Any]], None]) -> None:
+        """Has `then` called with the incident's `detail`."""
+        extremes = Extremes(incident.crossings)
+        peaks = [(k, peak) for k, each in enumerate(incident.crossings) for peak in each.call.peaks]
+
+        def finish(on_host: list[Tensor]) -> None:
+            detail: dict[str, Any] = extremes.describe(on_host[len(peaks) :], incident.scale)
+            pairs = zip(peaks, on_host, strict=False)
+            bad = (order for (order, _), peak in pairs if is_bad_peak(peak))
+            detail["first_bad_output"] = next(bad, None)
+            then({"source": _source(incident, detail), **detail, **incident.more})
+
+        self._readback.ask([*(peak for _, peak in peaks), *extremes.results], finish)
+
+    def _contents(self, incident: Incident) -> Contents | None:
+        kind = incident.trip.kind
+        if self._snapshots is None or not incident.trip.is_own:
+            return None
+        if self._files[kind] >= _MOST_FILES:
+            raise CannotSave(f"{_MOST_FILES} incidents of this kind have been saved already")
+        contents = Contents.of(incident.crossings)
+        self._files[kind] += 1
+        self._snapshots.is_enabled = min(self._files.values()) < _MOST_FILES
+        return contents
+
+    def say(self, outlet: Outlet, incident: Incident, detail: dict[str, Any]) -> None:
+        """Prints one line for a run of bad steps, and only for the first few of a kind."""
+        number, kind = incident.number, incident.trip.kind
+        previous, self._last_step[kind] = self._last_step.get(kind), number.step
+        if previous in (number.step, number.step - 1) or self._lines[kind] >= _MOST_LINES:
+            return
+        self._lines[kind] += 1
+        when = f"step {number.step}"
+        if number.update and number.update != number.step:
+            when += f" (update {number.update}, micro-batch {number.micro})"
+        line = f"rank {outlet.link.rank}: {outlet.name}, {when}: {_summary(incident.trip, detail)}."
+        if outlet.destination.out:
+            line += f" See: sidecar inspect {shlex.quote(outlet.destination.out)}"
+        if self._lines[kind] == _MOST_LINES:
+            line += " (later ones are not printed)"
+        say(line)
+
+
+def _source(incident: Incident, detail: dict[str, Any]) -> Cause | None:
+    """Where a NaN came from, as far as the boundary shows. The readers refine it with the sites."""
+    if not incident.trip.is_own:
+        return Cause.OTHER_RANK
+    if incident.trip.kind is IncidentKind.SPIKE:
+        return None
+    if bad_input(detail) is not None:
+        return Cause.INPUT
+    if detail["first_bad_output"] is not None:
+        return Cause.FORWARD
+    if not (incident.loss_is_finite or detail["inputs"] or detail["output_gradients"]):
+        return None  # no module was called, so there is no boundary to tell by
+    if not incident.loss_is_finite or not all(x["finite"] for x in detail["output_gradients"]):
+        return Cause.LOSS
+    return Cause.BACKWARD
+
+
+def _summary(trip: Trip, detail: dict[str, Any]) -> str:
+    if trip.factor is not None:
+        return f"a spike, with {trip.factor:.4g} times the usual gradient norm"
+    if (found := bad_input(detail)) is not None:
+        return (
+            f"NaN or infinity in input {found['number']} of {found['module']}, at {found['index']}"
+        )
+    if detail["first_bad_output"] is not None:
+        return "NaN or infinity in the forward pass"
+    return "NaN or infinity in the gradient"

@@ -1,0 +1,218 @@
+"""One model's steps on their way out: each is measured, judged, and then stored or let go.
+
+On the CPU all of that happens before `backward` returns. A device gives its numbers later, so a
+few steps are held meanwhile, and records wait behind them to stay in order.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+
+from sidecar.terms.events import EventKind
+from sidecar.terms.incidents import IncidentKind
+from sidecar.terms.reasons import DropReason
+
+from .._graph.saved import ChangedInPlace
+from .._recording.outlet import Outlet
+from .._recording.payload import Payload, Reducing
+from .._recording.problems import Problems
+from .._recording.readback import Readback
+from .._recording.recorder import KeptPass
+from .._recording.schedule import StepNumber
+from .boundary import Crossing
+from .budget import Budget
+from .filing import Filing, Incident
+from .forward_states import first_bad_state
+from .gauge import Number, Reading
+from .trigger import Circumstances, Trigger, Trip
+from .unreached import BadForward
+
+_HELD_TAPES, _HELD_BOUNDARIES = 2, 8
+_TOO_LATE = f"the device was more than {_HELD_TAPES} steps behind"
+_TAKEN = "the step's record is that of a later forward pass, which backward did reach"
+_NOT_REDUCED = "the forward pass had been let go by the time that its output was looked at"
+_MOST_TOLD = 20  # a model may return NaN at every step, in places that its loss leaves out
+
+
+@dataclass(slots=True)
+class FinishedStep:
+    """A step whose backward pass is over."""
+
+    number: StepNumber
+    circumstances: Circumstances
+    record: Payload | None
+    """Of a step that was due."""
+    dropped: str | None
+    """Why a step that was due has no record, if that is to be stored."""
+    kept: KeptPass[Reducing] | None
+    """Of a step that is to be reduced only if it trips. The flight recorder discards it."""
+    why_not_full: str | None
+    crossings: list[Crossing]
+
+    def drop_tape(self) -> None:
+        """Lets go of what was kept of the sites."""
+        if self.kept is not None:
+            self.kept.tape.discard()
+            self.kept = None
+
+
+class FlightRecorder:
+    """Sends every step's metrics, the records of due steps, and those of incidents."""
+
+    def __init__(
+        self, problems: Problems, readback: Readback, filing: Filing, judges: bool
+    ) -> None:
+        self._problems, self._readback, self._filing = problems, readback, filing
+        self._trigger = Trigger() if judges else None
+        self._budgets = {kind: Budget() for kind in IncidentKind}
+        self._unjudged: deque[FinishedStep] = deque()
+        self._unsent: deque[FinishedStep] = deque()
+        self._last_record = self._last_incident = -1
+        self._bad_forwards: deque[BadForward] = deque()
+        """Until it is known whether backward reaches them. Only the first may be stored."""
+        self._bad_forwards_told = 0
+        self.last_boundary_only: int | None = None
+        """The latest incident of which the sites were not all kept."""
+
+    def add(self, outlet: Outlet, step: FinishedStep, numbers: list[Number]) -> None:
+        """Takes a step, with the numbers that its `Gauge` gave."""
+        self._unjudged.append(step)
+        self._unsent.append(step)
+        for old in list(self._unjudged)[:-_HELD_TAPES]:
+            if old.kept is not None:
+                old.drop_tape()
+                old.why_not_full = _TOO_LATE
+        if len(self._unjudged) > _HELD_BOUNDARIES:
+            self._unjudged[-_HELD_BOUNDARIES - 1].crossings = []
+        self._readback.ask(numbers, partial(self._judge, outlet))
+        self._send_ready(outlet)
+
+    def _judge(self, outlet: Outlet, numbers: list[Number]) -> None:
+        step, reading = self._unjudged.popleft(), Reading.of(numbers)
+        try:
+            outlet.link.metrics(outlet.name, *step.number, reading.loss, reading.total_norm)
+            trip = self._trigger.judge(reading, step.circumstances) if self._trigger else None
+            if trip is not None and self._admits(outlet, step.number, trip):
+                self._store(outlet, step, trip, reading)
+        finally:
+            step.drop_tape()
+            self._send_ready(outlet)
+
+    def _admits(self, outlet: Outlet, number: StepNumber, trip: Trip) -> bool:
+        budget = self._budgets[trip.kind]
+        if number.step == self._last_incident:  # the table has one row for a step
+            budget.omit(number.step)
+        elif budget.admits(number.step, trip.factor):
+            self._last_incident = number.step
+            return True
+        self._report_omitted(outlet, is_final=False)
+        return False
+
+    def _store(self, outlet: Outlet, step: FinishedStep, trip: Trip, reading: Reading) -> None:
+        why_not_full = step.why_not_full
+        if step.record is None and step.kept is not None:
+            try:
+                step.kept.tape.reduce()
+                if step.kept.sink.size.is_too_large:
+                    why_not_full = DropReason.TOO_LARGE
+                elif step.kept.sink.is_empty:
+                    why_not_full = why_not_full or DropReason.UNREACHED
+                else:
+                    step.record, step.dropped = step.kept.sink.lay_out(), None
+            except ChangedInPlace:
+                why_not_full = DropReason.CHANGED_IN_PLACE
+            except Exception as error:
+                why_not_full = self._problems.fail(error)
+        if why_not_full is not None:
+            self.last_boundary_only = step.number.step
+        step.drop_tape()
+        self._send_ready(outlet)
+        loss_is_finite = reading.loss is None or math.isfinite(reading.loss)
+        known = step.number, trip, step.crossings, why_not_full, loss_is_finite, reading.scale
+        self._filing.file(outlet, Incident(*known, more={"backward_ran": True}))
+
+    def _send_ready(self, outlet: Outlet) -> None:
+        """Sends records in order, up to the first step that may still turn out to have one."""
+        while self._unsent and self._unsent[0].kept is None:
+            step = self._unsent.popleft()
+            if step.record is not None:
+                outlet.send(step.number, step.record, step.circumstances.has_scaler)
+            elif step.dropped is not None:
+                outlet.drop(step.number, step.dropped)
+            else:
+                continue
+            self._last_record, step.record = step.number.step, None
+
+    def would_store_forward(self, step: int) -> bool:
+        """Whether a bad forward pass is worth reducing. In a run that stays NaN, it is not."""
+        budget = self._budgets[IncidentKind.NONFINITE]
+        if self._bad_forwards or self._bad_forwards_told >= _MOST_TOLD:
+            return False
+        return budget.may_admit(step)
+
+    def note_bad_forward(self, outlet: Outlet, bad: BadForward) -> None:
+        """Says at once that an output is not finite, in case the process does not live on."""
+        is_news = self.would_store_forward(bad.number.step)
+        self._bad_forwards.append(bad)
+        while len(self._bad_forwards) > 2 and not self._bad_forwards[1].may_be_reached():
+            self._count_if_unreached(outlet, self._bad_forwards[1])
+            del self._bad_forwards[1]
+        if not is_news:
+            return
+        self._bad_forwards_told += 1
+        incident = self._unreached_incident(bad, None)
+
+        def tell(detail: dict[str, object]) -> None:
+            when = {"update": bad.number.update, "micro": bad.number.micro}
+            outlet.emit_event(EventKind.NONFINITE_OUTPUT, {**when, **detail}, bad.number.step)
+            self._filing.say(outlet, incident, detail)
+
+        self._filing.describe(incident, tell)
+
+    def _count_if_unreached(self, outlet: Outlet, bad: BadForward) -> None:
+        if not bad.call.is_reached:
+            self._budgets[IncidentKind.NONFINITE].omit(bad.number.step)
+            self._report_omitted(outlet, is_final=False)
+
+    def settle_bad_forwards(self, outlet: Outlet, is_last_chance: bool) -> None:
+        """Stores those as incidents that backward has not reached, and no longer may."""
+        waiting, trip = self._bad_forwards, Trip(IncidentKind.NONFINITE)
+        while waiting:
+            bad = waiting[0]
+            if bad.may_be_reached() and not (is_last_chance or bad.call.is_reached):
+                return
+            waiting.popleft()
+            if not bad.call.is_reached and self._admits(outlet, bad.number, trip):
+                why_not_full = self._send_states(outlet, bad)
+                self._filing.file(outlet, self._unreached_incident(bad, why_not_full))
+
+    def _send_states(self, outlet: Outlet, bad: BadForward) -> str | None:
+        """Sends a forward pass as its step's record, or gives the reason why it cannot be."""
+        if bad.states is None:
+            return _NOT_REDUCED
+        if bad.states.is_empty:
+            return "no site was traced in that forward pass"
+        if bad.number.step <= self._last_record or self._unsent:
+            return _TAKEN
+        outlet.send(bad.number, bad.states.lay_out(), has_scaler=False)
+        self._last_record = bad.number.step
+        return None
+
+    def _unreached_incident(self, bad: BadForward, why_not_full: str | None) -> Incident:
+        more = {"backward_ran": False, "place": bad.states and first_bad_state(bad.states)}
+        trip, crossings = Trip(IncidentKind.NONFINITE), [Crossing(bad.call, {})]
+        return Incident(bad.number, trip, crossings, why_not_full, more=more)
+
+    def finish(self, outlet: Outlet) -> None:
+        """Waits for the device, and stores all that is left."""
+        self._readback.finish()
+        self.settle_bad_forwards(outlet, is_last_chance=True)
+        self._readback.finish()
+        self._report_omitted(outlet, is_final=True)
+
+    def _report_omitted(self, outlet: Outlet, is_final: bool) -> None:
+        for kind, budget in self._budgets.items():
+            if (count := budget.count_to_report(is_final)) is not None:
+                detail = {"kind": kind, **count}
+                outlet.emit_event(EventKind.INCIDENTS_OMITTED, detail, count["last_step"])

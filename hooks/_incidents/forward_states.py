@@ -1,0 +1,79 @@
+"""The sites' states in a forward pass that has had no backward pass."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from sidecar.protocol.record import COLUMNS
+
+from .._graph.builtin_call import CellCall, FusedCall, direction_rows
+from .._graph.calls import Call
+from .._graph.module_call import ModuleCall
+from .._graph.node_hooks import ports_of
+from .._graph.nodes import walk
+from .._graph.sequences import Sequence
+from .._graph.targets import Target
+from .._recording.payload import Reducing
+from .._signals.blocks import SampleRows, SignalBlock
+from .._sites.site import Site
+
+_COUNT, _SAMPLE = COLUMNS.index("forward_nonfinite"), COLUMNS.index("forward_sample")
+
+
+def add_forward_states(sink: Reducing, sites: list[Site], outputs: list[Tensor]) -> None:
+    """Gives the sink a block for each state behind `outputs`, with a gradient of no elements."""
+    calls: dict[Target, dict[Call, None]] = {site.target: {} for site in sites}
+    for node in walk(output.grad_fn for output in outputs):
+        for call, _, _ in ports_of(node):
+            calls.get(call.target, {})[call] = None
+    for site in sites:
+        streams: dict[tuple[Sequence, str], SampleRows] = {}
+        for call in calls[site.target]:
+            timesteps = site.locate(call.position)
+            if isinstance(call, FusedCall) and call.layers:
+                sink.add(_fused_block(site, call))
+            for signal, state in _states(site, call):
+                key = timesteps.sequence, signal
+                if key not in streams:
+                    streams[key] = SampleRows(_WithoutGradient(sink), site, signal, key[0])
+                streams[key].add(timesteps, state, None, state)
+        for rows in streams.values():
+            rows.flush()
+
+
+def _states(site: Site, call: Call) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(call, CellCall):
+        yield from zip(call.target.family.states, call.values, strict=False)
+    elif isinstance(call, ModuleCall):
+        yield from ((site.names.name("output", path), each) for path, each in call.values.items())
+
+
+def _fused_block(site: Site, call: FusedCall) -> SignalBlock:
+    layer, direction = divmod(site.layer, call.directions)
+    layout, (sequence, first, _) = call.layout, site.locate(call.position)
+    h = layout.pad(direction_rows(call.layers[layer].output, direction, call.directions))
+    return SignalBlock(site, "h", sequence, first, h[..., :0], layout.batch, layout.mask, state=h)
+
+
+class _WithoutGradient:
+    """A sink that passes on only a block's forward values."""
+
+    statistics, entering = True, False
+
+    def __init__(self, sink: Reducing) -> None:
+        self._sink, self.miss = sink, sink.miss
+
+    def add(self, block: SignalBlock) -> None:
+        block.values = block.values.unsqueeze(-1).flatten(2)[..., :0]
+        self._sink.add(block)
+
+
+def first_bad_state(sink: Reducing) -> dict[str, object] | None:
+    """The place of the first non-finite state in the order of the forward pass. Only on the CPU."""
+    for block, sequence, kept in sink.numbered():
+        bad = (kept.rows[:, _COUNT] > 0).nonzero().flatten().tolist()
+        if bad:
+            row = bad[-1] if block.site.name.endswith("_reverse") else bad[0]
+            where = {"site": block.site.name, "signal": block.signal, "sequence": sequence}
+            return {**where, "t": block.first + row, "sample": int(kept.rows[row, _SAMPLE])}
+    return None

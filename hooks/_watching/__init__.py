@@ -1,0 +1,1 @@
+"""`watch`: counts a model's steps, chooses which to record, and sends them to the sidecar."""

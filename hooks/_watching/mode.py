@@ -1,0 +1,53 @@
+"""What a watcher keeps of one step."""
+
+from typing import NamedTuple
+
+from .._graph.needs import Needs
+from .._graph.targets import Target
+from .._incidents import standby
+
+
+class Mode(NamedTuple):
+    """The tracer asks a watcher for new `Needs` only when its mode changes."""
+
+    is_due: bool
+    """The step is recorded."""
+    is_on_standby: bool
+    """It is kept, and recorded only if it turns out to be an incident."""
+    is_alert: bool
+    """An incident came just before, so on standby even costly sites are kept."""
+    health: Needs | None
+    """What the health checks need of each site."""
+
+    @property
+    def sees_boundary(self) -> bool:
+        """Whether the model's outermost calls are observed."""
+        return self.is_due or self.is_on_standby
+
+    @property
+    def traces(self) -> bool:
+        """Whether any call may be traced."""
+        return self.sees_boundary or self.health is not None
+
+    @property
+    def follows_loops(self) -> bool:
+        """Whether loops without a module are traced."""
+        return self.is_due or self.is_alert or self.health is not None
+
+    def why_not_on_standby(self, target: Target) -> str | None:
+        """Why a site is left out of a step on standby, if it is."""
+        if self.is_alert:
+            return standby.why_keeping_changes_training(target)
+        return standby.why_not_kept(target)
+
+    def narrow(self, needs: Needs, target: Target, is_site: bool) -> Needs:
+        """The needs of a target in this step, from those in a step that is due."""
+        if self.health is not None and needs.groups and (self.is_due or is_site):
+            return Needs.merged([needs, self.health])
+        if self.is_due:
+            return needs
+        if not (is_site and self.is_on_standby) or self.why_not_on_standby(target):
+            return Needs()
+        if not target.kept_on_standby:
+            return needs
+        return standby.standby_needs(target, needs)
