@@ -13,6 +13,8 @@ import torch.utils._pytree
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from sidecar.terms.guards import own_errors
+
 Node: TypeAlias = Any
 """An autograd node, or a stand-in for one under a reentrant checkpoint."""
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -178,7 +180,7 @@ def recomputes(node: Node) -> bool:
     """Whether running a node may make a non-reentrant checkpoint recompute."""
     try:
         groups = [getattr(node, name) for name in _saved_attributes(node.__class__)]
-    except RuntimeError:  # already freed, which the engine is about to report
+    except own_errors(RuntimeError):  # already freed, which the engine is about to report
         return False
     return any(
         getattr(slot.unpack_hook, "__module__", None) == "torch.utils.checkpoint"

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sidecar.terms.guards import own_errors
+
 from .private import Node, _saved_attributes, pytree
 
 _C: Any = torch._C
@@ -55,7 +57,7 @@ def saved_tensor_hook(node: Node) -> Any:
     for name in _saved_attributes(node.__class__):
         try:
             slots = getattr(node, name)
-        except RuntimeError:  # already freed, which the engine is about to report
+        except own_errors(RuntimeError):  # already freed, which the engine is about to report
             return None
         for slot in slots if isinstance(slots, tuple) else (slots,):
             hook = getattr(slot, "unpack_hook", None)

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from sidecar.terms.guards import own_errors
+
 from .._base.heap import HeapTrimmer
 from .._base.private import Node, graph_task_id
 from .calls import Call, CallGradients, CallRules
@@ -189,7 +191,7 @@ class Passes:
                 try:
                     hook(*grads)
                     backward.heap.tend()
-                except Exception as error:
+                except own_errors() as error:
                     backward.failure = error
 
         backward.remove_later(register(guarded))

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sidecar.terms.guards import own_errors
+
 from .._base.private import graph_task_id
 from .._replay.backends.interface import LayerReader
 from .._replay.chunk import Weights
@@ -69,7 +71,7 @@ class BuiltinCall(Call):
                 if self.weights is not None and gradients.task == -1:
                     gradients.task = graph_task_id()
                     gradients.weights = self.weights.note_backward()
-            except Exception as error:
+            except own_errors() as error:
                 gradients.failure = error
         return grad
 

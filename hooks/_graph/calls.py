@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from sidecar.terms.guards import own_errors
+
 from .._base.trees import Path
 from .names import Side
 from .needs import Needs
@@ -73,7 +75,7 @@ class Call:
         if gradients.is_recorded:
             try:
                 gradients.grads[slot] = self.saved.keep(grad)
-            except Exception as error:
+            except own_errors() as error:
                 gradients.failure = error
         return grad
 

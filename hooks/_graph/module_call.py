@@ -6,6 +6,8 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from sidecar.terms.guards import own_errors
+
 from .._base.private import base_of, node_id, version
 from .._base.trees import Path
 from .backward import Passes
@@ -143,7 +145,7 @@ class ModuleCall(Call):
                     gradients.before_rules[paths] = before
             if side == "output":
                 gradients.grads.update(dict.fromkeys(paths, self.saved.keep(grad)))
-        except Exception as error:
+        except own_errors() as error:
             gradients.failure = error
         return grad
 

@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
+from sidecar.terms.guards import own_errors
+
 from .._base.trees import Path
 from .._replay.layout import Layout
 from .backward import BackwardPass, Graph
@@ -164,6 +166,6 @@ def guarded(listener: Listener, work: Callable[..., Any], *args: Any) -> Any:
     """Does work for a listener, and hands it any exception. The result is then None."""
     try:
         return work(*args)
-    except Exception as error:
+    except own_errors() as error:
         listener.on_error(error)
         return None

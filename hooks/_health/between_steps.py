@@ -3,6 +3,7 @@
 from typing import Any
 
 from sidecar.terms.events import EventKind
+from sidecar.terms.guards import own_errors
 
 from .._graph.backward import BackwardPass
 from .._graph.calls import Call
@@ -50,7 +51,7 @@ class WiringWatch:
                 if backward.retains_graph and backward.is_complete:
                     self._growth.before_pass()
                 self._passes += 1
-        except Exception as error:
+        except own_errors() as error:
             self._recorder.problems.fail(error)
 
     def _forget_dead(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sidecar.terms.guards import own_errors
 from sidecar.terms.health import Skipped
 
 from .._replay.scan import plain_maths
@@ -39,7 +40,7 @@ def guarded(at: SitePass) -> Iterator[None]:
     try:
         with plain_maths():
             yield
-    except Exception:
+    except own_errors():
         _fail(at)
 
 
@@ -53,7 +54,7 @@ class GuardedPass(SitePass):
             if not self.has_failed:
                 try:
                     hook(*grads)
-                except Exception:
+                except own_errors():
                     object.__setattr__(self, "has_failed", True)
                     _fail(self)
 

@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from sidecar.terms.guards import own_errors
+
 from .._base.private import readable
 from .._base.signatures import signature_of
 from .._base.trees import tensors_in
@@ -93,7 +95,7 @@ class StateArguments:
                         self._mistakes[Mistake(name, what)] += 1
             self._last_given = given
             self._last_outputs = _detached(output, lambda tensor: tensor.requires_grad)
-        except Exception:  # an argument that cannot be looked into is no evidence
+        except own_errors():  # an argument that cannot be looked into is no evidence
             self._mistakes.clear()
 
     def _may_run_through_time(self, values: dict[str, Any], output: Any) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from sidecar.terms.events import EventKind
+from sidecar.terms.guards import own_errors
 from sidecar.terms.incidents import IncidentKind
 from sidecar.terms.reasons import DropReason
 
@@ -122,7 +123,7 @@ class FlightRecorder:
                     step.record, step.dropped = step.kept.sink.lay_out(), None
             except ChangedInPlace:
                 why_not_full = DropReason.CHANGED_IN_PLACE
-            except Exception as error:
+            except own_errors() as error:
                 why_not_full = self._problems.fail(error)
         if why_not_full is not None:
             self.last_boundary_only = step.number.step

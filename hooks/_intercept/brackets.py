@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from sidecar.terms.guards import own_errors
+
 from .._base.private import checkpoint_frame, eager, eager_shell, in_backward, transforming
 from .._graph.needs import OpenBracket
 from .._graph.targets import Target
@@ -29,7 +31,7 @@ class Brackets:
                 if (opened := bracket.enter(target, self.arguments, is_checkpointed)) is not None:
                     self._open.append(opened)
                     self.arguments = opened.arguments
-            except Exception as error:
+            except own_errors() as error:
                 plan.fail_recording(error)
 
     @eager
@@ -38,7 +40,7 @@ class Brackets:
         for opened in reversed(self._open):
             try:
                 output = opened.leave(output)
-            except Exception as error:
+            except own_errors() as error:
                 self._plan.fail_recording(error)
         return output
 

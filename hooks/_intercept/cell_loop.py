@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from sidecar.terms.guards import own_errors
+
 from .._base.devices import capturing
 from .._base.private import children, next_node_id, node_id, own_parameters
 from .._base.private_kernels import is_ordinary
@@ -89,7 +91,7 @@ class CellLoop:
         result = kernel(*args)
         try:
             self._trace(last, first_node, args, result)
-        except Exception as error:
+        except own_errors() as error:
             context.plan.fail(error)
         self._last = history.last
         return result

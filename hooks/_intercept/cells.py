@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from sidecar.terms.guards import own_errors
+
 from .._base.private import next_node_id
 from .._graph.builtin_call import CELL_C, CELL_H, FINAL_H, CellCall, LayerKeys, SavedLayer
 from .._graph.node_hooks import hook_tensor
@@ -56,7 +58,7 @@ def run(
         states = (result,) if isinstance(result, Tensor) else result
     try:
         trace(tracer, context, rewrite, first_node, args, states)
-    except Exception as error:
+    except own_errors() as error:
         context.plan.fail(error)
     return result
 
@@ -92,7 +94,7 @@ def trace(
             call.values = call.saved.keep_all(states)
         if not (hooks_see_states and plan.is_for_states):
             _keep_for_replay(call, tracer.passes.begun, given, states)
-    except Exception as error:
+    except own_errors() as error:
         plan.fail_recording(error)
 
 

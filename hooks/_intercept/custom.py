@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from sidecar.terms.guards import own_errors
+
 from .._base.private import cached_weights, next_node_id, node_id
 from .._base.signatures import keyword_positions
 from .._base.trees import Path, outputs_in, tensors_in
@@ -107,7 +109,7 @@ class CustomForward:
         call.hook_outputs(tracer.passes, outputs)
         try:
             self._keep(call, outputs)
-        except Exception as error:
+        except own_errors() as error:
             context.plan.fail_recording(error)
         return output
 

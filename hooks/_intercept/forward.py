@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from sidecar.terms.guards import own_errors
+
 from .._base.private import eager, eager_shell, transforming
 from .._base.signatures import signature_of
 from .._graph.needs import CallObserver
@@ -96,7 +98,7 @@ class _AroundForward:
                 if not (isinstance(target, Builtin) and target.has_torch_forward):
                     custom = CustomForward(tracer, context, rewrite, function, args, kwargs)
                     args, kwargs = custom.arguments
-            except Exception as error:
+            except own_errors() as error:
                 context.plan.fail(error)
                 return None
             for outer in calls:
@@ -124,7 +126,7 @@ class _AroundForward:
                     call.rewrite.note_output(output)
                 if call.custom is not None and not call.ran_kernel:
                     output = call.custom.finish(output)
-            except Exception as error:
+            except own_errors() as error:
                 call.context.plan.fail(error)
         if call.witness is not None and not transforming():
             call.witness.observe(call.args, call.kwargs, output)

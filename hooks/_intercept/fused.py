@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sidecar.terms.guards import own_errors
+
 from .._base.private import next_node_id, onednn_gates, wants_flat_weights
 from .._base.private_kernels import suits_onednn
 from .._graph.builtin_call import OUTPUT, FusedCall, LayerKeys, SavedLayer
@@ -119,7 +121,7 @@ def run(
     else:
         try:
             layers = _run_layers(context, rewrite, kernel, given, layout)
-        except RuntimeError as error:
+        except own_errors(RuntimeError) as error:
             if rewrite is not None or context.in_frame:
                 raise  # the rules, or the checkpoint's other pass, need this very graph
             result = kernel(*args)  # if the fault is not ours, this raises it again
@@ -128,7 +130,7 @@ def run(
         result = _joined(given, layers)
     try:
         _trace(tracer, context, rewrite, first_node, given, layout, layers, result)
-    except Exception as error:
+    except own_errors() as error:
         plan.fail(error)
     return result
 
@@ -148,7 +150,7 @@ def _run_layers(
         if given.depth > 1:
             try:
                 weights = cudnn.flattened(target, k, given.weights_of(k), weights, x.shape[-1])
-            except RuntimeError as error:  # out of memory: cuDNN makes do with what there is
+            except own_errors(RuntimeError) as error:  # out of memory: cuDNN makes do
                 context.plan.fail_recording(error)
         if given.batch_sizes is None:
             return tuple(kernel(x, as_state(initial), weights, *options, False))
@@ -211,7 +213,7 @@ def _trace(
     if plan.recorders:
         try:
             _keep(call, tracer.passes.begun, given, layers)
-        except Exception as error:
+        except own_errors() as error:
             plan.fail_recording(error)
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sidecar.terms.guards import own_errors
+
 from .._base.private import own_parameters
 from .._graph.protocols import CallRewrite
 from .._graph.targets import Builtin, CustomModule, Target
@@ -89,7 +91,7 @@ def _agree(args: Any, output: Any) -> bool:
     try:
         with torch.no_grad():
             expected = torch.lstm_cell(args[0], args[1], *weights)  # type: ignore[arg-type]
-    except RuntimeError:
+    except own_errors(RuntimeError):
         return False  # its weights have other shapes
     close = 16 * torch.finfo(output[0].dtype).eps
     return all(

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from sidecar.terms.guards import own_errors
+
 from .._base.modules import unwrap
 from .._base.private import eager, eager_shell, node_id
 from .._graph.events import TapCalled
@@ -50,7 +52,7 @@ def _tap(tracer: Tracer, tensor: Tensor, name: str) -> Tensor:
         return tensor
     try:
         return _trace(tracer, context, tensor)
-    except Exception as error:
+    except own_errors() as error:
         context.plan.fail(error)
         return tensor
 
@@ -98,6 +100,6 @@ def _trace(tracer: Tracer, context: CallContext, tensor: Tensor) -> Tensor:
     if plan.needs.statistics:
         try:
             call.keep_outputs([((), tensor)])
-        except Exception as error:
+        except own_errors() as error:
             plan.fail_recording(error)
     return tensor

@@ -14,6 +14,7 @@ from sidecar.client.telling import report, stand_down
 from sidecar.protocol.launch import Launch
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
+from sidecar.terms.guards import own_errors
 from sidecar.terms.reports import ATTACHED, IDLE_SITES
 from sidecar.terms.signals import may_choose_loop_state
 
@@ -284,7 +285,7 @@ class Launcher(Listener):
         try:
             link = open_link(self._launch.destination, self._launch.choice)
             self._connection = link, Courier(link)
-        except Exception as error:
+        except own_errors() as error:
             stand_down(str(error))
         atexit.register(self._report)
         multiprocessing.util.Finalize(None, self._report, exitpriority=1)

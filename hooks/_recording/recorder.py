@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from sidecar.terms.events import EventKind
+from sidecar.terms.guards import own_errors
 from sidecar.terms.reasons import DropReason
 from sidecar.terms.signals import Group, matches
 
@@ -165,7 +166,7 @@ class Recorder(Listener, Generic[SinkType]):
         try:
             if self.prepare(backward, is_due=True):
                 kept = self.keep(backward, self.new_sink(self.scale_of(backward)))
-        except Exception as error:
+        except own_errors() as error:
             self.on_error(error)
         return _Recording(self, backward, kept)
 
@@ -209,7 +210,7 @@ class Recorder(Listener, Generic[SinkType]):
             reached = kept.tape.reduce()
         except ChangedInPlace:
             return DropReason.CHANGED_IN_PLACE
-        except Exception as error:
+        except own_errors() as error:
             return self.problems.fail(error)
 
         index, sink = self.index, kept.sink

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sidecar.terms.guards import own_errors
+
 from .._base.private import Node, function_of, graph_task_id, pytree
 from .._base.private_functions import (
     OperationMode,
@@ -36,7 +38,7 @@ def rehearse(node: Node, grads: list[Tensor]) -> Any:
     try:
         with guard:
             made = type(node).apply(context, *grads)
-    except Exception as error:
+    except own_errors() as error:
         why = guard.stopped or f"fails when it runs on copies of what it saved ({error!r})"
         raise Refused(f"{node.name()} is on its way, and {why}") from error
     finally:

@@ -8,6 +8,7 @@ from torch import nn
 from sidecar.client.telling import say
 from sidecar.protocol.launch import Choice, Destination
 from sidecar.terms.events import EventKind
+from sidecar.terms.guards import own_errors
 from sidecar.terms.reasons import DropReason
 
 from .._base.modules import class_name, unwrap
@@ -184,7 +185,7 @@ class Watcher(Recorder[Reducing]):
             if self._health is not None and mode.health is not None:
                 step, sites = self.counter.now.step, self._latest_of_each_name()
                 part.health = self._health.begin(backward, step, sites, scale)
-        except Exception as error:
+        except own_errors() as error:
             self.on_error(error)
         return part
 
@@ -228,7 +229,7 @@ class Watcher(Recorder[Reducing]):
             step.crossings = crossings
             if (outlet := self.connect()) is not None:
                 self._hand_over(outlet, part, step)
-        except Exception as error:
+        except own_errors() as error:
             self.problems.fail(error)
         self.counter.count_step()
         # A forward pass may run a step before its backward pass.
@@ -297,7 +298,7 @@ class Watcher(Recorder[Reducing]):
         self._check_health(part, result)
         try:
             return result.lay_out()
-        except Exception as error:  # out of memory, most likely
+        except own_errors() as error:  # out of memory, most likely
             return self.problems.fail(error)
 
     def _is_too_large(self, kept: KeptPass[Reducing] | None) -> bool:
@@ -314,7 +315,7 @@ class Watcher(Recorder[Reducing]):
             return
         try:
             measures = part.health.finish()
-        except Exception as error:
+        except own_errors() as error:
             self.problems.fail(error)
             return
         if sink is not None:
@@ -333,7 +334,7 @@ class Watcher(Recorder[Reducing]):
         if part.gauge is not None and not part.backward.raised:
             try:
                 numbers = self._lookout.read(part.backward, part.gauge)
-            except Exception as error:
+            except own_errors() as error:
                 self.problems.fail(error)
         if step.kept is not None:
             part.kept = None  # the flight recorder discards it
@@ -347,7 +348,7 @@ class Watcher(Recorder[Reducing]):
             is_waiting = self._lookout.readback.poll()
             if (self.outlet is not None and self.outlet.courier.poll()) or is_waiting:
                 TRACER.remind(self)
-        except Exception as error:
+        except own_errors() as error:
             self.problems.fail(error)
 
 

@@ -25,6 +25,7 @@ from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Choice, Destinatio
 from sidecar.protocol.record import Record, for_encoding
 from sidecar.protocol.ring import tag_of
 from sidecar.terms.events import EventKind
+from sidecar.terms.guards import own_errors
 from sidecar.terms.incidents import Captured, IncidentKind
 from sidecar.terms.reasons import DropReason
 
@@ -121,7 +122,7 @@ class Link:
                     place = self._wait_for_room(partial(self._stream.place, record, header))
                 elif self._pump.refusal is None:
                     self._warn(reason, f"dropping steps, as {self._pump.obstacle()}")
-        except Exception as error:  # no memory for a large record, say
+        except own_errors() as error:  # no memory for a large record, say
             reason = f"{DropReason.TRANSPORT_ERROR}: {error!r}"
             self._warn("error", f"dropping a step: {error!r}")
         finally:  # Ctrl-C in a wait passes through here too
@@ -348,7 +349,7 @@ class Link:
         try:
             if callback is not None:
                 callback()
-        except Exception as error:
+        except own_errors() as error:
             self._warn("callback", f"could not finish the records in flight: {error!r}")
 
     def _warn(self, topic: str, message: str) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from sidecar.terms.guards import own_errors
+
 from ..._base.private import eager, in_backward, next_node_id, node_id, without_function_modes
 from ..._base.trees import outputs_in
 from ..._graph.backward import BackwardPass
@@ -104,7 +106,7 @@ class Finder:
             self._sessions.append(thread.session)
         try:
             thread.session.start(is_woken)
-        except Exception as error:
+        except own_errors() as error:
             thread.session.fail(error)
 
     def _close_sessions(self, sessions: list[Session] | None = None) -> None:
@@ -144,7 +146,7 @@ class Finder:
         if own is not None:
             try:
                 own.finish(edge[0] for edge, _ in backward.graph.roots)
-            except Exception as error:
+            except own_errors() as error:
                 own.fail(error)
         self._close_sessions(sessions)
         self._note_forward_pass(own)
@@ -215,6 +217,6 @@ class _Witness:
                 else:
                     edges = list(filter(None, map(first_pass.stand_ins.edge, tensors)))
             return [(node_id(node), output) for node, output in edges if node is not None]
-        except Exception as error:
+        except own_errors() as error:
             self._session.fail(error)
             return []

@@ -5,6 +5,8 @@ import threading
 from types import CodeType, FrameType
 from typing import Any
 
+from sidecar.terms.guards import own_errors
+
 from ..._base.private import eager
 from .cursor import Cursor
 from .session import Session
@@ -142,7 +144,7 @@ class _Tool:
             return None
         try:
             return method(session, *args)
-        except Exception as error:
+        except own_errors() as error:
             session.fail(error)
             return None
 

@@ -8,6 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from sidecar.terms.guards import own_errors
+
 from ..._base.devices import capturing
 from ..._base.private import Node, checkpoint_frame, next_node_id, node_id, without_function_modes
 from ..._base.private_loops import has_dispatch_mode
@@ -149,7 +151,7 @@ class Run:
             return self._stand_ins.edge(tensor)
         try:
             node = tensor.grad_fn
-        except RuntimeError:  # a view that torch would refuse to use, as its base has changed
+        except own_errors(RuntimeError):  # torch refuses this view, as its base has changed
             return None
         return None if node is None else (node, tensor.output_nr)
 

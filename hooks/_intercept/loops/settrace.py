@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from sidecar.terms.guards import own_errors
+
 from ..._base.private import eager
 from .cursor import Cursor
 from .frames import stack
@@ -60,7 +62,7 @@ class TraceSession(Session):
             if self.is_on and (cursor or folder):
                 frame.f_trace_lines = cursor is not None
                 return _FrameTrace(self, cursor, folder)
-        except Exception as error:
+        except own_errors() as error:
             self.fail(error)
         return None
 
@@ -92,6 +94,6 @@ class _FrameTrace:
                     cursor.close(frame)
                 if self.folder is not None:
                     self.folder.after_fold(frame, result)
-        except Exception as error:
+        except own_errors() as error:
             session.fail(error)
         return None  # the frame keeps the trace function that it has

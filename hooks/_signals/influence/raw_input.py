@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from sidecar.terms.guards import own_errors
+
 from ..._base.private import base_of, next_node_id, node_id, version
 from ..._base.private_functions import (
     has_saved_tensor_hooks,
@@ -68,7 +70,7 @@ class RawInput(TorchFunctionMode):
         try:
             with self.overwritten.tolerated():
                 result = function(*args, **kwargs)
-        except RuntimeError:  # `numpy()` and `out=`, for instance, refuse a gradient
+        except own_errors(RuntimeError):  # `numpy()` and `out=`, for instance, refuse a gradient
             args, kwargs = map_tensors((args, kwargs), self._without_gradient)
             return function(*args, **kwargs)
         if all(raw):
