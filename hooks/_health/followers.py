@@ -5,24 +5,23 @@ from dataclasses import fields
 from sidecar.terms.health import Skipped
 
 from .._graph.backward import Graph
-from .._graph.sequences import Sequence
 from .._graph.targets import Builtin, Custom
-from .._signals.collector import Reached, SitePass
-from .._signals.followers import ReachThroughGraph, _Follower
-from .._signals.shadow import refusal
+from .._signals.collector import Collector, Reached, SitePass
+from .._signals.graph_reach import SequenceReach, sequence_reaches
+from .._signals.side_backward import SideBackward
 from .activations import measure_nodes
 from .guard import GuardedPass, guarded, skip
 from .reach import ReachNorms, measure_reach
 
 
-class FollowedHealth(ReachThroughGraph):
+class FollowedHealth(Collector):
     """Sends a second gradient through torch's own nodes, and never through a user's `Function`."""
 
     at: GuardedPass
 
     def __init__(self, at: SitePass) -> None:
         super().__init__(GuardedPass(*(getattr(at, field.name) for field in fields(at))))
-        self._norms: list[ReachNorms] = []
+        self._sequences: list[SequenceReach] = []
 
     @classmethod
     def applies(cls, at: SitePass) -> bool:
@@ -34,24 +33,21 @@ class FollowedHealth(ReachThroughGraph):
         )
 
     def attach(self, graph: Graph) -> None:
-        with guarded(self.at):
-            super().attach(graph)
-
-    def _refusal(self, follower: _Follower, sequence: Sequence) -> str | None:
-        refused = refusal(follower.nodes, sequence.checkpointed, allow_functions=False)
-        reason = follower.refusal() if refused is None else refused.reason
-        if reason is not None:
-            is_function = refused is not None and refused.is_users_function
-            skip(self.at, Skipped.FUNCTION if is_function else Skipped.GRAPH)
-            return reason
-        if not self._norms and isinstance(self.at.site.target, Custom):
-            measure_nodes(self.at, follower.nodes)
-        follower.reach = ReachNorms(self.at, sequence)
-        self._norms.append(follower.reach)
-        return None
+        at = self.at
+        with guarded(at):
+            for each in sequence_reaches(at, graph, ReachNorms, SideBackward):
+                if (refusal := each.refusal(is_asked_for=False)) is not None:
+                    skip(at, Skipped.FUNCTION if refusal.can_be_allowed else Skipped.GRAPH)
+                    continue
+                if not self._sequences and isinstance(at.site.target, Custom):
+                    measure_nodes(at, list(each.side.nodes))
+                each.side.attach(at.listen, each.seed)
+                self._sequences.append(each)
 
     def reduce(self, calls: Reached) -> None:
         if not self.at.has_failed:
             with guarded(self.at):
-                super().reduce(calls)
-                measure_reach(self.at, self._norms)
+                for each in self._sequences:
+                    each.finish()
+                reaches = [each.reach for each in self._sequences]
+                measure_reach(self.at, [each for each in reaches if isinstance(each, ReachNorms)])

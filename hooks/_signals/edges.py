@@ -1,4 +1,4 @@
-"""What the calls of a custom module send to its inputs and parameters.
+"""The `inputs` and `params` signals of a custom module: the gradients that each call sends back.
 
 Read-only hooks on the graph's edges see each part before autograd adds them up.
 """

@@ -12,7 +12,7 @@ from .choice import SignalChoice
 from .collector import Collector, Reached, SitePass
 from .edges import InputsAndShares
 from .entering import Entering
-from .followers import ReachThroughGraph
+from .graph_reach import ReachThroughGraph
 from .influence.collect import InfluencePass
 from .influence.sites import InfluenceSites
 from .outputs import Outputs

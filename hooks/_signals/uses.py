@@ -1,4 +1,4 @@
-"""The shares of a bare tensor. Each node that uses it is one timestep."""
+"""The `param` signal of a tensor that was given in a dict: each operation on it is a timestep."""
 
 from functools import partial
 from typing import Any, TypeAlias
@@ -42,13 +42,17 @@ class TensorUses(Collector):
     def attach(self, graph: Graph) -> None:
         if graph.checkpoint in self._checkpoints:
             self._find_aliases(graph)
-        uses = list(self._times)
         for node in graph.nodes:
             if edges := self._edges_to_tensor(node):
-                uses.append((*self.at.backward.checkpoints, node_id(node)))
-                self.at.listen(node.register_hook, partial(self._add, uses[-1], edges))
-        self._times = {use: t for t, use in enumerate(sorted(uses))}
-        self._sequence.shapes[:] = [()] * len(uses)
+                use = (*self.at.backward.checkpoints, node_id(node))
+                self._times[use] = -1
+                self.at.listen(node.register_hook, partial(self._add, use, edges))
+        if self._held is None:
+            self._number_uses()
+
+    def _number_uses(self) -> None:
+        self._times = {use: t for t, use in enumerate(sorted(self._times))}
+        self._sequence.shapes[:] = [()] * len(self._times)
 
     def _edges_to_tensor(self, node: Node) -> list[int]:
         if cast_leaf(node) is not None:
@@ -86,6 +90,7 @@ class TensorUses(Collector):
             self._held[use] = share
 
     def reduce(self, calls: Reached) -> None:
+        self._number_uses()
         for use, share in (self._held or {}).items():
             self._rows.add(self._times[use], share, batch=1)
         self._rows.flush()

@@ -1,6 +1,6 @@
-"""What the forward pass notes of a call. It is kept in the graph's nodes, and dies with them."""
+"""Notes where a module call's inputs and output are in the graph, whose nodes keep the note."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,14 +35,9 @@ class View(NamedTuple):
     base_shape: torch.Size
     base_stride: tuple[int, ...]
 
-    def zeros(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """A base full of zeros, and this view of it."""
-        base = like.new_empty_strided(self.base_shape, self.base_stride).zero_()
-        return base, base.as_strided(self.shape, self.stride, self.offset)
-
 
 @dataclass(slots=True, eq=False)
-class WholeCall:
+class SequenceCall:
     """A call that may have taken a whole sequence."""
 
     target: Target
@@ -58,13 +53,24 @@ class WholeCall:
     """Set for raw data: tells if something that was saved for its gradient has changed."""
 
 
-class Exit(NamedTuple):
+class OutputEdge(NamedTuple):
     """Where a call's output is in the graph."""
 
-    call: WholeCall
+    call: SequenceCall
     output: int
     view: View | None = None
     """Set if the node made the base of the output, and not the output itself."""
+
+    def changed_copy(self, grad: Tensor, change: Callable[[Tensor], None]) -> Tensor:
+        """Like the node's `grad`: zero outside the output, and `change`d in place inside it."""
+        view = self.view
+        if view is None:
+            change(copy := grad.clone(memory_format=torch.contiguous_format))
+            return copy
+        real, copy = (grad.new_empty_strided(view.base_shape, view.base_stride) for _ in range(2))
+        inside = view.shape, view.stride, view.offset
+        change(copy.zero_().as_strided(*inside).copy_(real.copy_(grad).as_strided(*inside)))
+        return copy
 
 
 class OpenCall:
@@ -107,24 +113,24 @@ class OpenCall:
         if y is None or not (self._inputs or self._lacks_gradient):
             return output
         nodes = range(self._first_node, next_node_id())
-        call = WholeCall(
+        call = SequenceCall(
             self._target, Sequence(), self._inputs, y.shape, nodes, self._is_checkpointed
         )
         call.sequence.shapes.append(tuple(y.shape))
         if self._raw is not None:
             call.overwritten = self._raw.overwritten
-        self._keep(y, Exit(call, y.output_nr))
+        self._keep(y, OutputEdge(call, y.output_nr))
         base = base_of(y)
         if base is not None and base.grad_fn is not None and base.dtype == y.dtype:
             offset = int(y.storage_offset() - base.storage_offset())
             view = View(y.shape, y.stride(), offset, base.shape, base.stride())
-            self._keep(base, Exit(call, base.output_nr, view))
+            self._keep(base, OutputEdge(call, base.output_nr, view))
         return output
 
-    def _keep(self, tensor: Tensor, way_out: Exit) -> None:
+    def _keep(self, tensor: Tensor, edge: OutputEdge) -> None:
         node: Node = tensor.grad_fn
-        if node_id(node) in way_out.call.nodes:
-            node.metadata.setdefault(self._owner, []).append(way_out)
+        if node_id(node) in edge.call.nodes:
+            node.metadata.setdefault(self._owner, []).append(edge)
 
     def close(self) -> None:
         """Undoes what was done for the call, whether it returned or raised."""
@@ -156,7 +162,7 @@ def _inputs(tensors: list[Tensor]) -> list[Input]:
     return list(found.values())
 
 
-def exits_in(graph: Graph, owner: object) -> Iterator[tuple[Node, Exit]]:
+def outputs_in_graph(graph: Graph, owner: object) -> Iterator[tuple[Node, OutputEdge]]:
     """Each call in a graph, with the node that gets the gradient of its output.
 
     Once a view is changed in place, its gradient goes to the node of its base instead.
@@ -165,11 +171,11 @@ def exits_in(graph: Graph, owner: object) -> Iterator[tuple[Node, Exit]]:
     for node in graph.nodes:
         if node.name().endswith("CopySlices"):
             changed_at[node.next_functions[0][0]] = node_id(node)
-    found: dict[WholeCall, tuple[Node, Exit]] = {}
+    found: dict[SequenceCall, tuple[Node, OutputEdge]] = {}
     for node in graph.nodes:
-        for way_out in node.metadata.get(owner, ()):
-            if way_out.view is None:
-                found.setdefault(way_out.call, (node, way_out))
-            elif changed_at.get(node, -1) >= way_out.call.nodes.stop:
-                found[way_out.call] = node, way_out
+        for edge in node.metadata.get(owner, ()):
+            if edge.view is None:
+                found.setdefault(edge.call, (node, edge))
+            elif changed_at.get(node, -1) >= edge.call.nodes.stop:
+                found[edge.call] = node, edge
     yield from found.values()

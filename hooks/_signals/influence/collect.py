@@ -1,21 +1,27 @@
-"""`influence` in one backward pass of one model."""
+"""Records `influence` in one backward pass of one model."""
 
+from collections.abc import Callable
 from functools import partial
+
+import torch
+from torch import Tensor
 
 from sidecar.terms.signals import Group
 
 from ..._base.private import Node
 from ..._graph.backward import BackwardPass, Graph
+from ..._graph.nodes import key_at
 from ..._graph.targets import Target
 from ..._intercept.process import TRACER
 from ..._sites.site import Site
 from ..blocks import SignalBlock, Sink
 from ..choice import SignalChoice
-from ..shadow import refusal
-from .calls import Exit, WholeCall, exits_in
-from .carry import Carried, Carry, way_back
-from .sites import InfluenceSites
-from .spread import Spread, along_time
+from ..masks import nonzero
+from ..safe_nodes import why_not_twice
+from ..side_backward import Grads, SideBackward, path_between
+from .calls import OutputEdge, SequenceCall, outputs_in_graph
+from .sites import Axes, InfluenceSites
+from .spread import Spread, along_time, seed_probe
 
 _NEEDS_GRADIENT = "Call .requires_grad_() on the input"
 _RAW = f"its input has no gradient, and the module is frozen in part or compiled. {_NEEDS_GRADIENT}"
@@ -26,6 +32,91 @@ _NO_AXIS = "its input and output have no time axis in common. Check time_dim and
 _NO_SPREAD = "its gradient spreads along no axis that looks like time. Give its time_dim"
 
 
+class _CallInfluence:
+    """Sends second gradients from one call's output back to its inputs."""
+
+    def __init__(
+        self, backward: BackwardPass, path: list[Node], output: OutputEdge, time_axis: int | None
+    ) -> None:
+        self._backward, self._path, self._output = backward, path, output
+        self.call, self._stated_axis = output.call, time_axis
+        self.sides: list[SideBackward] = []
+        self.has_begun = False
+        self._spreads: list[Spread] = []
+        self._origins: dict[Axes, Tensor] = {}
+        self.rows: list[tuple[int, Tensor, Tensor]] = []
+        """For each input: its number, its `influence`, and which of those rows exist."""
+
+    @property
+    def spread(self) -> Spread | None:
+        """How a probe spread along the time axis, if one did."""
+        if self._stated_axis is not None:
+            return next((each for each in self._spreads if each.is_sound), None)
+        return along_time(self._spreads, self.call.target.module, self.call.shape)
+
+    @property
+    def time_axis(self) -> int | None:
+        """The one that was stated, or else that the probes show."""
+        if self._stated_axis is None and (spread := self.spread) is not None:
+            return spread.axis
+        return self._stated_axis
+
+    def probe(self, axes: Axes) -> None:
+        """Tests whether an axis is time. Call it before `record`, which needs the answer."""
+        self._send(axes, lambda grad: seed_probe(grad, axes.time), self._keep_spread)
+
+    def record(self, axes: Axes) -> None:
+        """Takes the `influence` along an axis, if that turns out to be time."""
+        self._send(axes, partial(self._seed_origins, axes), self._keep_rows)
+
+    def _send(
+        self,
+        axes: Axes,
+        to_seed: Callable[[Tensor], None],
+        reduce: Callable[[Axes, dict[int, Tensor]], None],
+    ) -> None:
+        """`to_seed` changes a copy of the output's gradient. `reduce` gets those of the inputs."""
+        inputs, output, last = axes.inputs_of(self.call), self._output, self._path[-1]
+        side = SideBackward(self._path, ends={each.key for each in inputs})
+
+        def seed(node: Node, real: Grads) -> None:
+            if node is last and (grad := real[output.output]) is not None:
+                self.has_begun = True
+                side.add(key_at(node, output.output), output.changed_copy(grad, to_seed))
+
+        def at_inputs() -> None:
+            grads = {each.number: side.grads[each.key] for each in inputs if each.key in side.grads}
+            if grads:
+                reduce(axes, grads)
+
+        side.attach(partial(TRACER.passes.listen, self._backward), seed, at_inputs)
+        self.sides.append(side)
+
+    def _keep_spread(self, axes: Axes, grads: dict[int, Tensor]) -> None:
+        self._spreads.append(Spread.of(list(grads.values()), axes.time))
+
+    def _seed_origins(self, axes: Axes, grad: Tensor) -> None:
+        """Leaves only each sample's last row that is not zero."""
+        rows = axes.arranged(grad)
+        steps = torch.arange(len(rows), device=grad.device)[:, None]
+        origins = self._origins[axes] = torch.where(nonzero(rows, 2), steps, -1).amax(0)
+        _keep_only(rows, steps == origins)
+
+    def _keep_rows(self, axes: Axes, grads: dict[int, Tensor]) -> None:
+        """Lines the samples up, so that each counts back from its own origin."""
+        if axes.time == self.time_axis:
+            for number, grad in grads.items():
+                rows = axes.arranged(grad)
+                lags, samples = (torch.arange(size, device=rows.device) for size in rows.shape[:2])
+                positions = self._origins[axes] - lags[:, None]
+                values, mask = rows[positions.clamp(min=0), samples], positions >= 0
+                self.rows.append((number, _keep_only(values, mask), mask))
+
+
+def _keep_only(rows: Tensor, mask: Tensor) -> Tensor:
+    return rows.masked_fill_(~mask.view(*mask.shape, *[1] * (rows.dim() - 2)), 0)
+
+
 class InfluencePass:
     """Follows the sites' calls, and in a searching step those of every module that may be one."""
 
@@ -34,100 +125,93 @@ class InfluencePass:
     ) -> None:
         self._sites, self._backward, self._choice, self._sink = sites, backward, choice, sink
         self._index = sites.index
-        self._carries: list[Carry] = []
-        self._spreads: dict[Target, list[Spread]] = {}
-        self._results: list[tuple[WholeCall, int, list[Carried]]] = []
+        self._calls: list[_CallInfluence] = []
         self._refused: dict[Target, str] = {}
         self._checkpointed: set[Target] = set()
 
     def attach(self, graph: Graph) -> None:
         """Hooks the nodes of each call in a graph that the engine is about to run."""
-        for node, way_out in exits_in(graph, self._sites):
-            if way_out.call.target in self._index.paths:
+        for node, output in outputs_in_graph(graph, self._sites):
+            if output.call.target in self._index.paths:
                 self._sites.last_pass = TRACER.passes.begun
-                self._follow(node, way_out)
+                if (reason := self._follow(node, output)) is not None:
+                    self._refused[output.call.target] = reason
 
-    def _follow(self, start: Node, way_out: Exit) -> None:
-        call, sites = way_out.call, self._sites
-        path = self._index.paths[call.target]
-        is_site = path in sites.found or sites.is_named(path)
+    def _follow(self, start: Node, output: OutputEdge) -> str | None:
+        """Returns the reason if the call cannot be followed."""
+        call, sites = output.call, self._sites
+        name = self._index.paths[call.target]
+        is_site = name in sites.found or sites.is_named(name)
         if call.is_checkpointed:
             self._checkpointed.add(call.target)
         elif not call.inputs:
-            self._refused[call.target] = _RAW
-            return
-        axes = sites.axes_to_try(call) if call.inputs else []
-        if call.inputs and not axes:
-            if is_site:
-                self._refused[call.target] = _NO_AXIS
-            return
-        way = way_back(call, start)
-        if (refused := refusal(way, call.is_checkpointed, allow_functions=True)) is not None:
-            is_compiled = refused.reason.startswith("CompiledFunction")
-            self._refused[call.target] = _COMPILED if is_compiled else refused.reason
-            return
-        if not way:
-            return
-        # Until there is a site, any module may turn out to be one in this very step.
-        recorded = axes if sites.is_chosen(path) and (is_site or not sites.found) else []
-        probed = axes if sites.is_searching or path not in sites.found else []
-        carry = Carry(way_out, way, recorded, probed, self._on_arrival)
-        for node in way:
-            TRACER.passes.listen(self._backward, node.register_prehook, partial(carry.visit, node))
-        self._carries.append(carry)
-
-    def _on_arrival(self, carry: Carry) -> None:
-        """Keeps the little that is needed of a call, so that its gradients can be freed."""
-        call, spreads = carry.call, carry.spreads()
-        axis = self._sites.stated_axis(call)
-        if axis is not None:
-            spread = next((each for each in spreads if each.is_sound), None)
-        elif (spread := along_time(spreads, call.target.module, call.shape)) is not None:
-            axis = spread.axis
-        if spread is not None:
-            self._spreads.setdefault(call.target, []).append(spread)
-        if axis is not None:
-            self._results.append((call, axis, carry.influence(axis)))
-        elif self._sites.is_named(self._index.paths[call.target]):
-            self._refused[call.target] = _NO_SPREAD
+            return _RAW
+        candidates = sites.axes_to_try(call) if call.inputs else []
+        if call.inputs and not candidates:
+            return _NO_AXIS if is_site else None
+        inputs = {each.key for each in call.inputs}
+        path = path_between([start], lambda edge: key_at(*edge) in inputs, call.nodes.start)
+        if (refusal := why_not_twice(path, call.is_checkpointed, is_asked_for=True)) is not None:
+            return _COMPILED if refusal.reason.startswith("CompiledFunction") else refusal.reason
+        if path:
+            followed = _CallInfluence(self._backward, path, output, sites.stated_axis(call))
+            self._calls.append(followed)
+            if sites.is_searching or name not in sites.found:
+                for axes in candidates:
+                    followed.probe(axes)
+            # Until there is a site, any module may turn out to be one in this very step.
+            if sites.is_chosen(name) and (is_site or not sites.found):
+                for axes in candidates:
+                    followed.record(axes)
+        return None
 
     def reduce(self) -> set[Target]:
         """Gives the sites' blocks to the sink, and returns the targets that it has followed."""
         sites, paths = self._sites, self._index.paths
-        followed = {carry.call.target for carry in self._carries if carry.has_begun}
-        for carry in self._carries:
-            if carry.has_begun and not carry.has_arrived:
-                self._refused[carry.call.target] = carry.refusal or _PARTIAL
-        sites.learn(self._spreads)
-        for call, axis, carried in self._results:
-            path = paths[call.target]
-            if sites.is_named(path):
-                sites.found.setdefault(path, axis)
-            if path not in sites.found:
+        begun = [each for each in self._calls if each.has_begun]
+        finished: list[_CallInfluence] = []
+        spreads: dict[Target, list[Spread]] = {}
+        for each in begun:
+            stopped = [side.failure or _PARTIAL for side in each.sides if side.nodes_left]
+            if stopped:
+                self._refused[each.call.target] = stopped[0]
                 continue
-            if call.overwritten is not None and call.overwritten.happened:
-                self._refused[call.target] = _OVERWRITTEN
-            else:
-                self._add_blocks(call, axis, carried)
+            finished.append(each)
+            if (spread := each.spread) is not None:
+                spreads.setdefault(each.call.target, []).append(spread)
+        sites.learn(spreads)
+        for each in finished:
+            self._add_blocks(each)
         for target, reason in self._refused.items():
             if sites.is_chosen(paths[target]) and self._is_worth_naming(target, reason):
                 self._sink.miss(self._site(target, None), Group.INFLUENCE, reason)
         sites.steps += 1
-        return followed | set(self._refused)
+        return {each.call.target for each in begun} | set(self._refused)
 
     def discard(self) -> None:
-        """Lets go of the tensors now: each carry leads back here, which is a cycle."""
-        self._carries.clear()
-        self._results.clear()
+        """Lets go of the nodes and tensors."""
+        self._calls.clear()
 
     def _site(self, target: Target, time_dim: int | None) -> Site:
         path, names = self._index.paths[target], self._index.names(target)
         return Site(path, target, names, named=True, time_dim=time_dim)
 
-    def _add_blocks(self, call: WholeCall, axis: int, carried: list[Carried]) -> None:
+    def _add_blocks(self, followed: _CallInfluence) -> None:
+        call: SequenceCall = followed.call
+        sites, path, axis = self._sites, self._index.paths[call.target], followed.time_axis
+        if sites.is_named(path):
+            if axis is None:
+                self._refused[call.target] = _NO_SPREAD
+                return
+            sites.found.setdefault(path, axis)
+        if path not in sites.found:
+            return
+        if call.overwritten is not None and call.overwritten.happened:
+            self._refused[call.target] = _OVERWRITTEN
+            return
         site = self._site(call.target, axis)
-        for number, values, mask in carried:
-            signal = "influence" if len(carried) == 1 else f"influence.{number}"
+        for number, values, mask in followed.rows:
+            signal = "influence" if len(followed.rows) == 1 else f"influence.{number}"
             if self._choice.wants(site, signal):
                 block = SignalBlock(site, signal, call.sequence, 0, values, mask.shape[1], mask)
                 self._sink.add(block)

@@ -1,20 +1,46 @@
 """Which modules of one model are sites of `influence`, and when to look for more."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from sidecar.terms.events import EventKind
 
 from ..._graph.targets import Target
 from ..._sites.index import SiteIndex
 from ..._sites.select import Patterns, chooses
-from .calls import OpenCall, WholeCall, is_packed
-from .carry import Axes
+from .calls import Input, OpenCall, SequenceCall, is_packed
 from .spread import FEW_POSITIONS, Spread, is_normalisation, known_time_axis, may_mix
 
 # A gate that starts at zero hides a module from the first search.
 _EARLY_SEARCHES, _LATER_GAP = (0, 1, 4, 16, 64), 256  # in recorded steps
 _WIDER = 1.5
+
+
+class Axes(NamedTuple):
+    """Where time and the samples are in a call's tensors."""
+
+    time: int
+    batch: int | None
+    """None for a single sample."""
+
+    def arranged(self, tensor: Tensor) -> Tensor:
+        """A view as `[time, samples, ...]`."""
+        if self.batch is None:
+            return tensor.movedim(self.time, 0)[:, None]
+        return tensor.movedim((self.time, self.batch), (0, 1))
+
+    def inputs_of(self, call: SequenceCall) -> list[Input]:
+        """The inputs that have the timesteps and samples of the call's output."""
+        axes = [self.time] if self.batch is None else [self.time, self.batch]
+
+        def matches(shape: torch.Size) -> bool:
+            dims = min(len(shape), len(call.shape))
+            return all(axis < dims and shape[axis] == call.shape[axis] for axis in axes)
+
+        return [each for each in call.inputs if matches(each.shape)]
 
 
 class InfluenceSites:
@@ -30,7 +56,7 @@ class InfluenceSites:
         self.found: dict[str, int] = {}
         """The time axis of each site, by its path. The patterns need not choose it."""
         self.steps = 0
-        """How many have been recorded."""
+        """How many steps have been recorded."""
         self.last_pass = -1
         """The number of the latest backward pass that reached one of the calls."""
         self._read_future: set[str] = set()
@@ -69,7 +95,7 @@ class InfluenceSites:
             return None
         return OpenCall(self, target, arguments, is_checkpointed)
 
-    def stated_axis(self, call: WholeCall) -> int | None:
+    def stated_axis(self, call: SequenceCall) -> int | None:
         """The time axis, if the user, an earlier search or the module's class says which it is."""
         path, dims = self.index.paths[call.target], len(call.shape)
         given, _ = self.index.options.dims(path)
@@ -79,7 +105,7 @@ class InfluenceSites:
             return self.found[path]
         return known_time_axis(call.target.module, dims)
 
-    def axes_to_try(self, call: WholeCall) -> list[Axes]:
+    def axes_to_try(self, call: SequenceCall) -> list[Axes]:
         """Each axis that may be time. An input must have it too."""
         dims, stated = len(call.shape), self.stated_axis(call)
         times = [axis for axis, size in enumerate(call.shape) if size > FEW_POSITIONS]
@@ -97,7 +123,7 @@ class InfluenceSites:
         return found
 
     def learn(self, spreads: dict[Target, list[Spread]]) -> None:
-        """Takes the spread along time of each call that was probed in a step."""
+        """Finds new sites, and modules that read the future, from the probes of one step."""
         index = self.index
         for target in sorted(spreads, key=lambda target: -len(index.ancestors(target))):
             path, ours = index.paths[target], spreads[target]
@@ -119,7 +145,7 @@ class InfluenceSites:
                 self._emit_event(EventKind.READS_FUTURE, detail | {"time_dim": leak.axis})
 
     def _mixes(self, target: Target, spread: Spread, inner_sites: list[Spread]) -> bool:
-        """Whether a module spreads further than the sites inside it explain."""
+        """Whether a module mixes more timesteps than the sites inside it explain."""
         if is_normalisation(target.module) or len(spread.positions) <= FEW_POSITIONS:
             return False
         return len(spread.positions) > _WIDER * sum(each.extent for each in inner_sites)

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 FEW_POSITIONS = 4
 """A module that spreads no further, as a short convolution does, is no site unless named."""
+_ROUNDING = 1e-4  # of the peak. An FFT in float32 leaves 4e-8, and a scan in log space 5e-6.
 _CHANNELS_FIRST = (nn.Conv1d, nn.ConvTranspose1d, nn.AvgPool1d, nn.MaxPool1d)
 _NORMALISATIONS = (nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm)
 _MAY_MIX = (
@@ -17,17 +19,27 @@ _MAY_MIX = (
 
 @dataclass(frozen=True)
 class Spread:
-    """The norm of the input's gradient at each position of one axis."""
+    """Where a probe arrived: the size of the input's gradient at each position of one axis.
+
+    A probe is a gradient that enters the output at the middle position of that axis alone.
+    """
 
     axis: int
     norms: list[float]
     rounding: float
     """The share of the peak that rounding may explain."""
 
+    @classmethod
+    def of(cls, grads: list[Tensor], axis: int) -> "Spread":
+        """From the gradients that a probe sent to the inputs. On a device, this waits."""
+        sizes = [grad.abs().movedim(axis, 0).flatten(1).amax(1) for grad in grads]
+        rounding = max(_ROUNDING, 2 * torch.finfo(sizes[0].dtype).eps)
+        return cls(axis, torch.stack(sizes).amax(0).tolist(), rounding)
+
     @property
-    def origin(self) -> int:
+    def middle(self) -> int:
         """The position of the output from which the gradient came."""
-        return middle(len(self.norms))
+        return len(self.norms) // 2
 
     @property
     def is_sound(self) -> bool:
@@ -49,33 +61,36 @@ class Spread:
 
     @property
     def future(self) -> float:
-        """The greatest norm after the origin as a share of the peak, or 0 if that is rounding."""
-        share = max(self.norms[self.origin + 1 :], default=0) / max(self.norms)
+        """The greatest norm after the middle as a share of the peak, or 0 if that is rounding."""
+        share = max(self.norms[self.middle + 1 :], default=0) / max(self.norms)
         return share if share > self.rounding else 0.0
 
     @property
     def ahead(self) -> int:
-        """How many positions after the origin the gradient reaches."""
+        """How many positions after the middle the gradient reaches."""
         floor = self.rounding * max(self.norms)
-        return max(p for p, norm in enumerate(self.norms) if norm > floor) - self.origin
+        return max(p for p, norm in enumerate(self.norms) if norm > floor) - self.middle
 
     @property
     def is_centred_band(self) -> bool:
-        """Whether it ends equally far on both sides of the origin, as a padded convolution does."""
+        """Whether it ends equally far on both sides of the middle, as a padded convolution does."""
         first, last = self.positions[0], self.positions[-1]
-        return self.extent < math.inf and first + last == 2 * self.origin
+        return self.extent < math.inf and first + last == 2 * self.middle
 
     @property
     def strength(self) -> float:
-        """The share of the gradient away from the origin. Of two equal axes, the longer wins."""
+        """The share of the gradient away from the middle. Of two equal axes, the longer wins."""
         peak = max(self.norms)
         squares = [(norm / peak) ** 2 for norm in self.norms]
-        return len(squares) * (1 - squares[self.origin] / sum(squares))
+        return len(squares) * (1 - squares[self.middle] / sum(squares))
 
 
-def middle(length: int) -> int:
-    """The position from which a probe starts."""
-    return length // 2
+def seed_probe(grad: Tensor, axis: int) -> None:
+    """Overwrites an output's gradient with one that is zero but at the middle of an axis."""
+    row = grad.zero_().select(axis, grad.shape[axis] // 2)
+    # Not constant, which a normalisation would cancel. Not random, which would use a generator.
+    counted = torch.arange(1, row.numel() + 1, device=grad.device, dtype=torch.float32)
+    row.copy_((counted.square() * 0.37).sin().view(row.shape))
 
 
 def may_mix(module: nn.Module) -> bool:

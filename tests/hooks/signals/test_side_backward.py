@@ -1,20 +1,20 @@
-"""`reach` runs a custom Function's backward a second time, and training must not notice."""
+"""`reach` runs backward operations a second time, and training must not notice."""
 
 import contextlib
 import random
-from types import SimpleNamespace
+import threading
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from sidecar.hooks import capture
-from sidecar.hooks._signals.shadow import Refused, Shadow, refusal
+from sidecar.hooks._signals.safe_nodes import KNOWN_PURE, why_not_twice
 from tests.hooks.oracle import Net, close
 
 STEPS = 4
-STACK = []
+CELLS = []
+"""A backward finds the cell here, as a global."""
 
 
 def slope(y):
@@ -55,12 +55,7 @@ def pops_a_list(ctx, grad):
 
 
 def pops_the_modules_stack(ctx, grad):
-    ctx.cell.calls += 1
-    return grad * slope(ctx.cell.memory.stack.pop())
-
-
-def pops_a_global_stack(ctx, grad):
-    return grad * slope(STACK.pop())
+    return grad * slope(ctx.cell.stack.pop())
 
 
 def overwrites_an_array(ctx, grad):
@@ -76,37 +71,28 @@ def recomputes(ctx, grad):
 
 
 def draws_numbers(ctx, grad):
-    ours, theirs = ctx.cell.generators
-    drawn = random.random() + np.random.rand() + theirs.random()
-    drawn += torch.rand(()) + torch.rand((), generator=ours)
-    return grad * slope(ctx.y) + grad * 1e-13 * drawn.double()
-
-
-def sets_a_grad(ctx, grad):
-    extra = ctx.cell.extra
-    extra.grad = grad.sum() if extra.grad is None else extra.grad + grad.sum()
-    return grad * slope(ctx.y)
+    return grad * slope(ctx.y) * torch.rand(())
 
 
 def writes_to_a_buffer(ctx, grad):
-    ctx.cell.total[:1].add_(grad.sum())
+    CELLS[-1].total[:1].add_(grad.sum())
     return grad * slope(ctx.y)
 
 
 def hides_the_error(ctx, grad):
     with contextlib.suppress(Exception):
-        ctx.cell.total.add_(1)
+        CELLS[-1].total.add_(1)
     return grad * slope(ctx.y)
 
 
 def trains_a_parameter(ctx, grad):
     with torch.enable_grad():
-        (ctx.cell.extra * grad.sum()).backward()
+        (CELLS[-1].extra * grad.sum()).backward()
     return grad * slope(ctx.y)
 
 
 def updates_running_statistics(ctx, grad):
-    nn.functional.batch_norm(grad, ctx.cell.total, ctx.cell.total.clone(), training=True)
+    nn.functional.batch_norm(grad, CELLS[-1].total, CELLS[-1].total.clone(), training=True)
     return grad * slope(ctx.y)
 
 
@@ -122,8 +108,7 @@ def tanh_with(backward):
         ctx.save_for_backward(y.clone())
         ctx.x, ctx.y, ctx.cell, ctx.listed = x, y.clone(), cell, {"y": [y.clone()]}
         ctx.array = y.numpy().copy()
-        cell.memory.stack.append(y.clone())
-        STACK.append(y.clone())
+        cell.stack.append(y.clone())
         with torch.enable_grad():
             leaf = x.detach().requires_grad_()
             ctx.inner = leaf, leaf.tanh()
@@ -132,7 +117,6 @@ def tanh_with(backward):
     def both(ctx, grad):
         return backward(ctx, grad), None
 
-    both.__wrapped__ = backward
     methods = {"forward": staticmethod(forward), "backward": staticmethod(both)}
     return type("Tanh", (torch.autograd.Function,), methods).apply
 
@@ -142,8 +126,8 @@ class Cell(nn.Module):
         super().__init__()
         self.tanh, self.mix, self.extra = tanh, nn.Linear(3, 3), nn.Parameter(torch.ones(()))
         self.register_buffer("total", torch.zeros(3))
-        self.memory, self.calls = SimpleNamespace(stack=[]), 0
-        self.generators = torch.Generator().manual_seed(1), np.random.default_rng(1)
+        self.stack = []
+        CELLS[:] = [self]
 
     def forward(self, x, h):
         return self.tanh(self.mix(h) + x, self)
@@ -157,9 +141,7 @@ def forward(net):
 
 
 def build(tanh):
-    STACK.clear()
-    for seed in (torch.manual_seed, random.seed, np.random.seed):
-        seed(0)
+    torch.manual_seed(0)
     return Net(cell=Cell(tanh)).double()
 
 
@@ -167,9 +149,7 @@ def state_of(net):
     """All that a second backward could have changed."""
     cell = net.cell
     tensors = [*(p.grad for p in net.parameters() if p.grad is not None), cell.total]
-    tensors += [torch.get_rng_state(), cell.generators[0].get_state()]
-    draws = random.random(), np.random.rand(), cell.generators[1].random()
-    return [t.tolist() for t in tensors], draws, cell.calls, len(cell.memory.stack), len(STACK)
+    return [each.tolist() for each in (*tensors, torch.get_rng_state())], len(cell.stack)
 
 
 def plain_state(backward):
@@ -187,12 +167,8 @@ def plain_state(backward):
         frees_the_storage,
         clears_what_it_saved,
         pops_a_list,
-        pops_the_modules_stack,
-        pops_a_global_stack,
         overwrites_an_array,
         recomputes,
-        draws_numbers,
-        sets_a_grad,
     ],
 )
 def test_reach_is_right_and_training_is_bit_identical(backward):
@@ -212,39 +188,51 @@ def test_reach_is_right_and_training_is_bit_identical(backward):
         (hides_the_error, "on a tensor that it did not save"),
         (trains_a_parameter, "`.grad` of a tensor twice"),
         (updates_running_statistics, "batch_norm twice"),
+        (draws_numbers, "random numbers twice, in aten::rand"),
+        (pops_the_modules_stack, "uses ctx.cell"),
         (uses_an_inner_graph, "fails when it runs on copies"),
     ],
 )
-def test_what_cannot_be_undone_is_stopped_and_named(backward, reason):
-    def rehearse(grads):
-        shadow = Shadow()
-        shadow.send((node._sequence_nr(), 0), grads[0])
-        with pytest.raises(Refused, match=f"TanhBackward is on its way, and .*{reason}"):
-            shadow.run(node)
-        refused.append(node)
-
-    net, refused = build(tanh_with(backward)), []
-    states = forward(net)
-    node = states[-1].grad_fn
-    node.register_prehook(rehearse)
-    sum(states).sum().backward()
-    assert refused and state_of(net) == plain_state(backward)
+def test_a_side_effect_is_stopped_and_named(backward, reason):
+    net = build(tanh_with(backward))
+    with (
+        pytest.warns(match=f"TanhBackward is on its way, and .*{reason}"),
+        capture(net, signals="state,reach") as grads,
+    ):
+        sum(forward(net)).sum().backward()
+    assert grads.keys() == [("cell", "output")] and state_of(net) == plain_state(backward)
 
 
 def test_a_collective_is_stopped(tmp_path, monkeypatch):
     def all_reduces(ctx, grad):
-        torch.distributed.all_reduce(grad)
+        torch.distributed.all_reduce(grad := grad.clone())
         return grad
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    node, shadow = forward(build(tanh_with(all_reduces)))[-1].grad_fn, Shadow()
-    shadow.send((node._sequence_nr(), 0), torch.ones(2, 3))
+    net = build(tanh_with(all_reduces))
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        with pytest.raises(Refused, match="other ranks"):
-            shadow.run(node)
+        with pytest.warns(match="other ranks"), capture(net, signals="reach"):
+            sum(forward(net)).sum().backward()
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_what_another_thread_draws_meanwhile_is_not_drawn_again():
+    def waits_for_a_thread(ctx, grad):
+        thread = threading.Thread(target=lambda: drawn.add((random.random(), torch.rand(1).item())))
+        thread.start()
+        thread.join()
+        return grad * slope(ctx.y)
+
+    net, drawn = build(tanh_with(waits_for_a_thread)), set()
+    with capture(net, signals="reach"):
+        sum(forward(net)).sum().backward()
+    assert [len(set(each)) for each in zip(*drawn, strict=True)] == [2 * STEPS - 1] * 2
+
+
+def refusal(tensor, is_asked_for=False):
+    return why_not_twice([tensor.grad_fn], False, is_asked_for)
 
 
 def test_the_users_saved_tensor_hooks_run_twice_only_if_allowed():
@@ -253,7 +241,27 @@ def test_the_users_saved_tensor_hooks_run_twice_only_if_allowed():
         once = x.sin()
     with torch.autograd.graph.save_on_cpu():
         offloaded = x.sin()
-    refused = refusal([once.grad_fn], checkpointed=False, allow_functions=False)
-    assert "saved-tensor hook of SinBackward0" in refused.reason and refused.is_users_function
-    assert refusal([once.grad_fn], checkpointed=False, allow_functions=True) is None
-    assert refusal([offloaded.grad_fn], checkpointed=False, allow_functions=False) is None
+    assert refusal(once) == ("a saved-tensor hook of SinBackward0 would run twice", True)
+    assert refusal(once, is_asked_for=True) is None and refusal(offloaded) is None
+
+
+def test_a_node_that_is_not_known_runs_twice_only_if_allowed():
+    unknown = torch.ones(2, requires_grad=True).digamma()
+    assert refusal(unknown).can_be_allowed and refusal(unknown, is_asked_for=True) is None
+    nodes = dir(torch._C._functions)
+    missing = [name for name in KNOWN_PURE if f"{name}Backward0" not in nodes]
+    assert missing == ["torch::autograd::CopyBackwards"]
+
+
+def test_a_function_that_changes_a_view_in_place_is_not_taken_for_one_of_torchs():
+    class Doubles(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            return x.mul_(2)
+
+    base = torch.ones(2, requires_grad=True) * 1
+    Doubles.apply(base[:1])
+    assert "CopySlices" in refusal(base).reason
+    Doubles.forward = None  # the class lives on until the garbage collector runs
+    assert refusal(base) is None

@@ -1,0 +1,239 @@
+"""`reach` where the user's own operations lie between one timestep and the next."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._base.axes import NoSuchAxis, batched
+from .._base.private import Node, node_id
+from .._graph.backward import Graph
+from .._graph.builtin_call import BuiltinCall, FusedCall, LayerKeys
+from .._graph.module_call import ModuleCall, Paths
+from .._graph.node_hooks import ports_of
+from .._graph.nodes import Key
+from .._graph.sequences import Sequence
+from .._graph.targets import Builtin, Custom
+from .._replay.scan import Replay, plain_maths
+from .collector import Collector, Reached, SitePass
+from .masks import nonzero, resized
+from .reach import Reach
+from .safe_nodes import Refusal
+from .side_backward import Grads, SideBackward, path_between
+
+_Calls: TypeAlias = dict[Any, list[Node]]
+"""The calls of one sequence, each with the nodes that made its outputs."""
+
+
+class ReachThroughGraph(Collector):
+    """The `reach` of a custom target, or of a built-in with other operations between its calls."""
+
+    def __init__(self, at: SitePass) -> None:
+        super().__init__(at)
+        self._sequences: list[SequenceReach] = []
+
+    @classmethod
+    def applies(cls, at: SitePass) -> bool:
+        target = at.site.target
+        if "reach" not in at.choice.groups:
+            return False
+        if isinstance(target, Builtin):
+            states = target.family.states
+            return target.history.indirect and any(at.wants(f"reach.{name}") for name in states)
+        return isinstance(target, Custom) and at.choice.names_reach(at.site)
+
+    def attach(self, graph: Graph) -> None:
+        at = self.at
+        for each in sequence_reaches(at, graph, Reach, SideBackward):
+            refusal = each.refusal(is_asked_for=at.choice.names_reach(at.site))
+            if refusal is None:
+                each.side.attach(at.listen, each.seed)
+                self._sequences.append(each)
+            elif refusal.can_be_allowed:
+                at.miss("reach", f"{refusal.reason}. Ask for `reach` by name to allow it")
+            else:
+                at.miss("reach", refusal.reason)
+
+    def reduce(self, calls: Reached) -> None:
+        for each in self._sequences:
+            if each.side.failure is None:
+                each.finish()
+            else:
+                self.at.miss("reach", each.side.failure)
+
+
+def sequence_reaches(
+    at: SitePass, graph: Graph, reducer: type[Reach], side: type[SideBackward]
+) -> Iterator["SequenceReach"]:
+    """One for each sequence of a site, unless the replay of a built-in can cross it alone."""
+    site = at.site
+    sequences: dict[Sequence, _Calls] = {}
+    for node in graph.nodes:
+        for call, _, _ in ports_of(node):
+            if call.target is site.target:
+                calls = sequences.setdefault(site.locate(call.position).sequence, {})
+                calls.setdefault(call, []).append(node)
+    for sequence, calls in sequences.items():
+        if not isinstance(site.target, Builtin):
+            yield _CustomReach(at, sequence, reducer(at, sequence), side, calls)
+        elif not sequence.direct:
+            yield _BuiltinReach(at, sequence, reducer(at, sequence), side, calls, graph)
+
+
+class SequenceReach(ABC):
+    """Seeds a second gradient at each sample's origin, and shows it to `reach` at every call."""
+
+    side: SideBackward
+
+    def __init__(self, at: SitePass, sequence: Sequence, reach: Reach) -> None:
+        self.at, self.sequence, self.reach = at, sequence, reach
+        self._obstacle: str | None = None
+
+    def refusal(self, is_asked_for: bool) -> Refusal | None:
+        """Why this sequence has no `reach`, if it has none."""
+        refusal = self.side.refusal(self.sequence.checkpointed, is_asked_for)
+        return refusal or (None if self._obstacle is None else Refusal(self._obstacle))
+
+    @abstractmethod
+    def seed(self, node: Node, real: Grads) -> None:
+        """The seed of `side`."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Called after the pass."""
+
+
+class _BuiltinReach(SequenceReach):
+    """The replay crosses each call, and `side` goes from its initial state to the call before."""
+
+    def __init__(
+        self,
+        at: SitePass,
+        sequence: Sequence,
+        reach: Reach,
+        side: type[SideBackward],
+        calls: _Calls,
+        graph: Graph,
+    ) -> None:
+        super().__init__(at, sequence, reach)
+        if not at.backward.second_order.isdisjoint(calls):
+            self._obstacle = "a create_graph pass went through it"
+        self._layer = at.site.layer // next(iter(calls)).directions
+        kept = [call for call in calls if call.layers and call.layers[self._layer].keys]
+        self._calls: list[BuiltinCall] = sorted(kept, key=lambda call: call.position.index)
+        keys = [self._keys(call) for call in self._calls]
+        given = {key[0] for each in keys for key in each.initial if isinstance(key, tuple)}
+        starts = [node for node in graph.nodes if node_id(node) in given]
+        outputs = {node for nodes in calls.values() for node in nodes}
+        floor = min((call.position.first_node for call in kept), default=0)
+        path = path_between(starts, lambda edge: edge[0] in outputs, floor, stop=outputs)
+        self.side = side(path, ends={key for each in keys for key in each.slots})
+
+    def _keys(self, call: BuiltinCall) -> LayerKeys:
+        keys: LayerKeys | None = call.layers[self._layer].keys
+        assert keys is not None
+        return keys
+
+    def seed(self, node: Node, real: Grads) -> None:
+        self._cross_calls_after(node_id(node))
+
+    def finish(self) -> None:
+        self._cross_calls_after(-1)
+        self.reach.finish()
+
+    def _cross_calls_after(self, node: int) -> None:
+        """The engine runs later nodes first, so each later call has had all its gradients."""
+        while self._calls and self._keys(self._calls[-1]).first_node > node:
+            self._cross(self._calls.pop())
+
+    def _cross(self, call: BuiltinCall) -> None:
+        site, keys = self.at.site.layer, self._keys(call)
+        gradients = self.at.backward.reached.get(call)
+        real = None if gradients is None else call.incoming(site, gradients.grads)
+        if real is None:
+            return
+        grads = self.side.grads
+        arrived = {(self._layer, s): grads.pop(k) for k, s in keys.slots.items() if k in grads}
+        with plain_maths():
+            later = call.incoming(site, arrived)
+            if later is not None:
+                later.c_is_total = False
+            self.reach.carry = []
+            self.reach.advance(Replay(call.tape(site)), real, later)
+        initial = call.layers[self._layer].initial
+        for key, state, grad in zip(keys.initial, initial, self.reach.carry, strict=True):
+            if isinstance(call, FusedCall):
+                both_directions = grad.new_zeros(state.shape)
+                both_directions[site % call.directions] = grad
+                grad = both_directions
+            self.side.add(key, grad)
+
+
+class _CustomReach(SequenceReach):
+    """At each call's outputs, a sample that has not yet met its origin takes its real gradient."""
+
+    def __init__(
+        self,
+        at: SitePass,
+        sequence: Sequence,
+        reach: Reach,
+        side: type[SideBackward],
+        calls: _Calls,
+    ) -> None:
+        super().__init__(at, sequence, reach)
+        if at.site.time_dim is not None:
+            self._obstacle = "one call covers many timesteps, and its recurrence is not known"
+        elif any(call.has_changed_view() for call in calls):
+            self._obstacle = "an output is a view, and was changed in place"
+        self._calls = calls
+        self._call: ModuleCall | None = None
+        self._values: dict[str, Tensor] = {}
+        self._active: Tensor | None = None
+        outputs = {node for nodes in calls.values() for node in nodes}
+        path = path_between(outputs, lambda edge: edge[0] in outputs, min(map(node_id, outputs)))
+        self.side = side(outputs.union(path))
+
+    def seed(self, node: Node, real: Grads) -> None:
+        for call, slot, output in ports_of(node):
+            if call not in self._calls or slot[0] != "output":
+                continue
+            assert isinstance(call, ModuleCall)
+            paths, grad = slot[1], real[output]
+            if (gradients := self.at.backward.reached.get(call)) is not None:
+                grad = gradients.before_rules.pop(paths, grad)
+            if grad is not None:
+                self._at_output(call, paths, (node_id(node), output), grad.detach())
+
+    def _at_output(self, call: ModuleCall, paths: Paths, key: Key, real: Tensor) -> None:
+        site = self.at.site
+        if call is not self._call:
+            self._end_call()
+            self._call = call
+        carried = self.side.grads.get(key)
+        carried = torch.zeros_like(real) if carried is None else carried.clone()
+        try:
+            ours, theirs = (batched(x[None], None, site.batch_dim) for x in (carried, real))
+        except NoSuchAxis as problem:
+            self.at.miss("reach", str(problem))
+            return
+        seen = self.reach.seen(ours.shape[1], real.device)
+        ours.copy_(torch.where(seen.view(1, -1, *[1] * (ours.dim() - 2)), ours, theirs))
+        self.side.grads[key] = carried
+        active = seen | nonzero(theirs, 2)[0]
+        if self._active is not None:
+            batch = max(len(active), len(self._active))
+            active = resized(active, 0, batch) | resized(self._active, 0, batch)
+        self._active = active
+        for path in paths:
+            self._values[f"reach.{site.names.name('output', path)}"] = ours
+
+    def _end_call(self) -> None:
+        if self._active is not None:
+            self.reach.add(self._active[None], self._values)
+        self._values, self._active = {}, None
+
+    def finish(self) -> None:
+        self._end_call()
+        self.reach.finish()
