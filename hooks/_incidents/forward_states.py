@@ -73,7 +73,7 @@ def first_bad_state(sink: Reducing) -> dict[str, object] | None:
     for block, sequence, kept in sink.numbered():
         bad = (kept.rows[:, _COUNT] > 0).nonzero().flatten().tolist()
         if bad:
-            row = bad[-1] if block.site.name.endswith("_reverse") else bad[0]
+            row = bad[-1] if block.site.reverse else bad[0]
             where = {"site": block.site.name, "signal": block.signal, "sequence": sequence}
             return {**where, "t": block.first + row, "sample": int(kept.rows[row, _SAMPLE])}
     return None

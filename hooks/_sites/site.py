@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sidecar.terms.sites import SiteKind, SiteStructure
+
+from .._graph.loop import Loop
 from .._graph.names import SignalNames
 from .._graph.sequences import CallPosition, Sequence
-from .._graph.targets import Target
+from .._graph.targets import BareTensor, Fused, Tap, Target
+from .index import SiteIndex
 
 
 class Timesteps(NamedTuple):
@@ -36,6 +40,33 @@ class Site:
     def name(self) -> str:
         """What the user calls it."""
         return self.path + self.suffix
+
+    @property
+    def reverse(self) -> bool:
+        """Whether it is the reverse direction of a fused module's layer."""
+        return bool(self.layer % self._directions)
+
+    @property
+    def depth(self) -> int:
+        """Its layer in a fused module, which both directions share."""
+        return self.layer // self._directions
+
+    @property
+    def _directions(self) -> int:
+        return 2 if self.layer and getattr(self.target.module, "bidirectional", False) else 1
+
+    def structure(self, index: SiteIndex) -> SiteStructure:
+        """Its place in the model, for the readers."""
+        kind, module = SiteKind.MODULE, self.path
+        if isinstance(self.target, Fused):
+            kind = SiteKind.FUSED
+        elif isinstance(self.target, Tap | BareTensor):
+            kind = SiteKind.TENSOR
+        elif isinstance(self.target, Loop):
+            owners = index.ancestors(self.target)
+            kind, module = SiteKind.LOOP, index.paths[owners[0]] if owners else index.whole
+        module = "" if module == index.whole else module
+        return SiteStructure(kind, self.path, module, self.depth, self.reverse)
 
     def locate(self, position: CallPosition) -> Timesteps:
         """The timesteps of a call."""

@@ -78,7 +78,7 @@ def _check_rule(ruleset: RuleSet, rule: Rule) -> None:
     for target in index.paths:
         sites = [site for each, site in ruleset.matches(target) if each is rule]
         names = [site.name for site in sites]
-        if isinstance(rule, Route) and len({name.removesuffix("_reverse") for name in names}) > 1:
+        if isinstance(rule, Route) and len({site.depth for site in sites}) > 1:
             raise UsageError(
                 f"{rule!r} would add up the gradients of several layers. Name one: "
                 f"{shortlist(names)}"

@@ -10,6 +10,7 @@ from sidecar.protocol.launch import Choice, Destination
 from sidecar.terms.events import EventKind
 from sidecar.terms.guards import own_errors
 from sidecar.terms.reasons import DropReason
+from sidecar.terms.sites import SiteKind, SiteStructure
 
 from .._base.modules import class_name, unwrap
 from .._base.options import Options, Scale
@@ -36,6 +37,8 @@ from .mode import Mode
 from .peers import Peers
 
 _FULL_AFTER_INCIDENT = 3  # steps, when only the boundary of an incident could be kept
+
+_SITES_PER_EVENT = 100  # an event's size is limited
 
 
 class Host(Protocol):
@@ -95,7 +98,7 @@ class Watcher(Recorder[Reducing]):
             self.index.parameter_ids, self._connection, self.emit_event, host.is_explicit
         )
         self._last_step_ended = self.index.since
-        self._announced_sites: list[str] = []
+        self._announced_sites: set[str] = set()
         self._has_announced_chain = self._has_advised_on_size = False
         self._mode = self._next_mode()
 
@@ -321,12 +324,23 @@ class Watcher(Recorder[Reducing]):
         if sink is not None:
             sink.measures = measures
 
+    def _announce_sites(self) -> None:
+        """Sends the names and structures of the sites that are new."""
+        names = (*self.site_names(), *self.index.tensors)
+        if not (new := [name for name in names if name not in self._announced_sites]):
+            return
+        self._announced_sites.update(new)
+        known = {site.name: site.structure(self.index) for site in self.sites()}
+        for name in set(new) - set(known):  # a module that has only `influence`
+            known[name] = SiteStructure(SiteKind.MODULE, name, name)
+        for start in range(0, len(new), _SITES_PER_EVENT):
+            sites = new[start : start + _SITES_PER_EVENT]
+            structure = {name: known[name]._asdict() for name in sites}
+            self.emit_event(EventKind.SITES, {"sites": sites, "structure": structure})
+
     def _hand_over(self, outlet: Outlet, part: _Pass, step: FinishedStep) -> None:
         if self._mode.is_due:
-            sites = [*self.site_names(), *self.index.tensors]
-            if sites != self._announced_sites:
-                self._announced_sites = sites
-                self.emit_event(EventKind.SITES, {"sites": sites})
+            self._announce_sites()
         if step.circumstances.is_chained and not self._has_announced_chain:
             self._has_announced_chain = True
             self.emit_event(EventKind.CHAINED_PASSES, {})
