@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -15,7 +16,7 @@ _KEPT_PER_KIND = 20
 
 
 @dataclass(frozen=True)
-class Event:
+class StoredEvent:
     """A row of `events`, with its detail parsed."""
 
     time: datetime | None
@@ -31,22 +32,37 @@ class EventLog:
     """The number of events of each kind, and the first few in full."""
 
     counts: Counter[str] = field(default_factory=Counter)
-    kept: list[Event] = field(default_factory=list)
+    kept: list[StoredEvent] = field(default_factory=list)
     """The first few of each kind, so that a flood of one kind cannot hide another."""
 
 
 def read_events(source: Source, where: Where) -> EventLog:
     """Reads the events of the chosen attempts and models."""
     log = EventLog()
-    attempts = {column: chosen for column, chosen in where.items() if column == "attempt"}
-    for batch in source.scan("events", attempts):
-        batch = about_models(batch, where)
+    for batch in _scan(source, where):
         for row, kind in enumerate(batch["kind"].to_pylist()):
             log.counts[kind] += 1
             if log.counts[kind] <= _KEPT_PER_KIND:
                 (fields,) = batch.slice(row, 1).to_pylist()
-                log.kept.append(Event(**{**fields, "detail": _detail(fields["detail"])}))
+                log.kept.append(_parsed(fields))
     return log
+
+
+def events_of_kind(source: Source, where: Where, kind: str) -> list[StoredEvent]:
+    """Every event of one kind that names one of the chosen models, in stored order."""
+    batches = _scan(source, where | {"kind": Patterns("kind", (kind,), exact=True)})
+    events = (_parsed(fields) for batch in batches for fields in batch.to_pylist())
+    return [event for event in events if "model" in event.detail]
+
+
+def _scan(source: Source, where: Where) -> Iterator[pa.RecordBatch]:
+    columns = {name: chosen for name, chosen in where.items() if name in ("attempt", "kind")}
+    return (about_models(batch, where) for batch in source.scan("events", columns))
+
+
+def _parsed(fields: dict[str, Any]) -> StoredEvent:
+    fields["detail"] = parse_detail(fields["detail"])
+    return StoredEvent(**fields)
 
 
 def about_models(events: Any, where: Where) -> Any:
@@ -54,12 +70,12 @@ def about_models(events: Any, where: Where) -> Any:
     chosen = where.get("model")
     if not isinstance(chosen, Patterns):
         return events
-    named = [_detail(text).get("model") for text in events["detail"].to_pylist()]
+    named = [parse_detail(text).get("model") for text in events["detail"].to_pylist()]
     keep = [name is None or name in chosen.patterns for name in named]
     return events.filter(pa.array(keep, pa.bool_()))
 
 
-def _detail(text: str | None) -> dict[str, Any]:
+def parse_detail(text: str | None) -> dict[str, Any]:
     """Parses an event's detail. Anything but a JSON object is put under the key `detail`."""
     try:
         detail = json.loads(text or "{}")

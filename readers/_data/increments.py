@@ -80,6 +80,7 @@ class _Part(Source):
         part.files = {table: part.files_for(table) for table in SCHEMAS}
         part.tail = rows
         super().__init__(part)
+        self._whole = Source(whole)
 
     def check_names(self, table: str, where: Where) -> None:
         """Accepts any name: the rest of the run may have what these rows lack."""

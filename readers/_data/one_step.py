@@ -15,7 +15,7 @@ from sidecar.terms.words import shortlist
 _UP_TO_THE_STEP = {"health", "metrics", "events"}
 
 
-def at_step(source: Source, where: Where, step: int) -> Source:
+def only_step(source: Source, where: Where, step: int) -> Source:
     """The source narrowed to a step, in the latest attempt that stored it.
 
     Raises UsageError, which names the nearest steps, if it was not stored.

@@ -5,10 +5,9 @@
 """
 
 import operator
-import re
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -23,14 +22,7 @@ from sidecar.terms.errors import UsageError
 Numbers = int | Iterable[int] | slice
 Names = str | Iterable[str]
 
-_LAYER = re.compile(r"\.l\d+(_reverse)?\Z")
 _LARGEST = 2**62
-
-
-def is_reverse(site: str) -> bool:
-    """Whether a site reads its input backwards, so that its gradient flows toward larger t."""
-    layer = _LAYER.search(site)
-    return bool(layer and layer[1])
 
 
 @dataclass(frozen=True)
@@ -62,6 +54,8 @@ class Patterns:
     column: str
     patterns: tuple[str, ...]
     exact: bool = False
+    paths_of: Callable[[str], set[str]] | None = field(default=None, compare=False)
+    """Gives a site's name without its layer. `Source` sets it."""
 
     def matches(self, pattern: str, name: str) -> bool:
         """Whether one pattern chooses a name. A fused module's path chooses all its layers."""
@@ -70,7 +64,7 @@ class Patterns:
         if self.column == "signal":
             # In a filter, `all` also has the groups that must be recorded by name.
             return pattern == signals.ALL or signals.matches(pattern, name)
-        if self.column == "site" and pattern == _LAYER.sub("", name):
+        if self.paths_of is not None and pattern in self.paths_of(name):
             return True
         return fnmatchcase(name, pattern)
 

@@ -9,9 +9,9 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sidecar.readers._data.select import Where, select
+from sidecar.readers._data.select import Where
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Moments, attempt_and_step, moments_of
+from sidecar.readers._data.timeline import AttemptSteps, in_chunks, pack_steps
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -48,7 +48,7 @@ class Series:
         return self[start:stop]
 
 
-class Catalogue:
+class SignalIndex:
     """Numbers each (site, signal) in order of first appearance, which is the model's own order."""
 
     def __init__(self) -> None:
@@ -67,46 +67,43 @@ class Catalogue:
 
 
 def read_series(
-    source: Source, where: Where, moments: Moments, rows_per_step: float, task: str = ""
+    source: Source, where: Where, attempt_steps: AttemptSteps, rows_per_step: float, task: str = ""
 ) -> Iterator[tuple[int, str, dict[str, Series]]]:
-    """Yields (moment, site, series by signal), reading only as many steps at once as fit."""
+    """Yields (attempt_step, site, series by signal), reading only as many steps at once as fit."""
     at_once = max(1, int(_ROWS_AT_ONCE / max(rows_per_step, 1)))
-    attempts = np.array([attempt_and_step(moment)[0] for moment in moments])
-    done = 0
-    for attempt in np.unique(attempts):
-        steps = [attempt_and_step(moment)[1] for moment in moments[attempts == attempt]]
-        for start in range(0, len(steps), at_once):
-            chosen = steps[start : start + at_once]
-            yield from _read(source, where | select(attempt=attempt, step=chosen))
-            done += len(chosen)
-            if task:
-                source.progress(task, done / len(moments))
+    chunks = list(in_chunks(attempt_steps, at_once))
+    for done, steps in enumerate(chunks, 1):
+        yield from _read(source, where | steps)
+        if task:
+            source.progress(task, done / len(chunks))
 
 
 def _read(source: Source, where: Where) -> Iterator[tuple[int, str, dict[str, Series]]]:
-    """Yields (moment, site, series by signal) for the chosen rows, pooled over ranks."""
-    catalogue = Catalogue()
+    """Yields (attempt_step, site, series by signal) for the chosen rows, pooled over ranks."""
+    signal_index = SignalIndex()
     parts: defaultdict[tuple[int, int], list[Series]] = defaultdict(list)
     pending = 0
     for batch in source.scan("stats", where, _COLUMNS):
-        for key, rows in _split(batch, catalogue):
+        for key, rows in _split(batch, signal_index):
             parts[key].append(rows)
         pending += batch.num_rows
         if pending > _ROWS_AT_ONCE:  # one step of many ranks
             pending = 0
             for found in parts.values():
                 found[:] = [_pool(found)]
-    names = list(catalogue.numbers)
+    names = list(signal_index.numbers)
     sites: defaultdict[tuple[int, str], dict[str, Series]] = defaultdict(dict)
-    for moment, name in sorted(parts):
+    for attempt_step, name in sorted(parts):
         site, signal = names[name]
-        sites[moment, site][signal] = _pool(parts.pop((moment, name)))
-    for (moment, site), signals in sites.items():
-        yield moment, site, signals
+        sites[attempt_step, site][signal] = _pool(parts.pop((attempt_step, name)))
+    for (attempt_step, site), signals in sites.items():
+        yield attempt_step, site, signals
 
 
-def _split(batch: pa.RecordBatch, catalogue: Catalogue) -> Iterator[tuple[tuple[int, int], Series]]:
-    """A batch's rows by moment and by number in the catalogue."""
+def _split(
+    batch: pa.RecordBatch, signal_index: SignalIndex
+) -> Iterator[tuple[tuple[int, int], Series]]:
+    """A batch's rows by step, and by their number in the index."""
     with np.errstate(over="ignore"):  # beyond 1e154 the square is inf, and counts as non-finite
         squares = np.square(batch["l2"].to_numpy(zero_copy_only=False))
     whole = Series(
@@ -117,11 +114,11 @@ def _split(batch: pa.RecordBatch, catalogue: Catalogue) -> Iterator[tuple[tuple[
         nonfinite=batch["nonfinite"].to_numpy(),
         entering=batch["entering"].fill_null(1).to_numpy(),
     )
-    moments, names = moments_of(batch), catalogue.encode(batch)
-    order = np.lexsort((names, moments))
-    edges = np.flatnonzero(np.diff(moments[order]) | np.diff(names[order])) + 1
+    attempt_steps, names = pack_steps(batch), signal_index.encode(batch)
+    order = np.lexsort((names, attempt_steps))
+    edges = np.flatnonzero(np.diff(attempt_steps[order]) | np.diff(names[order])) + 1
     for rows in np.split(order, edges):
-        yield (int(moments[rows[0]]), int(names[rows[0]])), whole[rows]
+        yield (int(attempt_steps[rows[0]]), int(names[rows[0]])), whole[rows]
 
 
 def _pool(parts: list[Series]) -> Series:

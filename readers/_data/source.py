@@ -7,6 +7,7 @@ without a bound, and cannot prune by a list of steps together with name patterns
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,10 +15,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sidecar.readers._data.select import Patterns, Where
+from sidecar.readers._data.structure import Structures
 from sidecar.store.schemas import SCHEMAS
 from sidecar.store.snapshot import Snapshot
 from sidecar.store.tables import TABLES
 from sidecar.terms.errors import UsageError
+from sidecar.terms.events import EventKind
 from sidecar.terms.words import shortlist
 
 Progress = Callable[[str, float], None]
@@ -41,11 +44,21 @@ class Source:
         self.step: int | None = None
         """The one step that the user asked to see, if any."""
         self._within: dict[str, Where] = {}
+        self._whole = self
+        """The same run with nothing left out."""
 
     @property
     def title(self) -> str:
         """The run's name, and the step if one was chosen."""
         return self.name if self.step is None else f"{self.name} at step {self.step}"
+
+    @cached_property
+    def structures(self) -> Structures:
+        """Where each site is in its model."""
+        if self._whole is not self:
+            return self._whole.structures
+        where: Where = {"kind": Patterns("kind", (EventKind.SITES,), exact=True)}
+        return Structures(self.distinct("events", "detail", where))
 
     def narrowed(self, where: Where, tables: Iterable[str] = SCHEMAS) -> "Source":
         """A copy in which `where` narrows every read of those of `tables` that have its columns."""
@@ -71,6 +84,8 @@ class Source:
         within = self._within.get(table, {})
         overridden = {column: within[column] for column in within if column in where}
         where = within | where
+        if isinstance(sites := where.get("site"), Patterns) and not sites.exact:
+            where["site"] = replace(sites, paths_of=self.structures.paths_of)
         wanted = list(columns or stored)
         needed = wanted + [column for column in where if column not in wanted]
         for batch in self._batches(table, where, needed, task):

@@ -21,7 +21,7 @@ _LAYOUT = ["rank", "t", "length", "batch", "sample_index"]
 
 
 @dataclass(frozen=True)
-class Request:
+class TensorQuery:
     """The arguments of `Run.tensor` and `Run.mask`."""
 
     site: str
@@ -33,17 +33,17 @@ class Request:
     attempt: int | None
 
 
-def tensor(source: Source, request: Request) -> NDArray[Any]:
+def tensor(source: Source, query: TensorQuery) -> NDArray[Any]:
     """One rank's gradient or the whole job's, as `Run.tensor` describes it."""
-    where, world_size = _resolve(source, request)
+    where, world_size = _resolve(source, query)
     rows = source.read("tensors", where, [*_LAYOUT, "shape", "values", "values64"])
     dtype = np.float64 if rows["values64"].null_count < rows.num_rows else np.float32
     length = pc.max(rows["length"]).as_py()
-    share = is_share(request.signal or "")
+    share = is_share(query.signal or "")
     shapes = {tuple(shape[0 if share else 1 :]) for shape in rows["shape"].to_pylist()}
     if len(shapes) > 1:
         raise UsageError(
-            f"{request.signal!r} of {request.site!r} changes shape ({shortlist(sorted(shapes))}), "
+            f"{query.signal!r} of {query.site!r} changes shape ({shortlist(sorted(shapes))}), "
             "so it is no single array. Pass rank=, or read the rows of the `tensors` folder"
         )
     (shape,) = shapes
@@ -61,11 +61,11 @@ def tensor(source: Source, request: Request) -> NDArray[Any]:
     return total.astype(dtype, copy=False)
 
 
-def mask(source: Source, request: Request) -> NDArray[np.bool_]:
+def mask(source: Source, query: TensorQuery) -> NDArray[np.bool_]:
     """`[T, B]`, true where a sample has a gradient."""
-    if is_share(request.signal or ""):
+    if is_share(query.signal or ""):
         raise UsageError("a parameter share is summed over samples, so it has no mask")
-    where, _ = _resolve(source, request)
+    where, _ = _resolve(source, query)
     rows = source.read("tensors", where, _LAYOUT)
     batch, places = _places(rows)
     present = np.zeros((pc.max(rows["length"]).as_py(), batch), bool)
@@ -93,16 +93,16 @@ def _places(rows: pa.Table) -> tuple[int, list[tuple[int, list[int]]]]:
     return batch, [(t, [starts[rank] + i for i in samples]) for rank, t, samples in layout]
 
 
-def _resolve(source: Source, request: Request) -> tuple[Where, int]:
+def _resolve(source: Source, query: TensorQuery) -> tuple[Where, int]:
     """The filter for exactly the requested rows, and the number to divide them by."""
     for name in ("step", "rank", "sequence", "attempt"):
-        value = getattr(request, name)
+        value = getattr(query, name)
         if not isinstance(value, int | np.integer) and (value is not None or name == "step"):
             raise TypeError(f"{name} takes one integer here, not {value!r}")
-    at_step = select(step=request.step, model=request.model, attempt=request.attempt)
+    at_step = select(step=query.step, model=query.model, attempt=query.attempt)
     keys = source.read("tensors", at_step, _KEYS).to_pandas().drop_duplicates()
     if keys.empty:
-        raise UsageError(_why_none(source, request))
+        raise UsageError(_why_none(source, query))
 
     def narrow(column: str, value: object) -> None:
         nonlocal keys
@@ -110,7 +110,7 @@ def _resolve(source: Source, request: Request) -> tuple[Where, int]:
             return
         if not (keys[column] == value).any():
             raise UsageError(
-                f"step {request.step} has no tensor for {column} {value!r}. "
+                f"step {query.step} has no tensor for {column} {value!r}. "
                 f"It has {shortlist(keys[column].unique())}"
             )
         keys = keys[keys[column] == value]
@@ -118,26 +118,24 @@ def _resolve(source: Source, request: Request) -> tuple[Where, int]:
     def only(column: str) -> Any:
         if keys[column].nunique() > 1:
             raise UsageError(
-                f"site {request.site!r} has more than one {column} at step {request.step}: "
+                f"site {query.site!r} has more than one {column} at step {query.step}: "
                 f"{shortlist(sorted(keys[column].unique()))}. Choose one with {column}="
             )
         return keys[column].iloc[0]
 
-    narrow("site", request.site)
+    narrow("site", query.site)
     model = only("model")
     attempt = int(keys["attempt"].max())
     narrow("attempt", attempt)
-    narrow("signal", request.signal)
-    narrow("rank", request.rank)
-    narrow("sequence", request.sequence)
-    signals = [request.signal] if request.signal else _positional(list(keys["signal"].unique()))
-    record = select(step=request.step, model=model, attempt=attempt, rank=request.rank)
-    where = record | select(
-        site=request.site, signal=signals, sequence=only("sequence"), exact=True
-    )
-    if request.rank is not None:
+    narrow("signal", query.signal)
+    narrow("rank", query.rank)
+    narrow("sequence", query.sequence)
+    signals = [query.signal] if query.signal else _positional(list(keys["signal"].unique()))
+    record = select(step=query.step, model=model, attempt=attempt, rank=query.rank)
+    where = record | select(site=query.site, signal=signals, sequence=only("sequence"), exact=True)
+    if query.rank is not None:
         return where, 1
-    return where, _world_size(source, record, request)
+    return where, _world_size(source, record, query)
 
 
 def _positional(signals: list[str]) -> list[str]:
@@ -148,7 +146,7 @@ def _positional(signals: list[str]) -> list[str]:
     raise UsageError("only parameter shares were recorded at this site, and they have no mask")
 
 
-def _world_size(source: Source, record: Where, request: Request) -> int:
+def _world_size(source: Source, record: Where, query: TensorQuery) -> int:
     """The world size at a step. Raises UsageError unless every rank stored that step."""
     steps = source.read("steps", record, ["rank", "world_size", "status"]).to_pandas()
     world_size = int(steps["world_size"].max())
@@ -159,21 +157,21 @@ def _world_size(source: Source, record: Where, request: Request) -> int:
         known = sorted(ranks) if len(ranks) == world_size else range(world_size)
         missing = [rank for rank in known if rank not in stored]
         raise UsageError(
-            f"the whole job's tensor needs every rank, and step {request.step} lacks rank "
+            f"the whole job's tensor needs every rank, and step {query.step} lacks rank "
             f"{shortlist(missing)}. Pass rank= for one of {shortlist(sorted(stored))}"
         )
     return world_size
 
 
-def _why_none(source: Source, request: Request) -> str:
+def _why_none(source: Source, query: TensorQuery) -> str:
     """Explains why the requested step has no tensors."""
-    where = select(model=request.model, attempt=request.attempt)
+    where = select(model=query.model, attempt=query.attempt)
     source.check_names("steps", where)
     if source.is_empty("tensors", {}):
         return "this run holds no tensors. Record with `sidecar run --tensors` or tensors=True"
     steps = source.read("steps", where, ["step", "status"]).to_pandas()
     stored = np.unique(steps["step"][steps["status"] == StepStatus.STORED])
-    nearest = sorted(stored[np.argsort(np.abs(stored - request.step), kind="stable")[:6]])
+    nearest = sorted(stored[np.argsort(np.abs(stored - query.step), kind="stable")[:6]])
     if not nearest:
         return "every step of that model and attempt was dropped"
-    return f"step {request.step} has no tensors. The nearest stored steps are {shortlist(nearest)}"
+    return f"step {query.step} has no tensors. The nearest stored steps are {shortlist(nearest)}"

@@ -1,11 +1,13 @@
 """Which steps of a model were stored, from the `steps` table.
 
-Steps may count from 0 again after a restart, so a point in training is a *moment*: the attempt and
-the step packed into one integer that sorts in order of time.
+Steps may count from 0 again after a restart. So a point in training is an `attempt_step`: the
+attempt and the step packed into one integer, which sorts in order of time.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -16,27 +18,27 @@ from sidecar.readers._data.select import Where, select
 from sidecar.readers._data.source import Source
 from sidecar.terms.reasons import StepStatus
 
-Moments = NDArray[np.int64]
+AttemptSteps = NDArray[np.int64]
 
 _STEPS_PER_ATTEMPT = 2**44
 _COLUMNS = ["attempt", "step", "rank", "world_size", "loss_scale", "overflow", "status", "reason"]
 
 
-def moments_of(rows: Any) -> Moments:
-    """The moment of each row of a DataFrame, or of an Arrow table or batch."""
-    attempts: Moments = rows["attempt"].to_numpy().astype(np.int64)
-    steps: Moments = rows["step"].to_numpy()
+def pack_steps(rows: Any) -> AttemptSteps:
+    """The `attempt_step` of each row of a DataFrame, or of an Arrow table or batch."""
+    attempts: AttemptSteps = rows["attempt"].to_numpy().astype(np.int64)
+    steps: AttemptSteps = rows["step"].to_numpy()
     return attempts * _STEPS_PER_ATTEMPT + steps
 
 
-def attempt_and_step(moment: int) -> tuple[int, int]:
-    """Unpacks a moment."""
-    return divmod(int(moment), _STEPS_PER_ATTEMPT)
+def unpack_step(attempt_step: int) -> tuple[int, int]:
+    """The attempt and the step."""
+    return divmod(int(attempt_step), _STEPS_PER_ATTEMPT)
 
 
-def at_moment(model: str, moment: int) -> Where:
+def at_step(model: str, attempt_step: int) -> Where:
     """The filter for one step of one model."""
-    attempt, step = attempt_and_step(moment)
+    attempt, step = unpack_step(attempt_step)
     return select(model=model, attempt=attempt, step=step)
 
 
@@ -58,19 +60,35 @@ class Timeline:
     model: str
     where: Where
     """The filter for this model's rows."""
-    stored: Moments
+    stored: AttemptSteps
     """Steps that at least one rank stored."""
-    routine: Moments
+    routine: AttemptSteps
     """Steps on which a GradScaler overflowed in the ordinary course of finding its scale."""
     world_sizes: dict[int, int]
     """By attempt."""
     drops: tuple[Drop, ...]
 
     @property
-    def usable(self) -> Moments:
+    def usable(self) -> AttemptSteps:
         """The stored steps without the routine overflows, or all of them if none is left."""
         found = np.setdiff1d(self.stored, self.routine)
         return found if len(found) else self.stored
+
+
+def in_chunks(attempt_steps: Iterable[int], size: int) -> Iterator[Where]:
+    """Filters that choose these steps in order of time, at most `size` of them each."""
+    by_attempt = groupby(map(unpack_step, sorted(attempt_steps)), key=lambda pair: pair[0])
+    for attempt, pairs in by_attempt:
+        steps = [step for _, step in pairs]
+        for start in range(0, len(steps), size):
+            yield select(attempt=attempt, step=steps[start : start + size])
+
+
+def spread(attempt_steps: AttemptSteps, count: int) -> AttemptSteps:
+    """At most `count` of them, evenly spaced, with the first and the last."""
+    if len(attempt_steps) <= count:
+        return attempt_steps
+    return attempt_steps.take(np.linspace(0, len(attempt_steps) - 1, count).round().astype(int))
 
 
 def read_timeline(source: Source, model: str, where: Where) -> Timeline:
@@ -83,12 +101,14 @@ def read_timeline(source: Source, model: str, where: Where) -> Timeline:
     for batch in source.scan("steps", where, _COLUMNS):
         batch = batch.set_column(5, "overflow", batch["overflow"].fill_null(pa.scalar(False)))
         rows = batch.to_pandas()
-        moments = moments_of(rows)
+        attempt_steps = pack_steps(rows)
         kept = (rows["status"] == StepStatus.STORED).to_numpy()
         overflow = rows["overflow"].to_numpy()
-        stored.append(np.unique(moments[kept]))
-        overflowed.append(np.unique(moments[overflow]))
-        at_lowest_scale.append(np.unique(moments[overflow & (rows["loss_scale"] <= 1).to_numpy()]))
+        stored.append(np.unique(attempt_steps[kept]))
+        overflowed.append(np.unique(attempt_steps[overflow]))
+        at_lowest_scale.append(
+            np.unique(attempt_steps[overflow & (rows["loss_scale"] <= 1).to_numpy()])
+        )
         for attempt, size in rows.groupby("attempt")["world_size"].max().dropna().items():
             world_sizes[attempt] = max(int(size), world_sizes.get(attempt, 1))
         dropped = rows[~kept]
@@ -109,12 +129,14 @@ def read_timeline(source: Source, model: str, where: Where) -> Timeline:
     )
 
 
-def _joined(parts: list[Moments]) -> Moments:
-    """The distinct moments of all the parts, in order."""
+def _joined(parts: list[AttemptSteps]) -> AttemptSteps:
+    """The distinct steps of all the parts, in order."""
     return np.unique(np.concatenate([np.empty(0, np.int64), *parts]))
 
 
-def _routine(stored: Moments, overflowed: Moments, at_lowest_scale: Moments) -> Moments:
+def _routine(
+    stored: AttemptSteps, overflowed: AttemptSteps, at_lowest_scale: AttemptSteps
+) -> AttemptSteps:
     """Overflows, less each unbroken series of them that lasts until the scale is 1.
 
     A scaler cannot tell a real NaN from its own overflow, and halves its scale for ever.

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
-from sidecar.readers._data.events import EventLog
+from sidecar.readers._data.events import EventLog, StoredEvent, events_of_kind
 from sidecar.readers._data.select import Where
 from sidecar.readers._data.source import Source
-from sidecar.readers._diagnosis.measures.health_rows import HealthRows
-from sidecar.readers._diagnosis.measures.sites import SiteTrace
+from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._diagnosis.result import Diagnosis
 from sidecar.readers._diagnosis.wording import Naming
+from sidecar.terms.signals import groups_of, split
 
 T = TypeVar("T")
 
@@ -25,15 +25,43 @@ class Analysis:
     """The models and attempts that the user chose. Pass it to any further read."""
     diagnosis: Diagnosis
     """Its `findings` are empty while the checks run."""
-    traces: list[SiteTrace]
+    sites: list[SiteAnalysis]
     """One for each of `diagnosis.sites`."""
     events: EventLog
-    health: HealthRows
     _results: dict[object, Any] = field(default_factory=dict, repr=False)
 
     @cached_property
     def naming(self) -> Naming:
         return Naming(self.diagnosis)
+
+    @cached_property
+    def sites_by_model(self) -> dict[str, list[SiteAnalysis]]:
+        """The sites of each model that has any."""
+        found: dict[str, list[SiteAnalysis]] = {}
+        for site in self.sites:
+            found.setdefault(site.model, []).append(site)
+        return found
+
+    @cached_property
+    def is_checked(self) -> bool:
+        """Whether any site has had a health check."""
+        return any(len(site.health.checked) for site in self.sites)
+
+    def label(self, site: SiteAnalysis) -> str:
+        """A site's name for the user."""
+        return self.naming.site(site.model, site.name)
+
+    def events_of_kind(self, kind: str) -> list[StoredEvent]:
+        """Every event of one kind about the chosen models."""
+        return events_of_kind(self.source, self.where, kind)
+
+    def setting(self, name: str) -> Any:
+        """An option that the run was recorded with, so that no fix advises it again."""
+        return (self.source.snapshot.manifest.get("settings") or {}).get(name)
+
+    def asked_for(self, group: str) -> bool:
+        """Whether the run's `--signals` named a group of signals."""
+        return any(group in groups_of(pattern) for pattern in split(self.setting("signals") or ()))
 
     def once(self, compute: "Callable[[Analysis], T]") -> T:
         """Calls `compute(self)` the first time, and returns the same result from then on.

@@ -11,8 +11,8 @@ from sidecar.readers._data.select import select
 from sidecar.readers._data.series import Floats
 from sidecar.readers._data.updates import Axis, natural_axis, read_updates
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.finding import LEVELS, Finding, Level
-from sidecar.readers._diagnosis.measures.sites import SiteTrace
+from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
+from sidecar.readers._diagnosis.result import LEVELS, Finding, Level
 from sidecar.readers._diagnosis.wording import plain
 
 Change = Literal["new", "stays", "between", "gone"]
@@ -55,7 +55,7 @@ class MatchedSite:
 
     model: str
     site: str
-    by_run: tuple[SiteTrace | None, ...]
+    by_run: tuple[SiteAnalysis | None, ...]
 
 
 @dataclass(frozen=True)
@@ -92,11 +92,11 @@ def compare_analyses(analyses: Sequence[Analysis]) -> Compared:
     if all(len(names) <= 1 for names in models):
         every = [name for names in models for name in names]
         renamed = dict.fromkeys(every, every[0]) if every else {}
-    sites: dict[tuple[str, str], list[SiteTrace | None]] = {}
+    sites: dict[tuple[str, str], list[SiteAnalysis | None]] = {}
     losses: dict[str, list[Loss | None]] = {}
     for index, analysis in enumerate(analyses):
-        for trace in analysis.traces:
-            key = renamed.get(trace.site.model, trace.site.model), trace.site.site
+        for trace in analysis.sites:
+            key = renamed.get(trace.model, trace.model), trace.name
             sites.setdefault(key, [None] * len(analyses))[index] = trace
         for model in models[index]:
             if loss := read_loss(analysis, model):

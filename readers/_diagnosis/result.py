@@ -1,16 +1,39 @@
 """What a diagnosis holds. The names of these fields are the keys of `sidecar inspect --json`."""
 
 import json
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 from sidecar.readers._data.timeline import Drop
-from sidecar.readers._diagnosis.finding import Finding
-from sidecar.readers._diagnosis.measures.clipped import Clipped
 from sidecar.readers._diagnosis.measures.nonfinite import Nonfinite
 from sidecar.readers._diagnosis.measures.ranks import OddRank
 from sidecar.readers._diagnosis.measures.sites import Site
 from sidecar.readers._diagnosis.measures.spikes import Spike
+from sidecar.readers._diagnosis.measures.stats import Clipped
+
+Level = Literal["fault", "warning", "note"]
+
+LEVELS: tuple[Level, ...] = ("fault", "warning", "note")
+"""The most serious first."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that a check has to tell the user."""
+
+    level: Level
+    text: str
+    """Whole sentences. Any text from the run must have gone through `wording.plain`."""
+    code: str | None = None
+    """What kind of finding it is, for programs."""
+    fix: str | None = None
+    """What to change, in whole sentences. Code to paste follows a colon, between backticks, and
+    ends its sentence. It is then shown on a line of its own."""
+    model: str | None = None
+    site: str | None = None
+    step: int | None = None
+    evidence: dict[str, Any] = field(default_factory=dict)
+    """The numbers behind it. They must be valid JSON, so none is NaN or infinite."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,9 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from sidecar.readers._diagnosis.finding import LEVELS, Level
 from sidecar.readers._diagnosis.measures.sites import Site
-from sidecar.readers._diagnosis.result import Diagnosis
+from sidecar.readers._diagnosis.result import LEVELS, Diagnosis, Level
 from sidecar.terms.words import counted, shortlist
 
 MAX_LISTED = 8
@@ -31,7 +30,7 @@ class Naming:
         )
         self._own_rows = {(site.model, site.site) for site in diagnosis.sites if site.own_rows}
 
-    def sample(self, model: str, site: str, index: int) -> str:
+    def sample(self, model: str, site: str | None, index: int) -> str:
         """A sample of a site, with a caveat where its index may not be the user's."""
         if (model, site) in self._own_rows:
             return f"sample {index} (its row in that call; not yours if you sort or cut the batch)"

@@ -13,7 +13,7 @@ import msgspec
 
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.updates import Axis
-from sidecar.readers._diagnosis.measures.trace import Curve
+from sidecar.readers._diagnosis.measures.curves import Curve
 from sidecar.readers._diagnosis.wording import plain
 from sidecar.readers._export.folder import ExportFolder
 from sidecar.terms.errors import UsageError

@@ -1,4 +1,4 @@
-"""`Run.export`: checks the request, and copies the tables or feeds a dashboard."""
+"""`Run.export`: checks the options, and copies the tables or feeds a dashboard."""
 
 import importlib
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ _INTERVAL = 1.0
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportOptions:
     """The arguments of `Run.export`."""
 
     to: str
@@ -46,45 +46,45 @@ class Exported:
         return self._text
 
 
-def export(source: Source, request: Request) -> Exported:
+def export(source: Source, options: ExportOptions) -> Exported:
     """Exports the chosen rows."""
-    to, where = request.to, request.where
+    to, where = options.to, options.where
     if to not in EXPORT_FORMATS:
         raise UsageError(f"there is no format {to!r}. Choose from {shortlist(EXPORT_FORMATS)}")
-    if request.axis not in (None, "update", "step"):
-        raise UsageError(f"axis must be 'update' or 'step', not {request.axis!r}")
+    if options.axis not in (None, "update", "step"):
+        raise UsageError(f"axis must be 'update' or 'step', not {options.axis!r}")
     if to == "arrow":
-        if request.follow or request.axis:
+        if options.follow or options.axis:
             raise UsageError("follow and axis are for a dashboard, not for to='arrow'")
-        lines = copy_tables(source, where, request.tables, request.folder)
-    elif request.tables or "site" in where or "signal" in where:
+        lines = copy_tables(source, where, options.tables, options.folder)
+    elif options.tables or "site" in where or "signal" in where:
         raise UsageError(f"tables, site and signal are for to='arrow', not for {to!r}")
     else:
-        lines = _feed_dashboard(source, request)
-    return Exported(request.folder, "\n".join(lines))
+        lines = _feed_dashboard(source, options)
+    return Exported(options.folder, "\n".join(lines))
 
 
-def _feed_dashboard(source: Source, request: Request) -> list[str]:
+def _feed_dashboard(source: Source, options: ExportOptions) -> list[str]:
     """Sends what the dashboard lacks, and returns lines that say what happened."""
-    board_class: type[Board] = importlib.import_module(f"{__package__}.{request.to}").BOARD
-    owner = {"run": source.snapshot.manifest.get("id"), "to": request.to}
-    folder = ExportFolder(request.folder, request.is_default_folder, owner)
+    board_class: type[Board] = importlib.import_module(f"{__package__}.{options.to}").BOARD
+    owner = {"run": source.snapshot.manifest.get("id"), "to": options.to}
+    folder = ExportFolder(options.folder, options.is_default_folder, owner)
     looks: Iterable[tuple[Snapshot, bool]] = [(source.snapshot, source.snapshot.state != "live")]
-    if request.follow:
+    if options.follow:
         looks = snapshots(source.snapshot, _INTERVAL, PATIENCE)
     latest = source
     with closing(folder), closing(board_class(source, folder)) as board:
-        feed = Feed(board, request.where, request.axis)
+        feed = Feed(board, options.where, options.axis)
         try:
             for snapshot, has_ended in looks:
                 latest = Source(snapshot, source.progress, source.name)
-                if has_ended or not request.follow:  # a live run may yet gain the name
-                    latest.check_names("steps", request.where)
+                if has_ended or not options.follow:  # a live run may yet gain the name
+                    latest.check_names("steps", options.where)
                 feed.send(latest, has_ended)
         except KeyboardInterrupt:
-            if not request.follow:
+            if not options.follow:
                 raise
-    return _describe(feed, board, latest, "step" in request.where)
+    return _describe(feed, board, latest, "step" in options.where)
 
 
 def _describe(feed: Feed, board: Board, source: Source, has_steps: bool) -> list[str]:

@@ -17,7 +17,7 @@ from sidecar.readers._data.select import Integers, Where, select
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.updates import Axis, natural_axis, read_updates
 from sidecar.readers._diagnosis.analyse import analyse
-from sidecar.readers._diagnosis.finding import Finding
+from sidecar.readers._diagnosis.result import Finding
 from sidecar.readers._export.board import Board, Track, Written
 from sidecar.readers._export.points import Points
 from sidecar.readers._export.settled import last_settled_step

@@ -10,13 +10,11 @@ import pandas as pd
 
 from sidecar.readers._data.select import Where, select
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import attempt_and_step
-from sidecar.readers._diagnosis.finding import Finding
-from sidecar.readers._diagnosis.measures.checked import fit_checks
-from sidecar.readers._diagnosis.measures.decay import Fit, Unfit
-from sidecar.readers._diagnosis.measures.health_rows import HealthRows
-from sidecar.readers._diagnosis.measures.sweep import Sweep, sweep_models
-from sidecar.readers._diagnosis.measures.trace import Curve, SiteStep, trace
+from sidecar.readers._data.timeline import unpack_step
+from sidecar.readers._diagnosis.measures.curves import SiteStep, choose_curve, fit_checks, fit_stats
+from sidecar.readers._diagnosis.measures.health import read_health
+from sidecar.readers._diagnosis.measures.stats import StatsSummary, summarise_stats
+from sidecar.readers._diagnosis.result import Finding
 from sidecar.readers._export.board import Point, Track
 
 _LAGS = tuple(4**power for power in range(8))
@@ -48,11 +46,11 @@ class Points:
             if point := self._at(row["step"]):
                 point.scalars[f"{self._model}/incidents/{row['kind']}"] = 1.0
         latest: dict[tuple[int, str], tuple[Point, SiteStep]] = {}
-        for sweep in sweep_models(source, {}):
-            for site, fitted in _fits(source, sweep):
-                point = self._at(attempt_and_step(fitted.moment)[1])
+        for stats in summarise_stats(source, {}):
+            for site, fitted in _fits(source, stats):
+                point = self._at(unpack_step(fitted.attempt_step)[1])
                 # Of an update's passes, the last that has a curve stands for it.
-                if point and (fitted.fit.unfit is None or (point.x, site) not in latest):
+                if point and (fitted.fit.reason is None or (point.x, site) not in latest):
                     latest[point.x, site] = point, fitted
         for (_, site), (point, fitted) in latest.items():
             _add_site(point, f"{self._model}/{site}", fitted)
@@ -89,23 +87,17 @@ class Points:
         return None
 
 
-def _fits(source: Source, sweep: Sweep) -> Iterator[tuple[str, SiteStep]]:
-    """Each site at each recorded step. Where the signals give no curve, a health check's is used.
-
-    That is the usual case with a loss at every timestep.
-    """
-    timeline = sweep.timeline
-    moments = np.setdiff1d(timeline.stored, timeline.routine)
-    health = HealthRows(source, [timeline])
-    checks = fit_checks(health, timeline.model, list(sweep.last), len(moments))
-    checked = {(site, each.moment): each for site, steps in checks.items() for each in steps}
-    for site, fitted in trace(source, sweep, moments):
-        check = checked.get((site, fitted.moment))
-        if any(health.values(timeline.model, site, "bypassed")):
-            fitted = replace(fitted, fit=Fit(unfit=Unfit.BYPASSED), back=Curve.of(np.empty(0)))
-        elif check and fitted.fit.unfit not in (None, Unfit.BYPASSED):
-            fitted = replace(fitted, fit=check.fit, back=check.back)
-        yield site, fitted
+def _fits(source: Source, stats: StatsSummary) -> Iterator[tuple[str, SiteStep]]:
+    """Each site at each recorded step."""
+    timeline = stats.timeline
+    attempt_steps = np.setdiff1d(timeline.stored, timeline.routine)
+    health = read_health(source, timeline, stats.last)
+    every_check = {step for site in health.values() for step in site.checked}
+    checks = fit_checks(source, timeline.model, every_check)
+    checked = {(site, each.attempt_step): each for site, each in checks}
+    for site, recorded in fit_stats(source, stats, attempt_steps):
+        chosen = choose_curve(recorded, checked.get((site, recorded.attempt_step)), health[site])
+        yield site, replace(recorded, fit=chosen.fit, back=chosen.back)
 
 
 def _add_site(point: Point, prefix: str, fitted: SiteStep) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from sidecar.readers._data.one_step import at_step
+from sidecar.readers._data.one_step import only_step
 from sidecar.readers._data.select import Names, Numbers, Where, select, unmatched
 from sidecar.readers._data.source import Source
 from sidecar.readers._diagnosis.analyse import analyse
@@ -60,7 +60,7 @@ class RunBase:
             self._source.check_names("stats", within)
             source = self._source.narrowed(within)
             if step is not None:
-                source = at_step(source, where, step)
+                source = only_step(source, where, step)
             self._analysed = filters, analyse(source, where)
         return self._analysed[1]
 

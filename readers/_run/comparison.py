@@ -51,7 +51,7 @@ class Comparison:
                     "model": each.model,
                     "site": each.site,
                     "by_run": [
-                        trace and {name: getattr(trace.site, name) for name in _SITE_FIELDS}
+                        trace and {name: getattr(trace.result, name) for name in _SITE_FIELDS}
                         for trace in each.by_run
                     ],
                 }

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sidecar.readers._data.select import Names, Numbers, select
 from sidecar.readers._data.updates import Axis
-from sidecar.readers._export.exporting import Exported, Request, export
+from sidecar.readers._export.exporting import Exported, ExportOptions, export
 from sidecar.readers._run.base import RunBase
 from sidecar.terms.signals import split
 
@@ -37,8 +37,8 @@ class ExportMethods(RunBase):
         """
         where = select(site=site, signal=signal, step=steps, model=model, attempt=attempt)
         folder = self._default_export(to) if output is None else Path(output)
-        request = Request(to, folder, output is None, where, split(tables), follow, axis)
-        return export(self._source, request)
+        options = ExportOptions(to, folder, output is None, where, split(tables), follow, axis)
+        return export(self._source, options)
 
     def _default_export(self, to: str) -> Path:
         """RUN-TO, beside the run."""

@@ -31,8 +31,8 @@ class GradientMethods(RunBase):
         along the batch or, for a parameter, summed. Without `attempt` it comes from the latest
         attempt that holds the step.
         """
-        request = tensors.Request(site, signal, step, rank, sequence, model, attempt)
-        return tensors.tensor(self._source, request)
+        query = tensors.TensorQuery(site, signal, step, rank, sequence, model, attempt)
+        return tensors.tensor(self._source, query)
 
     def mask(
         self,
@@ -46,5 +46,5 @@ class GradientMethods(RunBase):
         attempt: int | None = None,
     ) -> NDArray[np.bool_]:
         """`[T, B]`, true where `tensor` holds a gradient and not padding."""
-        request = tensors.Request(site, signal, step, rank, sequence, model, attempt)
-        return tensors.mask(self._source, request)
+        query = tensors.TensorQuery(site, signal, step, rank, sequence, model, attempt)
+        return tensors.mask(self._source, query)

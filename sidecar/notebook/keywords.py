@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.finding import Finding
+from sidecar.readers._diagnosis.result import Finding
 
 _OPTION = re.compile(
     r"--(sites|signals|every|incidents|time-dim|batch-dim)\b"

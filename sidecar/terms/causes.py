@@ -1,12 +1,7 @@
-"""What makes a step an incident, and where one can come from."""
+"""Where an incident can come from."""
 
 from enum import StrEnum
 from typing import Any
-
-SPIKE_FACTOR = 10.0
-"""A spike's norm is at least this many times the recent median."""
-WARM_UP_STEPS = 10
-"""A model's first steps only set the median."""
 
 
 class Cause(StrEnum):

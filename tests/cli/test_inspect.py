@@ -61,7 +61,7 @@ def test_a_run_of_dropped_steps_says_so(tmp_path):
     with Builder(tmp_path) as builder:
         builder.drop(0, count=4)
     output = sidecar("inspect", tmp_path).stdout
-    assert "every chosen step was dropped" in output and "Dropped 4 chosen steps" in output
+    assert "No step was stored: ring_full" in output and "Dropped 4 chosen steps" in output
 
 
 def test_a_one_step_run_gets_a_verdict_and_a_hint(tmp_path):

@@ -69,10 +69,12 @@ class Builder:
         record = Record(model, step, self.clock, update, micro, len(payload), blocks, scaler)
         self.items.append(Item(Stored(attempt, rank, self.world_size, record), payload))
 
-    def metrics(self, step, loss, update=None, micro=0, rank=0, model="Net", attempt=0):
+    def metrics(
+        self, step, loss, update=None, micro=0, rank=0, model="Net", attempt=0, grad_norm=1.0
+    ):
         self.clock += 1
         update = step if update is None else update
-        row = MetricsRow(attempt, rank, model, step, self.clock, update, micro, loss, 1.0)
+        row = MetricsRow(attempt, rank, model, step, self.clock, update, micro, loss, grad_norm)
         self.items.append(Item(row))
 
     def drop(self, step, count=1, rank=0, reason="ring_full", model="Net"):

@@ -1,47 +1,197 @@
-"""The findings on how training goes: one for each cause and module."""
+"""Tells a sick site from a healthy one. docs/findings.md states the thresholds."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
+from sidecar.readers._diagnosis import fixes
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.checks._health_notes import untested
-from sidecar.readers._diagnosis.checks._health_rules import Judge
-from sidecar.readers._diagnosis.finding import Finding
-from sidecar.readers._diagnosis.measures.loss_trend import loss_trend
-from sidecar.readers._diagnosis.measures.shapes import module_of
-from sidecar.readers._diagnosis.measures.site_health import health_of_sites
-from sidecar.readers._diagnosis.measures.sites import SiteTrace
-from sidecar.readers._diagnosis.wording import MAX_LISTED
+from sidecar.readers._diagnosis.measures.decay import GROWTH
+from sidecar.readers._diagnosis.measures.dependence import OUT_OF_REACH, Dependence, find_unreached
+from sidecar.readers._diagnosis.measures.loss_trend import LossTrend, loss_trend
+from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
+from sidecar.readers._diagnosis.result import Finding, Level
+from sidecar.readers._diagnosis.wording import MAX_LISTED, rounded
+from sidecar.terms.health import Measured
+from sidecar.terms.signals import is_hypothetical
 from sidecar.terms.words import counted
 
-
-def check(analysis: Analysis) -> Iterator[Finding]:
-    by_model: dict[str, list[SiteTrace]] = {}
-    for trace in analysis.traces:
-        by_model.setdefault(trace.site.model, []).append(trace)
-    ranks = max(analysis.diagnosis.world_size, 1)
-    for model, traces in by_model.items():
-        sites = health_of_sites(analysis.health, traces, ranks)
-        moments = max((site.moments for site in sites), key=len)
-        loss = None
-        if len(moments) > 1:
-            loss = loss_trend(analysis.source, model, moments[0], moments[-1])
-        judges = [Judge(analysis, site, sites, loss) for site in sites]
-        found = [finding for judge in judges if (finding := judge.stuck_or_exploding())]
-        if not found:  # those would make the gradient vanish too, and have another fix
-            found = [finding for judge in judges if (finding := judge.out_of_reach(ranks))]
-        yield from _one_per_module(found)
-        yield from untested(analysis, sites, ranks)
+_GROWTH_IF_LEARNING = 1000.0
+_STABLE = 10.0  # a growth under this at the first check did not come from the initial weights
+_DEAD = 0.9
+_HALF_SATURATED, _SATURATED, _ALL_SATURATED = 0.5, 0.8, 0.95
+_FROM_THE_START = 0.5  # of those that are stuck now were so at the first check
+_LARGE_INPUTS = 3.0
+_LITTLE_PROGRESS = 0.5  # of the first loss is left
 
 
-def _one_per_module(findings: list[Finding]) -> Iterator[Finding]:
-    """The layers of a module share their fix. The lowest speaks for them."""
-    alike: dict[tuple[str | None, str], list[Finding]] = {}
-    for finding in findings:
-        alike.setdefault((finding.code, module_of(finding.site or "")), []).append(finding)
-    for first, *others in list(alike.values())[:MAX_LISTED]:
-        sites = [each.site for each in (first, *others)]
-        yield replace(first, evidence={**first.evidence, "sites": sites})
-    if rest := list(alike.values())[MAX_LISTED:]:
-        text = f"Findings like these hold for {counted(len(rest), 'more module')}."
-        yield Finding("note", text, "more", model=findings[0].model)
+def check_health(analysis: Analysis) -> Iterator[Finding]:
+    """One finding for each cause and module."""
+    for model, sites in analysis.sites_by_model.items():
+        checked = max((site.health.checked for site in sites), key=len)
+        loss = loss_trend(analysis.source, model, *checked[[0, -1]]) if len(checked) > 1 else None
+        rules = [_SiteRules(analysis, site, loss) for site in sites]
+        found = [each.stuck_or_exploding() for each in rules]
+        if not any(found):  # those would make the gradient vanish too, and have another fix
+            found = [each.out_of_reach() for each in rules]
+        # The layers of a module share their fix, so the lowest speaks for them.
+        by_module: dict[tuple[str | None, str], list[Finding]] = {}
+        for site, finding in zip(sites, found, strict=True):
+            if finding is not None:
+                by_module.setdefault((finding.code, site.structure.path), []).append(finding)
+        for alike in list(by_module.values())[:MAX_LISTED]:
+            evidence = {**alike[0].evidence, "sites": [each.site for each in alike]}
+            yield replace(alike[0], evidence=evidence)
+        if (rest := len(by_module) - MAX_LISTED) > 0:
+            text = f"Findings like these hold for {counted(rest, 'more module')}."
+            yield Finding("note", text, "more", model=model)
+
+
+@dataclass(frozen=True)
+class _SiteRules:
+    """Each method gives one site's finding, or None."""
+
+    analysis: Analysis
+    site: SiteAnalysis
+    loss: LossTrend | None
+
+    @property
+    def _fixes(self) -> fixes.ModuleFixes:
+        return fixes.ModuleFixes(self.site, self.analysis.sites_by_model[self.site.model])
+
+    @property
+    def _makes_progress(self) -> bool:
+        return self.loss is not None and self.loss.left < _LITTLE_PROGRESS
+
+    @property
+    def _is_learning(self) -> bool:
+        return self.loss is not None and self.loss.is_learning
+
+    def _finding(self, level: Level, code: str, text: str, fix: str | None, **more: Any) -> Finding:
+        site = self.site
+        evidence = {**more, "checks": len(site.health.recent(Measured.WINDOW))}
+        if self.loss is not None:
+            evidence |= {"first_loss": self.loss.start, "recent_loss": self.loss.recent}
+        text = f"{self.analysis.label(site)} {text}"
+        return Finding(level, text, code, fix, site.model, site.name, site.last_check, evidence)
+
+    def stuck_or_exploding(self) -> Finding | None:
+        """The earliest cause. Recurrent weights that explode at first also saturate the gates."""
+        stuck = self._dead() or self._saturated(_SATURATED)
+        if not self.site.carries:
+            return stuck
+        first_peak, peak = self.site.health.at_first(Measured.REACH), self.site.peak
+        limit = _GROWTH_IF_LEARNING if self._makes_progress else GROWTH
+        if first_peak is not None and first_peak >= limit:
+            if stuck or peak is None or peak >= limit:
+                return self._exploding(max(first_peak, peak or 0), first_peak)
+        elif stuck is None and peak is not None and peak >= limit:
+            return self._exploding(peak, first_peak)
+        return stuck
+
+    def _exploding(self, peak: float, first_peak: float | None) -> Finding:
+        """A fault, or a warning where rules already bound the gradient."""
+        peak = min(peak, 1e36)
+        growth = f"its gradient grows {rounded(peak)} times on its way back"
+        fix = self._fixes.smaller_recurrence()
+        if first_peak is not None and first_peak < _STABLE:
+            growth += ", which it did not at the first check"
+            fix = fixes.LOWER_RATE
+        level: Level = "warning"
+        if all(each.site != self.site.name for each in self.site.stats.clipped()):
+            level, text = "fault", f"explodes: {growth}."
+        elif any(map(is_hypothetical, self.site.latest.fit.signals)):  # reach ignores rules
+            text = f"would explode without its rules: {growth}."
+        else:
+            text = f"explodes despite its rules: {growth}."
+        return self._finding(level, "exploding", text, fix, peak=peak, first_peak=first_peak)
+
+    def _dead(self) -> Finding | None:
+        share, first = self.site.health.now(Measured.DEAD), self.site.health.at_first(Measured.DEAD)
+        if share is None or share < _DEAD:
+            return None
+        text = f"is dead: {share:.0%} of its ReLUs never fire, so no gradient passes them."
+        fix = self._fixes.zero_biases()
+        if first is not None and first < _FROM_THE_START * share:
+            if self._makes_progress:
+                return None
+            text += f" At the first check it was {first:.0%}, so training did it."
+            fix = fixes.LOWER_RATE
+        return self._finding("warning", "dead", text, fix, dead=share, first_dead=first)
+
+    def _saturated(self, limit: float) -> Finding | None:
+        """`saturated` or `learning_rate`, if at least the share `limit` of the gates is stuck."""
+        health = self.site.health
+        share, first = health.now(Measured.SATURATED), health.at_first(Measured.SATURATED)
+        if share is None or share < limit:
+            return None
+        size = health.at_first(Measured.INPUT_SIZE)
+        evidence = {"saturated": share, "first_saturated": first, "input_size": size}
+        stuck = f"{share:.0%} of its gates are stuck where their slope is under 1% of its maximum"
+        if first is not None and first < _FROM_THE_START * share:
+            # A model that has learnt a crisp rule saturates too, but keeps some gates free.
+            if self._makes_progress and (share < _ALL_SATURATED or self._is_learning):
+                return None
+            text = f"was driven into saturation by training: {stuck}, against {first:.0%} at first."
+            return self._finding("warning", "learning_rate", text, fixes.LOWER_RATE, **evidence)
+        text = f"is saturated: {stuck}, and most were from the start."
+        fix = self._fixes.smaller_weights()
+        if size is not None and size >= _LARGE_INPUTS:
+            text += f" Its inputs have a size of {rounded(size)}."
+            fix = fixes.NORMALISE
+        return self._finding("warning", "saturated", text, fix, **evidence)
+
+    def out_of_reach(self) -> Finding | None:
+        """`vanishing` or `truncated`. It is only a note while the model learns all the same."""
+        others = [each.health for each in self.analysis.sites_by_model[self.site.model]]
+        ranks = max(self.analysis.diagnosis.world_size, 1)
+        found = find_unreached(self.site.health, others, ranks) if self.site.carries else None
+        if found is None:
+            return None
+        dependence, window = found.dependence, found.window
+        evidence: dict[str, Any] = {
+            "measure": dependence.measure.value,
+            "lag": dependence.lag,
+            "window": window,
+            "dependence": dependence.strength,
+            "near_dependence": found.near,
+            "z": dependence.z,
+            "tests": dependence.tests,
+            "reach": found.reach,
+        }
+        if self._is_learning:
+            text = (
+                f"has an error that depends on {_inputs(dependence)}, out of its gradient's reach. "
+                "Its loss is still falling or nearly gone, so that may not matter."
+            )
+            return self._finding("note", "memory", text, None, **evidence)
+        depends = f"its remaining error depends on {_inputs(dependence)}"
+        if dependence.is_before_window:
+            text = (
+                f"has too short a window: {depends}, but backpropagation stops after "
+                f"{counted(window, 'timestep')}."
+            )
+            longer = 2 * dependence.lag
+            fix = (
+                f"Backpropagate through at least {longer:,} timesteps before you detach the state."
+            )
+            if found.reach is not None and found.reach < OUT_OF_REACH:
+                fix += " " + self._fixes.longer_memory(longer)
+            return self._finding("warning", "truncated", text, fix, **evidence)
+        if stuck := self._saturated(_HALF_SATURATED):  # enough to explain why nothing arrives
+            return stuck
+        fix = self._fixes.longer_memory(max(min(window, 4 * dependence.lag), 2))
+        if dependence.measure is Measured.TAIL:
+            fix += " " + fixes.PATIENCE
+        share = f"only {found.reach:.0e}" if found.reach else "none"
+        text = f"cannot learn what it needs: {depends}, where {share} of its gradient arrives."
+        return self._finding("warning", "vanishing", text, fix, **evidence)
+
+
+def _inputs(dependence: Dependence) -> str:
+    back = counted(dependence.lag, "timestep")
+    if dependence.measure is Measured.TAIL:
+        return f"inputs at least {back} back"
+    if dependence.measure is Measured.FIRST:
+        return f"its first input, about {back} back"
+    return f"the input {back} back"

@@ -9,10 +9,9 @@ from typing import Literal
 
 import numpy as np
 
-from sidecar.readers._data.select import is_reverse
 from sidecar.readers._data.series import Floats, Series
 from sidecar.readers._diagnosis.measures.influence import memory_of
-from sidecar.readers._diagnosis.measures.norms import BackwardNorms, carried, trace_back
+from sidecar.readers._diagnosis.measures.norms import NormsByLag, carried, pool_by_lag
 from sidecar.terms.signals import Group, group_of
 
 Verdict = Literal["vanishing", "exploding", "stable", "unknown"]
@@ -29,7 +28,7 @@ _ADD_REACH = "Record with --signals state,reach to measure it"
 _HIDDEN = f"so the plain gradient can look flat even if nothing is remembered. {_ADD_REACH}"
 
 
-class Unfit(Enum):
+class NoVerdictReason(Enum):
     """Why a step has no verdict. The values are the words of `Site.reason`."""
 
     NOT_RECORDED = f"neither state nor reach was recorded. {_ADD_REACH}"
@@ -38,10 +37,10 @@ class Unfit(Enum):
     NO_GRADIENT = "the gradient is zero at every timestep"
     NONFINITE = "the gradient is not finite"
     TOO_SHORT = f"the gradient spans fewer than {_SHORTEST} timesteps"
-    TINY_ORIGIN = "the gradient is near underflow where it enters, so its course means nothing"
+    TINY_ORIGIN = "the gradient is near underflow where it enters, so its decay cannot be measured"
     BYPASSED = (
-        "what it returns does not carry the recurrence, as the state reaches the next timestep by "
-        "another way. Return the state from the cell, or mark it with sidecar.hooks.tap"
+        "what it returns does not carry the recurrence: the module keeps its state elsewhere, such "
+        "as in an attribute. Return the state from the cell, or mark it with sidecar.hooks.tap"
     )
     IN_LOOP = "it is one part of a loop, whose own site has the verdict"
 
@@ -57,7 +56,7 @@ class Fit:
     """Whether the horizon ends within the sequence."""
     truncation: int | None = None
     signals: tuple[str, ...] = ()
-    unfit: Unfit | None = None
+    reason: NoVerdictReason | None = None
     peak: float | None = None
     """The curve's greatest value."""
     curve: Floats = field(default_factory=lambda: np.empty(0))
@@ -66,43 +65,49 @@ class Fit:
     @property
     def conclusive(self) -> bool:
         """False where this step says nothing of the site, though an earlier one may."""
-        return self.unfit not in (Unfit.NONFINITE, Unfit.TOO_SHORT, Unfit.TINY_ORIGIN)
+        return self.reason not in (
+            NoVerdictReason.NONFINITE,
+            NoVerdictReason.TOO_SHORT,
+            NoVerdictReason.TINY_ORIGIN,
+        )
 
 
 class _Unknown(Exception):
     """The rows cannot say how far back the gradient reaches."""
 
-    def __init__(self, why: Unfit) -> None:
+    def __init__(self, why: NoVerdictReason) -> None:
         self.why = why
 
 
-def fit_site(site: str, recorded: dict[str, Series]) -> Fit:
+def fit_site(recorded: dict[str, Series], reverse: bool) -> Fit:
     """Fits one step of a site, from its `reach` or `influence`, or else from its state."""
     spread = {name: rows for name, rows in recorded.items() if group_of(name) == Group.INFLUENCE}
     if spread:
-        return fit_norms(memory_of(trace_back([*spread.values()])), tuple(spread), is_bridged=True)
+        return fit_norms(memory_of(pool_by_lag([*spread.values()])), tuple(spread), is_bridged=True)
     reach = {name: rows for name, rows in recorded.items() if group_of(name) == Group.REACH}
     state = {name: rows for name, rows in recorded.items() if group_of(name) == Group.STATE}
     signals = tuple(reach or state)
     try:
         if not signals:
-            raise _Unknown(Unfit.NOT_RECORDED)
-        back = list(reach.values()) or _from_origin(list(state.values()), is_reverse(site))
+            raise _Unknown(NoVerdictReason.NOT_RECORDED)
+        back = list(reach.values()) or _from_origin(list(state.values()), reverse)
         kept = carried(dict(zip(signals, back, strict=True)))
-        return _fit(trace_back(list(kept.values())), tuple(kept))
+        return _fit(pool_by_lag(list(kept.values())), tuple(kept))
     except _Unknown as unknown:
         # A NaN spreads to timesteps that no loss enters at, so any other reason may be its doing.
         if any(rows.nonfinite.any() for rows in (reach or state).values()):
-            return Fit(signals=signals, unfit=Unfit.NONFINITE)
-        return Fit(signals=signals, unfit=unknown.why)
+            return Fit(signals=signals, reason=NoVerdictReason.NONFINITE)
+        return Fit(signals=signals, reason=unknown.why)
 
 
-def fit_norms(back: BackwardNorms, signals: tuple[str, ...], is_bridged: bool = False) -> Fit:
-    """Fits norms that are by steps back already. `is_bridged`: they have no jumps to take out."""
+def fit_norms(back: NormsByLag, signals: tuple[str, ...], is_bridged: bool = False) -> Fit:
+    """Fits norms by lag. `is_bridged` says that they do not jump where a short sample ends."""
     try:
         return _fit(back, signals, is_bridged)
     except _Unknown as unknown:
-        return Fit(signals=signals, unfit=Unfit.NONFINITE if back.cut_short else unknown.why)
+        return Fit(
+            signals=signals, reason=NoVerdictReason.NONFINITE if back.cut_short else unknown.why
+        )
 
 
 def _from_origin(state: list[Series], reverse: bool) -> list[Series]:
@@ -118,45 +123,45 @@ def _from_origin(state: list[Series], reverse: bool) -> list[Series]:
         origin = alive.min() if reverse else alive.max()
         for found, rows in zip(pieces, parts, strict=True):
             if (rows.samples != rows.samples[:1]).any():
-                raise _Unknown(Unfit.MIXED_LENGTHS)
+                raise _Unknown(NoVerdictReason.MIXED_LENGTHS)
             if rows.entering[rows.t != origin].any():
-                raise _Unknown(Unfit.EARLY_LOSS)
+                raise _Unknown(NoVerdictReason.EARLY_LOSS)
             back = rows.t - origin if reverse else origin - rows.t
             found.append(replace(rows, t=back)[back >= 0])
     if not pieces[0]:
-        raise _Unknown(Unfit.NO_GRADIENT)
+        raise _Unknown(NoVerdictReason.NO_GRADIENT)
     return [Series.join(found) for found in pieces]
 
 
-def _fit(back: BackwardNorms, signals: tuple[str, ...], is_bridged: bool = False) -> Fit:
+def _fit(back: NormsByLag, signals: tuple[str, ...], is_bridged: bool = False) -> Fit:
     """Reads the decay, horizon and verdict from the norms."""
     if len(back.norms) < _SHORTEST:
-        raise _Unknown(Unfit.TOO_SHORT)
+        raise _Unknown(NoVerdictReason.TOO_SHORT)
     if back.norms[0] == 0:
-        raise _Unknown(Unfit.NO_GRADIENT)
+        raise _Unknown(NoVerdictReason.NO_GRADIENT)
     curve = back.norms if is_bridged else back.curve()
     horizon = int(np.flatnonzero(curve > LEFT)[-1]) + 1
     reached = horizon < len(curve)
     decay = _rate(back, curve, horizon)
     grown = np.flatnonzero(curve >= GROWTH)
     verdict: Verdict
-    if decay > EXPLODING or (decay > 1 and len(grown)):
+    if decay > EXPLODING or len(grown):
         verdict, window = "exploding", int(grown.min(initial=len(curve)))
     elif back.cut_short:
-        raise _Unknown(Unfit.NONFINITE)
+        raise _Unknown(NoVerdictReason.NONFINITE)
     else:
         verdict = "vanishing" if decay < VANISHING or reached else "stable"
         window = 2 * horizon  # a timestep in the middle of a window sees only half of it
     if back.norms[0] < _TINY and (verdict == "exploding" or not curve[1:].any()):
-        raise _Unknown(Unfit.TINY_ORIGIN)
+        raise _Unknown(NoVerdictReason.TINY_ORIGIN)
     if not curve[1:].any() and all(is_output(signal) for signal in signals):
-        raise _Unknown(Unfit.BYPASSED)
+        raise _Unknown(NoVerdictReason.BYPASSED)
     truncation = window if window < len(curve) else None
     peak = float(curve.max())
     return Fit(verdict, decay, horizon, reached, truncation, signals, None, peak, curve)
 
 
-def _rate(back: BackwardNorms, curve: Floats, horizon: int) -> float:
+def _rate(back: NormsByLag, curve: Floats, horizon: int) -> float:
     """The factor per timestep up to the horizon. Beyond it, a curve often falls at another rate."""
     if horizon == len(curve):
         return float(np.exp(back.line(curve)[0]))

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sidecar.readers._data.select import is_reverse
 from sidecar.readers._data.series import Floats
-from sidecar.readers._diagnosis.measures.health_rows import Check
-from sidecar.readers._diagnosis.measures.site_health import SiteHealth
+from sidecar.readers._diagnosis.measures.health import Measurement, SiteHealth
 from sidecar.terms.health import FEWEST_SAMPLES, Measured
 
 OUT_OF_REACH = 1e-4
@@ -38,7 +36,7 @@ class Dependence:
 
 
 @dataclass(frozen=True)
-class Blame:
+class UnreachedDependence:
     """A dependence that the gradient cannot act on."""
 
     dependence: Dependence
@@ -49,23 +47,23 @@ class Blame:
     window: int
 
 
-def independent_tests(site: SiteHealth, measure: Measured) -> list[Check]:
+def independent_tests(site: SiteHealth, measure: Measured) -> list[Measurement]:
     """The checks that share no samples. A small batch is tested with those of earlier checks."""
-    batches = {check.moment: check.samples[0] for check in site.checks(Measured.WINDOW)}
-    tested = {check.moment: check.samples[0] for check in site.checks(Measured.DEPENDENCE)}
+    batches = {check.attempt_step: check.samples[0] for check in site.recent(Measured.WINDOW)}
+    tested = {check.attempt_step: check.samples[0] for check in site.recent(Measured.DEPENDENCE)}
     chosen, used = set(), 0.0
-    for moment in sorted(batches, reverse=True):
-        if used <= 0 and moment in tested:
-            chosen.add(moment)
-            used = tested[moment]
-        used -= batches[moment]
-    return [check for check in site.checks(measure) if check.moment in chosen]
+    for attempt_step in sorted(batches, reverse=True):
+        if used <= 0 and attempt_step in tested:
+            chosen.add(attempt_step)
+            used = tested[attempt_step]
+        used -= batches[attempt_step]
+    return [check for check in site.recent(measure) if check.attempt_step in chosen]
 
 
 def times_seen(site: SiteHealth, others: list[SiteHealth]) -> float:
     """How often the site's recent checks saw each sample. A higher layer cannot tell by itself."""
-    repeated = max(each.repeated for each in others)
-    return 1 + repeated * max(len(site.checks(Measured.WINDOW)) - 1, 0)
+    repeated = max(np.mean(each.values(Measured.REPEATED) or [0]) for each in others)
+    return 1 + float(repeated) * max(len(site.recent(Measured.WINDOW)) - 1, 0)
 
 
 def dependences(site: SiteHealth, measure: Measured, ranks: int, seen: float) -> list[Dependence]:
@@ -73,12 +71,12 @@ def dependences(site: SiteHealth, measure: Measured, ranks: int, seen: float) ->
     checks = independent_tests(site, measure)
     if len(checks) < FEWEST_TESTS:
         return []
-    windows = {check.moment: check.values[0] for check in site.checks(Measured.WINDOW)}
+    windows = {check.attempt_step: check.values[0] for check in site.recent(Measured.WINDOW)}
     values = np.full((len(checks), max(max(c.lags[-1], 0) + 1 for c in checks)), np.nan)
     samples, is_before = np.zeros((2, *values.shape))
     for k, check in enumerate(checks):
         values[k, check.lags], samples[k, check.lags] = check.values, check.samples
-        is_before[k, check.lags] = check.lags >= windows[check.moment]
+        is_before[k, check.lags] = check.lags >= windows[check.attempt_step]
     found = []
     for lag, column in enumerate(values.T):
         known = np.isfinite(column)
@@ -106,7 +104,9 @@ def _summary(
     return mean, median, excess * (freedom / 2) ** 0.5, len(values), log_chance
 
 
-def blame(site: SiteHealth, others: list[SiteHealth], ranks: int) -> Blame | None:
+def find_unreached(
+    site: SiteHealth, others: list[SiteHealth], ranks: int
+) -> UnreachedDependence | None:
     """The dependence that is out of reach, if there is one. `others` are the model's sites."""
     seen = times_seen(site, others)
     by_lag = dependences(site, Measured.DEPENDENCE, ranks, seen)
@@ -142,7 +142,7 @@ def blame(site: SiteHealth, others: list[SiteHealth], ranks: int) -> Blame | Non
             strongest = max(each.strength for each in found)
             clear = [each for each in found if each.strength >= 0.8 * strongest]
             furthest = max(clear, key=lambda each: each.lag)
-            return Blame(furthest, reach_at(furthest.lag), near, window)
+            return UnreachedDependence(furthest, reach_at(furthest.lag), near, window)
     return None
 
 
@@ -155,7 +155,7 @@ def _reach_by_any_way(site: SiteHealth, others: list[SiteHealth]) -> Floats:
     for other in others:
         if other.now(Measured.WINDOW) != site.now(Measured.WINDOW):
             continue
-        if is_reverse(other.name) == is_reverse(site.name):
+        if other.reverse == site.reverse:
             ways.append(other.reach)
         elif len(other.curve(Measured.ARRIVING)) <= 1:  # or each end has an error of its own
             ways.append(other.reach[: round(site.now(Measured.LENGTH) or 0)][::-1])

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from sidecar.readers._data.select import is_reverse, select
+from sidecar.readers._data.select import select
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Timeline, attempt_and_step
+from sidecar.readers._data.timeline import Timeline, unpack_step
 from sidecar.terms.signals import Group, group_of
 
 _COLUMNS = ["step", "site", "signal", "sequence", "t", "l2", "worst_sample"]
@@ -38,7 +38,7 @@ def find_excess(
     unusual: set[tuple[int, int]],
 ) -> Excess | None:
     """Compares a step with the stored steps before it, except those in `unusual`."""
-    stored = map(attempt_and_step, timeline.usable)
+    stored = map(unpack_step, timeline.usable)
     earlier = [s for a, s in stored if a == attempt and s < step and (a, s) not in unusual]
     steps = [*earlier[-_USUAL_STEPS:], step]
     where = select(model=timeline.model, attempt=attempt, step=steps, rank=rank)
@@ -49,7 +49,9 @@ def find_excess(
     found = []
     for (site, signal, _), curve in now.groupby(["site", "signal", "sequence"], sort=False):
         usual = before[(before["site"] == site) & (before["signal"] == signal)]
-        if (excess := _first_excess(str(site), curve, usual, threshold)) is not None:
+        reverse = source.structures.of(timeline.model, str(site)).reverse
+        backward = curve.sort_values("t", ascending=reverse)
+        if (excess := _first_excess(str(site), backward, usual, threshold)) is not None:
             found.append(excess)
     if not found:
         return None
@@ -62,7 +64,6 @@ def find_excess(
 def _first_excess(
     site: str, curve: pd.DataFrame, usual: pd.DataFrame, threshold: float
 ) -> Excess | None:
-    curve = curve.sort_values("t", ascending=is_reverse(site))
     l2 = curve["l2"].to_numpy()
     if len(usual) and usual["l2"].max() > 0:
         by_t = usual.groupby("t")["l2"].max()

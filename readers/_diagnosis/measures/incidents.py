@@ -1,15 +1,14 @@
-"""The rows of the `incidents` table, and the places that their boundaries point to."""
+"""Reads the `incidents` table, and finds the sample and timestep that an incident points to."""
 
-import json
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import pyarrow.compute as pc
-
+from sidecar.readers._data.events import events_of_kind, parse_detail
 from sidecar.readers._data.select import Where, select
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Timeline, at_moment, attempt_and_step
+from sidecar.readers._data.timeline import Timeline, at_step, unpack_step
 from sidecar.terms.causes import Cause
 from sidecar.terms.events import EventKind
 from sidecar.terms.incidents import Captured, IncidentKind
@@ -18,7 +17,7 @@ _OUTLIER = 50.0  # an input this many times the others' mean size stands out
 
 
 @dataclass(frozen=True)
-class Incident:
+class StoredIncident:
     """One rank's row for one incident."""
 
     model: str
@@ -45,44 +44,26 @@ class Incident:
         return select(model=self.model, attempt=self.attempt, step=self.step, rank=self.rank)
 
 
-def read_incidents(source: Source, timeline: Timeline, kind: IncidentKind) -> list[Incident]:
+def read_incidents(source: Source, timeline: Timeline, kind: IncidentKind) -> list[StoredIncident]:
     """A model's incidents of one kind, in order of time."""
-    fields = list(Incident.__dataclass_fields__)
+    fields = list(StoredIncident.__dataclass_fields__)
     rows = source.read("incidents", timeline.where, fields).to_pylist()
-    found = [Incident(**row | {"detail": _parsed(row["detail"])}) for row in rows]
+    found = [StoredIncident(**row | {"detail": parse_detail(row["detail"])}) for row in rows]
     found += _cut_short(source, timeline, found)
     chosen = (each for each in found if each.kind == kind)
     return sorted(chosen, key=lambda each: (each.attempt, each.step, each.rank))
 
 
-def _parsed(detail: str | None) -> dict[str, Any]:
-    parsed: dict[str, Any] = json.loads(detail or "{}")
-    return parsed
-
-
-def events_of_model(
-    source: Source, where: Where, model: str, kind: EventKind
-) -> list[dict[str, Any]]:
-    """A model's events of one kind, each with its detail parsed."""
-    where = {name: chosen for name, chosen in where.items() if name == "attempt"}
-    found = []
-    for batch in source.scan("events", where):
-        for row in batch.filter(pc.equal(batch["kind"], kind.value)).to_pylist():
-            detail = _parsed(row["detail"])
-            if detail.get("model") == model:
-                found.append(row | {"detail": detail})
-    return found
-
-
-def _cut_short(source: Source, timeline: Timeline, stored: list[Incident]) -> list[Incident]:
+def _cut_short(
+    source: Source, timeline: Timeline, stored: list[StoredIncident]
+) -> list[StoredIncident]:
     """A rank that was killed right after a non-finite forward pass left only an event."""
     known = {(each.attempt, each.step, each.rank) for each in stored}
     found = []
-    for event in events_of_model(
-        source, timeline.where, timeline.model, EventKind.NONFINITE_OUTPUT
-    ):
-        key, detail = (event["attempt"], event["step"], event["rank"]), event["detail"]
-        incident = Incident(
+    for event in events_of_kind(source, timeline.where, EventKind.NONFINITE_OUTPUT):
+        key: tuple[Any, Any, Any] = event.attempt, event.step, event.rank
+        detail = event.detail
+        incident = StoredIncident(
             *(timeline.model, *key, detail.get("update"), detail.get("micro")),
             kind=IncidentKind.NONFINITE,
             factor=None,
@@ -96,38 +77,52 @@ def _cut_short(source: Source, timeline: Timeline, stored: list[Incident]) -> li
     return found
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """A sample and a timestep, either of which may be unknown."""
 
     sample: int | None = None
     t: int | None = None
 
 
-def place_of(source: Source, timeline: Timeline, incident: Incident, entry: Any) -> Place:
-    """What an index into a tensor on the boundary means, going by the nearest stored step."""
+def position_of(
+    source: Source, timeline: Timeline, incident: StoredIncident, entry: Any
+) -> Position:
+    """Reads an index into a model's input or output, by the shape of the nearest stored step."""
     shape, index = entry["shape"], entry["index"]
     length, samples = _site_shape(source, timeline, incident)
     if entry["call"] and shape[:1] == [samples]:  # the module is called once per timestep
-        return Place(index[0], entry["call"])
+        return Position(index[0], entry["call"])
     axes = [axis for axis, size in enumerate(shape[:2]) if size == samples]
     if len(axes) != 1:
-        return Place()
+        return Position()
     other = 1 - axes[0]
     has_time = len(shape) > 2 or shape[other : other + 1] == [length]
-    return Place(index[axes[0]], index[other] if has_time else None)
+    return Position(index[axes[0]], index[other] if has_time else None)
 
 
-def _site_shape(source: Source, timeline: Timeline, incident: Incident) -> tuple[int, int]:
+def _site_shape(source: Source, timeline: Timeline, incident: StoredIncident) -> tuple[int, int]:
     """The timesteps and samples of the model's first site, or zeros."""
     now = (incident.attempt, incident.step)
-    earlier = [moment for moment in timeline.stored if attempt_and_step(moment) <= now]
-    for moment in earlier[-1:] or timeline.stored[:1]:
-        for batch in source.scan("stats", at_moment(timeline.model, moment), ["length", "samples"]):
+    earlier = [attempt_step for attempt_step in timeline.stored if unpack_step(attempt_step) <= now]
+    for attempt_step in earlier[-1:] or timeline.stored[:1]:
+        for batch in source.scan(
+            "stats", at_step(timeline.model, attempt_step), ["length", "samples"]
+        ):
             return batch["length"][0].as_py(), batch["samples"][0].as_py()
     return 0, 0
 
 
-def outlier_input(incident: Incident) -> dict[str, Any] | None:
+def count_omitted(source: Source, where: Where, kind: IncidentKind) -> int:
+    """How many incidents were counted and not stored, on the rank that had the most."""
+    most: Counter[object] = Counter()
+    for event in events_of_kind(source, where, EventKind.INCIDENTS_OMITTED):
+        if event.detail.get("kind") == kind:
+            key = event.detail["model"], event.attempt
+            most[key] = max(int(event.detail.get("count", 0)), most[key])
+    return most.total()
+
+
+def outlier_input(incident: StoredIncident) -> dict[str, Any] | None:
     """The entry of a floating-point input with one element far larger than the others."""
     for entry in incident.detail.get("inputs", ()):
         count = math.prod(entry["shape"])

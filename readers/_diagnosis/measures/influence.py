@@ -1,7 +1,7 @@
 """The part of an `influence` curve that is the module's memory.
 
-Two things in the curve are not. A skip connection and a short convolution dominate the first few
-distances. And a parallel form leaves a floor of rounding, which looks like endless memory.
+Two effects are taken out. A skip connection or a short convolution dominates the first few lags.
+And a parallel scan or an FFT leaves a floor of rounding error, which looks like endless memory.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sidecar.readers._data.series import Floats
-from sidecar.readers._diagnosis.measures.norms import BackwardNorms
+from sidecar.readers._diagnosis.measures.norms import NormsByLag
 
 _NEAR = 4  # distances
 _FEWEST = 4  # distances beyond those, to fit a rate to
@@ -27,8 +27,8 @@ class _Line(NamedTuple):
     factor: float
 
 
-def memory_of(back: BackwardNorms) -> BackwardNorms:
-    """The curve as a share of its start, with both of those replaced by the fitted decay."""
+def memory_of(back: NormsByLag) -> NormsByLag:
+    """The curve as a share of its start, with those two effects replaced by the fitted decay."""
     if not back.norms.any():
         return back
     curve = back.curve() if back.norms[0] else back.norms
@@ -45,7 +45,7 @@ def memory_of(back: BackwardNorms) -> BackwardNorms:
         line = line or _line(curve, 0, end, fewest=2) or _Line(1, 0)
         curve[end:] = curve[end - 1] * min(line.factor, 1) ** np.arange(1, len(curve) - end + 1)
     curve = curve / curve[0]
-    return BackwardNorms(curve, curve[None], back.samples, back.cut_short)
+    return NormsByLag(curve, curve[None], back.samples, back.cut_short)
 
 
 def _end_of_signal(curve: Floats) -> tuple[int, bool]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from sidecar.readers._data.select import Integers, select
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import attempt_and_step
+from sidecar.readers._data.timeline import unpack_step
 
 _MOST_STEPS = 500
 _SOLVED, _FALLING = 0.02, 0.8
@@ -35,9 +35,9 @@ class LossTrend:
 
 
 def loss_trend(source: Source, model: str, first: int, last: int) -> LossTrend | None:
-    """Between two moments. None if the loss is not known, not finite, or negative."""
-    first_attempt, first_step = attempt_and_step(first)
-    attempt, end = attempt_and_step(last)
+    """Between two steps. None if the loss is not known, not finite, or negative."""
+    first_attempt, first_step = unpack_step(first)
+    attempt, end = unpack_step(last)
     since = first_step if attempt == first_attempt and end > first_step else 0
     half, three_quarters = (since + end) // 2, (since + 3 * end) // 4
     means = (

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sidecar.readers._data.select import Where
 from sidecar.readers._data.series import Floats
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Moments, moments_of
+from sidecar.readers._data.timeline import AttemptSteps, pack_steps
 
 _POINTS = 1000
 _MOST_INCIDENTS = 200
@@ -19,7 +19,7 @@ _MOST_INCIDENTS = 200
 class Losses:
     """Each point pools all ranks over `stride` steps, and leaves out what is not finite."""
 
-    moments: Moments
+    attempt_steps: AttemptSteps
     """The first step of each point."""
     loss: Floats
     """The mean."""
@@ -29,7 +29,7 @@ class Losses:
     """True where a loss was not finite, whether or not that incident was stored."""
     stride: int
     incidents: dict[int, str]
-    """The kind of each of the first incidents, by moment."""
+    """The kind of each of the first incidents, by attempt_step."""
 
 
 def read_losses(source: Source, where: Where) -> Losses | None:
@@ -39,7 +39,7 @@ def read_losses(source: Source, where: Where) -> Losses | None:
         rows = batch.to_pandas()[["loss", "grad_norm"]].astype(float)
         rows = rows.where(np.isfinite(rows))
         is_spoilt = rows["loss"].isna() & batch["loss"].is_valid().to_numpy(zero_copy_only=False)
-        rows = rows.assign(moment=moments_of(batch), count=rows["loss"].notna().astype(int))
+        rows = rows.assign(attempt_step=pack_steps(batch), count=rows["loss"].notna().astype(int))
         rows["is_spoilt"] = is_spoilt
         sums = _pool(pd.concat([sums, rows]), stride)
         while len(sums) > _POINTS:
@@ -48,20 +48,26 @@ def read_losses(source: Source, where: Where) -> Losses | None:
     if sums is None:
         return None
     loss = sums["loss"] / sums["count"].replace(0, np.nan)
-    columns = sums["moment"].to_numpy(), loss.to_numpy(), sums["grad_norm"].to_numpy()
+    columns = sums["attempt_step"].to_numpy(), loss.to_numpy(), sums["grad_norm"].to_numpy()
     return Losses(
         *columns, sums["is_spoilt"].to_numpy(bool), stride, _read_incidents(source, where)
     )
 
 
 def _pool(rows: pd.DataFrame, stride: int) -> pd.DataFrame:
-    ways = {"moment": "min", "loss": "sum", "count": "sum", "grad_norm": "max", "is_spoilt": "max"}
-    return rows.groupby(rows["moment"].to_numpy() // stride).agg(ways)
+    ways = {
+        "attempt_step": "min",
+        "loss": "sum",
+        "count": "sum",
+        "grad_norm": "max",
+        "is_spoilt": "max",
+    }
+    return rows.groupby(rows["attempt_step"].to_numpy() // stride).agg(ways)
 
 
 def _read_incidents(source: Source, where: Where) -> dict[int, str]:
     kinds: dict[int, str] = {}
     for batch in source.scan("incidents", where, ["attempt", "step", "kind"]):
-        kinds.update(zip(moments_of(batch).tolist(), batch["kind"].to_pylist(), strict=True))
+        kinds.update(zip(pack_steps(batch).tolist(), batch["kind"].to_pylist(), strict=True))
         kinds = dict(sorted(kinds.items())[:_MOST_INCIDENTS])
     return kinds

@@ -1,8 +1,8 @@
 """Where, within one step, the first non-finite value arose.
 
 A NaN spreads in the order of computation: forward through time and up through the sites, then in
-the gradient back through both. So a forward NaN outranks any in the gradient, and the origin is
-the bad row that was computed first.
+the gradient back through both. So a forward NaN outranks any in the gradient, and the first
+is the bad row that was computed first.
 """
 
 from dataclasses import dataclass, replace
@@ -11,12 +11,17 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from sidecar.readers._data.select import is_reverse, select
-from sidecar.readers._data.series import Catalogue
+from sidecar.readers._data.select import select
+from sidecar.readers._data.series import SignalIndex
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Timeline, at_moment, attempt_and_step
-from sidecar.readers._diagnosis.measures.incidents import Incident, Place, place_of, read_incidents
-from sidecar.readers._diagnosis.measures.sweep import Sweep
+from sidecar.readers._data.timeline import Timeline, at_step, unpack_step
+from sidecar.readers._diagnosis.measures.incidents import (
+    Position,
+    StoredIncident,
+    position_of,
+    read_incidents,
+)
+from sidecar.readers._diagnosis.measures.stats import StatsSummary
 from sidecar.terms.causes import Cause, bad_input
 from sidecar.terms.incidents import Captured, IncidentKind
 from sidecar.terms.reasons import StepStatus
@@ -45,7 +50,7 @@ class Nonfinite:
     sample: int | None
     phase: Literal["forward", "backward"]
     exact: bool
-    """False if nothing is known of the step before, so that the true origin may lie earlier."""
+    """False if nothing is known of the step before, so the first NaN may be in that one."""
     ranks: tuple[int, ...]
     """Every rank that computed a non-finite value at this step, before any all-reduce."""
     source: str | None = None
@@ -60,24 +65,24 @@ class Nonfinite:
     file: str | None = None
 
 
-def find_first_nonfinite(source: Source, sweeps: list[Sweep]) -> Nonfinite | None:
+def find_first_nonfinite(source: Source, summaries: list[StatsSummary]) -> Nonfinite | None:
     """The earliest NaN or infinity of any model."""
-    found = [origin for sweep in sweeps if (origin := _first_of_model(source, sweep)) is not None]
-    return min(found, key=lambda origin: _attempt_and_time(source, origin), default=None)
+    found = [nan for stats in summaries if (nan := _first_of_model(source, stats)) is not None]
+    return min(found, key=lambda nan: _attempt_and_time(source, nan), default=None)
 
 
-def _attempt_and_time(source: Source, origin: Nonfinite) -> tuple[int, float]:
-    """Orders the origins of different models, each of which counts its own steps."""
-    where = select(model=origin.model, attempt=origin.attempt, step=origin.step)
+def _attempt_and_time(source: Source, nan: Nonfinite) -> tuple[int, float]:
+    """Orders the first NaNs of different models, each of which counts its own steps."""
+    where = select(model=nan.model, attempt=nan.attempt, step=nan.step)
     tables = (source.read(table, where, ["time"]) for table in ("steps", "incidents"))
     times = [time for table in tables for time in table["time"].drop_null().to_pylist()]
-    return origin.attempt, min((time.timestamp() for time in times), default=np.inf)
+    return nan.attempt, min((time.timestamp() for time in times), default=np.inf)
 
 
-def _first_of_model(source: Source, sweep: Sweep) -> Nonfinite | None:
-    timeline, located = sweep.timeline, None
-    if sweep.first_nonfinite is not None:
-        located = _locate(source, timeline, sweep.first_nonfinite)
+def _first_of_model(source: Source, stats: StatsSummary) -> Nonfinite | None:
+    timeline, located = stats.timeline, None
+    if stats.first_nonfinite is not None:
+        located = _locate(source, timeline, stats.first_nonfinite)
     incidents = read_incidents(source, timeline, IncidentKind.NONFINITE)
     if not incidents:
         return located
@@ -87,9 +92,9 @@ def _first_of_model(source: Source, sweep: Sweep) -> Nonfinite | None:
     incidents = [each for each in incidents if (each.attempt, each.step) == first]
     if located is not None and (located.attempt, located.step) > first:
         located = None
-    if located is None:  # the sweep takes any overflow under a scaler for routine
-        moments = [m for m in timeline.stored if attempt_and_step(m) == first]
-        located = _locate(source, timeline, int(moments[0])) if moments else None
+    if located is None:  # the summary takes any overflow under a scaler for routine
+        attempt_steps = [m for m in timeline.stored if unpack_step(m) == first]
+        located = _locate(source, timeline, int(attempt_steps[0])) if attempt_steps else None
     # The rank whose NaN came earliest in the step caused it. The all-reduce gave it to the rest.
     causes = [cause.value for cause in Cause]
     incident = min(incidents, key=lambda each: causes.index(each.detail.get("source") or "forward"))
@@ -103,7 +108,7 @@ def _first_of_model(source: Source, sweep: Sweep) -> Nonfinite | None:
     return replace(_with_incident(located, incident), ranks=ranks)
 
 
-def _unless_earlier(located: Nonfinite, boundary: Nonfinite, incident: Incident) -> Nonfinite:
+def _unless_earlier(located: Nonfinite, boundary: Nonfinite, incident: StoredIncident) -> Nonfinite:
     """Where a loop was not kept, a module inside it may get a bad input a timestep late."""
     is_partial = incident.captured == Captured.BOUNDARY and boundary.t is not None
     if is_partial and incident.detail.get("source") == Cause.INPUT and boundary.t != located.t:
@@ -111,20 +116,20 @@ def _unless_earlier(located: Nonfinite, boundary: Nonfinite, incident: Incident)
     return located
 
 
-def _element(incident: Incident) -> dict[str, Any] | None:
+def _element(incident: StoredIncident) -> dict[str, Any] | None:
     gradients = (each for each in incident.detail.get("output_gradients", ()) if not each["finite"])
     if incident.detail.get("source") == Cause.LOSS:
         return next(gradients, None)
     return bad_input(incident.detail)
 
 
-def _at_boundary(source: Source, timeline: Timeline, incident: Incident) -> Nonfinite:
+def _at_boundary(source: Source, timeline: Timeline, incident: StoredIncident) -> Nonfinite:
     """The place of an incident that no row of `stats` shows."""
     detail, element = incident.detail, _element(incident)
     known = detail.get("place") or {}
-    place = Place(known.get("sample"), known.get("t"))
+    place = Position(known.get("sample"), known.get("t"))
     if not known and element is not None:
-        place = place_of(source, timeline, incident, element)
+        place = position_of(source, timeline, incident, element)
     is_forward = detail.get("source") in (Cause.INPUT, Cause.FORWARD, None)
     return Nonfinite(
         *(incident.model, incident.attempt, incident.step, incident.rank),
@@ -139,7 +144,7 @@ def _at_boundary(source: Source, timeline: Timeline, incident: Incident) -> Nonf
     )
 
 
-def _with_incident(located: Nonfinite, incident: Incident) -> Nonfinite:
+def _with_incident(located: Nonfinite, incident: StoredIncident) -> Nonfinite:
     """Adds what the rank saw at the model's boundary to what the sites show."""
     detail, cause = incident.detail, incident.detail.get("source")
     returns_loss = [each["shape"] for each in detail.get("output_gradients", ())] == [[]]
@@ -162,31 +167,35 @@ def _with_incident(located: Nonfinite, incident: Incident) -> Nonfinite:
     )
 
 
-def _locate(source: Source, timeline: Timeline, moment: int) -> Nonfinite | None:
-    """Finds the origin within a stored step. None if all its values are finite."""
-    catalogue = Catalogue()
+def _locate(source: Source, timeline: Timeline, attempt_step: int) -> Nonfinite | None:
+    """Finds the first NaN within a stored step. None if all its values are finite."""
+    signal_index = SignalIndex()
     parts = []
-    for batch in source.scan("stats", at_moment(timeline.model, moment), _COLUMNS):
-        codes = catalogue.encode(batch)
-        parts.append(_onsets(batch.to_pandas(), codes, list(catalogue.numbers)))
+    for batch in source.scan("stats", at_step(timeline.model, attempt_step), _COLUMNS):
+        codes = signal_index.encode(batch)
+        names = list(signal_index.numbers)
+        reverse = [source.structures.of(timeline.model, site).reverse for site, _ in names]
+        rows = batch.to_pandas().assign(reverse=np.array(reverse)[codes])
+        parts.append(_onsets(rows, codes, names))
     onsets = _earliest_first(pd.concat(parts, ignore_index=True))
     if onsets.empty:
         return None
-    origin = _origin(onsets)
-    sample = origin["forward_sample" if origin["forward"] else "worst_sample"]
-    attempt, step = attempt_and_step(moment)
+    nan = _first_onset(onsets)
+    sample = nan["forward_sample" if nan["forward"] else "worst_sample"]
+    attempt, step = unpack_step(attempt_step)
     return Nonfinite(
         model=timeline.model,
         attempt=attempt,
         step=step,
-        rank=int(origin["rank"]),
-        site=origin["site"],
-        signal=origin["signal"],
-        sequence=int(origin["sequence"]),
-        t=int(origin["t"]),
+        rank=int(nan["rank"]),
+        site=nan["site"],
+        signal=nan["signal"],
+        sequence=int(nan["sequence"]),
+        t=int(nan["t"]),
         sample=None if pd.isna(sample) else int(sample),
-        phase="forward" if origin["forward"] else "backward",
-        exact=_is_first(source, timeline, moment) or _fully_stored(source, timeline, moment - 1),
+        phase="forward" if nan["forward"] else "backward",
+        exact=_is_first(source, timeline, attempt_step)
+        or _fully_stored(source, timeline, attempt_step - 1),
         ranks=tuple(sorted(onsets["rank"].unique().tolist())),
     )
 
@@ -196,16 +205,14 @@ def _onsets(rows: pd.DataFrame, codes: Any, names: list[tuple[str, str]]) -> pd.
     sites = {site: order for order, site in enumerate(dict.fromkeys(site for site, _ in names))}
     state = np.array([group_of(signal) == Group.STATE for _, signal in names])[codes]
     reach = np.array([is_hypothetical(signal) for _, signal in names])[codes]
-    reverse = np.array([is_reverse(site) for site, _ in names])[codes]
     forward = (rows["forward_nonfinite"] > 0).to_numpy()
     direction = np.where(forward, 1, -1)
     rows = rows.assign(
         forward=forward,
         state=state,
-        reverse=reverse,
         site_order=np.array([sites[site] for site, _ in names])[codes] * direction,
         sequence_order=rows["sequence"] * direction,
-        elapsed=np.where(forward != reverse, rows["t"], rows["length"] - 1 - rows["t"]),
+        elapsed=np.where(forward != rows["reverse"], rows["t"], rows["length"] - 1 - rows["t"]),
     )
     bad = rows[forward | ((rows["nonfinite"] > 0) & ~reach)]
     return _earliest_first(bad).drop_duplicates(["rank", "site"])
@@ -215,7 +222,7 @@ def _earliest_first(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.sort_values(_EARLIEST_FIRST, ascending=[False, False, True, True, True, True])
 
 
-def _origin(onsets: pd.DataFrame) -> Any:
+def _first_onset(onsets: pd.DataFrame) -> Any:
     """The first onset, unless a loop fed it from another site that went bad a timestep earlier."""
     first = onsets.iloc[0]
     alike = ["forward", "state", "rank", "reverse", "length"]
@@ -224,18 +231,18 @@ def _origin(onsets: pd.DataFrame) -> Any:
     return onsets[fed].iloc[0] if fed.any() and first["elapsed"] > 1 else first
 
 
-def _is_first(source: Source, timeline: Timeline, moment: int) -> bool:
+def _is_first(source: Source, timeline: Timeline, attempt_step: int) -> bool:
     """Whether the model had made no step yet, whatever number it counts them from."""
-    steps = source.read("steps", at_moment(timeline.model, moment), ["step", "update", "micro"])
+    steps = source.read("steps", at_step(timeline.model, attempt_step), ["step", "update", "micro"])
     return any(
         row["step"] == 0 or (row["update"], row["micro"]) == (0, 0) for row in steps.to_pylist()
     )
 
 
-def _fully_stored(source: Source, timeline: Timeline, moment: int) -> bool:
+def _fully_stored(source: Source, timeline: Timeline, attempt_step: int) -> bool:
     """Whether every rank stored a step."""
-    steps = source.read("steps", at_moment(timeline.model, moment), ["status"])
-    attempt, _ = attempt_and_step(moment)
+    steps = source.read("steps", at_step(timeline.model, attempt_step), ["status"])
+    attempt, _ = unpack_step(attempt_step)
     return bool(
         steps["status"].to_pylist().count(StepStatus.STORED) >= timeline.world_sizes.get(attempt, 1)
     )

@@ -1,7 +1,8 @@
-"""The norm of a site's whole state at each step back from the loss, as if no sample ran out.
+"""The norm of a site's state gradient at each lag, corrected for samples of different lengths.
 
-Samples differ in the size of their gradients, so the norm per sample jumps where one leaves, which
-is no decay. The rows do not say how large the leaver was at its origin, so that is estimated.
+At the lag where a short sample ends, the norm per sample jumps if that sample's gradient was larger
+or smaller than the others'. That is no decay. `stats` lacks each sample's own norm, so the jumps
+are estimated, and divided out ("bridged").
 """
 
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ _UNDERFLOW = 1e-36
 
 
 @dataclass(frozen=True)
-class BackwardNorms:
+class NormsByLag:
     """Norms per sample present, by steps back, as far as they are finite."""
 
     norms: Floats
@@ -100,7 +101,7 @@ def carried(signals: dict[str, Series]) -> dict[str, Series]:
     return state if starts and sound else signals
 
 
-def trace_back(signals: list[Series]) -> BackwardNorms:
+def pool_by_lag(signals: list[Series]) -> NormsByLag:
     """Pools signals, whose `t` must count steps back, into one norm per step."""
     length = max(int(rows.t.max(initial=0)) for rows in signals) + 1
     squares, present = np.zeros((len(signals), length)), np.zeros(length)
@@ -114,7 +115,7 @@ def trace_back(signals: list[Series]) -> BackwardNorms:
         norms = np.sqrt(squares.sum(0))
     # What came before an overflow still shows the explosion.
     end = int(np.flatnonzero(~np.isfinite(norms)).min(initial=length))
-    return BackwardNorms(norms[:end], np.sqrt(squares[:, :end]), present[:end], end < length)
+    return NormsByLag(norms[:end], np.sqrt(squares[:, :end]), present[:end], end < length)
 
 
 def _weights(signals: list[Series]) -> list[Floats]:

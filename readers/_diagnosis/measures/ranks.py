@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from sidecar.readers._data.series import Floats
-from sidecar.readers._diagnosis.measures.sweep import Sweep, ratio
+from sidecar.readers._diagnosis.measures.stats import StatsSummary, ratio
 
 ODD_RANK = 3.0
 
@@ -21,14 +21,14 @@ class OddRank:
     factor: float
 
 
-def find_odd_ranks(sweep: Sweep) -> list[OddRank]:
+def find_odd_ranks(stats: StatsSummary) -> list[OddRank]:
     """Ranks that differ from the others for most of the run, each at the site where it is worst."""
     found: dict[int, OddRank] = {}
-    for site in sweep.last:
-        if (peaks := sweep.peaks(site)) is None:
+    for site in stats.last:
+        if (peaks := stats.peaks(site)) is None:
             continue
         for rank, factor in _against_the_others(peaks.by_rank).items():
-            odd = OddRank(sweep.timeline.model, site, rank, factor)
+            odd = OddRank(stats.timeline.model, site, rank, factor)
             if _gap(odd) >= np.log(ODD_RANK):
                 found[rank] = max(found.get(rank, odd), odd, key=_gap)
     return sorted(found.values(), key=_gap, reverse=True)

@@ -1,25 +1,32 @@
-"""Each site's verdict at its latest sound step, and its history over training."""
+"""Each site's verdict as it is now, and its history over training."""
 
-import re
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Moments, attempt_and_step
-from sidecar.readers._diagnosis.measures.checked import REACH, fit_checks, fit_median
-from sidecar.readers._diagnosis.measures.decay import Fit, Unfit, Verdict, fit_site, is_output
-from sidecar.readers._diagnosis.measures.health_rows import HealthRows
-from sidecar.readers._diagnosis.measures.shapes import Shape, module_of, read_shapes
-from sidecar.readers._diagnosis.measures.sweep import Sweep
-from sidecar.readers._diagnosis.measures.trace import Curve, SiteStep, trace
-from sidecar.terms.health import Measured, Skipped
-from sidecar.terms.signals import is_hypothetical
+from sidecar.readers._data.timeline import AttemptSteps, at_step, spread, unpack_step
+from sidecar.readers._diagnosis.measures.curves import (
+    SiteStep,
+    choose_curve,
+    fit_checks,
+    fit_median,
+    fit_stats,
+)
+from sidecar.readers._diagnosis.measures.decay import Fit, NoVerdictReason, Verdict, is_output
+from sidecar.readers._diagnosis.measures.health import SiteHealth, read_health
+from sidecar.readers._diagnosis.measures.stats import StatsSummary
+from sidecar.terms.health import Measured
+from sidecar.terms.signals import Group, group_of
+from sidecar.terms.sites import SiteKind, SiteStructure
 
 _FITTED_STEPS = 120
-_FITS = 6000  # for a model of very many sites, which then gets fewer steps
-_NEEDS_REACH = (Unfit.MIXED_LENGTHS, Unfit.EARLY_LOSS)
-_LOOP = re.compile(r"(.*)\.loop\d+")
+_FITS = 6000  # a run of very many sites gets fewer steps
 
 
 @dataclass(frozen=True)
@@ -60,165 +67,192 @@ class Site:
     """A sample's index is its row in a call, which the caller may have sorted or cut short."""
 
 
-@dataclass(frozen=True)
-class SiteTrace:
-    """A `Site`, with the curves behind it."""
+class Shape(NamedTuple):
+    """A site's size at one step. Each number is the greatest on any one rank."""
 
-    site: Site
-    sweep: Sweep
+    timesteps: int = 0
+    samples: int = 0
+    sequences: int = 0
+    shrinks: bool = False
+    """Some timesteps had fewer samples than others."""
+
+
+_NO_SHAPE = Shape()
+
+
+@dataclass(frozen=True)
+class SiteAnalysis:
+    """All that is known of one site: what checks and figures are given."""
+
+    model: str
+    name: str
+    structure: SiteStructure
+    stats: StatsSummary
+    health: SiteHealth
     steps: list[SiteStep]
     """A spread of the recorded steps, in order of time."""
-    fitted: list[SiteStep]
-    """The steps of `site.history`: those of `steps`, or else health checks."""
+    history: list[SiteStep]
+    """The curves over training: those of `steps`, or those of health checks."""
     latest: SiteStep
-    """What `site` describes: one step, or the median of the last checks."""
+    """The curve that has the verdict: one step's, or the median of the last checks."""
+    peak: float | None
+    """The most that the gradient grows on its way back, over several checks if there are any."""
+    shape: Shape = _NO_SHAPE
+    wants_longer: bool = False
+    """A finding asks for more reach, so no shorter window is offered."""
+
+    @property
+    def is_fused(self) -> bool:
+        return self.structure.kind is SiteKind.FUSED
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether it is a module or a tap whose maths we do not know."""
+        return any(site == self.name and is_output(signal) for site, signal in self.stats.elements)
 
     @property
     def carries(self) -> bool:
         """False if the site's curve says nothing of the recurrence, or a loop's says it better."""
-        return self.latest.fit.unfit not in (Unfit.BYPASSED, Unfit.IN_LOOP)
+        return self.latest.fit.reason not in (NoVerdictReason.BYPASSED, NoVerdictReason.IN_LOOP)
+
+    @property
+    def last_check(self) -> int:
+        """The step of its last health check, or else that of its curve."""
+        checked = self.health.checked
+        return unpack_step(checked[-1] if len(checked) else self.latest.attempt_step)[1]
+
+    @cached_property
+    def result(self) -> Site:
+        """Its entry in `Diagnosis.sites`."""
+        fit, shape = self.latest.fit, self.shape
+        history = (
+            Point(
+                *unpack_step(step.attempt_step), step.fit.decay, step.fit.horizon, step.fit.verdict
+            )
+            for step in self.history
+        )
+        is_own = self.is_custom or self.structure.kind is SiteKind.LOOP
+        return Site(
+            self.model,
+            self.name,
+            *unpack_step(self.latest.attempt_step),
+            decay=fit.decay,
+            horizon=fit.horizon,
+            horizon_reached=fit.reached,
+            verdict=fit.verdict,
+            truncation=None if self.wants_longer else fit.truncation,
+            signals=fit.signals,
+            reason=fit.reason.value if fit.reason else None,
+            history=tuple(history),
+            timesteps=shape.timesteps,
+            samples=shape.samples,
+            sequences=shape.sequences,
+            own_rows=is_own or (shape.shrinks and not self.is_fused),
+        )
 
 
-@dataclass(frozen=True)
-class _Judged:
-    """The fits of a site, while it is being settled which of them describe it."""
-
-    fitted: list[SiteStep]
-    latest: SiteStep
-    checked: list[SiteStep] | None
-    """The fits of its health checks. None if they are not to be used."""
-    is_custom: bool
-
-
-def trace_sites(
-    source: Source, sweep: Sweep, health: HealthRows, uses_checks: bool
-) -> list[SiteTrace]:
+def analyse_sites(source: Source, stats: StatsSummary, sites_in_run: int) -> list[SiteAnalysis]:
     """Fits each site of a model at a spread of steps. Sites come in the model's order."""
-    model = sweep.timeline.model
-    steps: dict[str, list[SiteStep]] = {site: [] for site in sweep.last}
-    for site, step in trace(source, sweep, _moments_to_fit(sweep)):
+    model = stats.timeline.model
+    count = int(np.clip(_FITS // max(sites_in_run, 1), 2, _FITTED_STEPS))
+    health = read_health(source, stats.timeline, stats.last)
+    steps = _by_site(fit_stats(source, stats, _steps_to_fit(stats, count)))
+    # A health check pools a site's sequences, so it cannot describe a chosen one.
+    wanted = set() if source.narrows("sequence") else _checks_to_fit(health.values(), count)
+    checks = _by_site(fit_checks(source, model, wanted))
+    sites = [
+        _analyse_site(source, stats, name, health[name], steps[name], checks[name])
+        for name in stats.last
+    ]
+    shapes = _read_shapes(source, model, {site.name: site.latest.attempt_step for site in sites})
+    sites = [replace(site, shape=shapes.get(site.name, _NO_SHAPE)) for site in sites]
+    loops = [site for site in sites if site.structure.kind is SiteKind.LOOP]
+    return [_leave_verdict_to_loop(site, loops) for site in sites]
+
+
+def _by_site(fits: Iterable[tuple[str, SiteStep]]) -> dict[str, list[SiteStep]]:
+    steps = defaultdict(list)
+    for site, step in fits:
         steps[site].append(step)
-    checked = fit_checks(health, model, list(steps) if uses_checks else [], _step_count(sweep))
-    custom = {site for site, signal in sweep.elements if is_output(signal)}
-    judged = {}
-    for site, fitted in steps.items():
-        latest = _latest(sweep, site, fitted)
-        recorded = _Judged(fitted, latest, checked.get(site), site in custom)
-        judged[site] = _judge(health, model, site, recorded, source.step is not None)
-    shapes = read_shapes(source, model, {site: judged[site].latest.moment for site in steps})
-    for site in steps:
-        if _is_part_of_loop(site, judged, shapes):
-            judged[site] = _withheld(judged[site], Unfit.IN_LOOP)
-    return [_summarise(sweep, site, steps[site], judged[site], shapes[site]) for site in steps]
+    return steps
 
 
-def _step_count(sweep: Sweep) -> int:
-    return int(np.clip(_FITS // max(len(sweep.last), 1), 2, _FITTED_STEPS))
-
-
-def _moments_to_fit(sweep: Sweep) -> Moments:
+def _steps_to_fit(stats: StatsSummary, count: int) -> AttemptSteps:
     """Evenly spaced steps, each site's last, and those around the first NaN."""
-    usable = sweep.timeline.usable
-    if not len(usable):
-        return usable
-    count = _step_count(sweep)
-    chosen = list(usable[np.linspace(0, len(usable) - 1, count).round().astype(int)])
-    chosen += [moment for moment in sweep.last.values() if moment >= 0]
-    if sweep.first_nonfinite is not None:
-        chosen += [sweep.first_nonfinite, *usable[usable < sweep.first_nonfinite][-1:]]
-    return np.unique(chosen)
+    usable = stats.timeline.usable
+    chosen = [*spread(usable, count), *(step for step in stats.last.values() if step >= 0)]
+    if stats.first_nonfinite is not None:
+        chosen += [stats.first_nonfinite, *usable[usable < stats.first_nonfinite][-1:]]
+    return np.unique(np.array(chosen, np.int64))
 
 
-def _last_conclusive(steps: list[SiteStep]) -> SiteStep:
+def _checks_to_fit(sites: Iterable[SiteHealth], count: int) -> set[int]:
+    """Evenly spaced health checks, and each site's last."""
+    each = [site.checked for site in sites if len(site.checked)]
+    every = np.unique(np.concatenate(each or [np.empty(0, np.int64)]))
+    return {*spread(every, count), *(checked[-1] for checked in each)}
+
+
+def _analyse_site(
+    source: Source,
+    stats: StatsSummary,
+    name: str,
+    health: SiteHealth,
+    steps: list[SiteStep],
+    checks: list[SiteStep],
+) -> SiteAnalysis:
+    recorded = _last_conclusive(steps)
+    if recorded is None:  # it has no signal that gives a curve, or only routine overflows
+        last = stats.last[name] if stats.last[name] >= 0 else int(stats.timeline.stored[-1])
+        recorded = SiteStep.of(last, Fit(reason=NoVerdictReason.NOT_RECORDED))
+    median = fit_median(health.recent(Measured.REACH)) if checks else None
+    checked = median or _last_conclusive(checks)
+    if source.step is not None and checks:  # an earlier check stands in only if it has to
+        is_usable = checks[-1].attempt_step == recorded.attempt_step or recorded.fit.reason
+        checked = checks[-1] if is_usable else None
+    latest = choose_curve(recorded, checked, health)
+    history = checks if latest is checked else steps if latest is recorded else [latest]
+    model = stats.timeline.model
+    structure, peak = source.structures.of(model, name), (median or latest).fit.peak
+    return SiteAnalysis(model, name, structure, stats, health, steps, history, latest, peak)
+
+
+def _last_conclusive(steps: list[SiteStep]) -> SiteStep | None:
     """A run may end in NaN, or on the short last batch of an epoch."""
-    return next((step for step in reversed(steps) if step.fit.conclusive), steps[-1])
+    conclusive = [step for step in steps if step.fit.conclusive] or steps
+    return conclusive[-1] if conclusive else None
 
 
-def _latest(sweep: Sweep, name: str, steps: list[SiteStep]) -> SiteStep:
-    """The recorded step that describes a site."""
-    if steps:
-        return _last_conclusive(steps)
-    moment = sweep.last[name]
-    if moment < 0:  # the site has routine overflows only
-        moment = int(sweep.timeline.stored[-1])
-    return SiteStep(moment, fit_site(name, {}), Curve.of(np.empty(0)), None, None)
+def _leave_verdict_to_loop(site: SiteAnalysis, loops: list[SiteAnalysis]) -> SiteAnalysis:
+    """A custom module that a loop calls at each iteration is only a part of the recurrence."""
+    for loop in loops:
+        owner = loop.structure.module
+        is_inside = not owner or site.structure.module.startswith(f"{owner}.")
+        is_alike = loop.shape.timesteps == site.shape.timesteps
+        if is_inside and is_alike and loop.latest.fit.reason is None and site.is_custom:
+            latest = site.latest.without_verdict(NoVerdictReason.IN_LOOP)
+            return replace(site, latest=latest, history=[latest])
+    return site
 
 
-def _judge(health: HealthRows, model: str, name: str, recorded: _Judged, one_step: bool) -> _Judged:
-    """What the health checks make of a site. `recorded` is what its statistics alone gave."""
-    latest = recorded.latest
-    bypassed = health.values(model, name, "bypassed")
-    if any(bypassed):
-        return _withheld(recorded, Unfit.BYPASSED)
-    has_reach = any(is_hypothetical(signal) for signal in latest.fit.signals)
-    if latest.fit.unfit is Unfit.BYPASSED or (has_reach and latest.fit.unfit is None):
-        return recorded
-    if recorded.checked is None:
-        return recorded
-    if not recorded.checked:
-        # A check leaves out the samples whose gradient is near underflow, which may be all.
-        was_tried = health.checks(model, name, Measured.WINDOW)
-        was_skipped = any(health.checks(model, name, reason) for reason in Skipped)
-        if latest.fit.unfit in _NEEDS_REACH and was_tried and not was_skipped:
-            return _withheld(recorded, Unfit.TINY_ORIGIN)
-        return recorded
-    median = fit_median(health.checks(model, name, REACH))
-    if one_step:  # its own curve if it has one, and else that of the check before it
-        median = recorded.checked[-1]
-        if median.moment != latest.moment and latest.fit.unfit is None:
-            return recorded
-    elif median is None:
-        median = _last_conclusive(recorded.checked)
-    if median.fit.unfit is not None and latest.fit.unfit is None:
-        return recorded
-    return replace(recorded, fitted=recorded.checked, latest=median)
+def _read_shapes(source: Source, model: str, attempt_steps: dict[str, int]) -> dict[str, Shape]:
+    """The shape of each site, at the step that is given for it."""
+    shapes = {}
+    columns = ["rank", "site", "signal", "sequence", "length", "samples"]
+    for attempt_step in set(attempt_steps.values()):
+        batches = source.scan("stats", at_step(model, attempt_step), columns)
+        if parts := [batch.to_pandas().drop_duplicates() for batch in batches]:
+            for site, rows in pd.concat(parts).groupby("site", observed=True):
+                if attempt_steps.get(str(site)) == attempt_step:
+                    shapes[str(site)] = _shape(rows)
+    return shapes
 
 
-def _withheld(judged: _Judged, why: Unfit) -> _Judged:
-    """The same site with no verdict."""
-    fit = Fit(signals=judged.latest.fit.signals, unfit=why)
-    latest = replace(judged.latest, fit=fit, back=Curve.of(np.empty(0)))
-    return replace(judged, fitted=[latest], latest=latest)
-
-
-def _is_part_of_loop(name: str, judged: dict[str, _Judged], shapes: dict[str, Shape]) -> bool:
-    """Whether a module is called at each iteration of a loop that has a verdict."""
-    if not judged[name].is_custom:
-        return False
-    for other, loop in judged.items():
-        path = _LOOP.fullmatch(other)
-        if path is None or loop.latest.fit.unfit is not None:
-            continue
-        is_around = path[1] in ("model", "(model)") or name.startswith(f"{path[1]}.")
-        if is_around and shapes[other].timesteps == shapes[name].timesteps:
-            return True
-    return False
-
-
-def _summarise(
-    sweep: Sweep, name: str, steps: list[SiteStep], judged: _Judged, shape: Shape
-) -> SiteTrace:
-    fit = judged.latest.fit
-    history = (
-        Point(*attempt_and_step(step.moment), step.fit.decay, step.fit.horizon, step.fit.verdict)
-        for step in judged.fitted
+def _shape(rows: pd.DataFrame) -> Shape:
+    state = rows[[group_of(signal) == Group.STATE for signal in rows["signal"]]]
+    return Shape(
+        timesteps=int(rows["length"].max()),
+        samples=int(rows["samples"].max()),
+        sequences=int(rows.groupby("rank")["sequence"].nunique().max()),
+        shrinks=bool((state.groupby(["rank", "sequence"])["samples"].nunique() > 1).any()),
     )
-    is_own = judged.is_custom or bool(_LOOP.fullmatch(name))
-    site = Site(
-        sweep.timeline.model,
-        name,
-        *attempt_and_step(judged.latest.moment),
-        decay=fit.decay,
-        horizon=fit.horizon,
-        horizon_reached=fit.reached,
-        verdict=fit.verdict,
-        truncation=fit.truncation,
-        signals=fit.signals,
-        reason=fit.unfit.value if fit.unfit else None,
-        history=tuple(history),
-        timesteps=shape.timesteps,
-        samples=shape.samples,
-        sequences=shape.sequences,
-        own_rows=is_own or (shape.shrinks and module_of(name) == name),
-    )
-    return SiteTrace(site, sweep, steps, judged.fitted, judged.latest)

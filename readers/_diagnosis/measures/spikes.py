@@ -1,31 +1,32 @@
 """Steps whose gradient is far larger than that of the steps before."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
+from sidecar.readers._data.events import events_of_kind
 from sidecar.readers._data.select import select
-from sidecar.readers._data.series import Floats
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Timeline, attempt_and_step
+from sidecar.readers._data.timeline import Timeline, unpack_step
 from sidecar.readers._diagnosis.measures.excess import find_excess
 from sidecar.readers._diagnosis.measures.incidents import (
-    Incident,
-    Place,
-    events_of_model,
+    Position,
+    StoredIncident,
     outlier_input,
-    place_of,
+    position_of,
     read_incidents,
 )
-from sidecar.readers._diagnosis.measures.sweep import Sweep, ratio
-from sidecar.terms.causes import SPIKE_FACTOR, WARM_UP_STEPS, Cause
+from sidecar.readers._diagnosis.measures.stats import StatsSummary
+from sidecar.terms.causes import Cause
 from sidecar.terms.events import EventKind
 from sidecar.terms.incidents import IncidentKind
+from sidecar.terms.spikes import MEDIAN_STEPS, PEAK_STEPS, SPIKE_FACTOR, SpikeDetector
 
 _WINDOW = 10
 _HIGH_LOSS = 3.0  # times the median of the steps before
+_STORED_WARM_UP = 2  # each stored step stands for several steps of training
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,12 @@ class Spike:
     attempt: int
     step: int
     rank: int
-    site: str | None
-    """None if no site's gradient was stored, or shows the excess."""
-    t: int | None
-    sample: int | None
-    l2: float | None
     factor: float
+    site: str | None = None
+    """None if no site's gradient was stored, or shows the excess."""
+    t: int | None = None
+    sample: int | None = None
+    l2: float | None = None
     source: str | None = None
     """`input`, `loss` or `backward`. None if the run has no incident for the step."""
     update: int | None = None
@@ -53,75 +54,71 @@ class Spike:
     file: str | None = None
 
 
-def find_spikes(sweep: Sweep, source: Source) -> list[Spike]:
-    """A model's spikes: its incidents, and what the stored steps show where none was looked for."""
-    timeline = sweep.timeline
-    by_step: dict[tuple[int, int], list[Incident]] = {}
-    for incident in read_incidents(source, timeline, IncidentKind.SPIKE):
-        by_step.setdefault((incident.attempt, incident.step), []).append(incident)
-    spikes = [
-        _placed(source, timeline, max(ranks, key=_blame), set(by_step))
-        for ranks in by_step.values()
-    ]
-    # Each chain of passes would seem to start with a spike.
-    if not events_of_model(source, timeline.where, timeline.model, EventKind.CHAINED_PASSES):
-        spikes += [
-            spike
-            for spike in _among_stored_steps(sweep)
-            if (spike.attempt, spike.step) not in by_step and not _was_judged(source, spike)
-        ]
-    return sorted(spikes, key=lambda spike: (spike.attempt, spike.step))
+def find_spikes(source: Source, stats: StatsSummary) -> list[Spike]:
+    """A model's spikes: its incidents or, where the ranks looked for none, what their rule finds.
 
-
-def _blame(incident: Incident) -> tuple[bool, float]:
-    return incident.is_own, incident.factor or 0.0
-
-
-def _was_judged(source: Source, spike: Spike) -> bool:
-    """Whether the rank tested this step itself, which it does with every step before in view."""
+    That rule is given `metrics`. An attempt of format 1 has none, so it gets the stored steps.
+    """
+    timeline = stats.timeline
+    spikes = {_when(spike): spike for spike in _from_incidents(source, timeline)}
+    placed: dict[tuple[int, int], Spike] = {}
     settings = source.snapshot.manifest.get("settings") or {}
-    if settings.get("incidents", "off") == "off" or spike.step < WARM_UP_STEPS:
-        return False
-    earlier = spike.step - WARM_UP_STEPS
-    return not source.is_empty(
-        "metrics", select(model=spike.model, attempt=spike.attempt, step=earlier)
-    )
+    # Each chain of passes would seem to start with a spike.
+    is_chained = events_of_kind(source, timeline.where, EventKind.CHAINED_PASSES)
+    for attempt in () if is_chained else timeline.world_sizes:
+        if source.is_empty("metrics", timeline.where | select(attempt=attempt)):
+            placed |= {_when(spike): spike for spike in _from_stored_steps(stats, attempt)}
+        elif settings.get("incidents", "off") == "off":
+            spikes = {
+                _when(each): each for each in _from_metrics(source, timeline, attempt)
+            } | spikes
+    placed |= {when: _placed(source, timeline, each, set(spikes)) for when, each in spikes.items()}
+    return sorted(placed.values(), key=_when)
+
+
+def _when(spike: Spike) -> tuple[int, int]:
+    return spike.attempt, spike.step
 
 
 def _placed(
-    source: Source, timeline: Timeline, incident: Incident, unusual: set[tuple[int, int]]
+    source: Source, timeline: Timeline, spike: Spike, unusual: set[tuple[int, int]]
 ) -> Spike:
-    factor, when = incident.factor or SPIKE_FACTOR, (incident.attempt, incident.step, incident.rank)
-    excess, outlier = find_excess(source, timeline, *when, factor, unusual), outlier_input(incident)
-    gradients = [each for each in incident.detail.get("output_gradients", ()) if each["finite"]]
-    element = outlier or max(gradients, key=lambda each: abs(each["value"]), default=None)
-    place = Place()
-    if excess is not None:
-        place = Place(excess.sample, excess.t)
-    elif element is not None:
-        place = place_of(source, timeline, incident, element)
-    cause = Cause.BACKWARD
-    if outlier is not None:
-        cause = Cause.INPUT
-    elif _loss_is_high(source, incident):
-        cause = Cause.LOSS
-    return Spike(
-        *(incident.model, *when),
-        site=excess.site if excess else None,
-        t=place.t,
-        sample=place.sample,
-        l2=excess.l2 if excess else None,
-        factor=factor,
-        source=cause.value,
-        update=incident.update,
-        micro=incident.micro,
-        element=element,
-        reason=incident.reason,
-        file=incident.file,
-    )
+    """Adds where the excess gradient enters, if the step was stored."""
+    excess = find_excess(source, timeline, *_when(spike), spike.rank, spike.factor, unusual)
+    if excess is None:
+        return spike
+    return replace(spike, site=excess.site, t=excess.t, sample=excess.sample, l2=excess.l2)
 
 
-def _loss_is_high(source: Source, incident: Incident) -> bool:
+def _from_incidents(source: Source, timeline: Timeline) -> Iterator[Spike]:
+    """One spike for each step, on the rank that caused it."""
+    incidents = read_incidents(source, timeline, IncidentKind.SPIKE)
+    incidents.sort(key=lambda each: (each.is_own, each.factor or 0.0, -each.rank))
+    for incident in {(each.attempt, each.step): each for each in incidents}.values():
+        outlier = outlier_input(incident)
+        gradients = [each for each in incident.detail.get("output_gradients", ()) if each["finite"]]
+        element = outlier or max(gradients, key=lambda each: abs(each["value"]), default=None)
+        position = position_of(source, timeline, incident, element) if element else Position()
+        cause = Cause.BACKWARD
+        if outlier is not None:
+            cause = Cause.INPUT
+        elif _loss_is_high(source, incident):
+            cause = Cause.LOSS
+        yield Spike(
+            *(incident.model, incident.attempt, incident.step, incident.rank),
+            factor=incident.factor or SPIKE_FACTOR,
+            t=position.t,
+            sample=position.sample,
+            source=cause.value,
+            update=incident.update,
+            micro=incident.micro,
+            element=element,
+            reason=incident.reason,
+            file=incident.file,
+        )
+
+
+def _loss_is_high(source: Source, incident: StoredIncident) -> bool:
     steps = range(max(0, incident.step - _WINDOW), incident.step + 1)
     where = incident.where | select(step=steps)
     rows = source.read("metrics", where, ["step", "loss"]).to_pandas().dropna()
@@ -129,32 +126,36 @@ def _loss_is_high(source: Source, incident: Incident) -> bool:
     return bool((sizes[is_now] >= _HIGH_LOSS * sizes[~is_now].median()).any())
 
 
-def _among_stored_steps(sweep: Sweep) -> list[Spike]:
-    """Goes by each site's peak `l2`. A spike spreads through the sites, so a step gives one."""
-    found: dict[int, Spike] = {}
-    for site in sweep.last:
-        if (peaks := sweep.peaks(site)) is None:
+def _from_metrics(source: Source, timeline: Timeline, attempt: int) -> Iterator[Spike]:
+    """Under DDP all ranks have one norm, so the rank with the highest loss is named."""
+    where = timeline.where | select(attempt=attempt)
+    columns = ["step", "rank", "update", "micro", "loss", "grad_norm"]
+    rows = source.read("metrics", where, columns).to_pandas().fillna({"loss": 0.0})
+    rows = rows[np.isfinite(rows["grad_norm"]) & (rows["grad_norm"] > 0)]
+    rows = rows.sort_values(["step", "grad_norm", "loss"]).drop_duplicates("step", keep="last")
+    # The detector is slow, so it sees only the steps that may be spikes, and those before them.
+    norms = rows["grad_norm"]
+    is_high = norms >= SPIKE_FACTOR * norms.rolling(MEDIAN_STEPS, min_periods=1).median().shift()
+    is_needed = is_high[::-1].rolling(MEDIAN_STEPS + PEAK_STEPS + 1, min_periods=1).max()[::-1] > 0
+    detector, last_update = SpikeDetector(), 0
+    for row in rows.assign(is_high=is_high)[is_needed].itertuples():
+        factor = detector.spike_factor(row.grad_norm, row.loss)
+        # `.grad` holds a spike until it is cleared, so later micro-batches show it again.
+        if factor and row.is_high and not (row.micro and row.update == last_update > 0):
+            last_update = row.update
+            when = timeline.model, attempt, row.step, row.rank
+            yield Spike(*when, factor, update=row.update, micro=row.micro)
+
+
+def _from_stored_steps(stats: StatsSummary, attempt: int) -> list[Spike]:
+    """Goes by each site's peak `l2`. The steepest site of a step comes last."""
+    found = []
+    for site in reversed(stats.last):
+        if (peaks := stats.peaks(site)) is None:
             continue
-        l2, place = peaks.l2[peaks.l2 > 0], peaks.place[peaks.l2 > 0]
-        factors = ratio(l2, _usual(l2, [attempt_and_step(moment)[0] for moment in place[:, 0]]))
-        for span in np.flatnonzero(factors >= SPIKE_FACTOR):
-            moment, rank, t, sample = place[span].tolist()
-            if moment not in found or factors[span] > found[moment].factor:
-                found[moment] = Spike(
-                    sweep.timeline.model,
-                    *attempt_and_step(moment),
-                    rank=rank,
-                    site=site,
-                    t=t,
-                    sample=sample if sample >= 0 else None,
-                    l2=float(l2[span]),
-                    factor=float(factors[span]),
-                )
-    return list(found.values())
-
-
-def _usual(l2: Floats, attempts: list[int]) -> Floats:
-    """The median of the steps before. A restart may bring other weights, so it begins anew."""
-    by_attempt = pd.Series(l2).groupby(np.array(attempts, np.int64))
-    usual = by_attempt.transform(lambda own: own.rolling(_WINDOW, min_periods=2).median().shift())
-    return np.asarray(usual, np.float64)
+        detector = SpikeDetector(_STORED_WARM_UP)
+        for l2, (at, rank, t, sample) in zip(peaks.l2.tolist(), peaks.place.tolist(), strict=True):
+            if unpack_step(at)[0] == attempt and (factor := detector.spike_factor(l2, None)):
+                when = stats.timeline.model, *unpack_step(at), rank
+                found.append(Spike(*when, factor, site, t, sample if sample >= 0 else None, l2))
+    return sorted(found, key=lambda spike: spike.factor)

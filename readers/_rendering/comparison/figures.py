@@ -83,8 +83,8 @@ def draw_horizon(compared: Compared, site: MatchedSite) -> go.Figure | None:
         if trace is None:
             continue
         steps, horizons = [], []
-        for point in trace.site.history:
-            if point.attempt == trace.site.attempt and point.horizon is not None:
+        for point in trace.result.history:
+            if point.attempt == trace.result.attempt and point.horizon is not None:
                 steps.append(point.step)
                 horizons.append(point.horizon)
         if steps:

@@ -5,7 +5,7 @@ from string import ascii_uppercase
 
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.comparison import Compared, MatchedFinding
-from sidecar.readers._diagnosis.measures.sites import SiteTrace
+from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._diagnosis.wording import decay_text, horizon_text, judgement, overview
 from sidecar.terms.words import counted
 
@@ -21,7 +21,7 @@ def letter(index: int) -> str:
 def state(analysis: Analysis) -> str:
     """As in "1 fault (finished, 20 steps stored, 1 rank)"."""
     diagnosis = analysis.diagnosis
-    return f"{judgement(diagnosis, bool(analysis.health))} ({overview(diagnosis)})"
+    return f"{judgement(diagnosis, analysis.is_checked)} ({overview(diagnosis)})"
 
 
 def shown_findings(compared: Compared) -> list[MatchedFinding]:
@@ -32,7 +32,7 @@ def shown_findings(compared: Compared) -> list[MatchedFinding]:
 def caveats(compared: Compared) -> Iterator[str]:
     """Says which runs have too little in them for a missing finding to mean much."""
     for index, analysis in enumerate(compared.analyses):
-        if not analysis.traces:
+        if not analysis.sites:
             yield f"{letter(index)} has no recorded step."
     if compared.sites and not any(all(site.by_run) for site in compared.sites):
         yield "The runs have no site in common, so each site is shown alone."
@@ -67,7 +67,7 @@ def site_rows(compared: Compared) -> Iterator[list[str]]:
             if trace is None:
                 yield [label, letter(index), "absent", "", "", "", ""]
                 continue
-            site = trace.site
+            site = trace.result
             moved = _horizon_change(matched.by_run[0], trace) if index else ""
             numbers = [decay_text(site), horizon_text(site), moved, str(site.step)]
             yield [label, letter(index), site.verdict, *numbers]
@@ -84,15 +84,15 @@ def loss_lines(compared: Compared) -> Iterator[str]:
                 yield f"Loss of {whose}: {loss.start:.3g} at the start, {loss.end:.3g} at the end"
 
 
-def _horizon_change(first: SiteTrace | None, trace: SiteTrace) -> str:
+def _horizon_change(first: SiteAnalysis | None, trace: SiteAnalysis) -> str:
     """How far a horizon moved from the first run's, where the two can say.
 
     A horizon that the sequence cut short is only a lower bound.
     """
-    if first is None or first.site.horizon is None or trace.site.horizon is None:
+    if first is None or first.result.horizon is None or trace.result.horizon is None:
         return ""
-    before, after = first.site, trace.site
-    change = trace.site.horizon - first.site.horizon
+    before, after = first.result, trace.result
+    change = trace.result.horizon - first.result.horizon
     moved = f"{'up' if change > 0 else 'down'} {abs(change)}"
     if before.horizon_reached and after.horizon_reached:
         return moved if change else "same"

@@ -3,10 +3,10 @@
 import numpy as np
 import plotly.graph_objects as go
 
-from sidecar.readers._data.timeline import attempt_and_step
+from sidecar.readers._data.timeline import unpack_step
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.measures.decay import LEFT
-from sidecar.readers._diagnosis.measures.sites import SiteTrace
+from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._rendering.figures.layout import (
     GREY,
     add_curve,
@@ -19,8 +19,8 @@ from sidecar.readers._rendering.figures.layout import (
 _SHADES = ["#b6d7ff", "#6cb0fb", "#217fe8", "#0a3069"]  # the latest step is the darkest
 
 
-def draw(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
-    fitted = [step for step in trace.fitted if step.fit.decay is not None]
+def draw(analysis: Analysis, trace: SiteAnalysis) -> go.Figure | None:
+    fitted = [step for step in trace.history if step.fit.decay is not None]
     if not fitted:
         return None
     figure = new_figure(
@@ -32,7 +32,7 @@ def draw(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
     indices = np.unique(np.linspace(0, len(fitted) - 1, len(_SHADES)).round().astype(int))
     picked = [fitted[index] for index in indices]
     for step, shade in zip(picked, _SHADES[-len(picked) :], strict=True):
-        label = analysis.naming.step(*attempt_and_step(step.moment))
+        label = analysis.naming.step(*unpack_step(step.attempt_step))
         add_curve(figure, step.back, label, color=shade)
     figure.add_scatter(
         x=[0, max(step.back.t[-1] for step in picked)],

@@ -7,8 +7,8 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.measures.sites import SiteTrace
-from sidecar.readers._diagnosis.measures.trace import POINTS
+from sidecar.readers._diagnosis.measures.curves import POINTS
+from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._rendering.figures.layout import (
     BLUE,
     ORANGE,
@@ -23,7 +23,7 @@ from sidecar.terms.health import Measured
 _FLOOR = -12  # the lowest power of ten that is shown
 
 
-def draw(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
+def draw(analysis: Analysis, trace: SiteAnalysis) -> go.Figure | None:
     mean = _mean_by_lag(analysis, trace)
     if mean.empty or not len(trace.latest.back.values):
         return None
@@ -80,9 +80,9 @@ def mark(figure: go.Figure, evidence: dict[str, Any]) -> None:
     )
 
 
-def _mean_by_lag(analysis: Analysis, trace: SiteTrace) -> "pd.Series[float]":
+def _mean_by_lag(analysis: Analysis, trace: SiteAnalysis) -> "pd.Series[float]":
     """Over the recent checks. A mean below 0 is chance, and is shown as 0."""
-    checks = analysis.health.checks(trace.site.model, trace.site.site, Measured.DEPENDENCE)
+    checks = trace.health.recent(Measured.DEPENDENCE)
     if not checks:
         return pd.Series(dtype=float)
     each = pd.concat([pd.Series(check.values, check.lags) for check in checks])

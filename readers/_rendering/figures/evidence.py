@@ -3,7 +3,7 @@
 import plotly.graph_objects as go
 
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.finding import Finding
+from sidecar.readers._diagnosis.result import Finding
 from sidecar.readers._rendering.figures import dependence
 from sidecar.readers._rendering.figures.registry import SITE_FIGURES
 
@@ -27,8 +27,8 @@ _KINDS: dict[str | None, tuple[str, ...]] = {
 
 def figure_of(analysis: Analysis, finding: Finding) -> tuple[str, go.Figure] | None:
     """The figure that shows a finding, and its kind. None if there is none."""
-    for trace in analysis.traces:
-        if (trace.site.model, trace.site.site) != (finding.model, finding.site):
+    for trace in analysis.sites:
+        if (trace.model, trace.name) != (finding.model, finding.site):
             continue
         for kind in _KINDS.get(finding.code, ()):
             if (figure := SITE_FIGURES[kind].draw(analysis, trace)) is not None:

@@ -7,14 +7,14 @@ import plotly.graph_objects as go
 
 from sidecar.readers._data.series import Floats
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.measures.sites import SiteTrace
-from sidecar.readers._diagnosis.measures.trace import Curve
+from sidecar.readers._diagnosis.measures.curves import Curve
+from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._rendering.figures.layout import RED, drawable, new_figure, step_axis
 
 
-def draw_state(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
+def draw_state(analysis: Analysis, trace: SiteAnalysis) -> go.Figure | None:
     """The norm of the state's gradient, by timestep and training step."""
-    curves = {step.moment: step.state for step in trace.steps if step.state}
+    curves = {step.attempt_step: step.state for step in trace.steps if step.state}
     if not curves:
         return None
     norms, stride = _grid(list(curves.values()))
@@ -39,12 +39,12 @@ def draw_state(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
     return figure
 
 
-def draw_horizon(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
+def draw_horizon(analysis: Analysis, trace: SiteAnalysis) -> go.Figure | None:
     """The share of the gradient left, by timesteps back and training step."""
-    fits = [step.fit for step in trace.fitted]
+    fits = [step.fit for step in trace.history]
     if all(fit.decay is None for fit in fits):
         return None
-    shares, stride = _grid([step.back for step in trace.fitted])
+    shares, stride = _grid([step.back for step in trace.history])
     subtitle = "Share of the gradient left"
     if any(fit.reached for fit in fits):
         subtitle += "; the line is the horizon, at 1%"
@@ -52,7 +52,7 @@ def draw_horizon(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
         subtitle += ", which stays over 1% for the whole sequence"
     title = "Horizon over training"
     figure = new_figure(title, subtitle, "training step", "timesteps back", "linear")
-    steps = step_axis(figure, [step.moment for step in trace.fitted])
+    steps = step_axis(figure, [step.attempt_step for step in trace.history])
     axes = {"x": steps, "y": np.arange(len(shares)) * stride}
     _paint(figure, axes, shares, decades=8, hover="%{y} timesteps back<br>log10 of the share")
     return figure.add_scatter(

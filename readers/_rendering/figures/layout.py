@@ -9,8 +9,8 @@ import numpy as np
 import plotly.graph_objects as go
 
 from sidecar.readers._data.series import Floats
-from sidecar.readers._data.timeline import attempt_and_step
-from sidecar.readers._diagnosis.measures.trace import Curve
+from sidecar.readers._data.timeline import unpack_step
+from sidecar.readers._diagnosis.measures.curves import Curve
 from sidecar.readers._diagnosis.wording import plain
 
 MAX_LINES = 8
@@ -68,9 +68,9 @@ def legend_below(figure: go.Figure) -> go.Figure:
     return figure.update_layout(showlegend=True, legend=place)
 
 
-def step_axis(figure: go.Figure, moments: Sequence[int]) -> list[Any]:
-    """The x of each moment: its step, or a label where a restart made the steps repeat."""
-    places = [attempt_and_step(moment) for moment in moments]
+def step_axis(figure: go.Figure, attempt_steps: Sequence[int]) -> list[Any]:
+    """The x of each step: its number, or a label where a restart made the steps repeat."""
+    places = [unpack_step(attempt_step) for attempt_step in attempt_steps]
     steps = [step for _, step in places]
     if all(earlier < later for earlier, later in pairwise(steps)):
         if len(steps) <= 8:

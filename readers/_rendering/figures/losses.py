@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 
 from sidecar.readers._data.select import select
 from sidecar.readers._data.series import Floats
-from sidecar.readers._data.timeline import attempt_and_step
+from sidecar.readers._data.timeline import unpack_step
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.measures.losses import Losses, read_losses
 from sidecar.readers._rendering.figures.layout import (
@@ -64,7 +64,9 @@ def draw(analysis: Analysis, model: str, column: str) -> go.Figure | None:
         title += f" of {literal(model)}"
     is_wide = finite.min() > 0 and finite.max() > 30 * finite.min()
     figure = new_figure(title, subtitle, "training step", "", "log" if is_wide else "linear")
-    attempts, steps = np.array([attempt_and_step(moment) for moment in losses.moments]).T
+    attempts, steps = np.array(
+        [unpack_step(attempt_step) for attempt_step in losses.attempt_steps]
+    ).T
     for attempt in np.unique(attempts):
         figure.add_scatter(
             x=steps[attempts == attempt],
@@ -83,13 +85,17 @@ def draw(analysis: Analysis, model: str, column: str) -> go.Figure | None:
 def _mark_incidents(figure: go.Figure, losses: Losses, values: Floats) -> None:
     """Puts a mark on the curve at each incident, or at its top where it has no value."""
     for kind, (name, colour, symbol) in _MARKS.items():
-        moments = [moment for moment, each in losses.incidents.items() if each == kind]
+        attempt_steps = [
+            attempt_step for attempt_step, each in losses.incidents.items() if each == kind
+        ]
         if kind == "nonfinite":
-            moments = sorted({*moments, *losses.moments[losses.is_spoilt].tolist()})
-        if moments:
-            points = (np.searchsorted(losses.moments, moments, "right") - 1).clip(0)
+            attempt_steps = sorted(
+                {*attempt_steps, *losses.attempt_steps[losses.is_spoilt].tolist()}
+            )
+        if attempt_steps:
+            points = (np.searchsorted(losses.attempt_steps, attempt_steps, "right") - 1).clip(0)
             figure.add_scatter(
-                x=[attempt_and_step(moment)[1] for moment in moments],
+                x=[unpack_step(attempt_step)[1] for attempt_step in attempt_steps],
                 y=np.nan_to_num(values[points], nan=np.nanmax(values)),
                 name=name,
                 mode="markers",

@@ -4,7 +4,7 @@ import numpy as np
 import plotly.graph_objects as go
 
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.measures.sites import SiteTrace
+from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._rendering.figures.layout import (
     MAX_LINES,
     drawable,
@@ -14,8 +14,8 @@ from sidecar.readers._rendering.figures.layout import (
 )
 
 
-def draw(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
-    if (peaks := trace.sweep.peaks(trace.site.site)) is None:
+def draw(analysis: Analysis, trace: SiteAnalysis) -> go.Figure | None:
+    if (peaks := trace.stats.peaks(trace.name)) is None:
         return None
     subtitle = "Each rank's greatest norm at any timestep"
     ranks = [int(rank) for rank in np.flatnonzero((peaks.by_rank > 0).any(axis=1))]
@@ -24,7 +24,7 @@ def draw(analysis: Analysis, trace: SiteTrace) -> go.Figure | None:
         order = sorted(ranks, key=lambda rank: np.nanmean(np.log(drawable(peaks.by_rank[rank]))))
         ranks = sorted(order[: MAX_LINES // 2] + order[-MAX_LINES // 2 :])
     figure = new_figure("Ranks", subtitle, "training step", "norm")
-    steps = step_axis(figure, trace.sweep.rank_moments().tolist())
+    steps = step_axis(figure, trace.stats.rank_steps().tolist())
     for rank in ranks:
         values = drawable(peaks.by_rank[rank])
         figure.add_scatter(

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import plotly.graph_objects as go
 
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.measures.sites import SiteTrace
+from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._rendering.figures import (
     decay,
     dependence,
@@ -28,7 +28,7 @@ from sidecar.readers._rendering.figures import (
 class SiteFigure:
     """A kind of figure that shows one site."""
 
-    draw: Callable[[Analysis, SiteTrace], go.Figure | None]
+    draw: Callable[[Analysis, SiteAnalysis], go.Figure | None]
     """Returns None if the figure's data was not recorded."""
     needs: str | None = None
     """How to record that data. None if the figure needs only a verdict."""

@@ -25,9 +25,9 @@ _MAX_ROWS = 50
 def render(analysis: Analysis) -> str:
     """HTML that suits a light or a dark theme. The classes keep MathJax away from a name's $."""
     diagnosis = analysis.diagnosis
-    title = f"{analysis.source.name}: {judgement(diagnosis, bool(analysis.health))}"
+    title = f"{analysis.source.name}: {judgement(diagnosis, analysis.is_checked)}"
     parts = [f"<p><b>{_text(title)}</b> ({_text(overview(diagnosis))})</p>", *_findings(analysis)]
-    if analysis.traces:
+    if analysis.sites:
         parts += [_table(analysis), f"<div>{''.join(_charts(analysis))}</div>", _quiet(LEGEND)]
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
@@ -66,17 +66,17 @@ def _charts(analysis: Analysis) -> Iterator[str]:
     """The curves of the sites with a finding before any others, and the loss."""
     findings = analysis.diagnosis.findings
     troubled = {finding.site for finding in findings if finding.level != "note"}
-    traces = sorted(analysis.traces, key=lambda trace: trace.site.site not in troubled)
+    traces = sorted(analysis.sites, key=lambda trace: trace.name not in troubled)
     back: dict[str, Line] = {}
     state: dict[str, Line] = {}
     for trace in traces[:MAX_LISTED]:
-        name = analysis.naming.site(trace.site.model, trace.site.site)
+        name = analysis.naming.site(trace.model, trace.name)
         back[name] = trace.latest.back.t, trace.latest.back.values
         if trace.steps and (curve := trace.steps[-1].state) is not None:
             state[name] = curve.t, curve.values
     yield chart("Share of the gradient that is left", "timesteps back", back, log=True)
     yield chart("Norm of the state's gradient, at the last step", "timestep", state, log=True)
-    for model in dict.fromkeys(trace.site.model for trace in traces):
+    for model in dict.fromkeys(trace.model for trace in traces):
         loss = read_loss(analysis, model)
         if loss is not None and len(loss.x) > 1:
             yield chart("Loss", loss.axis, {model: (loss.x, loss.values)}, log=False)

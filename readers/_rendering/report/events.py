@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from html import escape
 
-from sidecar.readers._data.events import Event
+from sidecar.readers._data.events import StoredEvent
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.wording import (
     detail_text,
@@ -23,7 +23,7 @@ def render(analysis: Analysis) -> Iterator[str]:
     yield markup.table(_HEADER, map(_row, events), wide=_HEADER.index("Detail"))
 
 
-def _row(event: Event) -> list[str]:
+def _row(event: StoredEvent) -> list[str]:
     time = event.time and f"{event.time:%Y-%m-%d %H:%M:%S}"
     values = (time, event.attempt, event.rank, event.step, event.kind)
     return [*map(markup.cell, values), escape(detail_text(event.detail))]

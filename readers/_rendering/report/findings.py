@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.finding import Finding
+from sidecar.readers._diagnosis.result import Finding
 from sidecar.readers._diagnosis.wording import CODE
 from sidecar.readers._rendering.figures.evidence import figure_of
 from sidecar.readers._rendering.report import markup

@@ -24,7 +24,7 @@ _HEADER = ["Site", "Verdict", "Decay", "Horizon", "Timesteps", "Samples", "Seque
 
 def render(analysis: Analysis, room: int) -> Iterator[str]:
     """The table, then each drawn site in the model's order. Figures stop at `room` bytes."""
-    if not analysis.traces:
+    if not analysis.sites:
         return
     drawn = _draw_sites(analysis, room - len(_table(analysis, {}).encode()))
     yield _table(analysis, drawn)
@@ -38,12 +38,12 @@ def _worst_first(analysis: Analysis) -> list[int]:
     warned = {(finding.model, finding.site) for finding in findings if finding.level != "note"}
 
     def order(index: int) -> tuple[bool, bool, int]:
-        site = analysis.traces[index].site
+        site = analysis.sites[index].result
         faulty = origin is not None and (origin.model, origin.site) == (site.model, site.site)
         is_warned = (site.model, site.site) in warned
         return not faulty, not is_warned, _WORST_FIRST.index(site.verdict)
 
-    return sorted(range(len(analysis.traces)), key=order)
+    return sorted(range(len(analysis.sites)), key=order)
 
 
 def _draw_sites(analysis: Analysis, room: int) -> dict[int, str]:
@@ -61,12 +61,12 @@ def _draw_sites(analysis: Analysis, room: int) -> dict[int, str]:
 
 
 def _draw_site(analysis: Analysis, index: int) -> str:
-    trace = analysis.traces[index]
-    site = trace.site
+    trace = analysis.sites[index]
+    site = trace.result
     kinds = list(SITE_FIGURES)
     if analysis.diagnosis.world_size <= 1:
         kinds.remove("ranks")
-    stuck = (analysis.health.values(site.model, site.site, name) for name in units.MEASURES)
+    stuck = (trace.health.values(name) for name in units.MEASURES)
     if max(chain(*stuck), default=0) < _FEW_STUCK:
         kinds.remove("units")
     shown = analysis.once(figures_shown)
@@ -89,9 +89,9 @@ def _table(analysis: Analysis, drawn: dict[int, str]) -> str:
     listed = sorted(analysis.once(_worst_first)[: markup.MAX_ROWS])
     rows = [_row(analysis, index, linked=index in drawn) for index in listed]
     note = LEGEND
-    if len(drawn) < len(analysis.traces):
+    if len(drawn) < len(analysis.sites):
         note += (
-            f" Of {len(analysis.traces):,} sites, the worst {len(listed)} are listed and "
+            f" Of {len(analysis.sites):,} sites, the worst {len(listed)} are listed and "
             f"{len(drawn)} drawn; run.plot draws any."
         )
     table = markup.table(_HEADER, rows, wide=0)
@@ -99,7 +99,7 @@ def _table(analysis: Analysis, drawn: dict[int, str]) -> str:
 
 
 def _row(analysis: Analysis, index: int, linked: bool) -> list[str]:
-    site = analysis.traces[index].site
+    site = analysis.sites[index].result
     label = escape(analysis.naming.site(site.model, site.site))
     if linked:
         label = f'<a href="#site-{index}">{label}</a>'

@@ -18,7 +18,7 @@ def render(analysis: Analysis) -> Iterator[str]:
     about = overview(analysis.diagnosis)
     if command := snapshot.manifest.get("command"):
         about += f" · {shlex.join(map(str, command))}"
-    verdict = judgement(analysis.diagnosis, bool(analysis.health))
+    verdict = judgement(analysis.diagnosis, analysis.is_checked)
     level = gravest(analysis.diagnosis) if verdict != HEALTHY else "healthy"
     yield f'<h1>{markup.text(analysis.source.title)}: <span class="{level}">{verdict}</span></h1>'
     yield f'<p class="quiet">{markup.text(about, 400)}</p>'

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.measures.trace import Curve
+from sidecar.readers._diagnosis.measures.curves import Curve
 from sidecar.readers._diagnosis.wording import LEGEND, decay_text, horizon_text
 
 _VERDICTS = {"exploding": "red", "vanishing": "", "stable": "", "unknown": "dim"}
@@ -20,14 +20,14 @@ _WIDTH_WITHOUT_SITE = 78  # of the table with its bars
 
 
 def render(analysis: Analysis, options: ConsoleOptions) -> Iterator[RenderableType]:
-    if analysis.traces:
+    if analysis.sites:
         yield Group(_table(analysis, options), Text(LEGEND, "dim"))
 
 
 def _table(analysis: Analysis, options: ConsoleOptions) -> Table:
     naming = analysis.naming
     bars = _ASCII_BARS if options.ascii_only else _BARS
-    labels = [naming.site(trace.site.model, trace.site.site) for trace in analysis.traces]
+    labels = [naming.site(trace.model, trace.name) for trace in analysis.sites]
     with_bars = options.max_width >= _WIDTH_WITHOUT_SITE + min(max(map(len, labels)), 30)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("site", overflow="fold")
@@ -37,8 +37,8 @@ def _table(analysis: Analysis, options: ConsoleOptions) -> Table:
         table.add_column(title, justify="right", no_wrap=True)
     if with_bars:
         table.add_column("reach (log)", no_wrap=True)
-    for trace in analysis.traces:
-        site = trace.site
+    for trace in analysis.sites:
+        site = trace.result
         cells: list[RenderableType] = [
             Text(naming.site(site.model, site.site)),
             Text(site.verdict, _VERDICTS[site.verdict]),

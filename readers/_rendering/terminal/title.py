@@ -14,6 +14,6 @@ _STYLES = {"fault": "bold red", "warning": "bold yellow", "note": "bold"}
 def render(analysis: Analysis, options: ConsoleOptions) -> Iterator[RenderableType]:
     path = plain(analysis.source.title)
     diagnosis = analysis.diagnosis
-    verdict = judgement(diagnosis, bool(analysis.health))
+    verdict = judgement(diagnosis, analysis.is_checked)
     style = "bold green" if verdict == HEALTHY else _STYLES[gravest(diagnosis)]
     yield Text.assemble((path, "bold"), ": ", (verdict, style), f" ({overview(diagnosis)})")

@@ -1,18 +1,19 @@
 """The list of checks, and what a new check may rely on."""
 
+import importlib
 import pkgutil
 
 from sidecar.readers import open_run
 from sidecar.readers._diagnosis import checks
-from sidecar.readers._diagnosis.checks import registry
-from sidecar.readers._diagnosis.finding import Finding
+from sidecar.readers._diagnosis.result import Finding
 from tests.readers.commands import eventful_run, sidecar
 
 
-def test_every_module_with_a_check_is_registered():
-    modules = {module.name for module in pkgutil.iter_modules(checks.__path__)}
-    public = {name for name in modules if not name.startswith("_")} - {"registry"}
-    assert {check.__module__.rpartition(".")[2] for check in registry.CHECKS} == public
+def test_every_check_is_registered():
+    names = (f"{checks.__name__}.{each.name}" for each in pkgutil.iter_modules(checks.__path__))
+    members = (vars(importlib.import_module(name)).items() for name in names)
+    written = {each for found in members for name, each in found if name.startswith("check_")}
+    assert set(checks.CHECKS) == written
 
 
 def test_a_registered_check_is_shown_everywhere_in_order_of_level(tmp_path, monkeypatch):
@@ -20,7 +21,7 @@ def test_a_registered_check_is_shown_everywhere_in_order_of_level(tmp_path, monk
         rows = analysis.source.read("steps", analysis.where)
         yield Finding("fault", f"There are {len(rows)} rows.")
 
-    monkeypatch.setattr(registry, "CHECKS", (*registry.CHECKS, check))
+    monkeypatch.setattr(checks, "CHECKS", (*checks.CHECKS, check))
     run = open_run(eventful_run(tmp_path))
     findings = run.diagnose().findings
     at = findings.index(Finding("fault", "There are 13 rows."))
@@ -39,5 +40,5 @@ def test_checks_share_a_measure_that_is_computed_once(tmp_path, monkeypatch):
     def check(analysis):
         yield Finding("note", analysis.once(measure))
 
-    monkeypatch.setattr(registry, "CHECKS", (check, check))
+    monkeypatch.setattr(checks, "CHECKS", (check, check))
     assert str(open_run(eventful_run(tmp_path)).diagnose()) == "Call 1.\nCall 1."

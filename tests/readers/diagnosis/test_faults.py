@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 from sidecar.readers import open_run
-from sidecar.readers._diagnosis.measures import sweep
+from sidecar.readers._diagnosis.measures import stats
+from sidecar.terms.spikes import SpikeDetector
 from tests.readers.synthetic import Builder, Signal, decaying
 
 CALM = Signal("rnn", "h", decaying(0.9, 30, batch=4))
-NOWHERE, EVERYWHERE = slice(0), slice(None)
+EVERYWHERE = slice(None)
+ODDS = [0.995, 0.003, 0.002]
 
 
 def spoilt(site, gradient=EVERYWHERE, forward=None, name="h", sample=3):
@@ -138,7 +140,7 @@ def test_overflows_that_outlast_the_scale_are_a_fault_from_their_start(tmp_path)
 
 @pytest.mark.parametrize("spans", [2048, 10])
 def test_a_spike_is_named_with_its_rank_and_sample(tmp_path, monkeypatch, spans):
-    monkeypatch.setattr(sweep, "_SPANS", spans)  # 10 is a run that has outgrown its spans
+    monkeypatch.setattr(stats, "_SPANS", spans)  # 10 is a run that has outgrown its spans
     with Builder(tmp_path, world_size=2) as run:
         for step in range(40):
             for rank in (0, 1):
@@ -219,3 +221,18 @@ def test_a_rank_without_any_gradient_stands_out_and_a_poisoned_one_is_not_called
     diagnosis = open_run(tmp_path).diagnose()
     assert [(odd.rank, odd.factor) for odd in diagnosis.odd_ranks] == [(0, 0)]
     assert "Rank 0 stands out: its gradient at rnn is typically zero" in repr(diagnosis)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_metrics_give_the_spikes_that_a_rank_would_have_found(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    norms = np.exp(random.normal(0, 0.5, 3000)) * random.choice([1, 30, 300], 3000, p=ODDS)
+    detector = SpikeDetector()
+    expected = {step: f for step, n in enumerate(norms) if (f := detector.spike_factor(n, 1.0))}
+    with Builder(tmp_path) as run:
+        for step, norm in enumerate(norms.tolist()):
+            run.metrics(step, 1.0, grad_norm=norm)
+        for step in range(20):  # these count only in a run that has no metrics
+            run.record(step, Signal("rnn", "h", CALM.grad * (1000 if step == 15 else 1)))
+    assert len(expected) > 3
+    assert {spike.step: spike.factor for spike in open_run(tmp_path).diagnose().spikes} == expected

@@ -11,7 +11,7 @@ from sidecar.hooks import watch
 from sidecar.readers import open_run
 from sidecar.readers._diagnosis.measures.decay import fit_norms
 from sidecar.readers._diagnosis.measures.influence import memory_of
-from sidecar.readers._diagnosis.measures.norms import BackwardNorms
+from sidecar.readers._diagnosis.measures.norms import NormsByLag
 from tests.hooks import scans
 
 
@@ -104,7 +104,7 @@ NOISE = np.random.default_rng(0).uniform(0.5, 2, 300)
     ],
 )
 def test_a_floor_of_rounding_is_no_memory(curve, horizon):
-    back = BackwardNorms(curve, curve[None], np.ones(300), cut_short=False)
+    back = NormsByLag(curve, curve[None], np.ones(300), cut_short=False)
     fit = fit_norms(memory_of(back), ("influence",), is_bridged=True)
     assert fit.horizon == pytest.approx(horizon, rel=0.1)
 

@@ -1,7 +1,6 @@
-"""The fixes of the health findings. Code stands between backticks, and runs as it is printed."""
+"""The fixes of the findings on training. Their code runs as it is printed."""
 
-from sidecar.readers._diagnosis.measures.shapes import module_of
-from sidecar.readers._diagnosis.measures.site_health import SiteHealth
+from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._diagnosis.wording import plain
 from sidecar.terms.health import Measured
 
@@ -14,28 +13,28 @@ LOWER_RATE = (
 )
 PATIENCE = "A lag that differs between samples is learnt slowly, so give it 3,000 steps or more."
 NORMALISE = (
-    "Normalise the inputs, as in `x = (x - x.mean((0, 1))) / (x.std((0, 1)) + 1e-8)`, at "
-    "best with the mean and deviation of the whole training set."
+    "Normalise the inputs, best by the mean and deviation of the whole training set. For one "
+    "batch: `x = (x - x.mean((0, 1))) / (x.std((0, 1)) + 1e-8)`."
 )
 
 
-class Fixes:
-    """For one module, which is a built-in if its checks have counted its gates."""
+class ModuleFixes:
+    """Fixes for the module of one site. It is a built-in if the checks have counted its gates."""
 
-    def __init__(self, site: SiteHealth, model_sites: list[SiteHealth]) -> None:
-        path = module_of(site.name)
-        self._gates = site.now(Measured.GATES)
-        self._lacks_biases = site.now(Measured.BIASES) == 0
-        self._is_fused = path != site.name
-        self._is_stack = sum(module_of(each.name) == path for each in model_sites) > 1
-        self._suffix = site.name[len(path) :].replace(".", "_")
-        self._is_attribute = all(part.isidentifier() for part in path.split("."))
-        if path in ("model", "(model)"):
-            self._module = "model"
-        elif self._is_attribute:
-            self._module = f"model.{plain(path)}"
-        else:
-            self._module = f"model.get_submodule({plain(path)!r})"
+    def __init__(self, site: SiteAnalysis, model_sites: list[SiteAnalysis]) -> None:
+        structure = site.structure
+        self._gates = site.health.now(Measured.GATES)
+        self._lacks_biases = site.health.now(Measured.BIASES) == 0
+        self._is_fused = site.is_fused
+        self._is_stack = sum(each.structure.path == structure.path for each in model_sites) > 1
+        self._suffix = ""
+        if site.is_fused:
+            self._suffix = f"_l{structure.layer}{'_reverse' if structure.reverse else ''}"
+        self._module = "model"
+        if all(part.isidentifier() for part in structure.module.split(".")):
+            self._module = f"model.{plain(structure.module)}"
+        elif structure.module:
+            self._module = f"model.get_submodule({plain(structure.module)!r})"
 
     def _for_each_layer(self, template: str) -> str:
         """A statement in which `{weight_hh}` and the like stand for a layer's parameters."""
@@ -52,14 +51,14 @@ class Fixes:
                 "gives, so that no timestep enlarges the state."
             )
         code = self._for_each_layer("nn.init.orthogonal_({weight_hh}, gain=0.9)")
-        return f"Start with smaller recurrent weights. Before training, run {code}."
+        return f"Start with smaller recurrent weights. Before training, run: {code}."
 
     def smaller_weights(self) -> str:
         if self._gates is None:
             return f"{NORMALISE} If they already are, start with smaller weights and biases."
         return (
             "Its inputs are not large, so start with smaller weights and biases. Before training, "
-            f"run `{self._module}.reset_parameters()`."
+            f"run: `{self._module}.reset_parameters()`."
         )
 
     def zero_biases(self) -> str:
@@ -68,7 +67,7 @@ class Fixes:
         if self._gates is None:
             return "Start with biases of zero, and normalise its inputs."
         code = self._for_each_layer("nn.init.zeros_({bias_ih}); nn.init.zeros_({bias_hh})")
-        return f"Start with biases of zero. Before training, run {code}."
+        return f"Start with biases of zero. Before training, run: {code}."
 
     def longer_memory(self, timesteps: int) -> str:
         """The chrono initialisation of Tallec and Ollivier (2018)."""
@@ -78,10 +77,10 @@ class Fixes:
         if self._lacks_biases:
             advice = f"Make it with bias=True. {advice}"
         if self._gates == _LSTM_GATES:
-            return f"{advice} Before training, run {self._for_each_layer(lstm)}."
+            return f"{advice} Before training, run: {self._for_each_layer(lstm)}."
         if self._gates == _GRU_GATES:
             code = self._for_each_layer(f"{{bias_ih}}.data.chunk(3)[1].{draw}")
-            return f"{advice} Before training, run {code}."
+            return f"{advice} Before training, run: {code}."
         if self._gates is None:
             return (
                 "Give it a gate that keeps the old state, if it has none, and start that gate's "
@@ -90,9 +89,5 @@ class Fixes:
         kind = "nn.LSTM" if self._is_fused else "nn.LSTMCell"
         return (
             f"It has no gates with which to keep a state, so make it an {kind}. {advice} "
-            f"Before training, run {self._for_each_layer(lstm)}."
+            f"Before training, run: {self._for_each_layer(lstm)}."
         )
-
-
-def longer_window(timesteps: int) -> str:
-    return f"Backpropagate through at least {timesteps:,} timesteps before you detach the state."

@@ -1,4 +1,4 @@
-"""One pass over every row of a model's `stats`, in memory that does not grow with the run.
+"""A summary of every row of a model's `stats`, in memory that does not grow with the run.
 
 Training is cut into a fixed number of spans, each a single step until the run outgrows that
 number. A span keeps only its peak, so the result does not depend on the order of the rows.
@@ -12,9 +12,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sidecar.readers._data.select import Where
-from sidecar.readers._data.series import Catalogue, Floats, Ints
+from sidecar.readers._data.series import Floats, Ints, SignalIndex
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Moments, Timeline, moments_of, read_timeline
+from sidecar.readers._data.timeline import AttemptSteps, Timeline, pack_steps, read_timeline
 from sidecar.terms.signals import Group, group_of, is_hypothetical
 
 _SPANS = 2048
@@ -25,27 +25,37 @@ _COLUMNS = [
 ]
 
 
+@dataclass(frozen=True)
+class Clipped:
+    """The share of a signal's recorded elements that rules changed."""
+
+    model: str
+    site: str
+    signal: str
+    share: float
+
+
 @dataclass
 class Peaks:
     """The greatest `l2` of a site at any timestep, by span."""
 
     l2: Floats
     place: Ints
-    """For each span, the peak's moment, rank, t and sample (-1 for none)."""
+    """For each span, the peak's step, rank, t and sample (-1 for none)."""
     by_rank: Floats
     """`[ranks, spans]`, in coarser spans; -1 where a rank has no finite gradient."""
 
 
 @dataclass
-class Sweep:
+class StatsSummary:
     """What one pass over a model's rows found."""
 
     timeline: Timeline
     rows: int = 0
     first_nonfinite: int | None = None
-    """The first moment with a NaN or an infinity that is no routine overflow."""
+    """The first step with a NaN or an infinity that is no routine overflow."""
     last: dict[str, int] = field(default_factory=dict)
-    """The last moment of each site, in the model's order."""
+    """The last step of each site, in the model's order."""
     elements: dict[tuple[str, str], NDArray[np.float64]] = field(default_factory=dict)
     """By site and signal: elements clipped, and elements in all."""
     _peaks: dict[tuple[str, bool], Peaks] = field(default_factory=dict)
@@ -55,37 +65,49 @@ class Sweep:
         """The peaks of a site's state, or of its other signals if the state was not recorded."""
         return self._peaks.get((site, True)) or self._peaks.get((site, False))
 
+    def clipped(self) -> list[Clipped]:
+        """The signals in which a rule changed at least one element."""
+        return [
+            Clipped(self.timeline.model, site, signal, float(clipped / count))
+            for (site, signal), (clipped, count) in self.elements.items()
+            if clipped
+        ]
+
     @property
     def rows_per_step(self) -> float:
         return self.rows / max(len(self.timeline.stored), 1)
 
-    def rank_moments(self) -> Moments:
-        """The first moment of each of the spans of `Peaks.by_rank`."""
+    def rank_steps(self) -> AttemptSteps:
+        """The first step of each of the spans of `Peaks.by_rank`."""
         stored = self.timeline.stored
         spans = min(_RANK_SPANS, len(stored))
         return stored[-(-np.arange(spans) * len(stored) // spans)]
 
     def add(self, batch: pa.RecordBatch) -> None:
         """Takes in a batch of rows."""
-        catalogue = Catalogue()
-        codes = catalogue.encode(batch)
-        names = list(catalogue.numbers)
-        moments = moments_of(batch)
+        signal_index = SignalIndex()
+        codes = signal_index.encode(batch)
+        names = list(signal_index.numbers)
+        attempt_steps = pack_steps(batch)
         self.rows += batch.num_rows
-        not_routine = ~np.isin(moments, self.timeline.routine)
+        not_routine = ~np.isin(attempt_steps, self.timeline.routine)
         # Reach is hypothetical: it ignores rules, and no weight ever receives it.
         reach = np.array([is_hypothetical(signal) for _, signal in names])[codes]
         real = not_routine & ~reach
-        self._note_nonfinite(batch, moments, real)
-        self._note_sites(batch, names, codes, np.where(not_routine, moments, -1))
-        self._note_peaks(batch, names, codes, moments, np.flatnonzero(real))
+        self._note_nonfinite(batch, attempt_steps, real)
+        self._note_sites(batch, names, codes, np.where(not_routine, attempt_steps, -1))
+        self._note_peaks(batch, names, codes, attempt_steps, np.flatnonzero(real))
 
     def _note_sites(
-        self, batch: pa.RecordBatch, names: list[tuple[str, str]], codes: Ints, moments: Moments
+        self,
+        batch: pa.RecordBatch,
+        names: list[tuple[str, str]],
+        codes: Ints,
+        attempt_steps: AttemptSteps,
     ) -> None:
         """Updates `last` and `elements`. `codes` gives each row's index in `names`."""
         last = np.full(len(names), -1)
-        np.maximum.at(last, codes, moments)
+        np.maximum.at(last, codes, attempt_steps)
         clipped = np.bincount(codes, _numbers(batch, "clipped"))
         count = np.bincount(codes, _numbers(batch, "count"))
         for code, (site, signal) in enumerate(names):
@@ -98,7 +120,7 @@ class Sweep:
         batch: pa.RecordBatch,
         names: list[tuple[str, str]],
         codes: Ints,
-        moments: Moments,
+        attempt_steps: AttemptSteps,
         rows: Ints,
     ) -> None:
         """Splits `rows` by site, and into state and other signals, and updates each one's peaks."""
@@ -109,14 +131,14 @@ class Sweep:
         parts = np.split(rows[order], np.searchsorted(owners[order], np.arange(1, len(distinct))))
         l2 = np.nan_to_num(batch["l2"].to_numpy(zero_copy_only=False))
         l2[(l2 == 0) & (_numbers(batch, "nonfinite") > 0)] = -1  # no gradient, not a zero one
-        place = (moments, *(_numbers(batch, name) for name in ("rank", "t")))
+        place = (attempt_steps, *(_numbers(batch, name) for name in ("rank", "t")))
         place += (_numbers(batch, "worst_sample", null=-1),)
         for kind, part in zip(distinct, parts, strict=True):
             if len(part):
                 self._raise_peaks(kind, l2[part], [column[part] for column in place])
 
     def _note_nonfinite(
-        self, batch: pa.RecordBatch, moments: Moments, real: NDArray[np.bool_]
+        self, batch: pa.RecordBatch, attempt_steps: AttemptSteps, real: NDArray[np.bool_]
     ) -> None:
         """Updates `first_nonfinite`."""
         # No loss scale touches the forward pass, so a NaN there is never routine.
@@ -124,7 +146,7 @@ class Sweep:
             _numbers(batch, "forward_nonfinite") > 0
         )
         if bad.any():
-            first = int(moments[bad].min())
+            first = int(attempt_steps[bad].min())
             if self.first_nonfinite is None or first < self.first_nonfinite:
                 self.first_nonfinite = first
 
@@ -137,8 +159,8 @@ class Sweep:
                 np.zeros(spans), np.zeros((spans, 4), np.int64), np.zeros((0, rank_spans))
             )
         peaks = self._peaks[kind]
-        moments, ranks = place[:2]
-        index = np.minimum(np.searchsorted(stored, moments), len(stored) - 1)
+        attempt_steps, ranks = place[:2]
+        index = np.minimum(np.searchsorted(stored, attempt_steps), len(stored) - 1)
 
         span = index * spans // len(stored)
         np.maximum.at(peaks.l2, span, l2)
@@ -151,15 +173,15 @@ class Sweep:
         np.maximum.at(peaks.by_rank.reshape(-1), cell, l2)
 
 
-def sweep_models(source: Source, where: Where) -> list[Sweep]:
-    """Sweeps each model that `where` chooses."""
+def summarise_stats(source: Source, where: Where) -> list[StatsSummary]:
+    """Summarises each model that `where` chooses."""
     source.check_names("steps", where)
     models = source.distinct("steps", "model", where)
     return [_sweep(source, read_timeline(source, model, where)) for model in models]
 
 
-def _sweep(source: Source, timeline: Timeline) -> Sweep:
-    found = Sweep(timeline)
+def _sweep(source: Source, timeline: Timeline) -> StatsSummary:
+    found = StatsSummary(timeline)
     if len(timeline.stored):
         for batch in source.scan("stats", timeline.where, _COLUMNS, "Reading every step"):
             found.add(batch)

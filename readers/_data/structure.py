@@ -1,0 +1,43 @@
+"""The structure of each site of a run, from its `sites` events."""
+
+import json
+import re
+from collections.abc import Iterable
+
+from sidecar.terms.sites import SiteKind, SiteStructure
+
+
+class Structures:
+    """Looks up where a site is in its model."""
+
+    def __init__(self, details: Iterable[str]) -> None:
+        """`details` are the JSON details of the run's `sites` events."""
+        self._by_site: dict[str, dict[str, SiteStructure]] = {}
+        for detail in map(json.loads, details):
+            if isinstance(sent := detail.get("structure"), dict):
+                for site, fields in sent.items():
+                    structure = SiteStructure(**fields | {"kind": SiteKind(fields["kind"])})
+                    self._by_site.setdefault(site, {})[detail["model"]] = structure
+
+    def of(self, model: str, site: str) -> SiteStructure:
+        """The structure of one model's site."""
+        return self._by_site.get(site, {}).get(model) or _from_name(site)
+
+    def paths_of(self, site: str) -> set[str]:
+        """A site's name without its layer, in each model that has the site."""
+        known = self._by_site.get(site, {}).values()
+        return {structure.path for structure in known or [_from_name(site)]}
+
+
+def _from_name(site: str) -> SiteStructure:
+    """Formats 1 and 2 stored only names. This is the one place that reads a structure from one."""
+    if layer := re.fullmatch(r"(.*)\.l(\d+)(_reverse)?", site, re.S):
+        path = layer[1]
+        return SiteStructure(SiteKind.FUSED, path, _module(path), int(layer[2]), bool(layer[3]))
+    if loop := re.fullmatch(r"(.*)\.loop\d+", site, re.S):
+        return SiteStructure(SiteKind.LOOP, site, _module(loop[1]))
+    return SiteStructure(SiteKind.MODULE, site, _module(site))
+
+
+def _module(path: str) -> str:
+    return "" if path in ("model", "(model)") else path

@@ -1,0 +1,188 @@
+"""Findings on the first NaN and on spikes: where each began, and where to look for its cause."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from sidecar.readers._data.select import select
+from sidecar.readers._diagnosis.analysis import Analysis
+from sidecar.readers._diagnosis.measures.decay import NoVerdictReason
+from sidecar.readers._diagnosis.measures.incidents import count_omitted
+from sidecar.readers._diagnosis.measures.nonfinite import Nonfinite
+from sidecar.readers._diagnosis.measures.spikes import Spike
+from sidecar.readers._diagnosis.result import Finding
+from sidecar.readers._diagnosis.wording import plain, ranks_text, rounded
+from sidecar.terms.causes import Cause
+from sidecar.terms.events import EventKind
+from sidecar.terms.incidents import IncidentKind
+from sidecar.terms.signals import Group, group_of
+from sidecar.terms.words import counted
+
+_NONFINITE_FIXES: dict[str | None, str] = {
+    Cause.INPUT: "Find that sample in your data, and drop it or fill the gap before the model.",
+    Cause.FORWARD: (
+        "Look for a division, log, square root or exp that can overflow there, and at the size of "
+        "the weights."
+    ),
+    Cause.LOSS: "Look at that sample's target, and for a log or a division by zero in the loss.",
+    Cause.BACKWARD: (
+        "Look for a square root, norm or power at 0, or a torch.where over a NaN, whose value is "
+        "finite and whose slope is not. torch.autograd.detect_anomaly() names the operation."
+    ),
+}
+_CLIP = "torch.nn.utils.clip_grad_norm_ keeps one such batch from undoing the training."
+_SPIKE_FIXES: dict[str | None, str] = {
+    Cause.INPUT: f"Find that sample in your data, and drop or rescale it. {_CLIP}",
+    Cause.LOSS: f"Look at that sample's target. {_CLIP}",
+    Cause.BACKWARD: _CLIP,
+}
+
+
+def check_nonfinite(analysis: Analysis) -> Iterator[Finding]:
+    """Places the first NaN or infinity."""
+    nan = analysis.diagnosis.first_nonfinite
+    if nan is None:
+        return
+    value = "gradient"
+    if nan.phase == "forward":
+        value = "forward pass" if nan.site is None else "forward state"
+    sentences = [f"The first NaN or infinity is in the {value} at {_place(analysis, nan)}."]
+    sentences.append(_nonfinite_cause(nan))
+    if not nan.backward_ran:
+        sentences.append("Backward never reached that forward pass.")
+    if others := [rank for rank in nan.ranks if rank != nan.rank]:
+        sentences.append(f"The same step is also affected on {ranks_text(others)}.")
+    if not nan.exact:
+        sentences.append("The step before was not fully recorded, so it may have begun earlier.")
+    is_unplaced = nan.site is None and nan.source is None
+    if (is_unplaced or not nan.exact) and analysis.setting("every") != 1:
+        sentences.append("Record with --every 1 to place it exactly.")
+    where = analysis.where | select(model=nan.model)
+    if more := count_omitted(analysis.source, where, IncidentKind.NONFINITE):
+        sentences.append(f"Counted, and not stored: {counted(more, 'more non-finite step')}.")
+    text = " ".join([*sentences, *_storage(analysis, nan)])
+    fix, evidence = _NONFINITE_FIXES.get(nan.source), {**asdict(nan), "omitted": more}
+    yield Finding("fault", text, "nonfinite", fix, nan.model, nan.site, nan.step, evidence)
+
+
+def _nonfinite_cause(nan: Nonfinite) -> str:
+    if nan.source == Cause.INPUT and nan.element:
+        return f"It came from the input: {_element(nan.element, 'input')}."
+    if nan.source == Cause.FORWARD:
+        return "It came from the forward pass: the model's inputs were finite."
+    if nan.source == Cause.LOSS and nan.element:
+        gradient = _element(nan.element, "the gradient of output")
+        return f"It came from the loss: the model's output was finite, and {gradient}."
+    if nan.source == Cause.LOSS:
+        return "It came from the loss: the recorded states were finite."
+    if nan.source == Cause.BACKWARD:
+        return "It came from the backward pass: the inputs, the output and the loss were finite."
+    if nan.site is None:
+        return "The loss was not finite, and no module's inputs or outputs show why."
+    if nan.phase == "forward":
+        return "Look at the input there, and at the weights."
+    if group_of(nan.signal or "") == Group.STATE:
+        return (
+            "The forward state was finite, so the gradient overflowed in the recurrence, or came "
+            "that way from the loss or a later layer."
+        )
+    return f"It shows in {plain(nan.signal)}."
+
+
+def check_missing_state(analysis: Analysis) -> Iterator[Finding]:
+    """Warns of a NaN at a site without state signals, which alone show the forward pass."""
+    nan = analysis.diagnosis.first_nonfinite
+    for site in analysis.sites:
+        has_nan = any(step.fit.reason is NoVerdictReason.NONFINITE for step in site.steps)
+        if nan is not None:
+            has_nan = (nan.model, nan.site) == (site.model, site.name)
+        if has_nan and all(step.state is None for step in site.steps):
+            text = (
+                "The state was not recorded, so a NaN that began in the forward pass shows only "
+                "where the gradient starts."
+            )
+            fix = None if analysis.asked_for(Group.STATE) else "Add state to --signals to find it."
+            yield Finding("warning", text, "missing_state", fix)
+            return
+
+
+def check_overflows(analysis: Analysis) -> Iterator[Finding]:
+    """Notes a GradScaler's routine overflows."""
+    if overflows := analysis.diagnosis.overflows:
+        steps = counted(overflows, "recorded step")
+        text = f"The GradScaler overflowed on {steps}, which is routine."
+        yield Finding("note", text, "overflow")
+
+
+def check_spikes(analysis: Analysis) -> Iterator[Finding]:
+    """Places the steepest spike, and counts the others."""
+    spikes = analysis.diagnosis.spikes
+    if not spikes:
+        return
+    spike = max(spikes, key=lambda each: each.factor)
+    subject = "A spike" if len(spikes) == 1 else f"The steepest of {len(spikes):,} spikes"
+    sentences = [
+        f"{subject} is at {_place(analysis, spike)}, with {rounded(spike.factor)} times the usual "
+        "gradient."
+    ]
+    if spike.source == Cause.INPUT and spike.element:
+        sentences.append(f"It came from the input: {_element(spike.element, 'input')}.")
+    elif spike.source == Cause.LOSS:
+        sentences.append("It came from the loss, which was high too, while no input stood out.")
+    elif spike.source == Cause.BACKWARD:
+        sentences.append("It came from the backward pass: neither an input nor the loss stood out.")
+    if more := count_omitted(analysis.source, analysis.where, IncidentKind.SPIKE):
+        sentences.append(f"Counted, and not stored: {counted(more, 'more spike')}.")
+    text = " ".join([*sentences, *_storage(analysis, spike)])
+    fix = _SPIKE_FIXES.get(spike.source)
+    evidence = {**asdict(spike), "spikes": len(spikes), "omitted": more}
+    yield Finding("warning", text, "spike", fix, spike.model, spike.site, spike.step, evidence)
+
+
+def check_chained_passes(analysis: Analysis) -> Iterator[Finding]:
+    """Notes that no spike was looked for where backward passes are chained by hand."""
+    events = analysis.events_of_kind(EventKind.CHAINED_PASSES)
+    for model in dict.fromkeys(event.detail["model"] for event in events):
+        text = (
+            f"Some backward passes of {plain(model)} are chained by hand: they start from a given "
+            "gradient, after one that started from a loss. Each is stored as a step of its own, so "
+            "no step shows the whole way back, and they are not tested for spikes."
+        )
+        fix = "To see the whole curve, detach once per window and call backward once."
+        yield Finding("note", text, "chained_passes", fix, model)
+
+
+def _place(analysis: Analysis, incident: Nonfinite | Spike) -> str:
+    """The step, and as much of rank, site, sample and timestep as is known."""
+    naming, parts = analysis.naming, [f"rank {incident.rank}"]
+    step = naming.step(incident.attempt, incident.step)
+    # The user's own log counts updates.
+    if incident.update not in (None, incident.step) and incident.micro != incident.step:
+        step += f" (update {incident.update}, micro-batch {incident.micro})"
+    if incident.site is not None:
+        parts.append(naming.site(incident.model, incident.site))
+    if isinstance(incident, Nonfinite) and incident.sequence:
+        parts.append(f"sequence {incident.sequence}")
+    if incident.sample is not None:
+        parts.append(naming.sample(incident.model, incident.site, incident.sample))
+    if incident.t is not None:
+        parts.append(f"timestep {incident.t}")
+    return f"{step}: {', '.join(parts)}"
+
+
+def _element(element: dict[str, Any], side: str) -> str:
+    """As in "input 0 of the model is nan at [5, 13, 0]"."""
+    module = "the model" if element["module"] in ("model", "(model)") else plain(element["module"])
+    value = f"{element['value']:.3g}" if element["finite"] else plain(element["value"])
+    call = f", in call {element['call']}" if element["call"] else ""
+    return f"{side} {element['number']} of {module} is {value} at {element['index']}{call}"
+
+
+def _storage(analysis: Analysis, incident: Nonfinite | Spike) -> Iterator[str]:
+    """Sentences on what was not kept of the step, and on where it is saved."""
+    if incident.reason:
+        yield f"Not all of the step is stored: {plain(incident.reason, 400)}."
+    if incident.file:
+        path = plain(os.path.join(analysis.source.snapshot.path, incident.file), 1000)
+        yield f"To run it again: `sidecar.hooks.reproduce({path!r}, model)`."

@@ -1,0 +1,143 @@
+"""Findings on the recording itself: what is missing from the run, and why."""
+
+from collections.abc import Iterator
+
+from sidecar.readers._data.events import StoredEvent
+from sidecar.readers._diagnosis.analysis import Analysis
+from sidecar.readers._diagnosis.result import Finding
+from sidecar.readers._diagnosis.wording import MAX_LISTED, detail_text, plain, ranks_text
+from sidecar.terms.events import EventKind
+from sidecar.terms.reasons import DropReason
+from sidecar.terms.signals import Group
+from sidecar.terms.spikes import WARM_UP_STEPS
+from sidecar.terms.words import LOOKED_FOR, counted, shortlist
+
+# The health checks say for themselves what they had too few steps for.
+_STEPS_NEEDED = {"state_not_detached": 4, "spike": WARM_UP_STEPS + 1}
+_DETAILS = 3
+_WARNINGS: dict[str, str] = {
+    EventKind.NOT_CAPTURED: "A site could not be captured",
+    EventKind.CAPTURE_ERROR: "Capturing failed",
+    EventKind.NO_MATCH: "An option matched nothing",
+    EventKind.RANK_LOST: "A rank vanished, and its last steps may be missing",
+    EventKind.RECORDS_LOST: "Records were lost",
+    EventKind.SIDECAR_STOPPED: "The sidecar was stopped before training ended",
+    EventKind.DISK_FULL: "The disk was full",
+    EventKind.WRITE_FAILED: "The sidecar could not write",
+    EventKind.EVENTS_OMITTED: "There were too many events to keep",
+    EventKind.ROWS_OMITTED: "A full ring left out rows",
+    EventKind.JOURNAL_DAMAGED: "The journal was damaged",
+    EventKind.REFUSED: "The sidecar refused a message",
+    EventKind.RANKS_UNPAIRED: "`aggregate` may join the wrong ranks or steps",
+    EventKind.LATE: "A record came too late for `aggregate`, and is only in `stats`",
+}
+
+
+def check_empty(analysis: Analysis) -> Iterator[Finding]:
+    """Says why a run has no stored step."""
+    diagnosis = analysis.diagnosis
+    if diagnosis.sites:
+        return
+    fix = f"Looked for: {LOOKED_FOR}."
+    if not analysis.asked_for(Group.INFLUENCE):
+        fix += " For a module that takes a whole sequence, such as a scan, use --signals influence."
+    if not analysis.setting("sites"):
+        fix += " Name any other module with --sites."
+    if reasons := [drop.reason for drop in diagnosis.drops]:
+        text = f"No step was stored: {shortlist(map(plain, reasons), _DETAILS)}."
+        has_no_site = set(reasons) == {DropReason.UNREACHED}
+        yield Finding("warning", text, "empty_run", fix if has_no_site else None)
+    elif diagnosis.state == "live":
+        text = "No step has been recorded yet. The first comes with a backward pass."
+        yield Finding("note", text, "empty_run")
+    else:
+        text = "No step was recorded. Recording needs a backward pass through a recurrent module."
+        yield Finding("warning", text, "empty_run", fix)
+
+
+def check_drops(analysis: Analysis) -> Iterator[Finding]:
+    """Counts the chosen steps that were dropped, by reason."""
+    drops = analysis.diagnosis.drops
+    for drop in drops[:MAX_LISTED]:
+        steps = counted(drop.count, "chosen step")
+        if analysis.naming.shows_model:
+            steps += f" of {plain(drop.model)}"
+        text = f"Dropped {steps} on {ranks_text(drop.ranks)} ({plain(drop.reason)})."
+        fix = None
+        if drop.reason == DropReason.RING_FULL:
+            fix = "Raise --every."
+            if analysis.setting("on_full") != "block":
+                fix = "Raise --every, or let training wait with --on-full block."
+        evidence = {"reason": drop.reason, "count": drop.count, "ranks": list(drop.ranks)}
+        yield Finding("warning", text, "dropped", fix, drop.model, evidence=evidence)
+    if rest := sum(drop.count for drop in drops[MAX_LISTED:]):
+        text = f"Dropped {counted(rest, 'more step')} for other reasons."
+        yield Finding("warning", text, "dropped", evidence={"count": rest})
+
+
+def check_unfinished(analysis: Analysis) -> Iterator[Finding]:
+    """Says that the sidecar did not finish the run, or had not when it was copied."""
+    if analysis.diagnosis.state == "crashed":
+        text = "The sidecar did not finish this run. All that it acknowledged is read here."
+        fix = "`sidecar recover` writes the rest of the Parquet files."
+        yield Finding("warning", text, "crashed", fix)
+    elif analysis.diagnosis.state == "copied":
+        text = "This is a copy, made while the run was being written."
+        yield Finding("note", text, "copied", "Copy the run again for its later steps.")
+
+
+def check_few_steps(analysis: Analysis) -> Iterator[Finding]:
+    """Says which findings a run is too short for."""
+    if analysis.source.narrows("step"):  # the user chose these steps
+        return
+    steps = _steps_trained(analysis, max(_STEPS_NEEDED.values()))
+    if steps and (needs := {code: n for code, n in _STEPS_NEEDED.items() if steps < n}):
+        listed = " and ".join(f"`{code}` needs {needed}" for code, needed in needs.items())
+        text = f"Some findings need more steps: {listed}, and there "
+        text += "was only one step." if steps == 1 else f"were {counted(steps, 'step')}."
+        yield Finding("note", text, "few_steps", evidence={"steps": steps, "needed": needs})
+    if analysis.diagnosis.steps == 1 and steps != 1:
+        text = "Only one step was recorded, so there is nothing on trends. Train for longer"
+        text += "." if analysis.setting("every") == 1 else ", or lower --every."
+        yield Finding("note", text, "single_step")
+
+
+def _steps_trained(analysis: Analysis, enough: int) -> int:
+    """The steps in `metrics`, counted no further than `enough`. A run of format 1 has none."""
+    steps: set[int] = set()
+    for batch in analysis.source.scan("metrics", analysis.where, ["step"]):
+        steps.update(batch["step"].unique()[:enough].to_pylist())
+        if len(steps) >= enough:
+            break
+    return len(steps)
+
+
+def check_events(analysis: Analysis) -> Iterator[Finding]:
+    """Warns of the events which mean that something was not recorded."""
+    log = analysis.events
+    for kind, text in _WARNINGS.items():
+        kept = [event for event in log.kept if event.kind == kind]
+        if not kept:
+            continue
+        context = []
+        if log.counts[kind] > 1:
+            context.append(counted(log.counts[kind], "time"))
+        if ranks := sorted({event.rank for event in kept if event.rank is not None}):
+            context.append(ranks_text(ranks))
+        if context:
+            text += f" ({', '.join(context)})"
+        # Every rank reports the same site or option, and once is enough.
+        details = list(dict.fromkeys(detail_text(event.detail) for event in kept))
+        if shown := [detail for detail in details[:_DETAILS] if detail]:
+            text += f": {' | '.join(shown)}"
+        model, site = (_shared(kept, key) for key in ("model", "site"))
+        evidence = {"count": log.counts[kind], "ranks": ranks}
+        yield Finding("warning", f"{text}.", str(kind), None, model, site, kept[0].step, evidence)
+
+
+def _shared(events: list[StoredEvent], key: str) -> str | None:
+    """The name under a key of the events' details, if all have the same."""
+    first = events[0].detail.get(key)
+    if isinstance(first, str) and all(event.detail.get(key) == first for event in events):
+        return first
+    return None
