@@ -40,6 +40,7 @@ def read_events(source: Source, where: Where) -> EventLog:
     """Reads the events of the chosen attempts and models."""
     log = EventLog()
     for batch in _scan(source, where):
+        batch = batch.filter(pa.array(map(source.shows, batch["step"].to_pylist()), pa.bool_()))
         for row, kind in enumerate(batch["kind"].to_pylist()):
             log.counts[kind] += 1
             if log.counts[kind] <= _KEPT_PER_KIND:

@@ -77,7 +77,6 @@ class _Part(Source):
     def __init__(self, whole: Snapshot, files: Sequence[File], rows: dict[str, pa.Table]) -> None:
         part = copy(whole)
         part.checkpoint = replace(whole.checkpoint, files=tuple(files))
-        part.files = {table: part.files_for(table) for table in SCHEMAS}
         part.tail = rows
         super().__init__(part)
         self._whole = Source(whole)

@@ -5,7 +5,7 @@
 """
 
 import operator
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -22,7 +22,7 @@ from sidecar.terms.errors import UsageError
 Numbers = int | Iterable[int] | slice
 Names = str | Iterable[str]
 
-_LARGEST = 2**62
+LARGEST = 2**62
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,21 @@ class Integers:
         at = bisect_left(self.values, low)
         return self.or_null or (at < len(self.values) and self.values[at] <= high)
 
+    def between(self, low: int, high: int) -> "Integers":
+        """The same choice for a column whose values are from `low` to `high`."""
+        start, stop = bisect_left(self.values, low), bisect_right(self.values, high)
+        return replace(self, values=self.values[start:stop])
+
     def mask(self, column: pa.Array) -> NDArray[np.bool_]:
-        null = self.values[0] if self.or_null else -1
-        found: NDArray[np.int64] = column.cast(pa.int64()).fill_null(null).to_numpy()
+        found = integers(column, null=-1)
         chosen = self.values
-        if not isinstance(chosen, range):
-            return np.isin(found, chosen)
-        inside = (found >= chosen.start) & (found < chosen.stop)
-        return np.asarray(inside & ((found - chosen.start) % chosen.step == 0))
+        if isinstance(chosen, range):
+            inside = (found >= chosen.start) & (found < chosen.stop)
+            if chosen.step > 1:
+                inside &= (found - chosen.start) % chosen.step == 0
+        else:
+            inside = np.isin(found, chosen)
+        return np.asarray(inside | (found == -1) if self.or_null else inside)
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ class Patterns:
     column: str
     patterns: tuple[str, ...]
     exact: bool = False
-    paths_of: Callable[[str], set[str]] | None = field(default=None, compare=False)
+    paths_of: Callable[[str], set[str]] | None = field(default=None, compare=False, repr=False)
     """Gives a site's name without its layer. `Source` sets it."""
 
     def matches(self, pattern: str, name: str) -> bool:
@@ -74,7 +81,7 @@ class Patterns:
         return low != high or self._chooses(low)
 
     def mask(self, column: pa.Array) -> NDArray[np.bool_]:
-        coded = pc.dictionary_encode(column)
+        coded = column if pa.types.is_dictionary(column.type) else pc.dictionary_encode(column)
         chosen = np.array([self._chooses(name) for name in coded.dictionary.to_pylist()], bool)
         return np.asarray(chosen[coded.indices.to_numpy()])
 
@@ -84,6 +91,20 @@ class Patterns:
 
 Where = dict[str, Integers | Patterns]
 """A filter: the chosen values of each column that it narrows."""
+
+
+def integers(column: pa.Array, null: int = 0) -> NDArray[np.int64]:
+    """An integer column as an array, with `null` in place of nulls."""
+    filled = column.fill_null(null) if column.null_count else column
+    return np.asarray(filled.to_numpy(), np.int64)
+
+
+def filter_rows(batch: pa.RecordBatch, where: Where) -> pa.RecordBatch:
+    """The rows of a batch that a filter chooses."""
+    keep = np.ones(batch.num_rows, bool)
+    for column, chosen in where.items():
+        keep &= chosen.mask(batch[column])
+    return batch if keep.all() else batch.filter(keep)
 
 
 def select(
@@ -142,7 +163,7 @@ def _integers(column: str, numbers: Any) -> Sequence[int]:
     found: Sequence[int]
     try:
         if isinstance(numbers, slice):
-            stop = _LARGEST if numbers.stop is None else numbers.stop
+            stop = LARGEST if numbers.stop is None else numbers.stop
             numbers = range(numbers.start or 0, stop, numbers.step or 1)
             if stop < 0:
                 numbers = [stop]  # refused below
@@ -158,6 +179,6 @@ def _integers(column: str, numbers: Any) -> Sequence[int]:
         ) from None
     if found and found[0] < 0:
         raise UsageError(f"there is no {column} {found[0]}: they count up from 0, not from the end")
-    if found and found[-1] > _LARGEST:
-        raise UsageError(f"there is no {column} {found[-1]}: they count up from 0 to {_LARGEST}")
+    if found and found[-1] > LARGEST:
+        raise UsageError(f"there is no {column} {found[-1]}: they count up from 0 to {LARGEST}")
     return found

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -46,6 +47,15 @@ class Series:
     def of_sequence(self, sequence: int) -> "Series":
         start, stop = np.searchsorted(self.sequence, [sequence, sequence + 1])
         return self[start:stop]
+
+
+def run_starts(*columns: NDArray[Any]) -> Ints:
+    """The first row, and each row that differs from the one before it in any column."""
+    changes = np.zeros(len(columns[0]), bool)
+    changes[:1] = True
+    for column in columns:
+        changes[1:] |= column[1:] != column[:-1]
+    return np.flatnonzero(changes)
 
 
 class SignalIndex:

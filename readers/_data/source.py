@@ -1,24 +1,20 @@
-"""Rows of a run, from its Parquet files and then the journal's tail, in batches of bounded size.
+"""Rows of a run, from its Parquet files and then the journal's tail, in batches of bounded size."""
 
-This walks row groups itself because pyarrow's dataset scanner reads ahead of a slow consumer
-without a bound, and cannot prune by a list of steps together with name patterns.
-"""
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
+from itertools import chain
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from sidecar.readers._data.select import Patterns, Where
+from sidecar.readers._data.files import NAMES, FileCache, Query, Reduce, read_files
+from sidecar.readers._data.select import LARGEST, Integers, Patterns, Where, filter_rows
 from sidecar.readers._data.structure import Structures
 from sidecar.store.schemas import SCHEMAS
 from sidecar.store.snapshot import Snapshot
-from sidecar.store.tables import TABLES
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
 from sidecar.terms.words import shortlist
@@ -27,7 +23,7 @@ Progress = Callable[[str, float], None]
 """Called with the name of a task and the fraction of it that is done."""
 
 _BATCH_ROWS = 1 << 17
-_NAMES = ("model", "site", "signal", "measure")
+_SMALL_TABLE = 500_000  # rows. A diagnosis holds such a table in memory.
 _NUMBERED = {"attempt": "steps", "sequence": "stats"}  # and the table that has them all
 
 
@@ -41,16 +37,40 @@ class Source:
         self.progress: Progress = progress or (lambda task, done: None)
         self.name = name or str(snapshot.path)
         """What to call the run in a title or a message."""
-        self.step: int | None = None
-        """The one step that the user asked to see, if any."""
+        self.steps: range | None = None
+        """The steps that the user asked to see, if not all."""
+        self._cache, self._uses_cache = FileCache(), False
+        self._small_tables: dict[Hashable, dict[str, pa.RecordBatch]] = {}
         self._within: dict[str, Where] = {}
         self._whole = self
         """The same run with nothing left out."""
 
     @property
     def title(self) -> str:
-        """The run's name, and the step if one was chosen."""
-        return self.name if self.step is None else f"{self.name} at step {self.step}"
+        """The run's name, and the steps if some were chosen."""
+        steps = self.steps
+        if steps is None:
+            return self.name
+        if len(steps) == 1:
+            return f"{self.name} at step {steps[0]}"
+        return f"{self.name} at steps {steps.start}:{'' if steps.stop >= LARGEST else steps.stop}"
+
+    def shows(self, step: int | None) -> bool:
+        """Whether a step is among those that the user asked to see."""
+        return self.steps is None or step is None or step in self.steps
+
+    def later(self, snapshot: Snapshot) -> "Source":
+        """A newer snapshot of the run, whose diagnosis will not read the same files again."""
+        source = Source(snapshot, self.progress, self.name)
+        if snapshot.manifest.get("id") == self.snapshot.manifest.get("id"):
+            source._cache = self._cache
+        return source
+
+    def cached(self) -> "Source":
+        """A copy that remembers what it reads, as a diagnosis asks for the same rows often."""
+        source = copy(self)
+        source._uses_cache, source._small_tables = True, {}
+        return source
 
     @cached_property
     def structures(self) -> Structures:
@@ -74,24 +94,28 @@ class Source:
         return any(column in where for where in self._within.values())
 
     def scan(
-        self, table: str, where: Where, columns: Sequence[str] | None = None, task: str = ""
+        self,
+        table: str,
+        where: Where,
+        columns: Sequence[str] | None = None,
+        task: str = "",
+        reduce: Reduce | None = None,
     ) -> Iterator[pa.RecordBatch]:
         """The chosen rows in stored order, in batches that are never empty.
 
-        Names come dictionary-encoded, which is several times faster to read and to group by.
+        Names come dictionary-encoded. With `reduce`, the batches are what it makes of the rows.
         """
-        stored = SCHEMAS[table].names
         within = self._within.get(table, {})
         overridden = {column: within[column] for column in within if column in where}
         where = within | where
         if isinstance(sites := where.get("site"), Patterns) and not sites.exact:
             where["site"] = replace(sites, paths_of=self.structures.paths_of)
-        wanted = list(columns or stored)
-        needed = wanted + [column for column in where if column not in wanted]
-        for batch in self._batches(table, where, needed, task):
-            chosen = _filter(_filter(batch, where), overridden)
-            if chosen.num_rows:
-                yield chosen.select(wanted)
+        wanted = list(columns or SCHEMAS[table].names)
+        query = Query(table, where, tuple(dict.fromkeys([*wanted, *where])), reduce)
+        is_small = self._uses_cache and reduce is None and self._rows[table] <= _SMALL_TABLE
+        for batch in self._from_memory(query) if is_small else self._batches(query, task):
+            if batch.num_rows and (chosen := filter_rows(batch, overridden)).num_rows:
+                yield chosen if reduce else chosen.select(wanted)
 
     def read(self, table: str, where: Where, columns: Sequence[str] | None = None) -> pa.Table:
         """The chosen rows as one table, with the stored types."""
@@ -132,36 +156,73 @@ class Source:
             if names := [name for each in tables for name in self.distinct(each, column)]:
                 raise UsageError(f"this run has no {column} {pattern!r}. It has {shortlist(names)}")
 
-    def _batches(
-        self, table: str, where: Where, columns: list[str], task: str
-    ) -> Iterator[pa.RecordBatch]:
-        """The row groups that may hold chosen rows, then the journal's tail. Not yet filtered."""
-        files = self._files(table, where)
-        for number, path in enumerate(files):
-            try:
-                for done, batch in _read_file(path, where, columns, heavy=table == "tensors"):
-                    if task:
-                        self.progress(task, (number + done) / len(files))
-                    yield TABLES[table].fill(batch, columns)
-            except (OSError, pa.ArrowException) as error:
-                raise UsageError(
-                    f"cannot read {path}: {error}. Check the run with `sidecar verify`"
-                ) from error
-        for batch in self.snapshot.tail[table].select(columns).to_batches(_BATCH_ROWS):
-            coded = [
-                pc.dictionary_encode(batch[name]) if name in _NAMES else batch[name]
-                for name in columns
-            ]
-            yield pa.record_batch(coded, names=columns)
+    @cached_property
+    def _rows(self) -> dict[str, int]:
+        """The number of rows of each table."""
+        rows = {table: tail.num_rows for table, tail in self.snapshot.tail.items()}
+        for file in self.snapshot.checkpoint.files:
+            rows[file.table] += file.rows
+        return rows
 
-    def _files(self, table: str, where: Where) -> Sequence[Path]:
-        """The table's files that may hold the chosen steps."""
-        steps = where.get("step")
-        if steps is None or isinstance(steps, Patterns) or table == "events":
-            return self.snapshot.files[table]
-        if not steps.values:
-            return []
-        return self.snapshot.files_for(table, steps.values[0], steps.values[-1])
+    def _batches(self, query: Query, task: str = "") -> Iterator[pa.RecordBatch]:
+        """The chosen rows of the files, then those of the journal's tail."""
+        table, steps = query.table, query.where.get("step")
+        files = self.snapshot.files_for(table)
+        if isinstance(steps, Integers) and len(steps.values) and not steps.or_null:
+            files = self.snapshot.files_for(table, steps.values[0], steps.values[-1])
+        cache = self._cache if self._uses_cache else None
+        for done, batches in enumerate(read_files(files, query, cache), 1):
+            yield from batches
+            if task:
+                self.progress(task, done / len(files))
+        for batch in self.snapshot.tail[table].select(query.columns).to_batches(_BATCH_ROWS):
+            coded = [
+                pc.dictionary_encode(batch[name]) if name in NAMES else batch[name]
+                for name in query.columns
+            ]
+            yield query.apply(pa.record_batch(coded, names=query.columns))
+
+    def _from_memory(self, query: Query) -> Iterator[pa.RecordBatch]:
+        """A small table is read once and split by model, so that many models cost no more."""
+        model = query.where.get("model")
+        is_split = isinstance(model, Patterns) and len(model.patterns) == 1
+        key = query.table, query.columns, is_split
+        if key not in self._small_tables:
+            parts = list(join_batches(self._batches(query._replace(where={})), _SMALL_TABLE))
+            self._small_tables[key] = {
+                name: rows
+                for batch in parts
+                for name, rows in (by_model(batch) if is_split else [("", batch)])
+            }
+        name = model.patterns[0] if is_split and isinstance(model, Patterns) else ""
+        if (rows := self._small_tables[key].get(name)) is not None:
+            yield filter_rows(
+                rows, {n: c for n, c in query.where.items() if not name or n != "model"}
+            )
+
+
+def join_batches(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
+    """The same rows, joined until a batch has more than `rows`."""
+    waiting: list[pa.RecordBatch] = []
+    count = 0
+    for batch in chain(batches, [None]):
+        if batch is not None and batch.num_rows:
+            waiting.append(batch)
+            count += batch.num_rows
+        if waiting and (batch is None or count > rows):
+            yield from pa.Table.from_batches(waiting).combine_chunks().to_batches()
+            waiting, count = [], 0
+
+
+def by_model(batch: pa.RecordBatch) -> Iterator[tuple[str, pa.RecordBatch]]:
+    """Each model's rows of a batch."""
+    names, codes = batch["model"].dictionary.to_pylist(), batch["model"].indices.to_numpy()
+    ordered = batch.take(np.argsort(codes, kind="stable")) if len(names) > 1 else batch
+    start = 0
+    for name, count in zip(names, np.bincount(codes).tolist(), strict=False):
+        if count:
+            yield name, ordered.slice(start, count)
+        start += count
 
 
 def _tables_that_list(column: str, table: str) -> tuple[str, ...]:
@@ -171,45 +232,3 @@ def _tables_that_list(column: str, table: str) -> tuple[str, ...]:
     if column == "site" and table == "health":
         return "health", "stats"  # a site may have no measure
     return (table,)
-
-
-def _read_file(
-    path: Path, where: Where, columns: list[str], heavy: bool
-) -> Iterator[tuple[float, pa.RecordBatch]]:
-    """Yields (fraction of the file done, batch), skipping row groups without a chosen row."""
-    # Opened by us, because pyarrow would take a relative path with a colon for a URI.
-    with pa.OSFile(str(path)) as stream:
-        file = pq.ParquetFile(
-            stream,
-            read_dictionary=[name for name in _NAMES if name in columns],
-            page_checksum_verification=True,
-            pre_buffer=False,
-        )
-        leaves = {file.schema.column(i).path: i for i in range(file.metadata.num_columns)}
-        for index in range(file.num_row_groups):
-            group = file.metadata.row_group(index)
-            if not group.num_rows or not _may_hold(group, leaves, where):
-                continue
-            if heavy and where:  # the keys are small, and may spare us megabytes of gradients
-                keys = file.read_row_group(index, list(where)).to_batches()
-                if not any(_filter(batch, where).num_rows for batch in keys):
-                    continue
-            for batch in file.iter_batches(_BATCH_ROWS, [index], columns, use_threads=False):
-                yield (index + 1) / file.num_row_groups, batch
-
-
-def _may_hold(group: pq.RowGroupMetaData, leaves: dict[str, int], where: Where) -> bool:
-    """Whether a row group's statistics allow a chosen row."""
-    for column, chosen in where.items():
-        known = group.column(leaves[column]).statistics if column in leaves else None
-        if known is not None and known.has_min_max and not chosen.may_hold(known.min, known.max):
-            return False
-    return True
-
-
-def _filter(batch: pa.RecordBatch, where: Where) -> pa.RecordBatch:
-    keep = None
-    for column, chosen in where.items():
-        mask = chosen.mask(batch[column])
-        keep = mask if keep is None else keep & mask
-    return batch if keep is None or keep.all() else batch.filter(keep)

@@ -11,10 +11,10 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sidecar.readers._data.select import Where, select
+from sidecar.readers._data.select import Where, integers, select
 from sidecar.readers._data.source import Source
 from sidecar.terms.reasons import StepStatus
 
@@ -85,10 +85,11 @@ def in_chunks(attempt_steps: Iterable[int], size: int) -> Iterator[Where]:
 
 
 def spread(attempt_steps: AttemptSteps, count: int) -> AttemptSteps:
-    """At most `count` of them, evenly spaced, with the first and the last."""
+    """Up to `count` of them, evenly spaced. As a run grows, most of the choice stays the same."""
     if len(attempt_steps) <= count:
         return attempt_steps
-    return attempt_steps.take(np.linspace(0, len(attempt_steps) - 1, count).round().astype(int))
+    stride = 1 << ((len(attempt_steps) - 1) // max(count - 1, 1)).bit_length()
+    return np.union1d(attempt_steps[::stride], attempt_steps[-1:])
 
 
 def read_timeline(source: Source, model: str, where: Where) -> Timeline:
@@ -99,22 +100,21 @@ def read_timeline(source: Source, model: str, where: Where) -> Timeline:
     counts: Counter[str] = Counter()
     ranks: defaultdict[str, set[int]] = defaultdict(set)
     for batch in source.scan("steps", where, _COLUMNS):
-        batch = batch.set_column(5, "overflow", batch["overflow"].fill_null(pa.scalar(False)))
-        rows = batch.to_pandas()
-        attempt_steps = pack_steps(rows)
-        kept = (rows["status"] == StepStatus.STORED).to_numpy()
-        overflow = rows["overflow"].to_numpy()
-        stored.append(np.unique(attempt_steps[kept]))
-        overflowed.append(np.unique(attempt_steps[overflow]))
-        at_lowest_scale.append(
-            np.unique(attempt_steps[overflow & (rows["loss_scale"] <= 1).to_numpy()])
-        )
-        for attempt, size in rows.groupby("attempt")["world_size"].max().dropna().items():
-            world_sizes[attempt] = max(int(size), world_sizes.get(attempt, 1))
-        dropped = rows[~kept]
-        for reason, group in dropped.groupby(dropped["reason"].fillna("unknown"))["rank"]:
-            counts[reason] += len(group)
-            ranks[reason].update(group.unique().tolist())
+        steps, attempts = pack_steps(batch), integers(batch["attempt"])
+        kept = pc.equal(batch["status"], StepStatus.STORED.value).to_numpy(zero_copy_only=False)
+        overflow = batch["overflow"].fill_null(False).to_numpy(zero_copy_only=False)
+        is_lowest = batch["loss_scale"].to_numpy(zero_copy_only=False) <= 1
+        stored.append(np.unique(steps[kept]))
+        overflowed.append(np.unique(steps[overflow]))
+        at_lowest_scale.append(np.unique(steps[overflow & is_lowest]))
+        for attempt in np.unique(attempts).tolist():
+            size = int(integers(batch["world_size"])[attempts == attempt].max())
+            world_sizes[attempt] = max(size, world_sizes.get(attempt, 1))
+        dropped = batch.filter(~kept)
+        reasons = dropped["reason"].fill_null("unknown").to_pylist()
+        counts.update(reasons)
+        for reason, rank in set(zip(reasons, dropped["rank"].to_pylist(), strict=True)):
+            ranks[reason].add(rank)
     every = _joined(stored)
     return Timeline(
         model=model,

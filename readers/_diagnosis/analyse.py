@@ -19,7 +19,7 @@ _NEEDS_MORE_REACH = ("vanishing", "truncated", "padding")
 
 def analyse(source: Source, where: Where) -> Analysis:
     """Diagnoses the models and attempts that `where` chooses."""
-    measured = _measure(source, where)
+    measured = _measure(source.cached(), where)
     findings = run_checks(measured)
     too_short = {(each.model, each.site) for each in findings if each.code in _NEEDS_MORE_REACH}
     sites = [

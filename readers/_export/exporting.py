@@ -77,7 +77,7 @@ def _feed_dashboard(source: Source, options: ExportOptions) -> list[str]:
         feed = Feed(board, options.where, options.axis)
         try:
             for snapshot, has_ended in looks:
-                latest = Source(snapshot, source.progress, source.name)
+                latest = source.later(snapshot)
                 if has_ended or not options.follow:  # a live run may yet gain the name
                     latest.check_names("steps", options.where)
                 feed.send(latest, has_ended)

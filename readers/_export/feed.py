@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
-from sidecar.readers._data.one_step import up_to_step
 from sidecar.readers._data.select import Integers, Where, select
 from sidecar.readers._data.source import Source
+from sidecar.readers._data.steps import up_to_step
 from sidecar.readers._data.updates import Axis, natural_axis, read_updates
 from sidecar.readers._diagnosis.analyse import analyse
 from sidecar.readers._diagnosis.result import Finding

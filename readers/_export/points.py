@@ -91,7 +91,7 @@ def _fits(source: Source, stats: StatsSummary) -> Iterator[tuple[str, SiteStep]]
     """Each site at each recorded step."""
     timeline = stats.timeline
     attempt_steps = np.setdiff1d(timeline.stored, timeline.routine)
-    health = read_health(source, timeline, stats.last)
+    health = read_health(source, stats)
     every_check = {step for site in health.values() for step in site.checked}
     checks = fit_checks(source, timeline.model, every_check)
     checked = {(site, each.attempt_step): each for site, each in checks}

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
-from sidecar.readers._data.one_step import only_step
-from sidecar.readers._data.select import Names, Numbers, Where, select, unmatched
+from sidecar.readers._data.select import Integers, Names, Numbers, Where, select, unmatched
 from sidecar.readers._data.source import Source
+from sidecar.readers._data.steps import only_steps
 from sidecar.readers._diagnosis.analyse import analyse
 from sidecar.readers._diagnosis.analysis import Analysis
+from sidecar.terms.errors import UsageError
 
 _ORDER = ("attempt", "model", "step", "rank")
 
@@ -52,15 +54,19 @@ class RunBase:
         model: Names | None,
         attempt: Numbers | None,
         step: int | None = None,
+        steps: Numbers | None = None,
     ) -> Analysis:
         """Analyses the run, unless the last analysis had the same filters."""
         within, where = select(sequence=sequence), select(model=model, attempt=attempt)
-        filters = within | where | select(step=step)
+        if step is not None and steps is not None:
+            raise UsageError("give one step or a range of steps, not both")
+        chosen = select(step=steps if step is None else operator.index(step))
+        filters = within | where | chosen
         if self._analysed is None or self._analysed[0] != filters:
             self._source.check_names("stats", within)
             source = self._source.narrowed(within)
-            if step is not None:
-                source = only_step(source, where, step)
+            if isinstance(numbers := chosen.get("step"), Integers):
+                source = only_steps(source, where, numbers.values)
             self._analysed = filters, analyse(source, where)
         return self._analysed[1]
 

@@ -100,6 +100,7 @@ def _loss_ends(loss: Loss) -> dict[str, float | None]:
 def compare(
     *runs: Run | str | os.PathLike[str],
     step: int | None = None,
+    steps: Numbers | None = None,
     model: Names | None = None,
     attempt: Numbers | None = None,
 ) -> Comparison:
@@ -110,7 +111,7 @@ def compare(
     analyses = []
     for run in opened:
         try:
-            analyses.append(run._analysis(None, model, attempt, step))
+            analyses.append(run._analysis(None, model, attempt, step, steps))
         except UsageError as error:
             # With several runs, "this run" would not say which.
             raise UsageError(str(error).replace("this run", run._source.name, 1)) from None

@@ -24,21 +24,23 @@ class DiagnosisMethods(RunBase):
         self,
         *,
         step: int | None = None,
+        steps: Numbers | None = None,
         sequence: Numbers | None = None,
         model: Names | None = None,
         attempt: Numbers | None = None,
     ) -> Diagnosis:
         """Where gradients vanish, explode or turn to NaN. Print it for the findings in words.
 
-        A site's sequences are pooled, unless `sequence` chooses among them. With `step`, the
-        curves and incidents are those of that step alone.
+        A site's sequences are pooled, unless `sequence` chooses among them. With `step`, or a
+        range of `steps`, the curves and incidents are those of these steps alone.
         """
-        return self._analysis(sequence, model, attempt, step).diagnosis
+        return self._analysis(sequence, model, attempt, step, steps).diagnosis
 
     def summary(
         self,
         *,
         step: int | None = None,
+        steps: Numbers | None = None,
         sequence: Numbers | None = None,
         model: Names | None = None,
         attempt: Numbers | None = None,
@@ -49,7 +51,7 @@ class DiagnosisMethods(RunBase):
         """
         from sidecar.readers._rendering.terminal.summary import Summary
 
-        return Summary(self._analysis(sequence, model, attempt, step))
+        return Summary(self._analysis(sequence, model, attempt, step, steps))
 
     def plot(
         self,
@@ -57,6 +59,7 @@ class DiagnosisMethods(RunBase):
         *,
         site: str | None = None,
         step: int | None = None,
+        steps: Numbers | None = None,
         sequence: Numbers | None = None,
         model: Names | None = None,
         attempt: Numbers | None = None,
@@ -68,13 +71,14 @@ class DiagnosisMethods(RunBase):
         """
         from sidecar.readers._rendering.figures.plot import plot
 
-        return plot(self._analysis(sequence, model, attempt, step), kind, site)
+        return plot(self._analysis(sequence, model, attempt, step, steps), kind, site)
 
     def report(
         self,
         output: str | os.PathLike[str] | None = None,
         *,
         step: int | None = None,
+        steps: Numbers | None = None,
         sequence: Numbers | None = None,
         model: Names | None = None,
         attempt: Numbers | None = None,
@@ -88,6 +92,6 @@ class DiagnosisMethods(RunBase):
         target = self._default_report("report.html") if output is None else Path(output)
         page.check_target(target)
         with staged(target) as draft:
-            html = page.render(self._analysis(sequence, model, attempt, step))
+            html = page.render(self._analysis(sequence, model, attempt, step, steps))
             draft.write_text(html, encoding="utf-8")
         return target

@@ -35,13 +35,17 @@ class Run(
         """
         return self._batches(snapshots(self._source.snapshot, interval, patience))
 
+    def _later(self) -> "Run":
+        """The run as it is now. Diagnosing it reads only the files that are new."""
+        return Run(self._source.later(open_snapshot(self.path)))
+
     def _batches(self, looks: Iterator[tuple[Snapshot, bool]]) -> Iterator["Batch"]:
         source = self._source
         increments = Increments()
         for snapshot, is_last in looks:
             new = increments.take(snapshot, is_last)
             if new is not None:
-                yield Batch(new, Run(Source(snapshot, source.progress, source.name)))
+                yield Batch(new, Run(source.later(snapshot)))
 
 
 class Batch(TableMethods):

@@ -1,26 +1,13 @@
 """`sidecar export`: a run on a dashboard, or as Arrow IPC files."""
 
-import re
 from pathlib import Path
 from typing import Literal
 
 import click
 
+from sidecar.cli import _filters
 from sidecar.cli._progress import progress_bar
 from sidecar.terms.exports import EXPORT_FORMATS
-
-
-def _parse_steps(context: click.Context, option: click.Parameter, text: str | None) -> slice | None:
-    """A:B as a slice. Either end may be left out."""
-    if text is None:
-        return None
-    match = re.fullmatch(r"([0-9]{0,18}):([0-9]{0,18})", text)
-    if not match:
-        raise click.BadParameter(f"{text!r} is no range of steps. Write 100:200, 100: or :200")
-    start, stop = int(match[1] or 0), int(match[2]) if match[2] else None
-    if stop is not None and stop <= start:
-        raise click.BadParameter(f"{text!r} has no step: a range stops before its second number")
-    return slice(start, stop)
 
 
 def _check_tables(
@@ -44,9 +31,7 @@ def _check_tables(
     help="The tables as Arrow files, or curves, metrics and findings on a dashboard.",
 )
 @click.option("--follow", is_flag=True, help="Feed the dashboard until the run ends, or Ctrl-C.")
-@click.option(
-    "--steps", metavar="A:B", callback=_parse_steps, help="Only steps from A, and before B."
-)
+@_filters.steps
 @click.option(
     "-o",
     "--output",
@@ -69,8 +54,8 @@ def _check_tables(
 )
 @click.option("--sites", metavar="PATTERNS", help="Only these sites, for Arrow.")
 @click.option("--signals", metavar="PATTERNS", help="Only these signals, for Arrow.")
-@click.option("--model", metavar="NAME", help="Only this model.")
-@click.option("--attempt", type=click.IntRange(min=0), metavar="N", help="Only this attempt.")
+@_filters.model
+@_filters.attempt
 def command(
     run: Path,
     to: str,

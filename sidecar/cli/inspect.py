@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from sidecar.cli import _filters
 from sidecar.cli._progress import progress_bar
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ _PATIENCE = 10  # refreshes to wait for a crashed sidecar, which `sidecar run` r
 class _View(NamedTuple):
     """The runs at one moment."""
 
+    runs: "list[Run]"
     diagnoses: "list[Diagnosis]"
     data: "Diagnosis | Comparison"
     shown: "RenderableType"
@@ -36,7 +38,8 @@ class _View(NamedTuple):
 
 @click.command("inspect", short_help="Say what is wrong with a run's gradients, or compare runs.")
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--step", type=click.IntRange(min=0), metavar="N", help="Show this step alone.")
+@_filters.step
+@_filters.steps
 @click.option(
     "--fail-on",
     type=click.Choice(list(_FAILING)),
@@ -44,8 +47,8 @@ class _View(NamedTuple):
 )
 @click.option("--follow", is_flag=True, help="Refresh until the run ends, or until Ctrl-C.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --follow, one line each.")
-@click.option("--model", metavar="NAME", help="Only this model.")
-@click.option("--attempt", type=click.IntRange(min=0), metavar="N", help="Only this attempt.")
+@_filters.model
+@_filters.attempt
 def command(
     runs: tuple[Path, ...], fail_on: str | None, follow: bool, as_json: bool, **filters: Any
 ) -> None:
@@ -58,13 +61,15 @@ def command(
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    from sidecar.readers import open_run
+
     with progress_bar() as progress:
-        view = _look(runs, filters, progress)
+        view = _look([open_run(path, progress=progress) for path in runs], filters)
     try:
         with _screen(as_json, follow) as show:
             show(view)
             if follow:
-                for view in _changes(runs, filters, view):  # noqa: B020
+                for view in _changes(view, filters):  # noqa: B020
                     show(view)
     except KeyboardInterrupt:
         if not follow:
@@ -73,23 +78,18 @@ def command(
         _fail_on(fail_on, runs, view.diagnoses)
 
 
-def _look(
-    paths: Sequence[Path],
-    filters: dict[str, Any],
-    progress: Callable[[str, float], None] | None = None,
-) -> _View:
-    """Opens and diagnoses the runs. A `Run` keeps its last diagnosis, so each is read once."""
-    from sidecar.readers import compare, open_run
+def _look(runs: "list[Run]", filters: dict[str, Any]) -> _View:
+    """Diagnoses the runs. A `Run` keeps its last diagnosis, so each is read once."""
+    from sidecar.readers import compare
 
-    runs: list[Run] = [open_run(path, progress=progress) for path in paths]
     if len(runs) == 1:
         diagnosis = runs[0].diagnose(**filters)
-        return _View([diagnosis], diagnosis, runs[0].summary(**filters))
+        return _View(runs, [diagnosis], diagnosis, runs[0].summary(**filters))
     comparison = compare(*runs, **filters)
-    return _View([run.diagnose(**filters) for run in runs], comparison, comparison)
+    return _View(runs, [run.diagnose(**filters) for run in runs], comparison, comparison)
 
 
-def _changes(paths: Sequence[Path], filters: dict[str, Any], shown: _View) -> Iterator[_View]:
+def _changes(shown: _View, filters: dict[str, Any]) -> Iterator[_View]:
     """The runs again whenever a diagnosis changes, until none is live."""
     states = {diagnosis.state for diagnosis in shown.diagnoses}
     patience = _PATIENCE if "live" in states else 0
@@ -97,7 +97,7 @@ def _changes(paths: Sequence[Path], filters: dict[str, Any], shown: _View) -> It
     while patience and states != {"finished"}:
         time.sleep(rest)
         started = time.monotonic()
-        latest = _look(paths, filters)
+        latest = _look([run._later() for run in shown.runs], filters)
         # A long run is slow to read, and training may share this machine: rest most of the time.
         rest = max(_REFRESH_SECONDS, 3 * (time.monotonic() - started))
         states = {diagnosis.state for diagnosis in latest.diagnoses}

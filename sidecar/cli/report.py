@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from sidecar.cli import _filters
 from sidecar.cli._progress import progress_bar
 
 
@@ -17,9 +18,10 @@ from sidecar.cli._progress import progress_bar
     metavar="FILE",
     help="Where to write it.  [default: RUN/report.html, or comparison.html in the last RUN]",
 )
-@click.option("--step", type=click.IntRange(min=0), metavar="N", help="Show this step alone.")
-@click.option("--model", metavar="NAME", help="Only this model.")
-@click.option("--attempt", type=click.IntRange(min=0), metavar="N", help="Only this attempt.")
+@_filters.step
+@_filters.steps
+@_filters.model
+@_filters.attempt
 def command(runs: tuple[Path, ...], output: Path | None, **filters: Any) -> None:
     """Write the findings and figures as one HTML file that works offline. Or compare runs.
 

@@ -169,3 +169,23 @@ def test_fail_on_has_a_status_of_its_own(runs, clean, tmp_path):
     result = sidecar("inspect", faulty, "--json", "--fail-on", "fault")
     assert json.loads(result.stdout)["steps"] == 3
     assert result.stderr == f"{faulty} fails --fail-on fault: nonfinite\n"
+
+
+def test_a_range_of_steps_is_shown_alone(tmp_path):
+    with Builder(tmp_path) as run:
+        for step in range(100):
+            run.metrics(step, 1.0, grad_norm=500.0 if step in (15, 65) else 1.0)
+        for step, decay in ((0, 0.5), (20, np.nan), (50, 0.8), (70, 0.9), (90, 0.99)):
+            run.record(step, Signal("rnn", "h", decaying(decay)))
+        run.event("late", step=20)
+        run.event("rank_lost", step=60)
+    found = json.loads(sidecar("inspect", tmp_path, "--steps", "50:90", "--json").stdout)
+    assert [point["step"] for point in found["sites"][0]["history"]] == [50, 70]
+    assert (found["steps"], found["sites"][0]["horizon"], found["first_nonfinite"]) == (2, 44, None)
+    assert ([each["step"] for each in found["spikes"]], found["events"]) == ([65], {"rank_lost": 1})
+    assert sidecar("inspect", tmp_path, "--steps", ":21", "--fail-on", "fault").exit_code == 3
+    sidecar("report", tmp_path, "--steps", "50:")
+    assert "at steps 50:" in (tmp_path / "report.html").read_text()
+    missing = sidecar("inspect", tmp_path, "--steps", "21:50").stderr
+    assert "any of those steps. The nearest recorded steps are 20 and 50" in missing
+    assert "not both" in sidecar("inspect", tmp_path, "--steps", ":9", "--step", 0).stderr

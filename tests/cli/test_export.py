@@ -98,5 +98,5 @@ def test_progress_shows_on_a_terminal_alone(run, tmp_path):
         with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError):
             while chunk := terminal.read(4096):  # Linux ends a terminal with an error
                 screen += chunk
-    assert b"Writing events" in screen and b"100%" in screen
+    assert b"Writing " in screen and b"100%" in screen
     assert sidecar("export", run).stderr == ""

@@ -81,9 +81,9 @@ class Builder:
         entry = Dropped(0, rank, self.world_size, model, step, 1, count, None, None, None, reason)
         self.items.append(Item(entry))
 
-    def event(self, kind, detail="{}", rank=0, attempt=0):
+    def event(self, kind, detail="{}", rank=0, attempt=0, step=None):
         self.clock += 1
-        self.items.append(Item(Event(self.clock, attempt, rank, None, kind, detail)))
+        self.items.append(Item(Event(self.clock, attempt, rank, step, kind, detail)))
 
     def seal(self, step, model="Net"):
         self.items.append(Item(Sealed(0, model, step)))

@@ -200,5 +200,6 @@ def test_a_nan_at_the_first_step_is_exact_whatever_that_steps_number(tmp_path):
     model = nn.GRU(3, 4)
     with watch(model, out=tmp_path, every=1, start_step=100, on_full="block"):
         model(torch.full((5, 2, 3), torch.nan))[0].sum().backward()
-    origin = open_run(tmp_path).diagnose().first_nonfinite
-    assert (origin.step, origin.exact) == (100, True)
+    diagnosis = open_run(tmp_path).diagnose()
+    assert (diagnosis.first_nonfinite.step, diagnosis.first_nonfinite.exact) == (100, True)
+    assert "exploding" not in [finding.code for finding in diagnosis.findings]

@@ -6,19 +6,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
-from sidecar.readers._data.select import Where, select
-from sidecar.readers._data.series import Floats, Ints
+from sidecar.readers._data.select import Where, integers, select
+from sidecar.readers._data.series import Floats, Ints, run_starts
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.timeline import AttemptSteps, Timeline, in_chunks, pack_steps
+from sidecar.readers._diagnosis.measures.stats import StatsSummary
 from sidecar.terms.health import POOLED_SAMPLES, Measured
 
 RECENT = 10
 """The number of checks that describe a site as it is now."""
 _MOST_POOLED = 80
 _DEPENDENCE_TEST = (Measured.DEPENDENCE, Measured.TAIL, Measured.FIRST, Measured.WINDOW)
-_KEYS = ["site", "measure", "attempt_step", "lag"]
 _COLUMNS = ["attempt", "step", "site", "measure", "lag", "value", "samples"]
 
 
@@ -42,7 +41,7 @@ class SiteHealth:
 
     reverse: bool
     checked: AttemptSteps
-    """Every check of the site, but those on which a GradScaler overflowed."""
+    """Every check of the site, but those with a NaN state or a GradScaler's overflow."""
     first: dict[str, Measurement] = field(default_factory=dict)
     latest: dict[str, list[Measurement]] = field(default_factory=dict)
 
@@ -78,15 +77,17 @@ class SiteHealth:
         return self.curve(Measured.REACH)
 
 
-def read_health(source: Source, timeline: Timeline, sites: Iterable[str]) -> dict[str, SiteHealth]:
+def read_health(source: Source, stats: StatsSummary) -> dict[str, SiteHealth]:
     """The health of each of a model's sites."""
+    timeline = stats.timeline
     model, checked = timeline.model, _checked_steps(source, timeline)
+    spoilt = np.union1d(timeline.routine, np.fromiter(stats.forward_nonfinite, np.int64))
     health = {
         site: SiteHealth(
             source.structures.of(model, site).reverse,
-            np.setdiff1d(np.fromiter(checked[site], np.int64), timeline.routine),
+            np.setdiff1d(np.fromiter(checked[site], np.int64), spoilt),
         )
-        for site in sites
+        for site in stats.last
     }
     ends = [
         np.union1d(each.checked[:1], each.checked[-RECENT:]).tolist() for each in health.values()
@@ -105,9 +106,10 @@ def _checked_steps(source: Source, timeline: Timeline) -> dict[str, set[int]]:
     """The steps at which each site was checked."""
     found = defaultdict(set)
     for batch in source.scan("health", timeline.where, ["attempt", "step", "site"]):
-        rows = pd.DataFrame({"site": batch["site"].to_pandas(), "step": pack_steps(batch)})
-        for site, attempt_step in rows.drop_duplicates().itertuples(index=False):
-            found[site].add(attempt_step)
+        sites, steps = batch["site"], pack_steps(batch)
+        rows = run_starts(sites.indices.to_numpy(), steps)
+        for site, step in zip(sites.take(rows).to_pylist(), steps[rows].tolist(), strict=True):
+            found[site].add(step)
     return found
 
 
@@ -143,17 +145,30 @@ def read_measurements(
 
 
 def _pool_ranks(source: Source, where: Where) -> Iterator[Measurement]:
-    sums = None
+    """The mean over ranks at each lag, weighted by their samples."""
+    sums: dict[tuple[str, str, int], Floats] = {}
     for batch in source.scan("health", where, _COLUMNS):
-        rows = batch.to_pandas().astype({"site": str, "measure": str})
-        rows = rows.assign(attempt_step=pack_steps(batch), lag=rows["lag"].fillna(-1))
-        # A sum would skip a NaN, and an infinity says as much: the value is not finite.
-        rows["value"] = rows["value"].fillna(np.inf) * rows["samples"]
-        rows = pd.concat([sums, rows[[*_KEYS, "value", "samples"]]])
-        sums = rows.groupby(_KEYS, as_index=False).sum()
-    if sums is None:
-        return
-    lags, samples = sums["lag"].to_numpy(np.int64), sums["samples"].to_numpy(np.float64)
-    values = sums["value"].to_numpy() / samples
-    for (site, measure, step), at in sorted(sums.groupby(_KEYS[:3]).indices.items()):
-        yield Measurement(site, measure, int(step), lags[at], values[at], samples[at])
+        steps, lags = pack_steps(batch), integers(batch["lag"], null=-1)
+        samples = integers(batch["samples"])
+        # Pooled, a NaN and an infinity say the same: the value is not finite.
+        values = np.nan_to_num(
+            batch["value"].to_numpy(zero_copy_only=False), nan=np.inf, posinf=np.inf
+        )
+        rows = np.stack([np.ones(len(lags)), samples, values * samples])
+        names = [batch[name].indices.to_numpy() for name in ("site", "measure")]
+        starts = run_starts(*names, steps, lags - np.arange(len(lags)))  # lags that count up
+        keys = zip(
+            *(batch[n].take(starts).to_pylist() for n in ("site", "measure")),
+            steps[starts].tolist(),
+            strict=True,
+        )
+        for key, part, lag in zip(
+            keys, np.split(rows, starts[1:], axis=1), lags[starts], strict=True
+        ):
+            total, end = sums.get(key, np.zeros((3, 0))), lag + 1 + part.shape[1]
+            if total.shape[1] < end:
+                total = sums[key] = np.concatenate([total, np.zeros((3, end - total.shape[1]))], 1)
+            total[:, lag + 1 : end] += part
+    for key, (present, samples, weighted) in sorted(sums.items()):
+        at = np.flatnonzero(present)
+        yield Measurement(*key, at - 1, weighted[at] / samples[at], samples[at])

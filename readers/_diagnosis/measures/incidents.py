@@ -72,7 +72,11 @@ def _cut_short(
             detail=detail,
             file=None,
         )
-        if key not in known and source.is_empty("metrics", incident.where):
+        if (
+            key not in known
+            and source.shows(event.step)
+            and source.is_empty("metrics", incident.where)
+        ):
             found.append(incident)
     return found
 
@@ -116,7 +120,7 @@ def count_omitted(source: Source, where: Where, kind: IncidentKind) -> int:
     """How many incidents were counted and not stored, on the rank that had the most."""
     most: Counter[object] = Counter()
     for event in events_of_kind(source, where, EventKind.INCIDENTS_OMITTED):
-        if event.detail.get("kind") == kind:
+        if event.detail.get("kind") == kind and source.shows(event.step):
             key = event.detail["model"], event.attempt
             most[key] = max(int(event.detail.get("count", 0)), most[key])
     return most.total()

@@ -25,7 +25,7 @@ def find_odd_ranks(stats: StatsSummary) -> list[OddRank]:
     """Ranks that differ from the others for most of the run, each at the site where it is worst."""
     found: dict[int, OddRank] = {}
     for site in stats.last:
-        if (peaks := stats.peaks(site)) is None:
+        if (peaks := stats.peaks(site)) is None or len(peaks.by_rank) < 2:
             continue
         for rank, factor in _against_the_others(peaks.by_rank).items():
             odd = OddRank(stats.timeline.model, site, rank, factor)

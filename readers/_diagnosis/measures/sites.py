@@ -1,13 +1,13 @@
 """Each site's verdict as it is now, and its history over training."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
 
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.timeline import AttemptSteps, at_step, spread, unpack_step
@@ -155,10 +155,10 @@ def analyse_sites(source: Source, stats: StatsSummary, sites_in_run: int) -> lis
     """Fits each site of a model at a spread of steps. Sites come in the model's order."""
     model = stats.timeline.model
     count = int(np.clip(_FITS // max(sites_in_run, 1), 2, _FITTED_STEPS))
-    health = read_health(source, stats.timeline, stats.last)
+    health = read_health(source, stats)
     steps = _by_site(fit_stats(source, stats, _steps_to_fit(stats, count)))
     # A health check pools a site's sequences, so it cannot describe a chosen one.
-    wanted = set() if source.narrows("sequence") else _checks_to_fit(health.values(), count)
+    wanted = set() if source.narrows("sequence") else _checks_to_fit(stats, health.values(), count)
     checks = _by_site(fit_checks(source, model, wanted))
     sites = [
         _analyse_site(source, stats, name, health[name], steps[name], checks[name])
@@ -186,10 +186,10 @@ def _steps_to_fit(stats: StatsSummary, count: int) -> AttemptSteps:
     return np.unique(np.array(chosen, np.int64))
 
 
-def _checks_to_fit(sites: Iterable[SiteHealth], count: int) -> set[int]:
+def _checks_to_fit(stats: StatsSummary, sites: Iterable[SiteHealth], count: int) -> set[int]:
     """Evenly spaced health checks, and each site's last."""
     each = [site.checked for site in sites if len(site.checked)]
-    every = np.unique(np.concatenate(each or [np.empty(0, np.int64)]))
+    every = np.intersect1d(np.concatenate([np.empty(0, np.int64), *each]), stats.timeline.stored)
     return {*spread(every, count), *(checked[-1] for checked in each)}
 
 
@@ -207,11 +207,14 @@ def _analyse_site(
         recorded = SiteStep.of(last, Fit(reason=NoVerdictReason.NOT_RECORDED))
     median = fit_median(health.recent(Measured.REACH)) if checks else None
     checked = median or _last_conclusive(checks)
-    if source.step is not None and checks:  # an earlier check stands in only if it has to
+    if checks and len(source.steps or ()) == 1:  # an earlier check stands in only if it has to
         is_usable = checks[-1].attempt_step == recorded.attempt_step or recorded.fit.reason
         checked = checks[-1] if is_usable else None
     latest = choose_curve(recorded, checked, health)
     history = checks if latest is checked else steps if latest is recorded else [latest]
+    history = [step for step in history if source.shows(unpack_step(step.attempt_step)[1])] or [
+        latest
+    ]
     model = stats.timeline.model
     structure, peak = source.structures.of(model, name), (median or latest).fit.peak
     return SiteAnalysis(model, name, structure, stats, health, steps, history, latest, peak)
@@ -237,22 +240,24 @@ def _leave_verdict_to_loop(site: SiteAnalysis, loops: list[SiteAnalysis]) -> Sit
 
 def _read_shapes(source: Source, model: str, attempt_steps: dict[str, int]) -> dict[str, Shape]:
     """The shape of each site, at the step that is given for it."""
-    shapes = {}
+    sequences: dict[str, dict[tuple[int, int], set[int]]] = defaultdict(lambda: defaultdict(set))
+    sizes: dict[str, tuple[int, int]] = defaultdict(lambda: (0, 0))
     columns = ["rank", "site", "signal", "sequence", "length", "samples"]
     for attempt_step in set(attempt_steps.values()):
-        batches = source.scan("stats", at_step(model, attempt_step), columns)
-        if parts := [batch.to_pandas().drop_duplicates() for batch in batches]:
-            for site, rows in pd.concat(parts).groupby("site", observed=True):
-                if attempt_steps.get(str(site)) == attempt_step:
-                    shapes[str(site)] = _shape(rows)
-    return shapes
-
-
-def _shape(rows: pd.DataFrame) -> Shape:
-    state = rows[[group_of(signal) == Group.STATE for signal in rows["signal"]]]
-    return Shape(
-        timesteps=int(rows["length"].max()),
-        samples=int(rows["samples"].max()),
-        sequences=int(rows.groupby("rank")["sequence"].nunique().max()),
-        shrinks=bool((state.groupby(["rank", "sequence"])["samples"].nunique() > 1).any()),
-    )
+        for batch in source.scan("stats", at_step(model, attempt_step), columns):
+            distinct = pa.table(batch).group_by(columns, use_threads=False).aggregate([])
+            for rank, site, signal, sequence, length, samples in zip(
+                *distinct.to_pydict().values(), strict=True
+            ):
+                if attempt_steps.get(site) == attempt_step:
+                    sizes[site] = max(sizes[site][0], length), max(sizes[site][1], samples)
+                    is_state = group_of(signal) == Group.STATE
+                    sequences[site][rank, sequence].update([samples] if is_state else [])
+    return {
+        site: Shape(
+            *sizes[site],
+            sequences=max(Counter(rank for rank, _ in samples).values()),
+            shrinks=any(len(counts) > 1 for counts in samples.values()),
+        )
+        for site, samples in sequences.items()
+    }

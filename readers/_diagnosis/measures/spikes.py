@@ -9,7 +9,7 @@ import numpy as np
 from sidecar.readers._data.events import events_of_kind
 from sidecar.readers._data.select import select
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Timeline, unpack_step
+from sidecar.readers._data.timeline import Timeline, at_step, unpack_step
 from sidecar.readers._diagnosis.measures.excess import find_excess
 from sidecar.readers._diagnosis.measures.incidents import (
     Position,
@@ -67,13 +67,13 @@ def find_spikes(source: Source, stats: StatsSummary) -> list[Spike]:
     is_chained = events_of_kind(source, timeline.where, EventKind.CHAINED_PASSES)
     for attempt in () if is_chained else timeline.world_sizes:
         if source.is_empty("metrics", timeline.where | select(attempt=attempt)):
-            placed |= {_when(spike): spike for spike in _from_stored_steps(stats, attempt)}
+            placed |= {_when(spike): spike for spike in _from_stored_steps(source, stats, attempt)}
         elif settings.get("incidents", "off") == "off":
             spikes = {
                 _when(each): each for each in _from_metrics(source, timeline, attempt)
             } | spikes
     placed |= {when: _placed(source, timeline, each, set(spikes)) for when, each in spikes.items()}
-    return sorted(placed.values(), key=_when)
+    return sorted((each for each in placed.values() if source.shows(each.step)), key=_when)
 
 
 def _when(spike: Spike) -> tuple[int, int]:
@@ -147,15 +147,18 @@ def _from_metrics(source: Source, timeline: Timeline, attempt: int) -> Iterator[
             yield Spike(*when, factor, update=row.update, micro=row.micro)
 
 
-def _from_stored_steps(stats: StatsSummary, attempt: int) -> list[Spike]:
+def _from_stored_steps(source: Source, stats: StatsSummary, attempt: int) -> list[Spike]:
     """Goes by each site's peak `l2`. The steepest site of a step comes last."""
     found = []
     for site in reversed(stats.last):
         if (peaks := stats.peaks(site)) is None:
             continue
         detector = SpikeDetector(_STORED_WARM_UP)
-        for l2, (at, rank, t, sample) in zip(peaks.l2.tolist(), peaks.place.tolist(), strict=True):
+        for l2, (at, rank) in zip(peaks.l2.tolist(), peaks.place.tolist(), strict=True):
             if unpack_step(at)[0] == attempt and (factor := detector.spike_factor(l2, None)):
                 when = stats.timeline.model, *unpack_step(at), rank
-                found.append(Spike(*when, factor, site, t, sample if sample >= 0 else None, l2))
+                where = at_step(when[0], at) | select(rank=rank, site=site, exact=True)
+                rows = source.read("stats", where, ["l2", "t", "worst_sample"]).to_pylist()
+                peak = next(row for row in rows if row["l2"] == l2)
+                found.append(Spike(*when, factor, site, peak["t"], peak["worst_sample"], l2))
     return sorted(found, key=lambda spike: spike.factor)

@@ -11,18 +11,17 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sidecar.readers._data.select import Where
-from sidecar.readers._data.series import Floats, Ints, SignalIndex
-from sidecar.readers._data.source import Source
+from sidecar.readers._data.select import Where, integers
+from sidecar.readers._data.series import Floats, Ints, SignalIndex, run_starts
+from sidecar.readers._data.source import Source, by_model, join_batches
 from sidecar.readers._data.timeline import AttemptSteps, Timeline, pack_steps, read_timeline
 from sidecar.terms.signals import Group, group_of, is_hypothetical
 
 _SPANS = 2048
 _RANK_SPANS = 128
-_COLUMNS = [
-    *("attempt", "step", "rank", "site", "signal", "t", "count", "l2"),
-    *("nonfinite", "clipped", "worst_sample", "forward_nonfinite"),
-]
+_KEYS = ["attempt", "step", "rank", "model", "site", "signal"]
+_COUNTS = ["count", "nonfinite", "clipped", "forward_nonfinite"]
+_ROWS_AT_ONCE = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Peaks:
 
     l2: Floats
     place: Ints
-    """For each span, the peak's step, rank, t and sample (-1 for none)."""
+    """For each span, the peak's step and rank."""
     by_rank: Floats
     """`[ranks, spans]`, in coarser spans; -1 where a rank has no finite gradient."""
 
@@ -54,6 +53,8 @@ class StatsSummary:
     rows: int = 0
     first_nonfinite: int | None = None
     """The first step with a NaN or an infinity that is no routine overflow."""
+    forward_nonfinite: set[int] = field(default_factory=set)
+    """The steps whose forward state was not finite."""
     last: dict[str, int] = field(default_factory=dict)
     """The last step of each site, in the model's order."""
     elements: dict[tuple[str, str], NDArray[np.float64]] = field(default_factory=dict)
@@ -84,12 +85,12 @@ class StatsSummary:
         return stored[-(-np.arange(spans) * len(stored) // spans)]
 
     def add(self, batch: pa.RecordBatch) -> None:
-        """Takes in a batch of rows."""
+        """Takes in a batch of rows that `_over_timesteps` has reduced."""
         signal_index = SignalIndex()
         codes = signal_index.encode(batch)
         names = list(signal_index.numbers)
         attempt_steps = pack_steps(batch)
-        self.rows += batch.num_rows
+        self.rows += int(integers(batch["rows"]).sum())
         not_routine = ~np.isin(attempt_steps, self.timeline.routine)
         # Reach is hypothetical: it ignores rules, and no weight ever receives it.
         reach = np.array([is_hypothetical(signal) for _, signal in names])[codes]
@@ -108,8 +109,8 @@ class StatsSummary:
         """Updates `last` and `elements`. `codes` gives each row's index in `names`."""
         last = np.full(len(names), -1)
         np.maximum.at(last, codes, attempt_steps)
-        clipped = np.bincount(codes, _numbers(batch, "clipped"))
-        count = np.bincount(codes, _numbers(batch, "count"))
+        clipped = np.bincount(codes, integers(batch["clipped"]))
+        count = np.bincount(codes, integers(batch["count"]))
         for code, (site, signal) in enumerate(names):
             self.last[site] = max(int(last[code]), self.last.get(site, -1))
             sums = self.elements.setdefault((site, signal), np.zeros(2))
@@ -129,10 +130,9 @@ class StatsSummary:
         owners = np.array([distinct[kind] for kind in kinds], np.int32)[codes[rows]]
         order = np.argsort(owners, kind="stable")
         parts = np.split(rows[order], np.searchsorted(owners[order], np.arange(1, len(distinct))))
-        l2 = np.nan_to_num(batch["l2"].to_numpy(zero_copy_only=False))
-        l2[(l2 == 0) & (_numbers(batch, "nonfinite") > 0)] = -1  # no gradient, not a zero one
-        place = (attempt_steps, *(_numbers(batch, name) for name in ("rank", "t")))
-        place += (_numbers(batch, "worst_sample", null=-1),)
+        l2 = np.nan_to_num(batch["l2"].to_numpy())
+        l2[(l2 == 0) & (integers(batch["nonfinite"]) > 0)] = -1  # no gradient, not a zero one
+        place = attempt_steps, integers(batch["rank"])
         for kind, part in zip(distinct, parts, strict=True):
             if len(part):
                 self._raise_peaks(kind, l2[part], [column[part] for column in place])
@@ -142,9 +142,9 @@ class StatsSummary:
     ) -> None:
         """Updates `first_nonfinite`."""
         # No loss scale touches the forward pass, so a NaN there is never routine.
-        bad = (real & (_numbers(batch, "nonfinite") > 0)) | (
-            _numbers(batch, "forward_nonfinite") > 0
-        )
+        forward = integers(batch["forward_nonfinite"]) > 0
+        self.forward_nonfinite.update(np.unique(attempt_steps[forward]).tolist())
+        bad = forward | (real & (integers(batch["nonfinite"]) > 0))
         if bad.any():
             first = int(attempt_steps[bad].min())
             if self.first_nonfinite is None or first < self.first_nonfinite:
@@ -156,10 +156,10 @@ class StatsSummary:
         spans, rank_spans = min(_SPANS, len(stored)), min(_RANK_SPANS, len(stored))
         if kind not in self._peaks:
             self._peaks[kind] = Peaks(
-                np.zeros(spans), np.zeros((spans, 4), np.int64), np.zeros((0, rank_spans))
+                np.zeros(spans), np.zeros((spans, 2), np.int64), np.zeros((0, rank_spans))
             )
         peaks = self._peaks[kind]
-        attempt_steps, ranks = place[:2]
+        attempt_steps, ranks = place
         index = np.minimum(np.searchsorted(stored, attempt_steps), len(stored) - 1)
 
         span = index * spans // len(stored)
@@ -177,21 +177,27 @@ def summarise_stats(source: Source, where: Where) -> list[StatsSummary]:
     """Summarises each model that `where` chooses."""
     source.check_names("steps", where)
     models = source.distinct("steps", "model", where)
-    return [_sweep(source, read_timeline(source, model, where)) for model in models]
+    found = {model: StatsSummary(read_timeline(source, model, where)) for model in models}
+    reduced = source.scan(
+        "stats", where, [*_KEYS, *_COUNTS, "l2"], "Reading every step", _over_timesteps
+    )
+    for batch in join_batches(reduced, _ROWS_AT_ONCE):
+        for model, rows in by_model(batch):
+            found[model].add(rows)
+    return list(found.values())
 
 
-def _sweep(source: Source, timeline: Timeline) -> StatsSummary:
-    found = StatsSummary(timeline)
-    if len(timeline.stored):
-        for batch in source.scan("stats", timeline.where, _COLUMNS, "Reading every step"):
-            found.add(batch)
-    return found
-
-
-def _numbers(batch: pa.RecordBatch, column: str, null: int = 0) -> Ints:
-    """An integer column as an array, with `null` in place of nulls."""
-    numbers: Ints = batch[column].fill_null(null).to_numpy()
-    return numbers
+def _over_timesteps(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """One row for each signal of a record: its greatest `l2`, and the sums of its counts."""
+    keys = {name: batch[name] for name in _KEYS}
+    starts = run_starts(
+        *(getattr(column, "indices", column).to_numpy() for column in keys.values())
+    )
+    columns = {name: column.take(starts) for name, column in keys.items()}
+    columns["l2"] = np.fmax.reduceat(batch["l2"].to_numpy(zero_copy_only=False), starts)
+    for name in _COUNTS:
+        columns[name] = np.add.reduceat(integers(batch[name]), starts)
+    return pa.record_batch(columns | {"rows": np.diff(starts, append=batch.num_rows)})
 
 
 def ratio(above: Floats, below: Floats) -> Floats:
