@@ -9,6 +9,7 @@ import click
 
 from sidecar.native import statistics_in_use
 from sidecar.terms.errors import UsageError
+from sidecar.terms.words import printable
 
 _COMMANDS = ("run", "serve", "inspect", "report", "export", "verify", "recover", "keygen")
 
@@ -31,7 +32,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly on `sidecar inspect RUN | head`
         except (UsageError, OSError) as error:  # anything else is a bug, and keeps its traceback
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(printable(str(error))) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -14,7 +14,7 @@ import click
     help="The run's folder. A run that is there is continued.",
 )
 @click.option("--bind", required=True, metavar="ADDR", help="tcp://HOST:PORT or ipc://PATH.")
-@click.option("--key", metavar="FILE", help="From `sidecar keygen`. Needed beyond loopback.")
+@click.option("--key", metavar="FILE", help="From `sidecar keygen`. Needed for TCP.")
 def command(out: str, bind: str, key: str | None) -> None:
     """Store the run of a job on several hosts.
 

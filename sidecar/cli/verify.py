@@ -18,7 +18,7 @@ def command(run: Path) -> None:
     from sidecar.store.snapshot import open_snapshot
     from sidecar.store.tally import tally
     from sidecar.store.verify import problems
-    from sidecar.terms.words import counted
+    from sidecar.terms.words import counted, printable
 
     snapshot = open_snapshot(run)
     files = len(snapshot.checkpoint.files)
@@ -28,7 +28,7 @@ def command(run: Path) -> None:
     ) as bar:
         found = problems(snapshot, lambda: bar.update(1))
     if found:
-        click.echo("\n".join(found))
+        click.echo(printable("\n".join(found)))
         raise click.ClickException(f"{run} has {counted(len(found), 'problem')}")
     click.echo(f"OK: {files} files and the journal are intact, and the accounts agree")
     click.echo("\n".join(describe(tally(snapshot), run)))

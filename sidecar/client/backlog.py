@@ -4,7 +4,7 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from sidecar.client.outbox import Outbox
+from sidecar.client.outbox import USUAL_SHARE, Outbox
 from sidecar.protocol import notes
 from sidecar.protocol.notes import Drop, Note, Notice, encode_frame
 from sidecar.terms.events import EventKind
@@ -44,11 +44,11 @@ class Backlog:
             self._omitted = box
         self._notes.append(box)
 
-    def flush(self, outbox: Outbox) -> bool:
+    def flush(self, outbox: Outbox, share: float = USUAL_SHARE) -> bool:
         """Moves notes to the ring. Returns whether all went."""
         while self._notes:
             box = self._notes[0]
-            if outbox.append(encode_frame(box[0])) is None:
+            if outbox.append(encode_frame(box[0]), share) is None:
                 return False
             self._notes.popleft()
             if box is self._omitted:

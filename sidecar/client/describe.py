@@ -12,13 +12,14 @@ from sidecar.client.telling import clean, to_json
 from sidecar.protocol.launch import Choice, Destination
 from sidecar.protocol.notes import MAX_DETAIL, MAX_NAME, Identity, Incident, Notice
 from sidecar.terms.incidents import Captured, IncidentKind
+from sidecar.terms.masking import mask_command
 
 
 def identity_note(destination: Destination, choice: Choice) -> Identity:
     """The note with which this process begins a stream."""
     rank, world_size = identity.rank_and_world_size() or (0, 1)
     about = {
-        "command": [clean(word, MAX_DETAIL) for word in sys.orig_argv],
+        "command": [clean(word, MAX_DETAIL) for word in mask_command(sys.orig_argv)],
         "settings": {**msgspec.structs.asdict(choice), "on_full": destination.on_full},
         "versions": {"torch": getattr(sys.modules.get("torch"), "__version__", None)},
     }

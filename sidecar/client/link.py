@@ -22,7 +22,7 @@ from sidecar.client.telling import clean, report, say
 from sidecar.protocol import notes, settings
 from sidecar.protocol.address import Endpoint
 from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Choice, Destination
-from sidecar.protocol.record import Record, for_encoding
+from sidecar.protocol.record import Record
 from sidecar.protocol.ring import tag_of
 from sidecar.terms.events import EventKind
 from sidecar.terms.guards import own_errors
@@ -108,7 +108,7 @@ class Link:
         reason: str = DropReason.RING_FULL
         place = None
         try:
-            header = msgspec.msgpack.encode(for_encoding(record))
+            header = msgspec.msgpack.encode(record)
             if len(record.model) > notes.MAX_NAME:
                 raise ValueError(f"a model's name is longer than {notes.MAX_NAME} characters")
             if not self._admits(record.model):
@@ -335,8 +335,9 @@ class Link:
         elif rows:
             self._warn("lost", f"{of_tables} were not delivered: {why}")
         report(LINK_CLOSED, {**counts, "to": self._to, "why": why if missing else None})
-        # A run's own sidecar can still empty the ring when it comes back, and then removes it.
-        self._outbox.release(remove=not (missing or rows) or self._local is None)
+        # A sidecar on this host can still empty the ring when it comes back, and then removes it.
+        is_in_reach = self._local is not None or self._pump.mapped
+        self._outbox.release(remove=not ((missing or rows) and is_in_reach))
         if stopped and not at_exit:
             self._call(self.before_unmap)
             self.ring = None

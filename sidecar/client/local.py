@@ -33,12 +33,11 @@ class LocalSidecar:
         self.path = path.resolve()
         self._reaper: threading.Thread | None = None
         self._pause, self._next_start = 1.0, 0.0
-        self._launched = _is_launcher_folder(self.path)
         folder.make_writable(path)
-        if not self._launched:
-            with _folder_lock(path):
-                if (start := plan_start(path, destination)) is not None:
-                    self._start(start)
+        with folder_lock(path):
+            self._launched = _is_launcher_folder(self.path)
+            if not self._launched and (start := plan_start(path, destination)) is not None:
+                self._start(start)
         self._manifest = folder.read_manifest(path)
         self.endpoint = private_endpoint(self.path, folder.run_id(path))
 
@@ -51,7 +50,7 @@ class LocalSidecar:
                 return
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
             self._next_start = time.monotonic() + self._pause
-            with contextlib.suppress(OSError, ValueError, RuntimeError), _folder_lock(self.path):
+            with contextlib.suppress(OSError, ValueError, RuntimeError), folder_lock(self.path):
                 if not folder.is_live(self.path):
                     self._start(Start(run_id=self._manifest["id"]))
 
@@ -121,7 +120,7 @@ def _is_launcher_folder(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _folder_lock(path: Path) -> Iterator[None]:
+def folder_lock(path: Path) -> Iterator[None]:
     """Admits ranks one at a time, so that the first starts the sidecar and the rest find it."""
     descriptor = os.open(path, os.O_RDONLY)
     deadline = time.monotonic() + _LOCK_WAIT

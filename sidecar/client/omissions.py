@@ -38,11 +38,11 @@ class Omissions:
         """The rows of a table that are counted here, and in no event yet."""
         return sum(gap.count for gap in self._gaps.values() if gap.table == table)
 
-    def flush(self, outbox: Outbox) -> bool:
+    def flush(self, outbox: Outbox, share: float) -> bool:
         """Moves the counts to the ring as events. Returns whether all went."""
         for key, gap in list(self._gaps.items()):
             event = notice(EventKind.ROWS_OMITTED, asdict(gap), gap.first_step)
-            if outbox.append(encode_frame(event)) is None:
+            if outbox.append(encode_frame(event), share) is None:
                 return False
             del self._gaps[key]
         return True

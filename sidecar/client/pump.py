@@ -33,6 +33,20 @@ _FAILED = (
 _FAILURES_TO_BLAME_KEY = 3  # a single one may be a sidecar that died as we connected
 
 
+def new_socket(context: "zmq.Context[zmq.Socket[bytes]]", endpoint: Endpoint) -> zmq.Socket[bytes]:
+    """A socket that is ready to connect to a sidecar."""
+    socket = context.socket(zmq.DEALER)
+    socket.linger = 0
+    socket.sndhwm = _QUEUED_MESSAGES
+    socket.maxmsgsize = messages.MAX_MESSAGE
+    socket.ipv6 = "[" in endpoint.address
+    if key := endpoint.key:
+        socket.curve_serverkey = key.server_public.encode()
+        socket.curve_publickey = key.client_public.encode()
+        socket.curve_secretkey = key.client_secret.encode()
+    return socket
+
+
 class Pump:
     """Sends heartbeats and notes to the sidecar, and applies its acknowledgements to the ring."""
 
@@ -109,15 +123,7 @@ class Pump:
         return f"{sidecar} is not keeping up"
 
     def _connect(self) -> None:
-        socket = self._socket = self._context.socket(zmq.DEALER)
-        socket.linger = 0
-        socket.sndhwm = _QUEUED_MESSAGES
-        socket.maxmsgsize = messages.MAX_MESSAGE
-        socket.ipv6 = "[" in self._endpoint.address
-        if key := self._endpoint.key:
-            socket.curve_serverkey = key.server_public.encode()
-            socket.curve_publickey = key.client_public.encode()
-            socket.curve_secretkey = key.client_secret.encode()
+        socket = self._socket = new_socket(self._context, self._endpoint)
         self._monitor = socket.get_monitor_socket(_FAILED, f"inproc://monitor-{self._serial}")
         socket.connect(self._endpoint.address)
         self._serial += 1

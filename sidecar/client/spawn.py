@@ -50,6 +50,14 @@ def wait_until_ready(process: "subprocess.Popen[bytes]") -> None:
         raise
 
 
+def has_answered(process: "subprocess.Popen[bytes]", seconds: float = 0) -> bool:
+    """Whether a sidecar that is starting has written something, or has ended."""
+    assert process.stdout is not None
+    poller = select.poll()  # select() cannot take the high descriptors of a busy process
+    poller.register(process.stdout, select.POLLIN)
+    return bool(poller.poll(1000 * seconds))
+
+
 def close_pipes(process: "subprocess.Popen[bytes]") -> None:
     """Closes our pipes to a sidecar, which then ends when its last rank has gone."""
     for pipe in (process.stdin, process.stdout):
@@ -60,9 +68,7 @@ def close_pipes(process: "subprocess.Popen[bytes]") -> None:
 def _read_answer(process: "subprocess.Popen[bytes]") -> None:
     """Reads the line that sidecar/server/__main__.py writes, and raises the error that it names."""
     assert process.stdout is not None
-    poller = select.poll()  # select() cannot take the high descriptors of a busy process
-    poller.register(process.stdout, select.POLLIN)
-    while poller.poll(1000 * _START_WAIT) and (line := process.stdout.readline()):
+    while has_answered(process, _START_WAIT) and (line := process.stdout.readline()):
         # Any other line is from a sitecustomize that prints.
         kind, _, message = line.decode(errors="replace").strip().partition(" ")
         if kind == "sidecar:ready":

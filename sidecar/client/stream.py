@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from sidecar.client.backlog import Backlog
 from sidecar.client.omissions import Omissions
-from sidecar.client.outbox import INCIDENT_SHARE, METRICS_SHARE, Outbox
+from sidecar.client.outbox import INCIDENT_SHARE, METRICS_SHARE, USUAL_SHARE, Outbox
 from sidecar.client.telling import clean
 from sidecar.protocol import notes
 from sidecar.protocol.checksums import data_checksum
@@ -230,12 +230,17 @@ class OutgoingStream:
         outbox, incidents = self._outbox, self._incidents
         while incidents and outbox.append(incidents[0], INCIDENT_SHARE) is not None:
             incidents.popleft()
-        if not self._backlog.flush(outbox):
+        share = INCIDENT_SHARE if self.ended else USUAL_SHARE  # no incident can come any more
+        if not self._backlog.flush(outbox, share):
             return False
         # A gap is reported when it is over, or there would be an event for each row.
         if self._omissions and (self.ended or outbox.has_room(notes.MAX_NAME, METRICS_SHARE)):
-            self._omissions.flush(outbox)
+            self._omissions.flush(outbox, share)
         is_last = self._close is not None and not incidents and not self._omissions
-        if self._close and is_last and outbox.append(notes.encode_frame(self._close)) is not None:
+        if (
+            self._close
+            and is_last
+            and outbox.append(notes.encode_frame(self._close), share) is not None
+        ):
             self._close = None
         return True

@@ -1,6 +1,5 @@
 """Messages to the user, and reports to the launcher. Neither ever raises."""
 
-import contextlib
 import os
 import sys
 from typing import Any
@@ -9,15 +8,19 @@ import msgspec
 
 from sidecar.client.identity import process_name
 from sidecar.protocol.launch import REPORTS, Report
+from sidecar.terms.guards import own_errors
 from sidecar.terms.reports import UNRECORDED
+from sidecar.terms.words import printable
 
 
 def say(message: str) -> None:
     """Prints one line on standard error."""
     # Not warnings.warn: a filter may turn that into an exception in the training loop.
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(f"grad-sidecar: {message}\n")
+    try:
+        sys.stderr.write(f"grad-sidecar: {printable(message)}\n")
         sys.stderr.flush()
+    except own_errors():  # the terminal may have gone, or the log's disk may be full
+        pass
 
 
 def stand_down(reason: str) -> None:
@@ -31,12 +34,11 @@ def report(kind: str, detail: dict[str, Any]) -> None:
     path = os.environ.get(REPORTS)
     if not path:
         return
-    with contextlib.suppress(OSError):
-        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
-        try:
-            os.write(descriptor, to_json(Report(process_name(), kind, detail)).encode() + b"\n")
-        finally:
-            os.close(descriptor)
+    try:
+        with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
+            file.write(to_json(Report(process_name(), kind, detail)).encode() + b"\n")
+    except own_errors(OSError):
+        pass
 
 
 def to_json(value: object) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sidecar.terms.words import counted, shortlist
+from sidecar.terms.words import counted, printable, shortlist
 
 if TYPE_CHECKING:
     from sidecar.store.tally import Tally
@@ -15,7 +15,7 @@ _MOST_LINES = 8  # of one kind
 
 def describe(tally: "Tally", path: Path) -> list[str]:
     """A run's accounts in words."""
-    reasons = [f"{count} {reason}" for reason, count in tally.dropped.most_common()]
+    reasons = [f"{count} {printable(reason)}" for reason, count in tally.dropped.most_common()]
     dropped = f"{tally.dropped.total()} dropped"
     if reasons:
         dropped += f"{' on some rank' if tally.ranks > 1 else ''} ({shortlist(reasons, LISTED)})"
@@ -28,6 +28,8 @@ def describe(tally: "Tally", path: Path) -> list[str]:
     if tally.lost:
         noun = "rank" if len(tally.lost) == 1 else "ranks"
         lines.append(f"{noun} {shortlist(tally.lost, LISTED)} ended without closing")
+    if tally.is_stopped:
+        lines.append("the job was stopped by SIGTERM")
     return lines
 
 

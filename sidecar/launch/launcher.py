@@ -5,40 +5,34 @@ import os
 import re
 import shlex
 import shutil
-import signal
-import subprocess
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from sidecar.client import identity, schedulers
+from sidecar.client import schedulers
 from sidecar.client.local import SUPERVISED, plan_start
 from sidecar.client.opening import check_job_name
-from sidecar.client.telling import say
 from sidecar.launch import summary
+from sidecar.launch.job import Job
 from sidecar.launch.relay import Relay
 from sidecar.launch.reports import read_reports, reports_file
 from sidecar.launch.supervisor import Supervisor, new_folder
 from sidecar.protocol import descriptors, folder, settings
 from sidecar.protocol.address import parse_endpoint
-from sidecar.protocol.launch import LINK_OPENED, REPORTS, VARIABLE, Launch, Report
+from sidecar.protocol.launch import REPORTS, VARIABLE, Launch
 from sidecar.server import rings
 from sidecar.store.no_pandas import without_pandas
 from sidecar.terms.errors import UsageError
-from sidecar.terms.words import counted
-
-_POLL = 0.05
-_TERMINATE_WAIT = 10.0
 
 
 @without_pandas()
 def run(launch: Launch, command: Sequence[str]) -> int:
     """Runs a command with a sidecar, prints a summary, and returns the exit status.
 
-    Raises UsageError or OSError only before the command starts.
+    That is the command's own, unless it is 0 and an option had no effect. Raises UsageError or
+    OSError only before the command starts.
     """
     _check_command(command)
     check_job_name(launch.destination.job)
@@ -67,9 +61,7 @@ def run(launch: Launch, command: Sequence[str]) -> int:
                 first_attempt = summary.next_attempt(supervisor.path)
             environment = _environment(replace(launch, destination=where), reports)
             environment[SUPERVISED] = supervisor.run_id if supervisor else ""
-            keep_alive = supervisor.keep_alive if supervisor else lambda: None
-            status = _run_command(command, environment, relay, keep_alive)
-            _wait_for_ranks(read_reports(reports), status < 0, relay, keep_alive)
+            status = Job(where, supervisor, relay, reports).run(command, environment)
         finally:
             try:
                 if supervisor is not None:
@@ -78,14 +70,14 @@ def run(launch: Launch, command: Sequence[str]) -> int:
                     rings.sweep(name)
             except (UsageError, OSError) as error:
                 failure = str(error)
-        run_path = supervisor.path if supervisor else None
-        status = 128 - status if status < 0 else status
         told = read_reports(reports)
-        if supervisor is not None and supervisor.is_lost:
-            summary.show_loss(told, str(where.out))
-            return status or 1
-        wrong = summary.show(told, where, run_path, first_attempt, status, failure)
-    return status or int(wrong)
+    mistakes = summary.mistakes(told, launch.clamps, status)
+    if supervisor is not None and supervisor.is_lost:
+        summary.show_loss(told, str(where.out), mistakes)
+    else:
+        run_path = supervisor.path if supervisor else None
+        summary.show(told, where, run_path, first_attempt, status, mistakes, failure)
+    return status or int(bool(mistakes))
 
 
 def _check_command(command: Sequence[str]) -> None:
@@ -122,52 +114,3 @@ def _environment(launch: Launch, reports: str) -> dict[str, str]:
         raise UsageError("a path or name in the options is not valid UTF-8") from None
     path = os.pathsep.join(filter(None, paths))
     return {**os.environ, "PYTHONPATH": path, VARIABLE: told, REPORTS: reports}
-
-
-def _run_command(
-    command: Sequence[str],
-    environment: dict[str, str],
-    relay: Relay,
-    keep_alive: Callable[[], None],
-) -> int:
-    """Runs the command and passes signals on to it. Returns its status, negative if killed."""
-    # Descriptors that we inherited go on to the command: MPI and make pass theirs that way.
-    try:
-        child = subprocess.Popen(command, env=environment, close_fds=False)
-    except OSError as error:
-        raise OSError(
-            f"cannot start {command[0]}: {error.strerror}. Put its interpreter before it"
-        ) from None
-    while child.poll() is None:
-        for number, to_group in relay.caught():
-            if not to_group:
-                child.send_signal(number)
-        keep_alive()
-        time.sleep(_POLL)
-    return child.returncode
-
-
-def _wait_for_ranks(
-    reports: list[Report], killed: bool, relay: Relay, keep_alive: Callable[[], None]
-) -> None:
-    """Waits for ranks that outlive the command. If it was killed, it ends them."""
-    ranks = {report.process for report in reports if report.kind == LINK_OPENED}
-    deadline = time.monotonic() + _TERMINATE_WAIT
-    numbers = [signal.SIGTERM] if killed else []
-    list(relay.caught())  # those were for the command
-    told = False
-    while ranks := set(filter(identity.is_running, ranks)):
-        if not told:
-            doing = "ending" if killed else "waiting for"
-            say(f"{doing} {counted(len(ranks), 'rank')} that outlived the command")
-            told = True
-        numbers += [signal.Signals(number) for number, _ in relay.caught()]
-        if killed and time.monotonic() > deadline:
-            numbers.append(signal.SIGKILL)
-        while numbers:
-            number = numbers.pop(0)
-            for rank in ranks:
-                with contextlib.suppress(OSError):
-                    os.kill(identity.pid_of(rank), number)
-        keep_alive()
-        time.sleep(_POLL)

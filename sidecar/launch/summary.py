@@ -1,16 +1,14 @@
 """What `sidecar run` says at the end: what was stored, what was not, and what to do next."""
 
-import contextlib
 import shlex
-import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sidecar.client.telling import say
 from sidecar.launch.accounts import LISTED, describe, first_lines, steps_text
-from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Destination, Report
+from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Clamp, Destination, Report
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
 from sidecar.terms.reports import ATTACHED, IDLE_SITES, UNRECORDED
@@ -24,7 +22,12 @@ _COUNTS = ("chosen", "stored", "undelivered")
 _UNWRITTEN = "not written"
 _NO_TORCH = (
     "no backward pass was seen, as no Python process of the command was seen to import torch. One "
-    "that drops PYTHONPATH (python -I or -E, a container, ssh) needs `sidecar run` inside it"
+    "that replaces or drops PYTHONPATH (python -I or -E, a container, ssh) needs `sidecar run` "
+    "inside it"
+)
+_NOT_REACHED = (
+    "no backward pass was seen. A job that sets PYTHONPATH must keep what is in it, as in "
+    "PYTHONPATH=src:$PYTHONPATH"
 )
 _NO_BACKWARD = "no backward pass ran. Gradients are recorded when the script calls backward()"
 _NO_SITE = [
@@ -40,18 +43,27 @@ def next_attempt(path: Path) -> int:
     return _tally(path, 0).attempts
 
 
+def mistakes(reports: list[Report], clamps: Sequence[Clamp], status: int) -> list[str]:
+    """The options that had no effect."""
+    found = first_lines(map(_no_match, _details(reports, EventKind.NO_MATCH)), "options")
+    kinds = {report.kind for report in reports}
+    # torchrun imports torch too, so only a rank shows that the rules came to the script.
+    if not status and not (ATTACHED in kinds and kinds & {LINK_OPENED, UNRECORDED}):
+        found += [f"--clamp {clamp} was never applied: {_NOT_REACHED}" for clamp in clamps]
+    return found
+
+
 def show(
     reports: list[Report],
     where: Destination,
     path: Path | None,
     first_attempt: int,
     status: int,
+    mistakes: list[str],
     failure: str | None,
-) -> bool:
-    """Prints the summary. Returns whether it holds an error."""
-    errors = [failure] if failure else []
-    unmatched = _unique(_no_match(detail) for detail in _details(reports, EventKind.NO_MATCH))
-    errors += first_lines(unmatched, "options")
+) -> None:
+    """Prints the summary. `failure` is why the run's files could not be finished."""
+    errors = [*mistakes, *([failure] if failure else [])]
     elsewhere = _unique(detail["to"] for detail in _details(reports, LINK_OPENED))
     elsewhere = [place for place in elsewhere if place not in (where.out, where.connect)]
 
@@ -62,7 +74,7 @@ def show(
         try:
             tally = _tally(path, first_attempt)
         except (UsageError, OSError) as error:
-            errors.append(str(error))
+            errors = errors or [str(error)]
             lines = _sent(reports, str(where.out), is_folder=True)
         else:
             stored = tally.stored
@@ -90,15 +102,18 @@ def show(
     lines += [f"Error: {error}" for error in errors]
     if stored:
         lines.append(f"next: sidecar inspect {shlex.quote(str(path))}")
-    with contextlib.suppress(OSError):  # the terminal may have gone
-        print("grad-sidecar: " + "\n  ".join(lines), file=sys.stderr)
-    return bool(errors)
+    _say_lines(lines)
 
 
-def show_loss(reports: list[Report], place: str) -> None:
+def show_loss(reports: list[Report], place: str, mistakes: list[str]) -> None:
     """Prints the summary of a run whose folder no longer holds it."""
     chosen = sum(each.detail["chosen"] for each in _closed(reports, place))
-    say(f"0 steps stored, {chosen} dropped: the run is no longer in {place}")
+    lost = f"0 steps stored, {chosen} dropped: the run is no longer in {place}"
+    _say_lines([lost, *(f"Error: {mistake}" for mistake in mistakes)])
+
+
+def _say_lines(lines: list[str]) -> None:
+    say("\n  ".join(line.replace("\n", "\\n") for line in lines))  # a name cannot forge a line
 
 
 def _tally(path: Path, first_attempt: int) -> "Tally":

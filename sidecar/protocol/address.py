@@ -1,11 +1,11 @@
 """Addresses and keys, checked alike at both ends."""
 
 import hashlib
-import ipaddress
 import json
 import os
 import re
 import stat
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from sidecar.terms.errors import UsageError
 
 _TCP = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[\w.-]+|\*):([0-9]{1,5})", re.ASCII)
 _Z85_KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
-_MAX_IPC_BYTES = 107
+_MAX_IPC_BYTES = 103 if sys.platform == "darwin" else 107
 _MAX_KEY_BYTES = 4096
 
 
@@ -46,7 +46,7 @@ class Endpoint(NamedTuple):
 def parse_endpoint(address: str, key_file: str | None, *, bind: bool = False) -> Endpoint:
     """Checks an address, and reads its key file.
 
-    Raises UsageError for a bad address or key, and for TCP beyond loopback without a key.
+    Raises UsageError for a bad address or key, and for TCP without a key.
     """
     key = None if key_file is None else read_key(Path(key_file))
     if address.startswith("ipc://") and address[6:7] not in ("", "@", "*") and "\0" not in address:
@@ -61,10 +61,11 @@ def parse_endpoint(address: str, key_file: str | None, *, bind: bool = False) ->
     match = _TCP.fullmatch(address)
     if not match or int(match[2]) > 65535 or (not bind and (match[1] == "*" or not int(match[2]))):
         raise UsageError(f"bad address {address!r}: expected tcp://HOST:PORT or ipc://PATH")
-    if key is None and not _is_loopback(match[1]):
+    if key is None:
         raise UsageError(
-            f"{address} reaches beyond this host, so it needs a key. Make one with "
-            "`sidecar keygen`, and give it as --key (key= in Python) at both ends"
+            f"{address} needs a key, as other users can reach it, on loopback too. Make one with "
+            "`sidecar keygen`, and give it as --key (key= in Python) at both ends. On one host, "
+            "ipc://PATH needs none"
         )
     return Endpoint(address.replace("//localhost:", "//127.0.0.1:"), key)
 
@@ -81,11 +82,10 @@ def read_key(path: Path) -> Key:
             f"cannot read the key file {shown}: {error.strerror}. Make one with `sidecar keygen`"
         ) from None
     try:
-        # An editor may have added a byte-order mark, or saved it as UTF-16.
-        key = msgspec.json.decode(data.decode(json.detect_encoding(data)), type=Key)
+        key = msgspec.convert(json.loads(data), Key)  # json takes a byte-order mark, and UTF-16
         if all(_Z85_KEY.fullmatch(part) for part in msgspec.structs.astuple(key)):
             return key
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except (ValueError, msgspec.ValidationError, RecursionError):
         pass
     raise UsageError(f"{path} is not a key file. Make one with `sidecar keygen`")
 
@@ -100,10 +100,3 @@ def private_endpoint(run: Path, run_id: str) -> Endpoint:
         raise PermissionError(f"{folder} must be a folder of yours with mode 700. Remove it")
     name = hashlib.sha256(os.fsencode(f"{run_id}{run.resolve()}")).hexdigest()[:32]
     return Endpoint(f"ipc://{folder}/{name}")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return False

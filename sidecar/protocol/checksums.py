@@ -8,8 +8,6 @@ which the frame that lay there a lap earlier cannot match.
 
 import zlib
 
-import numpy as np
-
 from sidecar.protocol.notes import CHECKED, CHECKSUM, PREFIX
 
 _FOLDED_FROM = 64 << 10
@@ -34,6 +32,8 @@ def data_checksum(data: bytes | memoryview) -> int:
     """The CRC-32 of a record or a file. Large data is first folded, which is faster."""
     if len(data) < _FOLDED_FROM:
         return zlib.crc32(data)
+    import numpy as np  # here, so that `sidecar run` starts without it
+
     rows = len(data) // (8 * _FOLD_WORDS)
     words = np.frombuffer(data, "<u8", rows * _FOLD_WORDS).reshape(rows, _FOLD_WORDS)
     return zlib.crc32(data[words.nbytes :], zlib.crc32(words.sum(axis=0).tobytes()))

@@ -1,6 +1,7 @@
 """What both a rank and the store must know about a run's folder: its manifest and its lock."""
 
 import contextlib
+import errno
 import json
 import os
 from pathlib import Path
@@ -9,10 +10,12 @@ from typing import Any
 import msgspec
 
 from sidecar.terms.errors import UsageError
+from sidecar.terms.masking import mask_command
 
 MANIFEST = "run.json"
 JOURNAL = "journal/log"
 LOCK = "journal/lock"
+_STALE_RETRIES = 10
 
 
 class _StartedBy(msgspec.Struct):
@@ -41,7 +44,7 @@ class _Signature(msgspec.Struct):
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    """The contents of run.json. Raises UsageError unless the folder is a run."""
+    """The contents of run.json, with secrets masked. Raises UsageError for what is no run."""
     check_utf8(path)
     if not path.exists():
         raise UsageError(f"{path} does not exist. Give the folder that was passed as --out")
@@ -52,7 +55,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
         hint = f"Did you mean {near[-1]}?" if near else "Give the folder that was passed as --out"
         raise UsageError(f"{path} is not a run: it has no {MANIFEST}. {hint}")
     try:
-        manifest = json.loads((path / MANIFEST).read_bytes())
+        manifest = json.loads(read_replaced(path / MANIFEST))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path / MANIFEST} is damaged: {error}") from None
     if not isinstance(manifest, dict) or type(manifest.get("format_version")) is not int:
@@ -61,7 +64,23 @@ def read_manifest(path: Path) -> dict[str, Any]:
         msgspec.convert(manifest, _Manifest)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise UsageError(f"{path / MANIFEST} is damaged: {error}") from None
+    if manifest.get("command"):  # formats 1 and 2 stored it as it was typed
+        manifest["command"] = mask_command(manifest["command"])
     return manifest
+
+
+def read_replaced(file: Path) -> bytes:
+    """Reads a file that the sidecar replaces now and then.
+
+    If that happens during the read, NFS gives ESTALE. Opening it again finds the new file.
+    """
+    for _ in range(_STALE_RETRIES):
+        try:
+            return file.read_bytes()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return file.read_bytes()
 
 
 def run_id(path: Path) -> str:

@@ -46,6 +46,10 @@ class Clamp(msgspec.Struct, frozen=True):
     low: float
     high: float
 
+    def __str__(self) -> str:
+        bound = f"{self.high:g}" if self.low == -self.high else f"{self.low:g},{self.high:g}"
+        return f"{','.join(self.sites)}:{','.join(self.signals)}={bound}"
+
 
 class Launch(msgspec.Struct, frozen=True, kw_only=True):
     """The options of one `sidecar run`."""

@@ -10,11 +10,10 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from sidecar.protocol.notes import Count, ProtocolError, decode_with
+from sidecar.protocol.notes import Count, Name, ProtocolError, decode_with
 from sidecar.terms.reasons import RefusalReason
 
-VERSION = 2
-OLDEST_VERSION = 1
+VERSION = 3
 CHUNK = 256 << 10
 MAX_MESSAGE = 1 << 20
 HEARTBEAT = 1.0
@@ -62,6 +61,18 @@ class Frames(_Message, frozen=True):
             position += len(frame)
 
 
+class Ending(_Message, frozen=True):
+    """From `sidecar run`: its command has failed, or is being stopped. Sent until answered."""
+
+    host: Name
+    processes: list[Name]
+    """Its ranks, as their `Identity` names them."""
+    is_stopped: bool
+    """By SIGTERM, as from a scheduler."""
+    status: Annotated[int, Meta(ge=-64, le=255)] | None = None
+    """Negative for a signal. None while the command still runs."""
+
+
 class Status(_Message, frozen=True):
     """The sidecar's account of one stream: what it has received, and what is durable."""
 
@@ -84,18 +95,13 @@ class Refusal(_Message, frozen=True):
     reason: str
 
 
-Request = Hello | Part | Frames
+Request = Hello | Part | Frames | Ending
 _requests = msgspec.msgpack.Decoder(Request)
 _replies = msgspec.msgpack.Decoder(Status | Refusal)
 
 
-def encode(message: Request | Status | Refusal, version: int = VERSION) -> bytes:
-    return b"GS" + bytes([version]) + msgspec.msgpack.encode(message)
-
-
-def reply_version(data: bytes) -> int:
-    """The version in which to answer a message: its own, or else the one that all can read."""
-    return VERSION if data[2:_PREFIX_BYTES] == bytes([VERSION]) else OLDEST_VERSION
+def encode(message: Request | Status | Refusal) -> bytes:
+    return b"GS" + bytes([VERSION]) + msgspec.msgpack.encode(message)
 
 
 def decode_request(data: bytes) -> Request:
@@ -118,10 +124,10 @@ def _body(data: bytes) -> memoryview:
         )
     if len(data) < _PREFIX_BYTES or not data.startswith(b"GS"):
         raise ProtocolError("not a grad-sidecar message")
-    if not OLDEST_VERSION <= data[2] <= VERSION:
+    if data[2] != VERSION:
         raise ProtocolError(
-            f"protocol version {data[2]} was sent to a peer that speaks version {VERSION}. "
-            "Install the same grad-sidecar on every host",
+            f"the ranks and their sidecar are different releases, with protocol versions {data[2]} "
+            f"and {VERSION}. Install the same grad-sidecar on every host",
             RefusalReason.VERSION,
         )
     return memoryview(data)[_PREFIX_BYTES:]

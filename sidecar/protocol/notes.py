@@ -181,7 +181,7 @@ class FramedNote(NamedTuple):
     """Why a slot was abandoned."""
     raw: bytes
     checksum: int = 0
-    """Of its data, if that is in a ring of version 2."""
+    """Of its data, if that is in a ring."""
 
     @property
     def data_size(self) -> int:

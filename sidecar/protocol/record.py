@@ -14,7 +14,6 @@ computed on the device, the loss scale included, is in the payload:
 from typing import Literal, NamedTuple
 
 import msgspec
-from msgspec.structs import astuple, replace
 
 SCALE_BYTES = 8
 
@@ -107,14 +106,3 @@ class Record(msgspec.Struct, frozen=True, array_like=True):
     def blocks_of(self, layout: Layout) -> list[Block]:
         """The blocks of one kind."""
         return [block for block in self.blocks if block.kind == layout.kind]
-
-
-def for_encoding(record: Record) -> Record:
-    """The record as it is sent and journalled: a block of statistics leaves out its kind.
-
-    msgspec fills in a missing last field when it decodes an array, but cannot omit one.
-    """
-    blocks = [
-        astuple(block)[:-1] if block.kind == STATISTICS.kind else block for block in record.blocks
-    ]
-    return replace(record, blocks=blocks)

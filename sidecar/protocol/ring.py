@@ -23,12 +23,13 @@ from sidecar.protocol.notes import (
     decode_frame,
 )
 
-MAGIC = b"GSRING\x00\x02"
-MAGIC_WITHOUT_CHECKSUMS = b"GSRING\x00\x01"
+MAGIC = b"GSRING\x00\x03"
 HEADER = struct.Struct("<8s16sQ")  # magic, tag of the destination, bytes of notes
 HEADER_BYTES = 4096
 # Indices of 8-byte words, each on a cache line of its own and stored in one instruction.
 HEAD, ACKED, BEAT = 8, 16, 24
+KEPT_FOR_RECOVERY = 7 * 24 * 3600
+"""Seconds for which a dead rank's ring is kept, if its sidecar could not write what it holds."""
 
 
 def ring_folder() -> Path:

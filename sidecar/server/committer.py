@@ -3,9 +3,9 @@
 import contextlib
 import errno
 import os
-import sys
 import time
 
+from sidecar.client.telling import say
 from sidecar.protocol import settings
 from sidecar.server.forecast import Pace, forecast
 from sidecar.server.ledger import Ledger
@@ -122,7 +122,7 @@ class Committer:
             self._ledger.event(
                 EventKind.FOLDER_MOVED, {"from": os.fsencode(self.path).decode(errors="replace")}
             )
-            _say(f"{self.path} was moved to {path}, and its run goes on there")
+            say(f"{self.path} was moved to {path}, and its run goes on there")
             self.path = path
 
     def _forecast(self, batch: list[Item]) -> None:
@@ -134,7 +134,7 @@ class Committer:
             self._pace = None
             with contextlib.suppress(OSError):
                 free = self._writer.folder.free_bytes()
-                _say(forecast(self._writer.bytes_written(), seconds, free))
+                say(forecast(self._writer.bytes_written(), seconds, free))
 
     def _describe(self) -> None:
         """Copies to run.json what the ranks have said of their job."""
@@ -153,12 +153,7 @@ class Committer:
             self._troubles.add(self.trouble)
             kind = EventKind.DISK_FULL if error.errno in _FULL else EventKind.WRITE_FAILED
             self._ledger.event(kind, {"error": self.trouble})
-            _say(
+            say(
                 f"cannot write to {self.path}: {self.trouble}. Ranks keep what their "
                 "rings hold, and the sidecar keeps trying"
             )
-
-
-def _say(message: str) -> None:
-    with contextlib.suppress(OSError):  # the log may be on the same full disk
-        print(f"grad-sidecar: {message}", file=sys.stderr, flush=True)

@@ -1,5 +1,6 @@
 """From streams' notes to journal entries. No files and no sockets."""
 
+import signal
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import msgspec
 
 from sidecar.protocol import notes
 from sidecar.protocol.check import decode_record
+from sidecar.protocol.messages import Ending
 from sidecar.protocol.notes import FramedNote, ProtocolError
 from sidecar.server.about import About
 from sidecar.server.roster import Member, Roster
@@ -30,6 +32,7 @@ from sidecar.terms.reasons import DropReason, RefusalReason
 
 _ROW_WEIGHT = 128  # bytes that an entry, or a dropped step, counts for toward a checkpoint
 _REFUSALS_EVERY = 10.0
+_SIGNALS = {int(each): each.name for each in signal.Signals}
 _REOPEN_WAIT = 2.0  # a rank that has closed may be about to watch again
 
 
@@ -55,6 +58,11 @@ class Ledger:
         self.about = About()
         self.defers_new_steps = False
         """No new step is begun, so that a sidecar which stops leaves none half received."""
+        self.is_job_stopped = False
+        """The sidecar of one job got SIGTERM, which a scheduler sends to all of its processes."""
+        self.endings: dict[str, bool] = {}
+        """For each process whose launcher has reported its end, whether that was by SIGTERM."""
+        self._last_endings: dict[str, Ending] = {}
         self._sealer = Sealer(replay, rank_wait)
         self._items: list[Item] = []
         self._files: list[_File] = []
@@ -140,7 +148,22 @@ class Ledger:
             member.status = "lost"
             self._changed[member.name] = member
             detail = {"reason": why, "host": member.host, "last_steps": member.last}
-            self.event(EventKind.RANK_LOST, detail, member, max(member.last.values(), default=None))
+            is_stopped = self.is_job_stopped or self.endings.get(member.process)
+            kind = EventKind.RANK_STOPPED if is_stopped else EventKind.RANK_LOST
+            self.event(kind, detail, member, max(member.last.values(), default=None))
+
+    def take_ending(self, ending: Ending) -> None:
+        """Notes how a launcher's command ends. A message that is sent again counts once."""
+        self.endings |= dict.fromkeys(ending.processes, ending.is_stopped)
+        if ending.status is not None and self._last_endings.get(ending.host) != ending:
+            self._last_endings[ending.host] = ending
+            status, name = ending.status, _SIGNALS.get(-ending.status)
+            detail: dict[str, Any] = {
+                "status": 128 - status if status < 0 else status,
+                "signal": name,
+            }
+            detail |= {"stopped": ending.is_stopped, "host": ending.host}
+            self.event(EventKind.COMMAND_ENDED, detail)
 
     def mark_returned(self, member: Member) -> None:
         """Waits again for a lost rank that has been heard from."""

@@ -49,7 +49,7 @@ class Receiver:
             router.curve_server = True
         self._monitor = router.get_monitor_socket(_FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED)
         self._admitted = 0
-        self._routes: dict[bytes, int] = {}  # and the protocol version of each
+        self._routes: set[bytes] = set()
         self._poller = zmq.Poller()
         for each in (router, self._zap, self._monitor):
             self._poller.register(each, zmq.POLLIN)
@@ -87,7 +87,7 @@ class Receiver:
         except zmq.Again:
             return None
         frame = self._socket.recv(copy=False)
-        self._routes[route] = messages.reply_version(frame.bytes)
+        self._routes.add(route)
         if frame.more:
             while self._socket.recv(copy=False).more:
                 pass
@@ -101,7 +101,7 @@ class Receiver:
 
     def send(self, route: bytes, reply: Status | Refusal) -> None:
         self._socket.send(route, zmq.SNDMORE)  # a ROUTER never blocks; it drops
-        self._socket.send(messages.encode(reply, self._routes[route]))
+        self._socket.send(messages.encode(reply))
 
     def silent_connections(self) -> int:
         """Counts connections that delivered no message, as when ZeroMQ cut one for its size."""

@@ -21,12 +21,9 @@ class Ring:
     Only its header is mapped: 256 rings mapped whole would all count as the sidecar's memory.
     """
 
-    def __init__(
-        self, name: str, descriptor: int, tag: bytes, notes_bytes: int, has_checksums: bool
-    ) -> None:
+    def __init__(self, name: str, descriptor: int, tag: bytes, notes_bytes: int) -> None:
         self.name, self.tag = name, tag
         self._descriptor, self._notes_bytes = descriptor, notes_bytes
-        self._has_checksums = has_checksums
         self._page = mmap.mmap(descriptor, ring.HEADER_BYTES)
         self.words = memoryview(self._page).cast("Q")
 
@@ -44,10 +41,14 @@ class Ring:
             data = self._read(offset, frame.data_size)
             if len(data) != frame.data_size:
                 raise ProtocolError("a record lies outside its ring")
-            if not self._has_checksums or data_checksum(memoryview(data)) == frame.checksum:
+            if data_checksum(memoryview(data)) == frame.checksum:
                 return data
             time.sleep(pause)
         return None
+
+    def keep_for_recovery(self) -> None:
+        """Keeps sidecars from removing the ring as stale, so that `sidecar recover` finds it."""
+        self.words[ring.BEAT] = int(time.time()) + ring.KEPT_FOR_RECOVERY
 
     def has_owner(self) -> bool:
         """Whether the rank that writes this ring is alive, as its lock shows."""
@@ -63,10 +64,8 @@ class Ring:
     def _checked_frame(self, position: int) -> FramedNote:
         frame = ring.read_frame(self._read, self._notes_bytes, position)
         # An open slot may be changing. Nothing is taken from it until its rank has died.
-        is_checked = self._has_checksums and not (
-            frame.state == OPEN and isinstance(frame.note, Slot)
-        )
-        if is_checked and not has_right_checksum(frame.raw, position):
+        is_open = frame.state == OPEN and isinstance(frame.note, Slot)
+        if not is_open and not has_right_checksum(frame.raw, position):
             raise ProtocolError("a damaged ring: a frame's checksum is wrong")
         return frame
 
@@ -83,9 +82,8 @@ def attach(name: str) -> Ring | None:
         size = os.fstat(descriptor).st_size
         if size > ring.HEADER_BYTES:
             magic, tag, notes_bytes = ring.HEADER.unpack(os.pread(descriptor, ring.HEADER.size, 0))
-            is_known = magic in (ring.MAGIC, ring.MAGIC_WITHOUT_CHECKSUMS)
-            if is_known and MAX_FRAME <= notes_bytes <= size - ring.HEADER_BYTES:
-                return Ring(name, descriptor, tag, notes_bytes, magic == ring.MAGIC)
+            if magic == ring.MAGIC and MAX_FRAME <= notes_bytes <= size - ring.HEADER_BYTES:
+                return Ring(name, descriptor, tag, notes_bytes)
     os.close(descriptor)
     return None
 

@@ -1,12 +1,13 @@
 """The sidecar's loop: take what has come, make it durable, and only then acknowledge it."""
 
+import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from sidecar.protocol import settings
 from sidecar.protocol.address import Endpoint
-from sidecar.protocol.messages import HEARTBEAT, Frames, Hello, Refusal, Request, Status
+from sidecar.protocol.messages import HEARTBEAT, Ending, Frames, Hello, Refusal, Request, Status
 from sidecar.protocol.notes import ProtocolError
 from sidecar.protocol.ring import stream_name, tag_of
 from sidecar.server.committer import Committer
@@ -38,8 +39,7 @@ class Server:
         resume: bool,
     ) -> None:
         """Without a receiver, it can only `finish`, with what rings on this host hold."""
-        self.stopping = False
-        """Set it, from a signal handler if need be, to end `run`."""
+        self.stopping, self._is_private = False, private
         self._writer, self._receiver = writer, receiver
         self._rank_wait = settings.rank_wait()
         self._ledger = ledger = Ledger(writer.replay(), self._rank_wait, any_job=private)
@@ -65,6 +65,11 @@ class Server:
     def path(self) -> Path:
         """The run's folder, which the user may have moved."""
         return self._committer.path
+
+    def stop(self, number: int) -> None:
+        """Makes `run` finish the files and return, because of a signal."""
+        self._ledger.is_job_stopped |= self._is_private and number == signal.SIGTERM
+        self.stopping = True
 
     def run(self, is_unattended: Callable[[], bool] = lambda: False) -> None:
         """Serves until it is stopped or, once unattended, until its last rank has gone.
@@ -116,6 +121,9 @@ class Server:
             self._writer.close()
             if durable:
                 self._acknowledge()
+            for stream in self._streams:
+                if stream.ring is not None and self._committer.trouble:
+                    stream.ring.keep_for_recovery()
             self._streams.close_rings()
 
     def _turn_ranks_away(self, reason: str) -> None:
@@ -179,6 +187,12 @@ class Server:
 
     def _handle(self, receiver: Receiver, route: bytes, message: Request) -> bool:
         """Passes a message to its stream. Returns whether the rank is waiting for a commit."""
+        if isinstance(message, Ending):
+            known = (member.process for member in self._ledger.roster.members.values())
+            if self._is_private or not set(message.processes).isdisjoint(known):
+                self._ledger.take_ending(message)
+            receiver.send(route, Status(0, 0, 0, 0, False))
+            return True
         name = stream_name(message.stream)
         stream = self._streams.get(name)
         if stream is None:
@@ -218,7 +232,7 @@ class Server:
         # A dead rank's ring is emptied whole. A running rank may never stop, hence the deadline.
         deadline = time.monotonic() + _STOP_WAIT
         while True:
-            self._streams.read_rings(self._is_full, silence)
+            self._streams.read_rings(self._is_full, silence, is_last=True)
             dying = [s for s in self._streams if s.is_open and s.ring and s.is_orphaned]
             if not dying and (not self._is_full() or time.monotonic() > deadline):
                 return

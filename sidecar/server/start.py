@@ -49,7 +49,7 @@ def serve_privately(
     if start.run_id is not None and read_manifest(path).get("id") != start.run_id:
         raise UsageError(f"{path} holds another run now")
     _tune_process()
-    with _stop_on_signals() as attach, contextlib.closing(Writer(path)) as writer:
+    with _stop_on_signals() as attach, contextlib.closing(Writer(path, start.manifest)) as writer:
         if not (writer.is_new or start.resume or start.run_id):
             raise UsageError(f"{path} already holds a run. Choose another folder")
         folder.sign_lock(path)
@@ -78,11 +78,12 @@ def _stop_on_signals() -> Iterator[Callable[[Server], Server]]:
     def stop(number: int, _: object) -> None:
         caught.append(number)
         for server in servers:
-            server.stopping = True
+            server.stop(number)
 
     def attach(server: Server) -> Server:
         servers.append(server)
-        server.stopping |= bool(caught)
+        for number in caught:
+            server.stop(number)
         return server
 
     numbers = [signal.SIGINT, signal.SIGTERM]

@@ -10,6 +10,8 @@ from sidecar.store.entries import Bytes
 from sidecar.terms.events import EventKind
 from sidecar.terms.reasons import DropReason, RefusalReason
 
+_LAUNCHER_WAIT = 1.5
+
 
 class IncomingStream:
     """Gives each note to the ledger once and in order, whether it comes by ring or by socket."""
@@ -21,7 +23,7 @@ class IncomingStream:
         self.ended = self.member is not None and self.member.status == "closed"
         self.refusal: str | None = None
         self.route: bytes | None = None
-        self.heard = ledger.now
+        self.heard = self._last_alive = ledger.now
         self.reply_due = False
         self.is_awaited = False
         """The rank has asked for a commit, and is told of the next one."""
@@ -98,7 +100,7 @@ class IncomingStream:
             if len(self.partial) == frame.data_size:
                 self._take(frame, self.partial)
 
-    def check_alive(self, silence: float) -> None:
+    def check_alive(self, silence: float, is_last_check: bool) -> None:
         """Declares the rank lost if it has died, or, with no ring to tell, if it is silent."""
         if self.ended:
             return
@@ -106,11 +108,18 @@ class IncomingStream:
             if self._ledger.now - self.heard > silence:
                 self._mark_lost("it stopped answering")
         elif not self.is_orphaned:
-            self.is_orphaned = not self.ring.has_owner()
+            self.is_orphaned, self._last_alive = not self.ring.has_owner(), self._ledger.now
         # The owner was found dead before the head was read, so no more notes can come.
-        if self.is_orphaned and not self.has_unread:
+        if self.is_orphaned and not self.has_unread and (is_last_check or self._is_cause_known()):
             self._mark_lost("its process ended without closing")
             self.ended = True
+
+    def _is_cause_known(self) -> bool:
+        """Whether a dead rank's launcher has said if it was stopped, or has had the time to."""
+        ledger = self._ledger
+        if self.member is None or ledger.is_job_stopped or self.member.process in ledger.endings:
+            return True
+        return ledger.now - self._last_alive > _LAUNCHER_WAIT
 
     def acknowledge(self) -> None:
         """Marks all that was taken as durable, and closes the ring of a stream that has ended."""

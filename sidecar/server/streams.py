@@ -52,7 +52,9 @@ class Streams:
         sizes = [len(other.partial) for other in self._streams.values()]
         return sum(sizes) < MAX_RECORD or len(stream.partial) == max(sizes)
 
-    def read_rings(self, is_full: Callable[[], bool], silence: float) -> None:
+    def read_rings(
+        self, is_full: Callable[[], bool], silence: float, is_last: bool = False
+    ) -> None:
         """Takes one note from each ring in turn, but skips a rank that is ahead of another.
 
         What is taken ahead must wait for its aggregate, and is copied at every checkpoint. A rank
@@ -71,7 +73,7 @@ class Streams:
                     unfinished.append(stream)
             turn = unfinished
         for stream in self._streams.values():
-            stream.check_alive(silence)
+            stream.check_alive(silence, is_last)
 
     def scan_if_due(self) -> None:
         if self._ledger.now >= self._next_scan:

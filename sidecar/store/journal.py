@@ -11,9 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
-from sidecar.protocol.record import for_encoding
 from sidecar.store.entries import Bytes, Entry, Item, Stored
 
 _MAGIC = b"GSJ1"
@@ -34,7 +32,7 @@ class Contents(NamedTuple):
 
 def encode_batch(items: Sequence[Item], offset: int) -> list[Bytes]:
     """The pieces of a batch that will be written at `offset`."""
-    entries = msgspec.msgpack.encode([_for_encoding(item.entry) for item in items])
+    entries = msgspec.msgpack.encode([item.entry for item in items])
     body: list[Bytes] = []
     for piece in (entries, *(item.payload for item in items if item.payload)):
         body.append(piece)
@@ -61,12 +59,6 @@ def decode(data: bytes) -> Contents:
         items += batch[0]
         offset = good_end = batch[1]
     return Contents(items, damaged, len(data) - good_end)
-
-
-def _for_encoding(entry: Entry) -> Entry:
-    if isinstance(entry, Stored):
-        return replace(entry, record=for_encoding(entry.record))
-    return entry
 
 
 def _decode_batch(view: memoryview, offset: int) -> tuple[list[Item], int] | None:

@@ -27,6 +27,7 @@ def new_manifest() -> dict[str, Any]:
         "job": None,
         "command": None,
         "settings": {},
+        "rules": [],
         "versions": {
             "grad-sidecar": version,
             "python": platform.python_version(),

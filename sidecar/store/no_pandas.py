@@ -13,7 +13,10 @@ class _Refusal:
 
 @contextmanager
 def without_pandas() -> Iterator[None]:
-    """Hides pandas for a while, unless it is loaded already."""
+    """Hides pandas for a while, unless it is loaded already.
+
+    `sys.modules["pandas"] = None` will not do: pyarrow's Cython code takes None for the module.
+    """
     refusal = _Refusal()
     sys.meta_path.insert(0, refusal)
     try:

@@ -14,6 +14,7 @@ from pathlib import Path, PurePath
 
 from sidecar.protocol.folder import LOCK, current_path
 from sidecar.store.entries import Bytes
+from sidecar.store.sync import sync
 from sidecar.terms.errors import UsageError
 
 _LOCK_WAIT = 1.0  # readers take the lock for an instant, to see whether the run is live
@@ -64,11 +65,15 @@ class OpenFolder:
             _sync(self._root)
 
     @contextlib.contextmanager
-    def draft(self, name: str) -> Iterator[int]:
+    def draft(self, name: str, mode: int = 0o666) -> Iterator[int]:
         """Gives the descriptor of an empty file, which is removed unless it is published."""
         self.check()
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=self._drafts)  # one that a crash left may have another mode
         try:
-            with _opened(name, os.O_RDWR | os.O_CREAT | os.O_TRUNC, self._drafts) as descriptor:
+            with _opened(
+                name, os.O_RDWR | os.O_CREAT | os.O_EXCL, self._drafts, mode
+            ) as descriptor:
                 yield descriptor
         finally:
             with contextlib.suppress(OSError):
@@ -83,12 +88,15 @@ class OpenFolder:
         ):
             _sync(parent)
 
-    def replace(self, name: str, data: Bytes) -> None:
+    def replace(self, name: str, data: Bytes, mode: int = 0o666) -> None:
         """Gives a file within the run these contents."""
-        with self.draft("scratch") as descriptor, open(descriptor, "wb", closefd=False) as file:
+        with (
+            self.draft("scratch", mode) as descriptor,
+            open(descriptor, "wb", closefd=False) as file,
+        ):
             file.write(data)
             file.flush()
-            os.fsync(descriptor)
+            sync(descriptor)
             self.publish("scratch", name)
 
     def remove(self, name: str) -> None:
@@ -105,8 +113,10 @@ class OpenFolder:
 
 
 @contextlib.contextmanager
-def _opened(path: PurePath | str, flags: int, within: int | None = None) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666, dir_fd=within)
+def _opened(
+    path: PurePath | str, flags: int, within: int | None = None, mode: int = 0o666
+) -> Iterator[int]:
+    descriptor = os.open(path, flags, mode, dir_fd=within)
     try:
         yield descriptor
     finally:

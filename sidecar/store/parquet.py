@@ -1,7 +1,6 @@
 """How rows become Parquet files."""
 
 import contextlib
-import os
 import zlib
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sidecar.store.entries import File
+from sidecar.store.sync import sync
 from sidecar.store.tables import TABLES
 from sidecar.terms.errors import UsageError
 
@@ -91,6 +91,7 @@ def checksum(path: Path) -> tuple[int, int]:
     """A file's size and CRC-32."""
     size = crc = 0
     with path.open("rb", buffering=0) as file:
+        file.seek(0)  # on macOS, /dev/fd/N shares its position with descriptor N
         while chunk := file.read(1 << 18):
             size, crc = size + len(chunk), zlib.crc32(chunk, crc)
     return size, crc
@@ -138,7 +139,7 @@ class _Draft:
         self._writer.close()
         measured = self._thread.submit(checksum, self._path)
         with self._path.open("rb+") as file:
-            os.fsync(file.fileno())
+            sync(file.fileno())
         steps = min(self._steps, default=None), max(self._steps, default=None)
         return File(self._table, name, self.rows, *measured.result(), *steps)
 

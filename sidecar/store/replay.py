@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from sidecar.protocol.folder import JOURNAL
+from sidecar.protocol.folder import JOURNAL, read_replaced
 from sidecar.protocol.record import Layout
 from sidecar.store import journal
 from sidecar.store.columns import Columns
@@ -30,7 +30,7 @@ def read_journal(path: Path) -> tuple[Checkpoint, journal.Contents]:
     """A run's journal at one moment: it is only ever appended to, or replaced whole."""
     hint = "The Parquet files in the table folders still open as they are"
     try:
-        contents = journal.decode((path / JOURNAL).read_bytes())
+        contents = journal.decode(read_replaced(path / JOURNAL))
     except FileNotFoundError:
         raise UsageError(f"{path / JOURNAL} is missing: copy a run whole. {hint}") from None
     if not contents.items or not isinstance(contents.items[0].entry, Checkpoint):

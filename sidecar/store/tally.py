@@ -26,6 +26,7 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)
     ranks: int = 0
     lost: list[int] = field(default_factory=list)
+    is_stopped: bool = False
     attempts: int = 0
     rows: int = 0
     """Steps that are stored or dropped, counted once for each rank."""
@@ -64,6 +65,7 @@ def tally(snapshot: Snapshot, first_attempt: int = 0) -> Tally:
             if event["attempt"] >= first_attempt:
                 change = {EventKind.RANK_LOST: 1, EventKind.RANK_RETURNED: -1}.get(event["kind"], 0)
                 lost[event["attempt"], event["rank"]] += change
+                found.is_stopped |= event["kind"] == EventKind.RANK_STOPPED
     found.ranks, found.lost = len(ranks), sorted({rank for _, rank in +lost})
     if "incidents" in snapshot.files:
         _count_incidents(found, snapshot, first_attempt)

@@ -67,7 +67,9 @@ def _file_problems(path: Path, file: File | saved.SavedFile) -> Iterator[str]:
             f", with its {file.rows} rows" if isinstance(file, File) else ""
         )
     except OSError as error:
-        yield f"{path} cannot be read: {error.strerror}"
+        is_private = isinstance(error, PermissionError) and isinstance(file, saved.SavedFile)
+        if not is_private:  # only the run's owner can read an incident's file
+            yield f"{path} cannot be read: {error.strerror}"
     else:
         if size != file.size:
             yield f"{path} is damaged: it has {size} bytes, and was written with {file.size}"

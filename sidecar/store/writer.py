@@ -34,6 +34,7 @@ from sidecar.store.parquet import (
 from sidecar.store.replay import Replay, read_journal
 from sidecar.store.saved import SAVED
 from sidecar.store.schemas import FORMAT_VERSION
+from sidecar.store.sync import sync
 from sidecar.store.tables import TABLES
 from sidecar.terms.errors import UsageError
 from sidecar.terms.signals import is_share
@@ -42,9 +43,12 @@ _PIECES_PER_WRITE = 512  # under IOV_MAX
 
 
 class Writer:
-    """Creates the run, or continues it. Raises UsageError if another writer has it."""
+    """Creates the run, or continues it. Raises UsageError if another writer has it.
 
-    def __init__(self, path: Path) -> None:
+    A new run's manifest gets the fields of `manifest`.
+    """
+
+    def __init__(self, path: Path, manifest: dict[str, Any] | None = None) -> None:
         self.path = path
         self._descriptor = -1
         self.is_new = not (path / MANIFEST).exists()
@@ -57,7 +61,7 @@ class Writer:
         try:
             self.is_new = not (path / MANIFEST).exists()
             if self.is_new:
-                self._create()
+                self._create(manifest or {})
             self.manifest = read_manifest(path)
             self._checkpoint, found = read_journal(path)
             self.crashed = not self.is_new and not self._checkpoint.finished
@@ -108,9 +112,9 @@ class Writer:
         )
 
     def save(self, name: str, data: Bytes) -> None:
-        """Writes a file that `saved_name` has named. It appears whole, or not at all."""
+        """Writes an incident's file, whose data and weights only the owner may read."""
         self.folder.make_folder(SAVED)
-        self.folder.replace(name, data)
+        self.folder.replace(name, data, mode=0o600)
 
     def bytes_written(self) -> Counter[str]:
         """By table, the bytes that this writer's rows take, or will take once they are in files."""
@@ -133,9 +137,9 @@ class Writer:
             self._descriptor = -1
         self.folder.close()
 
-    def _create(self) -> None:
+    def _create(self, fields: dict[str, Any]) -> None:
         self._start_journal(Checkpoint(0, self._write_tables([], 0, set(TABLES)), False), [])
-        self._write_manifest(new_manifest() | {"rules": []})  # last: with it, the folder is a run
+        self._write_manifest(new_manifest() | fields)  # last: with it, the folder is a run
 
     def _add_new_columns(self) -> None:
         """Rewrites the tables to which this release adds a column.
@@ -236,7 +240,7 @@ def _write(descriptor: int, pieces: list[Bytes], offset: int) -> int:
             index += 1
         if written:
             pieces[index] = memoryview(pieces[index])[written:]
-    os.fsync(descriptor)
+    sync(descriptor)
     return offset - start
 
 

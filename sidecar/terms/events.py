@@ -31,12 +31,14 @@ class EventKind(StrEnum):
     RANK_JOINED = "rank_joined"
     RANK_CLOSED = "rank_closed"
     RANK_LOST = "rank_lost"
+    RANK_STOPPED = "rank_stopped"
     RANK_RETURNED = "rank_returned"
     WATCHED_AGAIN = "watched_again"
     LATE = "late"
     REFUSED = "refused"
 
     # From the sidecar, about itself and the run.
+    COMMAND_ENDED = "command_ended"
     SIDECAR_RESTARTED = "sidecar_restarted"
     RECOVERED = "recovered"
     SIDECAR_STOPPED = "sidecar_stopped"

@@ -23,3 +23,11 @@ def shortlist(names: Iterable[object], limit: int = 30) -> str:
 def counted(number: int, noun: str) -> str:
     """As in "1 step" or "1,200 steps"."""
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def printable(text: str) -> str:
+    """The text with its control characters escaped, so that a terminal shows and never obeys them.
+
+    Newlines are kept.
+    """
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

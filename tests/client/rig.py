@@ -15,9 +15,11 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
+from click.testing import CliRunner
 
-from sidecar.store.schemas import SCHEMAS
+from sidecar.cli.main import main
 from sidecar.store.snapshot import open_snapshot
+from sidecar.store.tables import TABLES
 from sidecar.store.tally import pieces
 from sidecar.store.verify import problems
 
@@ -49,7 +51,7 @@ def free_port():
 def read(run, table):
     """Files and tail, in key order."""
     snapshot = open_snapshot(run)
-    whole = pa.concat_tables(pieces(snapshot, table, SCHEMAS[table].names))
+    whole = pa.concat_tables(pieces(snapshot, table, TABLES[table].schema.names))
     keys = [(key, "ascending") for key in _KEYS if key in whole.column_names]
     return whole if table == "events" else whole.sort_by(keys)
 
@@ -132,7 +134,7 @@ class Rig:
         self.environment["TMPDIR"] = str(self._short)  # for what killed processes leave
         self.environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         self.set(ring_mb=4, close_wait=60, rank_wait=120)
-        self._processes, self._rings = [], []
+        self._processes, self._rings, self.key = [], [], None
         self.strays = []
         """Pids of processes that our processes started, and that the test must end."""
 
@@ -141,6 +143,8 @@ class Rig:
 
     def use_tcp(self):
         self.address = f"tcp://127.0.0.1:{free_port()}"
+        self.key = self.folder / "rig.key"
+        assert CliRunner().invoke(main, ["keygen", str(self.key)]).exit_code == 0
 
     def start(self, *words, **environment):
         log = self.folder / f"process-{len(self._processes)}.log"
@@ -161,6 +165,7 @@ class Rig:
         return process.returncode, output
 
     def serve(self, *options, within=()):
+        options += ("--key", self.key) if self.key else ()
         process = self.start(
             *within, *SIDECAR, "serve", "--out", self.run, "--bind", self.address, *options
         )
@@ -168,7 +173,11 @@ class Rig:
         return process
 
     def rank(self, rank=0, world_size=1, *, within=(), environment=None, **where):
-        where = {"job": "test"} | ({} if "out" in where else {"connect": self.address}) | where
+        where = (
+            {"job": "test"}
+            | ({} if "out" in where else {"connect": self.address, "key": self.key})
+            | where
+        )
         process = self.start(
             *(*within, *FAKE_RANK, json.dumps(where, default=str)),
             **{"RANK": rank, "WORLD_SIZE": world_size, **(environment or {})},
@@ -178,9 +187,9 @@ class Rig:
         self._rings.append(process.ring)
         return process
 
-    def launch(self, *options, within=()):
+    def launch(self, *options, within=(), where=None):
         """`sidecar run` around one fake rank, which takes its orders through the launcher."""
-        words = ("run", "--out", self.run, *options, "--", *FAKE_RANK, "{}")
+        words = ("run", *(where or ("--out", self.run)), *options, "--", *FAKE_RANK, "{}")
         process = self.start(*within, *SIDECAR, *words)
         process.rank_pid = process.answer()
         process.ring = Path(process.do("ring")["path"])

@@ -36,3 +36,4 @@ def assert_has_everything(rig, ranks, steps):
     assert len(list((rig.run / "saved").iterdir())) == len(incidents)
     for step, rank, _, file in incidents:
         assert (rig.run / file).read_bytes() == saved_bytes(rank, step)
+        assert (rig.run / file).stat().st_mode & 0o777 == 0o600

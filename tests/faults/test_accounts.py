@@ -2,8 +2,11 @@
 
 import os
 import signal
+import struct
+import time
 
-from tests.client.rig import accounts, events, private_sidecars, read
+from sidecar.protocol.ring import BEAT
+from tests.client.rig import SIDECAR, accounts, events, private_sidecars, read
 from tests.faults.test_resources import fill
 
 
@@ -19,20 +22,29 @@ def test_steps_of_models_beyond_the_limit_are_dropped_by_name(rig):
     assert set(dropped.model) == {f"M{number}" for number in range(1024, 1030)}
 
 
-def test_steps_that_a_full_disk_refused_are_printed_as_dropped(rig):
-    rig.set(close_wait=1)
+def test_steps_add_up_after_a_full_disk_and_recover(rig):
+    rig.set(close_wait=0.3)
     place = rig.folder / "disk"
     place.mkdir()
-    within, root = rig.private_mount(place, "4m")
+    within, root = rig.private_mount(place, "16m")
     rig.run = place / "run"
     launcher = rig.launch(within=within)
     launcher.do("steps 0 3")
     launcher.do("acked")
-    fill(root / place.relative_to("/") / "filler")
-    assert launcher.do("steps 3 50 100000")
-    assert launcher.finish() == 1
+    fill(filler := root / place.relative_to("/") / "filler")
+    dropped = launcher.do("steps 3 50 100000")
+    assert dropped and launcher.finish() == 0
     assert "3 steps stored" in launcher.said and " 47 dropped" in launcher.said
     assert "No space left" in launcher.said and "Traceback" not in launcher.said
+    assert "sidecar recover" in launcher.said
+
+    with launcher.ring.open("rb") as file:  # no other job's sidecar will take it for stale
+        assert struct.unpack("Q", file.read(4096)[8 * BEAT :][:8])[0] > time.time() + 86400
+    filler.unlink()
+    assert rig.start(*within, *SIDECAR, "recover", rig.run).finish() == 0
+    stored = list(range(dropped[0]))
+    assert accounts(filler.with_name("run")) == (stored, dict.fromkeys(dropped, "ring_full"))
+    assert not launcher.ring.exists()
 
 
 def test_rows_that_a_full_ring_left_out_are_counted(rig):

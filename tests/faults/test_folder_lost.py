@@ -53,7 +53,7 @@ def test_a_deleted_run_is_reported_once_and_training_goes_on(rig, remove):
     remove(rig.run)
     newcomer = crashed_run(rig.run)
     assert launcher.do("steps 5 40 500000")  # more than the ring holds, and yet it returns
-    assert launcher.finish() == 1
+    assert launcher.finish() == 0
     assert contents(rig.run) == newcomer and not launcher.ring.exists()
     assert launcher.said.count("was deleted while") == 1 and "Traceback" not in launcher.said
     assert "0 steps stored, 40 dropped" in launcher.said and "again" not in launcher.said

@@ -10,6 +10,7 @@ import pytest
 from sidecar.protocol import ring
 from sidecar.store.snapshot import open_snapshot
 from tests.client.rig import accounts, events, read, wait_for
+from tests.store.test_snapshot import command
 
 
 def fill(path):
@@ -48,7 +49,7 @@ def test_a_full_disk_acknowledges_nothing_until_it_has_room(rig, disk, road):
 
 
 def test_a_disk_that_stays_full_leaves_a_run_to_recover(rig, disk):
-    rig.set(close_wait=3)
+    rig.set(close_wait=1.5)
     sidecar, rank = rig.serve(), rig.rank()
     rank.do("steps 0 3")
     rank.do("acked")
@@ -61,8 +62,8 @@ def test_a_disk_that_stays_full_leaves_a_run_to_recover(rig, disk):
     assert accounts(rig.run) == ([0, 1, 2], {})
 
     (disk / "filler").unlink()
-    assert rig.sidecar("recover", rig.run)[0] == 0
-    assert open_snapshot(rig.run).state == "finished" and accounts(rig.run) == ([0, 1, 2], {})
+    assert command("recover", rig.run)[0] == 0
+    assert open_snapshot(rig.run).state == "finished" and accounts(rig.run) == ([0, 1, 2, 3, 4], {})
 
 
 def test_eight_ranks_leave_much_of_dockers_64_mb_of_shared_memory(rig):

@@ -11,29 +11,11 @@ import pytest
 from sidecar.launch import summary
 from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Destination, Report
 from sidecar.terms.reports import ATTACHED, IDLE_SITES, UNRECORDED
-from tests.client.rig import FAKE_RANK, SIDECAR, accounts, private_sidecars, wait_for
+from tests.client.rig import SIDECAR, accounts, private_sidecars, wait_for
 
 
 def counts(said):
     return tuple(map(int, re.search(r"(\d+) steps? stored.*, (\d+) dropped", said).groups()))
-
-
-def test_on_a_full_disk_the_steps_that_were_not_written_count_as_dropped(rig):
-    (disk := rig.folder / "disk").mkdir()
-    within, root = rig.private_mount(disk, "2m")
-    rig.set(close_wait=0.5)
-    launcher = rig.start(*within, *SIDECAR, "run", "--out", disk / "run", *FAKE_RANK, "{}")
-    launcher.answer()
-    launcher.do("steps 0 3")
-    launcher.do("acked")
-    ring = Path(launcher.do("ring")["path"])
-    with pytest.raises(OSError, match="No space"):
-        (root / disk.relative_to("/") / "filler").write_bytes(bytes(4 << 20))
-    launcher.do("steps 3 7 100000")
-    status = launcher.finish()
-    ring.unlink(missing_ok=True)
-    assert status == 1 and counts(launcher.said) == (3, 4)
-    assert "No space left" in launcher.said and "Traceback" not in launcher.said
 
 
 MANY_MODELS = """
@@ -127,5 +109,5 @@ def test_an_empty_run_is_given_its_own_cause(capsys, told, cause):
     if LINK_OPENED in told:
         closed = {"to": "ipc://a", "chosen": 0, "stored": 0, "undelivered": 0}
         reports.append(Report("", LINK_CLOSED, closed))
-    summary.show(reports, Destination(connect="ipc://a"), None, 0, 0, None)
+    summary.show(reports, Destination(connect="ipc://a"), None, 0, 0, [], None)
     assert cause in capsys.readouterr().err

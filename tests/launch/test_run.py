@@ -10,6 +10,7 @@ import pytest
 from sidecar.store.snapshot import open_snapshot
 from tests.client.rig import (
     FAKE_RANK,
+    ROOT,
     SIDECAR,
     accounts,
     events,
@@ -30,6 +31,8 @@ def test_streams_and_status_pass_through_and_nothing_recorded_is_said(rig):
     ]
     [run] = (rig.folder / "runs").iterdir()
     assert open_snapshot(run).state == "finished" and not private_sidecars(run)
+    [ended] = events(run, "command_ended")
+    assert (ended["status"], ended["signal"], ended["stopped"]) == (7, None, False)
 
 
 def test_a_command_that_cannot_be_started_names_the_fix(rig):
@@ -66,6 +69,51 @@ def test_ctrl_c_leaves_a_whole_run(rig):
     assert open_snapshot(rig.run).state == "finished" and accounts(rig.run) == ([0, 1, 2, 3, 4], {})
     assert events(rig.run, "rank_closed") and "5 steps stored" in launcher.said
     assert not launcher.ring.exists() and not private_sidecars(rig.run)
+
+
+@pytest.mark.parametrize("to", ["launcher", "rank", "every process", "launcher, with serve"])
+def test_sigterm_stops_a_job_and_loses_no_rank(rig, to):
+    sidecar = rig.serve() if "serve" in to else None
+    launcher = rig.launch(where=sidecar and ("--connect", rig.address))
+    launcher.do("steps 0 2")
+    launcher.do("acked")
+    pids = [launcher.rank_pid if to == "rank" else launcher.pid]
+    if to == "every process":  # as Slurm does
+        pids += [launcher.rank_pid, *private_sidecars(rig.run)]
+    for pid in pids:
+        os.kill(pid, signal.SIGTERM)
+    assert launcher.wait(120) == 143 and (sidecar is None or sidecar.stop() == 0)
+    assert accounts(rig.run) == ([0, 1], {}) and open_snapshot(rig.run).state == "finished"
+    assert not events(rig.run, "rank_lost") and len(events(rig.run, "rank_stopped")) == 1
+    assert events(rig.run, "command_ended")[-1]["stopped"]
+    assert sidecar or "stopped by SIGTERM" in launcher.said
+    assert "without closing" not in launcher.said and "again" not in launcher.said
+
+
+def test_the_command_starts_without_waiting_for_its_sidecar(rig):
+    (rig.folder / "sitecustomize.py").write_text(
+        "import os, sys, time\n"
+        "while 'sidecar.server' in sys.orig_argv and not os.path.exists('started'):\n"
+        "    time.sleep(0.01)\n"
+    )
+    script = f"touch started; {' '.join(FAKE_RANK)} '{{}}' 'steps 0 2'"
+    words = ("run", "--out", "run", "--", "sh", "-c", script)
+    status, output = rig.sidecar(*words, PYTHONPATH=f"{rig.folder}:{ROOT}")
+    assert status == 0 and accounts(rig.run) == ([0, 1], {}), output
+
+
+def test_secrets_reach_no_file_of_the_run(rig):
+    rank = (*FAKE_RANK, "{}", "steps 0 1")
+    words = ("run", "--out", "run", "--", "env", "HF_TOKEN=hush", *rank)
+    assert rig.sidecar(*words)[0] == 0
+    assert open_snapshot(rig.run).manifest["command"][:2] == ["env", "HF_TOKEN=***"]
+    assert not any(b"hush" in path.read_bytes() for path in rig.run.rglob("*") if path.is_file())
+
+
+def test_a_clamp_that_never_reaches_the_script_fails_and_is_named(rig):
+    job = ("env", f"PYTHONPATH={ROOT}", *FAKE_RANK, "{}", "steps 0 1")
+    status, output = rig.sidecar("run", "--out", "run", "--clamp", "rnn:c=1.5", "--", *job)
+    assert status == 1 and "--clamp rnn:c=1.5 was never applied" in output
 
 
 COUNTS_SIGNALS = """
@@ -114,7 +162,7 @@ from sidecar.protocol.launch import Choice, Destination
 link = open_link(Destination(out="run"), Choice())
 link.event("sites", {"model": "Net", "sites": ["[red]", "rnn.l0"]})
 link.event("not_captured", {"model": "Net", "site": "cell", "reason": "TorchScript"})
-link.event("capture_error", {"model": "Net", "error": "boom"})
+link.event("capture_error", {"model": "\\x1b[2J\\x9b\\nNet", "error": "boom"})
 link.drop("Net", 0, 0, 0, "early")
 link.close()
 link.event("no_match", {"option": "sites", "pattern": "rn", "available": ["[red]", "rnn.l0"]})
@@ -128,7 +176,7 @@ def test_the_summary_names_what_was_missed(rig):
         "grad-sidecar: 0 steps stored in run, 1 dropped (1 early)",
         "sites of Net: [red], rnn.l0",
         "not captured: cell of Net: TorchScript",
-        "capture failed in Net: boom",
+        "capture failed in \\x1b[2J\\x9b\\nNet: boom",
         "Error: --sites 'rn' matched nothing. Those that exist: [red], rnn.l0",
     ]
 

@@ -23,16 +23,12 @@ def test_a_socket_path_that_is_too_long():
         parse_endpoint("ipc:///" + "x" * 107, None)
 
 
-@pytest.mark.parametrize("host", ["*", "0.0.0.0", "[::]", "10.0.0.1", "node", "127.example"])
-def test_beyond_loopback_needs_a_key(host):
+@pytest.mark.parametrize(
+    "host", ["*", "0.0.0.0", "[::]", "10.0.0.1", "node", "127.0.0.1", "localhost"]
+)
+def test_tcp_needs_a_key(host):
     with pytest.raises(ValueError, match="sidecar keygen"):
         parse_endpoint(f"tcp://{host}:5555", None, bind=True)
-
-
-@pytest.mark.parametrize("host", ["127.0.0.1", "127.8.9.1", "[::1]", "localhost"])
-def test_loopback_needs_none(host):
-    address = f"tcp://{host}:5555"
-    assert parse_endpoint(address, None).address == address.replace("localhost", "127.0.0.1")
 
 
 def test_keygen_makes_a_private_file_and_never_replaces_one(tmp_path):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sidecar.protocol import messages, notes
 from sidecar.protocol.check import decode_record
 from sidecar.protocol.notes import ProtocolError
-from sidecar.protocol.record import Block, Record, Values, for_encoding
+from sidecar.protocol.record import Block, Values
 from sidecar.store.entries import Item, Sealed, Stored
 from sidecar.store.replay import Replay
 from tests.client.fakes import gradients, make_record
@@ -47,23 +47,9 @@ def test_round_trips():
     assert decode_record(SLOT, msgspec.msgpack.encode(RECORD)) == RECORD
 
 
-def test_the_bytes_of_version_1_stay_as_documented():
-    hello = messages.encode(REQUESTS[0], version=1)
-    assert hello == b"GS\x01\x95\xa5Hello\xc4\x10" + SECRET + b"\x01\x00\xc2"
+def test_the_bytes_are_as_documented():
+    assert messages.encode(REPLIES[1]) == b"GS\x03\x92\xa7Refusal\xa2no"
     assert notes.decode_frame(b"\x0e\0\0\0\x01\x00\x92\xa5Close\x07").note == notes.Close(7)
-
-
-def test_a_block_of_statistics_is_sent_without_its_kind():
-    values = Values("bfloat16", "float32", (1, 1), 112, 120)
-    blocks = Block("a", "h", 0, 1, 0, 1, 8), Block("b", "c", 0, 1, 0, 1, 128, values)
-    record = Record("Net", 3, 1.5, 3, 0, 232, blocks)
-    sent = msgspec.msgpack.encode(for_encoding(record))
-    plain = [
-        ["a", "h", 0, 1, 0, 1, 8, None],
-        ["b", "c", 0, 1, 0, 1, 128, ["bfloat16", "float32", [1, 1], 112, 120]],
-    ]
-    assert sent == msgspec.msgpack.encode(["Net", 3, 1.5, 3, 0, 232, plain, False, False])
-    assert decode_record(replace(SLOT, time=1.5, size=232), sent) == record
 
 
 @quick
@@ -154,9 +140,9 @@ def test_a_record_may_not_swell_in_the_tables(layout, fits):
 @pytest.mark.parametrize(
     ("data", "kind"),
     [
-        (b"GS\x03" + messages.encode(REQUESTS[0])[3:], "version"),
-        (b"GS\x01" + bytes(messages.MAX_MESSAGE), "oversized"),
-        (b"GS\x01\x96\xa5Hello\xc4\x10" + SECRET + b"\x01\x00\xc2" + b"\x91" * 10**5, "malformed"),
+        (b"GS\x02" + messages.encode(REQUESTS[0])[3:], "version"),
+        (b"GS\x03" + bytes(messages.MAX_MESSAGE), "oversized"),
+        (b"GS\x03\x96\xa5Hello\xc4\x10" + SECRET + b"\x01\x00\xc2" + b"\x91" * 10**5, "malformed"),
         (b"", "malformed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -10,10 +10,12 @@ import msgspec
 import pytest
 import zmq
 
+from sidecar.client.pump import new_socket
 from sidecar.protocol import messages, notes
-from sidecar.protocol.address import read_key
+from sidecar.protocol.address import Endpoint, parse_endpoint, read_key
 from sidecar.protocol.ring import ring_path, stream_name
 from tests.client.rig import accounts, events, read, wait_for
+from tests.store.test_snapshot import command
 
 
 @pytest.fixture
@@ -21,7 +23,7 @@ def peer(rig):
     context = zmq.Context()
 
     def connect():
-        socket = context.socket(zmq.DEALER)
+        socket = new_socket(context, parse_endpoint(rig.address, rig.key))
         socket.rcvtimeo = 60_000
         socket.connect(rig.address)
         return socket
@@ -54,12 +56,15 @@ def test_bad_messages_are_counted_and_the_sidecar_goes_on(rig, peer):
         assert monitor.poll(60_000)
         huge.disable_monitor()
     huge.close(0)
-    for junk in [b"", b"GS\x01\xc1", *[b"GET / HTTP/1.1"] * 500]:
+    for junk in [b"", b"GS\x03\xc1", *[b"GET / HTTP/1.1"] * 500]:
         socket.send(junk)
     socket.send_multipart([b"two", b"frames"])
-    socket.send(b"GS\x01" + bytes(2 << 20))
-    socket.send(b"GS\x03 from the future")
-    assert "protocol version 3" in messages.decode_reply(socket.recv()).reason
+    socket.send(b"GS\x03" + bytes(2 << 20))
+    socket.send(b"GS\x02 from an earlier release")
+    assert (
+        "different releases, with protocol versions 2 and 3"
+        in messages.decode_reply(socket.recv()).reason
+    )
     rank.do("steps 2 4")
     assert rank.finish() == 0 and sidecar.stop() == 0
     assert accounts(rig.run) == ([0, 1, 2, 3], {})
@@ -122,19 +127,24 @@ def test_only_a_private_regular_file_is_taken_for_a_ring(rig, peer, kind):
 def test_only_the_right_key_gets_in(rig):
     rig.use_tcp()
     rig.set(close_wait=0.2)
-    right, wrong, half = (rig.folder / name for name in ("right", "wrong", "half"))
-    assert [rig.sidecar("keygen", path)[0] for path in (right, wrong)] == [0, 0]
+    right, wrong, half = rig.key, rig.folder / "wrong", rig.folder / "half"
+    assert command("keygen", wrong)[0] == 0
     # It knows the sidecar's public key, which is enough for CURVE without an authenticator.
     known = {"server_public": read_key(right).server_public}
     half.write_text(json.dumps(json.loads(wrong.read_text()) | known))
-    sidecar = rig.serve("--key", right)
-    strangers = [rig.rank(key=key) for key in (wrong, half, None)]
+    sidecar = rig.serve()
+    with zmq.Context() as context, new_socket(context, Endpoint(rig.address)) as keyless:
+        keyless.connect(rig.address)
+        keyless.send(messages.encode(messages.Hello(bytes(16), 1, 0)))
+        wait_for(lambda: refusals(rig.run)["handshake"])
+        assert not keyless.poll(0)
+    strangers = [rig.rank(key=key) for key in (wrong, half)]
     for stranger in strangers:
         stranger.do("steps 0 2")
     for stranger in strangers:
         wait_for(lambda stranger=stranger: "the key is wrong or missing" in stranger.said)
     strangers[0].kill()  # its ring stays behind, and must not get in that way
-    assert [stranger.finish() for stranger in strangers[1:]] == [0, 0]
+    assert [stranger.finish() for stranger in strangers[1:]] == [0]
     assert all("2 of 2 steps were not delivered" in each.said for each in strangers[1:])
 
     rig.set(close_wait=60)
@@ -142,7 +152,7 @@ def test_only_the_right_key_gets_in(rig):
     rank.do("steps 5 7")
     assert rank.finish() == 0 and sidecar.stop() == 0
     assert read(rig.run, "steps")["step"].to_pylist() == [5, 6]
-    assert refusals(rig.run)["handshake"] >= 3
+    assert refusals(rig.run)["handshake"] >= 2
     files = [path for path in rig.folder.rglob("*") if path.is_file()]
     written = b"".join(path.read_bytes() for path in files if path not in (right, wrong, half))
     written += (sidecar.stdout.read() + str(read(rig.run, "events").to_pylist())).encode()
@@ -151,16 +161,16 @@ def test_only_the_right_key_gets_in(rig):
 
 def test_serve_refuses_bad_places_before_it_makes_a_folder(rig):
     for address, complaint in [
-        ("tcp://0.0.0.0:5555", "needs a key"),
+        ("tcp://127.0.0.1:5555", "needs a key"),
         ("nonsense", "expected tcp://"),
         (rig.address + "/no/such/folder", "cannot listen"),
     ]:
-        status, output = rig.sidecar("serve", "--out", rig.run, "--bind", address)
+        status, output = command("serve", "--out", rig.run, "--bind", address)
         assert status == 1 and complaint in output and "Traceback" not in output
-    status, output = rig.sidecar("serve", "--out", "", "--bind", rig.address)
+    status, output = command("serve", "--out", "", "--bind", rig.address)
     assert status == 2 and "--out is empty" in output
     file = Path(rig.address.removeprefix("ipc://"))
     file.write_text("mine")
-    status, output = rig.sidecar("serve", "--out", rig.run, "--bind", rig.address)
+    status, output = command("serve", "--out", rig.run, "--bind", rig.address)
     assert status == 1 and "no socket" in output and file.read_text() == "mine"
     assert not rig.run.exists()

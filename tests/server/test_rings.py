@@ -13,7 +13,6 @@ from sidecar.client.outbox import Outbox
 from sidecar.client.stream import OutgoingStream
 from sidecar.protocol import notes, ring
 from sidecar.protocol.checksums import add_checksum, data_checksum, has_right_checksum
-from sidecar.protocol.record import for_encoding
 from sidecar.server import rings
 from sidecar.server.ledger import Ledger
 from sidecar.server.stream import IncomingStream
@@ -33,7 +32,7 @@ class Ends:
     def send(self, step):
         """Commits a record. Returns its payload in the ring, and what lay there before."""
         record, payload = make_record(step, gradients(0, step), tensors=True)
-        place = self.rank.place(record, msgspec.msgpack.encode(for_encoding(record)))
+        place = self.rank.place(record, msgspec.msgpack.encode(record))
         before, place.payload[:] = bytes(place.payload), payload
         self.rank.settle(place.position, None)
         return place.payload, before

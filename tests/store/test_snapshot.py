@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import json
 import shutil
 from pathlib import Path
@@ -146,3 +147,28 @@ def test_the_committed_run_of_format_1_still_opens(tmp_path, recover):
         both = [open_run(run).tensor("rnn.l0", "h", step=step, rank=rank)[0] for rank in (0, 1)]
         [l2] = rows[(rows.step == step) & (rows.t == 0)].l2
         assert l2 == pytest.approx(measure(both)["l2"] / 2, 1e-12) and l2 > 1
+
+
+def test_a_file_that_nfs_calls_stale_is_opened_again(tmp_path, monkeypatch):
+    build_usual_run(tmp_path, ranks=1, steps=2)
+    read_bytes, failed = Path.read_bytes, set()
+
+    def stale_once(path):
+        if path.name not in failed:
+            failed.add(path.name)
+            raise OSError(errno.ESTALE, "Stale file handle")
+        return read_bytes(path)
+
+    monkeypatch.setattr(Path, "read_bytes", stale_once)
+    assert open_snapshot(tmp_path).state == "finished" and failed == {"log", "run.json"}
+
+
+def test_on_macos_files_are_flushed_from_the_drives_cache(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr("sys.platform", "darwin")
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr("fcntl.fcntl", lambda descriptor, order: calls.append(order))
+    with contextlib.closing(Writer(tmp_path)) as writer:
+        calls.clear()
+        writer.append([usual(0, 1, 0)])
+    assert calls == [51]

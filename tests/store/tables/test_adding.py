@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from sidecar.protocol.check import decode_record
 from sidecar.protocol.notes import ProtocolError, Slot
-from sidecar.protocol.record import LAYOUTS, Block, Layout, for_encoding
+from sidecar.protocol.record import LAYOUTS, Block, Layout
 from sidecar.store import manifest, writer
 from sidecar.store.entries import Item, Sealed
 from sidecar.store.schemas import FORMAT_VERSION
@@ -48,7 +48,7 @@ def declare(monkeypatch):
 
 def received(record):
     slot = Slot("Net", record.step, record.time, record.update, 0, None, record.size, 1)
-    return decode_record(slot, msgspec.msgpack.encode(for_encoding(record)))
+    return decode_record(slot, msgspec.msgpack.encode(record))
 
 
 def scored(step):
