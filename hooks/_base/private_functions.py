@@ -1,4 +1,4 @@
-"""The private torch APIs for running a custom `autograd.Function` a second time."""
+"""The private torch APIs for reading the nodes of a graph, and for running them a second time."""
 
 from types import FrameType
 from typing import Any
@@ -14,6 +14,8 @@ from .private import Node, _saved_attributes, pytree
 _C: Any = torch._C
 # These update running statistics, though their schemas do not say so.
 _UNDECLARED_WRITES = ("running_mean", "running_var")
+SIGMOID, TANH, RELU = "SigmoidBackward0", "TanhBackward0", "ReluBackward0"
+"""The names of the nodes that `activation_output` can read."""
 
 
 class OperationMode(TorchDispatchMode):
@@ -65,6 +67,12 @@ def saved_tensor_hook(node: Node) -> Any:
             if hook is not None and not home.startswith(("torch.autograd.graph", "sidecar.")):
                 return hook
     return None
+
+
+def activation_output(node: Node) -> Tensor:
+    """What an activation returned, which its node keeps until the engine has run it."""
+    output: Tensor = node._saved_result
+    return output.detach()
 
 
 def has_saved_tensor_hooks() -> bool:

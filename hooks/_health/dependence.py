@@ -1,21 +1,30 @@
-"""The dependence test: does the error at the origin depend on the inputs some timesteps back?"""
+"""The dependence test: does the error at the origin depend on the input some timesteps back?
 
+A quantity gives a Gram matrix: its inner products between the samples of a batch. After the
+U-centring of Szekely and Rizzo (2014), the correlation of two such matrices has the mean 0 if the
+quantities are independent.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sidecar.terms.health import FEWEST_SAMPLES, Measured
+from sidecar.terms.health import FEWEST_SAMPLES, POOL_BELOW, POOLED_SAMPLES, Measured
 
 from .._base.devices import send
-from .._signals.collector import SitePass
-from .._signals.masks import nonzero, resized
-from .measures import measure
-from .similarity import Samples, centred, gram, to_unit_size
-from .trajectory import (
+from .._signals.masks import nonzero
+from .check import Check
+from .earlier_windows import Inputs
+from .windows import (
     MOST_LAGS,
-    Trajectory,
+    SAMPLES,
+    TIME,
+    Window,
     counted_from,
     first_true,
     fixed_random,
@@ -26,118 +35,210 @@ from .trajectory import (
 _TAIL_STARTS = (4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
 _TAIL_FEATURES = 16
 _FLATTENINGS = 8  # evens out the components that have over 2 ** -8 of the variance
+_CHECKS_COMPARED, _FINGERPRINT_WIDTH = 10, 32
+_SAME_SAMPLE = 0.9  # a cosine. It leaves room for dropout, and for an embedding that is learning
 
 
 class Lagged(NamedTuple):
-    """A trajectory with its samples lined up at their origins. All are `[lags, samples, ...]`."""
+    """A window with its samples lined up at their origins: `[sites, 1 + lags, samples, ...]`."""
 
     inputs: Tensor
-    present: Tensor
+    """Each sample's earliest input inside the window, and then its input at each lag."""
+    has_input: Tensor
     grads: Tensor
-    """Only as far as the window goes."""
-    inside: Tensor
-    """The sample is present, and the lag is inside the window."""
-    state: Tensor
-    """At lag 0 only."""
-    first_input: Tensor
-    """One row: each sample's earliest input inside the window."""
+    """The state at the origin, and then the gradient at each lag inside the window."""
+    has_grad: Tensor
 
     @classmethod
-    def of(cls, window: Trajectory, before: tuple[Tensor, Tensor] | None) -> "Lagged":
-        """`before` has the inputs from before the window, and where they are present."""
-        origin = first_true(nonzero(window.grads, 2) & window.present)
-        index, inside = counted_from(origin, window.present, min(len(window.grads), MOST_LAGS))
-        length = (window.present.cumsum(0) < window.present.sum(0)).sum(0)
-        first, _ = counted_from(length, window.present, 1)
-        rest = taken(window.grads, index), inside, taken(window.states, index[:1])
-        inputs, present = window.inputs, inside
-        if before is not None:
-            inputs = padded_cat([inputs, before[0]], 0)
-            known = torch.cat((window.present, before[1]))
-            index, present = counted_from(origin, known, min(len(known), MOST_LAGS))
-            present = present & inside[0]
-        return cls(taken(inputs, index), present, *rest, taken(window.inputs, first))
-
-    @classmethod
-    def pooled(cls, parts: list["Lagged"], most_samples: int) -> "Lagged":
-        """The samples of several, as one batch."""
-        fields = zip(*parts, strict=True)
-        return cls._make(padded_cat(list(field), 1)[:, :most_samples] for field in fields)
+    def of(cls, window: Window, inputs: Inputs) -> "Lagged":
+        """`inputs` are the window's, and may go on before it."""
+        origin = first_true(nonzero(window.grads, 3))
+        time, present = counted_from(origin, inputs.present, MOST_LAGS)
+        earliest = window.present.cumsum(TIME).argmax(TIME, keepdim=True)
+        values = taken(inputs.values, torch.cat((earliest, time), TIME))
+        inside = present
+        if inputs.present is not window.present:
+            time, inside = counted_from(origin, window.present, MOST_LAGS)
+            present = present & inside[:, :1]
+        grads = padded_cat((taken(window.states, time[:, :1]), taken(window.grads, time)), TIME)
+        has_input = torch.cat((present[:, :1], present), TIME).float()
+        has_grad = has_input
+        if inside is not present:
+            has_grad = torch.cat((inside[:, :1], inside), TIME).float()
+        return cls(_finite(values, has_input), has_input, _finite(grads, has_grad), has_grad)
 
 
-def measure_dependence(at: SitePass, lagged: Lagged) -> None:
-    """Reports the three kinds of `dependence`, and what arrives at each lag by any way."""
-    present = lagged.present.to(torch.float32)
-    has_origin = present[:1]
-    error = gram(centred(to_unit_size(lagged.grads[0]), present[0]))
-    state = gram(centred(to_unit_size(lagged.state[0]), present[0]))
-    inputs, first_input = _standardised(lagged, present)
-    starts = [start for start in _TAIL_STARTS if start < len(inputs) - 1]
-    tails, tails_present = _tails(inputs, present, starts)
+def _finite(values: Tensor, mask: Tensor) -> Tensor:
+    return values.nan_to_num_(0.0, 0.0, 0.0).mul_(mask[..., None])
 
-    mask = torch.cat((present, has_origin, tails_present))
-    by_lag = gram(centred(torch.cat((inputs, first_input)), mask[: len(inputs) + 1]))
-    samples = Samples(mask)
-    tested = samples.pattern(torch.cat((by_lag, tails)))
-    of_error, of_state = samples.pattern(error), samples.pattern(state)
+
+class DependenceTest:
+    """Of the sites of one module. What it keeps between checks never leaves the rank."""
+
+    def __init__(self) -> None:
+        self._fingerprints: deque[Tensor] = deque(maxlen=_CHECKS_COMPARED)
+        self._pool: Lagged | None = None
+        """The samples of the latest checks, if batches are small."""
+        self._untested = 0
+
+    def measure(self, check: Check, sites: Sequence[str], lagged: Lagged) -> None:
+        """Reports the size of the window, the samples that repeat, and the test's results."""
+        samples, lengths = lagged.has_grad[:, 0].sum(1), lagged.has_grad[:, 1:].sum(TIME)
+        check.report(sites, Measured.WINDOW, lengths.amax(1), samples)
+        check.report(sites, Measured.LENGTH, lengths.sum(1) / samples.clamp_min(1), samples)
+        if (repeated := self._share_repeated(lagged)) is not None:
+            check.report(sites, Measured.REPEATED, repeated, samples)
+        batch, pool, self._pool = lengths.shape[1], self._pool, None
+        if batch < POOL_BELOW:
+            if pool is not None:
+                pairs = zip(lagged, pool, strict=True)
+                lagged = Lagged._make(padded_cat(p, SAMPLES)[:, :, :POOLED_SAMPLES] for p in pairs)
+            self._pool = lagged
+        self._untested += batch
+        if self._untested >= FEWEST_SAMPLES:
+            self._untested = 0
+            _test(check, sites, lagged)
+
+    def _share_repeated(self, lagged: Lagged) -> Tensor | None:
+        """The share of these samples that an earlier check had too, as a mean over those checks.
+
+        With repeats, a correlation that arose by chance comes back at every check. A sample with a
+        twin in its own batch does not count: there are few kinds of input, each still drawn anew.
+        """
+        new, earlier = _fingerprints(lagged), list(self._fingerprints)
+        self._fingerprints.append(new)
+        if not earlier:
+            return None
+        batch, is_same = new.shape[1], new @ torch.cat((new, *earlier), 1).mT > _SAME_SAMPLE
+        is_unique = is_same[..., :batch].sum(-1) == 1
+        repeats = is_same[..., batch:].sum(-1).clamp_max_(len(earlier))
+        return (repeats * is_unique).sum(1) / (len(earlier) * batch)
+
+
+def _fingerprints(lagged: Lagged) -> Tensor:
+    """A random projection of each sample's inputs to unit length, less their mean over time."""
+    mask = lagged.has_grad[:, 1:, :, None]
+    inputs = lagged.inputs[:, 1 : 1 + mask.shape[TIME]]
+    mean = (inputs * mask).sum(TIME, keepdim=True) / mask.sum(TIME, keepdim=True).clamp_min(1)
+    _, lags, samples, features = inputs.shape
+    by_lag = fixed_random(MOST_LAGS, _FINGERPRINT_WIDTH, inputs.device)[:lags]
+    by_feature = fixed_random(features, _FINGERPRINT_WIDTH, inputs.device)
+    projected = (inputs - mean).mul_(mask).flatten(2).mT @ by_lag
+    marks = (projected.unflatten(1, (samples, features)) * by_feature).sum(2)
+    return torch.nn.functional.normalize(marks, dim=2, eps=1e-30)
+
+
+def _test(check: Check, sites: Sequence[str], lagged: Lagged) -> None:
+    """Correlates the error with each input, each tail of inputs, and each lag's gradient."""
+    inputs = _standardised(lagged.inputs, lagged.has_input)
+    sizes = lagged.grads.abs().amax(-1)
+    grads = lagged.grads / sizes.amax(SAMPLES).clamp_min_(1e-37)[..., None, None]
+    masks = [lagged.has_input, lagged.has_grad]
+    grams = [_gram(_centred(inputs, masks[0])), _gram(_centred(grads, masks[1]))]
+    lags = inputs.shape[TIME] - 1
+    if starts := tuple(start for start in _TAIL_STARTS if start < lags - 1):
+        tails, has_tail = _tails(inputs[:, 1:], lagged.has_input[:, 1:], starts)
+        grams, masks = [*grams, tails], [*masks, has_tail]
+    del inputs, grads
+    gram, mask = torch.cat(grams, TIME), torch.cat(masks, TIME)
+    del grams
+    gram.diagonal(dim1=-2, dim2=-1).zero_()
+    state, end = 1 + lags, 1 + lags + sizes.shape[TIME]
+    samples = mask.sum(SAMPLES)
+    found = _correlations(gram, gram[:, state : state + 2], mask, samples)
+    with_error, with_state, of_both = found[..., 0, 2], found[..., 0, 1], found[..., 1, 2]
     # What the state still holds of an input has not been lost, whatever the gradient does.
-    held = samples.correlation(tested, of_state) * samples.correlation(of_error, of_state)
-    values = samples.correlation(tested, of_error) - held
-    counts = samples.count * (samples.count >= FEWEST_SAMPLES)
+    values = with_error.addcmul(with_state, of_both, value=-1)
+    counts = torch.threshold(samples, FEWEST_SAMPLES - 1, 0)
 
-    lags = len(inputs)
-    measure(at, Measured.DEPENDENCE, values[:lags], counts[:lags], 0)
-    measure(at, Measured.FIRST, values[lags], counts[lags])
+    check.report(sites, Measured.FIRST, values[:, 0], counts[:, 0])
+    check.report(sites, Measured.DEPENDENCE, values[:, 1:state], counts[:, 1:state], 0)
     if starts:
-        rows = send(starts, torch.int64, values.device)
-        spread = [
-            each.new_zeros(starts[-1] + 1).index_copy_(0, rows, each[lags + 1 :])
-            for each in (values, counts)
-        ]
-        measure(at, Measured.TAIL, spread[0], spread[1], 0)
-    _measure_arriving(at, lagged, error)
+        _, rows = _tail_indices(lags, starts, values.device)
+        both = torch.stack((values[:, end:], counts[:, end:]))
+        by_lag = both.new_zeros(2, len(sites), starts[-1] + 1).index_copy_(2, rows, both)
+        check.report(sites, Measured.TAIL, by_lag[0], by_lag[1], 0)
+    # Attention, pooling or a higher layer may bring the origin's error straight to a timestep.
+    arriving = slice(state + 1, end)
+    size = sizes[:, 1:].sum(SAMPLES) / samples[:, arriving].clamp_min(1)
+    counts = counts[:, arriving] * (size > 0)
+    check.report(sites, Measured.ARRIVING, size / size[:, :1].clamp_min(1e-37), counts, 0)
+    check.report(sites, Measured.SAME_ERROR, with_error[:, arriving], counts, 0)
 
 
-def _standardised(lagged: Lagged, present: Tensor) -> tuple[Tensor, Tensor]:
-    """The inputs and the first input, with each feature at mean 0 and variance 1."""
-    weights, count = present[..., None], present.sum().clamp_min(1)
-    inputs = lagged.inputs.nan_to_num(0.0, 0.0, 0.0)
-    mean = (inputs * weights).sum((0, 1)) / count
-    inputs = inputs.sub_(mean).mul_(weights)
-    spread = (inputs.square().sum((0, 1)) / count).sqrt() + 1e-5 * mean.abs() + 1e-20
-    first = resized(lagged.first_input, 2, len(mean)).nan_to_num(0.0, 0.0, 0.0)
-    return inputs.div_(spread), (first - mean) / spread
+def _standardised(inputs: Tensor, mask: Tensor) -> Tensor:
+    """The inputs with each feature at mean 0 and variance 1."""
+    rows, weights = (TIME, SAMPLES), mask[..., None]
+    count = weights[:, 1:].sum(rows, keepdim=True).clamp_min_(1)
+    mean = inputs[:, 1:].sum(rows, keepdim=True) / count
+    inputs = inputs.addcmul(mean, weights, value=-1)
+    spread = (inputs[:, 1:].square().sum(rows, keepdim=True) / count).sqrt_()
+    return inputs.div_(spread.add_(mean.abs(), alpha=1e-5).add_(1e-20))
 
 
-def _tails(inputs: Tensor, present: Tensor, starts: list[int]) -> tuple[Tensor, Tensor]:
+def _centred(values: Tensor, mask: Tensor) -> Tensor:
+    """`[..., samples, features]` less the mean of the samples in `mask`. The others must be 0."""
+    weights = mask[..., None]
+    mean = values.sum(-2, keepdim=True) / weights.sum(-2, keepdim=True).clamp_min_(1)
+    return values.addcmul(mean, weights, value=-1)
+
+
+def _gram(values: Tensor) -> Tensor:
+    return values @ values.mT
+
+
+@lru_cache(maxsize=16)
+def _tail_indices(
+    lags: int, starts: tuple[int, ...], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Which lags each tail has, and the first of them."""
+    in_tail = np.arange(lags) >= np.array(starts)[:, None]
+    return send(in_tail, torch.float32, device), send(starts, torch.int64, device)
+
+
+def _tails(inputs: Tensor, mask: Tensor, starts: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """Gram matrices of all inputs from some lags on, for a lag that differs between samples.
 
     Random ReLU features are summed over those lags. Their components are then evened out, so that
     a rare event counts as much as the noise that fills the other timesteps.
     """
-    device, width = inputs.device, inputs.shape[-1]
-    weights = send(fixed_random(width + 1, _TAIL_FEATURES), torch.float32, device)
-    features = (inputs @ weights[1:]).add_(weights[0]).relu_()
-    features = centred(features.flatten(0, 1), present.flatten()).view(len(inputs), -1)
-    in_tail = send(np.arange(len(inputs)) >= np.array(starts)[:, None], torch.float32, device)
-    mask = (in_tail @ present).clamp_max_(1)
-    sums = centred((in_tail @ features).view(*mask.shape, _TAIL_FEATURES), mask)
-    matrix = sums @ sums.mT / sums.square().sum((1, 2), keepdim=True).clamp_min(1e-20)
+    sites, lags, samples, width = inputs.shape
+    weights = fixed_random(width + 1, _TAIL_FEATURES, inputs.device)
+    features = (inputs @ weights[1:]).add_(weights[0]).relu_().mul_(mask[..., None])
+    features = _centred(features.flatten(1, 2), mask.flatten(1)).view(sites, lags, -1)
+    in_tail = _tail_indices(lags, starts, inputs.device)[0].expand(sites, -1, -1)
+    has_tail = torch.bmm(in_tail, mask).clamp_max_(1)
+    sums = torch.bmm(in_tail, features).view(*has_tail.shape, _TAIL_FEATURES)
+    sums = _centred(sums, has_tail).flatten(0, 1)
+    gram = _gram(sums).div_(sums.square().sum((1, 2), keepdim=True).clamp_min_(1e-20))
     for _ in range(_FLATTENINGS):  # an eigendecomposition would wait for the device
-        matrix = torch.baddbmm(matrix, matrix, matrix, beta=2, alpha=-1)
-    matrix.diagonal(dim1=1, dim2=2).zero_()
-    return matrix, mask
+        gram = torch.baddbmm(gram, gram, gram, beta=2, alpha=-1)
+    return gram.view(sites, -1, samples, samples), has_tail
 
 
-def _measure_arriving(at: SitePass, lagged: Lagged, error: Tensor) -> None:
-    """Attention, pooling or a higher layer may bring the origin's error straight to a timestep."""
-    samples = Samples(lagged.inside.to(torch.float32))
-    grads = lagged.grads.nan_to_num(0.0, 0.0, 0.0).mul_(samples.mask[..., None])
-    sizes = grads.abs().amax(2)
-    mean_size = sizes.sum(1) / samples.count.clamp_min(1)
-    grads = grads.div_(sizes.amax(1).clamp_min(1e-37)[:, None, None])
-    arriving = samples.pattern(gram(centred(grads, samples.mask)))
-    likeness = samples.correlation(arriving, samples.pattern(error))
-    counts = samples.count * ((samples.count >= FEWEST_SAMPLES) & (mean_size > 0))
-    measure(at, Measured.ARRIVING, mean_size / mean_size[0].clamp_min(1e-37), counts, 0)
-    measure(at, Measured.SAME_ERROR, likeness, counts, 0)
+def _correlations(grams: Tensor, shared: Tensor, mask: Tensor, samples: Tensor) -> Tensor:
+    """`[sites, rows, 3, 3]`: the correlations among a row of `grams` and the two in `shared`.
+
+    Each row has its own samples, in `mask`. Sums give the result without the centred matrices.
+    """
+
+    def row_sums(matrices: Tensor) -> Tensor:
+        """`[sites, rows, matrices, samples]`, over each row's samples."""
+        sums = mask @ matrices.flatten(1, 2).mT
+        return torch.unflatten(sums, 2, matrices.shape[1:3]) * mask[:, :, None]
+
+    flat = grams.flatten(2)
+    own = torch.linalg.vector_norm(flat, dim=2, keepdim=True).square_()
+    mixed = flat @ shared.flatten(2).mT
+    pairs = row_sums((shared[:, :, None] * shared[:, None]).flatten(1, 2)).sum(-1)
+    entries = own, mixed, mixed[..., :1], pairs[..., :2], mixed[..., 1:], pairs[..., 2:]
+    inner = torch.unflatten(torch.cat(entries, -1), -1, (3, 3))
+    sums = torch.cat((grams.sum(-1)[:, :, None], row_sums(shared)), 2)
+    totals, n = sums.sum(-1, keepdim=True), samples.clamp_min(FEWEST_SAMPLES)[..., None, None]
+    centring = (totals * totals.mT).div_(n - 1).sub_(_gram(sums), alpha=2)
+    covariance = inner.addcdiv(centring, n - 2)
+    variance, squares = (each.diagonal(dim1=-2, dim2=-1) for each in (covariance, inner))
+    # What centring leaves of a quantity that does not vary is rounding error.
+    varies = variance.sub(squares, alpha=1e-4) > 1e-20
+    scale = variance.rsqrt().where(varies, 0)[..., None]
+    return covariance.mul_(scale).mul_(scale.mT).clamp_(-1, 1)

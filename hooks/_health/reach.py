@@ -1,7 +1,10 @@
-"""`reach` as a health check measures it: one share per lag, from a few samples."""
+"""`reach` as a health check measures it: at each lag, the mean share of its norm that is left."""
 
 import itertools
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,69 +13,135 @@ from torch import Tensor
 from sidecar.terms.health import Measured
 
 from .._base.devices import send
+from .._base.private import Node, function_of, gradient_metadata, node_id
+from .._graph.nodes import Key, key_at
 from .._replay.layout import Layout
-from .._replay.scan import Incoming, LayerTape, Replay
-from .._signals.collector import SitePass
+from .._replay.scan import Incoming, LayerTape, Replay, joined
 from .._signals.masks import resized
 from .._signals.reach import Reach
-from .measures import measure
-from .trajectory import MOST_LAGS, MOST_TIMESTEPS, counted_from, first_true, padded_cat, taken
+from .._signals.safe_nodes import Refusal, is_function, why_not_twice
+from .._signals.side_backward import Grads, Listen, Seed, SideBackward
+from .check import Check
+from .windows import (
+    MOST_LAGS,
+    MOST_TIMESTEPS,
+    SAMPLES,
+    SITES,
+    TIME,
+    counted_from,
+    first_true,
+    padded_cat,
+)
 
 _SMALLEST_ORIGIN = 1e-20  # below it, underflow makes a gradient look as if it grew
-_PARTS_AT_ONCE = 64
-_MOST_ELEMENTS = 1 << 20
+_LARGEST_SHARE = 1e36
+_MOST_ELEMENTS = 1 << 19
 
 
 class ReachNorms(Reach):
     """Keeps only the norm of each sample's gradient, over all its states."""
 
-    def __init__(self, *args: object) -> None:
-        super().__init__(*args)  # type: ignore[arg-type]
-        self.active: list[Tensor] = []
-        self.norms: list[Tensor] = []
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._elements = 0
+        self.pieces: list[tuple[Tensor, Tensor]] = []
+        """The norms, and which are at or past the origin, as `[1, timesteps, samples]`."""
 
     def add(self, active: Tensor, values: dict[str, Tensor]) -> None:
         super().add(active, values)
-        if len(active) > 1 or len(self._parts) >= _PARTS_AT_ONCE:
+        self._elements += sum(map(Tensor.numel, values.values()))
+        if self._elements >= _MOST_ELEMENTS:
             self.finish()
 
     def finish(self) -> None:
-        parts, self._parts = self._parts, []
+        parts, self._parts, self._elements = self._parts, [], 0
         for _, run in itertools.groupby(parts, lambda p: [v.shape for v in p.values.values()]):
             alike = list(run)
             active = padded_cat([part.active for part in alike], 0)
             by_state = zip(*(part.values.values() for part in alike), strict=True)
-            norms = [resized(_norms(torch.cat(each)), 1, active.shape[1]) for each in by_state]
-            self.active.append(active)
-            self.norms.append(_norms(torch.stack(norms, 2)))
+            norms = (resized(_norms(joined(each)), 1, active.shape[1]) for each in by_state)
+            self.pieces.append((reduce(torch.hypot, norms)[None], active[None]))
 
 
 def _norms(values: Tensor) -> Tensor:
-    """Over all but the first two axes, rescaled so that the squares stay in range."""
-    sizes = values.unsqueeze(-1).flatten(2).abs().to(torch.float32)
-    largest = sizes.amax(2, keepdim=True).clamp_min(1e-37)
-    norms: Tensor = torch.linalg.vector_norm(sizes / largest, dim=2)
-    return norms * largest[..., 0]
+    """Over all but the first two axes. The squares of float32 would leave its range."""
+    rows = (values.abs() if values.is_complex() else values).unsqueeze(-1).flatten(2)
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=2, dtype=torch.float64)
+    return norms
 
 
-def measure_reach(at: SitePass, sequences: list[ReachNorms]) -> None:
-    """Reports the mean, over samples, of the gradient's norm as a share of that at the origin."""
-    shares, masks = [], []
-    for each in sequences:
-        each.finish()
-        if each.norms:
-            active = padded_cat(each.active, 0)
-            index, present = counted_from(first_true(active), active, min(len(active), MOST_LAGS))
-            norms = taken(padded_cat(each.norms, 0), index)
-            present = present & (norms[0] >= _SMALLEST_ORIGIN) & norms[0].isfinite()
-            # From a finite origin, only an overflow leads to NaN.
-            share = (norms / norms[0]).nan_to_num(1e36, 1e36).clamp_max(1e36)
-            shares.append(share * present)
-            masks.append(present)
-    if shares:
-        counts = padded_cat(masks, 1).sum(1)
-        mean = (padded_cat(shares, 1) / counts.clamp_min(1)[:, None]).sum(1)
-        measure(at, Measured.REACH, mean, counts, 0)
+def measure_reach(check: Check, sequences: dict[str, list[ReachNorms]]) -> None:
+    """Reports the `reach` of some sites, from all their sequences."""
+
+    def join(pieces: Iterable[Sequence[Tensor]], axis: int) -> list[Tensor]:
+        return [padded_cat(each, axis) for each in zip(*pieces, strict=True)]
+
+    by_site = {}
+    for site, reaches in sequences.items():
+        if found := [join(each.pieces, TIME) for each in reaches if each.pieces]:
+            by_site[site] = join(found, SAMPLES)
+    if not by_site:
+        return
+    norms, active = join(by_site.values(), SITES)
+    time, present = counted_from(first_true(active), active, MOST_LAGS)
+    norms = norms.gather(TIME, time)
+    origin = norms[:, :1]
+    present &= origin.clamp(_SMALLEST_ORIGIN, _LARGEST_SHARE) == origin
+    # From a finite origin, only an overflow leads to NaN.
+    shares = (norms / origin).nan_to_num_(_LARGEST_SHARE).clamp_max_(_LARGEST_SHARE)
+    counts = present.sum(SAMPLES, dtype=torch.float32)
+    mean = shares.mul_(present).sum(SAMPLES) / counts.clamp_min(1)
+    check.report(list(by_site), Measured.REACH, mean, counts, 0)
+
+
+class SlopeBackward(SideBackward):
+    """Crosses a user's elementwise `autograd.Function`, such as a spike, without running it.
+
+    The real pass shows its slope: the gradient that leaves, over the one that came. A Function that
+    mixes elements gives ratios of both signs, and then `is_elementwise` is false.
+    """
+
+    def __init__(self, nodes: Iterable[Node], ends: Container[Key] = ()) -> None:
+        super().__init__(nodes, ends)
+        self._functions = set(filter(self._may_be_elementwise, self.nodes))
+        self._came: Tensor | None = None
+        self.is_elementwise: Tensor | None = None
+        """None if it has crossed no Function."""
+
+    def _may_be_elementwise(self, node: Node) -> bool:
+        if not is_function(node) or function_of(node).__module__.startswith(("torch.", "sidecar.")):
+            return False
+        output, *others = gradient_metadata(node)
+        inputs = (gradient_metadata(source)[k] for source, k in self.edges_kept(node).values())
+        is_real = not others and output.dtype.is_floating_point
+        return is_real and all(each.shape == output.shape for each in inputs)
+
+    def refusal(self, is_checkpointed: bool, is_asked_for: bool) -> Refusal | None:
+        return why_not_twice(self.nodes - self._functions, is_checkpointed, is_asked_for)
+
+    def attach(self, listen: Listen, seed: Seed, reduce: Callable[[], None] | None = None) -> None:
+        super().attach(listen, seed, reduce)
+        for node in self._functions:
+            listen(node.register_hook, partial(self._after_function, node))
+
+    def run(self, node: Node, real: Grads = ()) -> None:
+        if node in self._functions:  # its backward may change its argument in place
+            self._came = None if real[0] is None else real[0].detach().to(torch.float32, copy=True)
+        else:
+            super().run(node)
+
+    def _after_function(self, node: Node, sent: Grads, _: Grads) -> None:
+        grad, came, self._came = self.grads.pop((node_id(node), 0), None), self._came, None
+        if grad is None or came is None:
+            return
+        for number, edge in self.edges_kept(node).items():
+            if (left := sent[number]) is not None:
+                slope = (left.detach().float() / came).nan_to_num_(0.0, -1.0, -1.0)
+                fits = slope.min() >= 0
+                self.is_elementwise = (
+                    fits if self.is_elementwise is None else fits & self.is_elementwise
+                )
+                self.add(key_at(*edge), (grad * slope).to(left.dtype))
 
 
 def few_samples(tape: LayerTape, timesteps: int, turn: int) -> slice:
@@ -84,19 +153,23 @@ def few_samples(tape: LayerTape, timesteps: int, turn: int) -> slice:
 
 
 def replay_few(reach: Reach, tape: LayerTape, incoming: Incoming, samples: slice) -> None:
-    """Carries `reach` across some samples of one stretch, or across the end of a very long one."""
+    """Carries `reach` across some samples of a layer's timesteps, or the last of very many."""
     layout = tape.layout
-    times = range(layout.steps)
-    if tape.reverse:
-        times = times[::-1]
+    times = np.arange(layout.steps)[:: -1 if tape.reverse else 1]
     initial = [state[samples] for state in tape.initial]
-    while len(times) > MOST_TIMESTEPS and layout.mask is None:
-        skipped = min(len(times) - MOST_TIMESTEPS, MOST_TIMESTEPS)
-        part, _ = _part(tape, sorted(times[:skipped]), samples, initial)
-        last = part.layout.final_rows(tape.reverse)
-        initial = [state.index_select(0, last) for state in Replay(part).states]
-        times = times[skipped:]
-    part, rows = _part(tape, sorted(times), samples, initial)
+    if len(times) > MOST_TIMESTEPS and layout.mask is None:
+        earlier, times = times[:-MOST_TIMESTEPS], times[-MOST_TIMESTEPS:]
+        # Only `h` was kept of those. On the CPU, the rest is rebuilt in pieces to save memory.
+        for some in np.array_split(
+            earlier, -(-len(earlier) // MOST_TIMESTEPS) if tape.h.is_cpu else 1
+        ):
+            part, _ = _part(tape, np.sort(some), samples, initial)
+            last = part.layout.final_rows(tape.reverse)
+            initial = [state.index_select(0, last) for state in Replay(part).states]
+    elif samples.step == 1:
+        reach.advance(Replay(tape), incoming)
+        return
+    part, rows = _part(tape, np.sort(times), samples, initial)
     entering = Incoming(
         [None if grad is None else grad.index_select(0, rows) for grad in incoming.rows],
         [None if grad is None else grad[samples] for grad in incoming.final],
@@ -106,7 +179,7 @@ def replay_few(reach: Reach, tape: LayerTape, incoming: Incoming, samples: slice
 
 
 def _part(
-    tape: LayerTape, times: list[int], samples: slice, initial: list[Tensor]
+    tape: LayerTape, times: Any, samples: slice, initial: list[Tensor]
 ) -> tuple[LayerTape, Tensor]:
     """The tape of some timesteps and samples, and the rows that it took."""
     layout, chosen = tape.layout, np.arange(tape.layout.batch)[samples]

@@ -1,4 +1,4 @@
-"""When a health check runs, and its part in that step's backward pass."""
+"""When health checks run, and what runs in them."""
 
 from .._base.options import Scale
 from .._graph.backward import BackwardPass, Graph
@@ -7,10 +7,13 @@ from .._recording.payload import Measure
 from .._signals.choice import SignalChoice
 from .._signals.tape import Tape
 from .._sites.site import Site
-from .registry import HEALTH_COLLECTORS
-from .sites import CheckSink, SiteHealth, SiteMemory
+from .bypass import Bypass
+from .sites import ModelCheck, ModelMemory, SiteHealth
+from .wiring import Wiring
 
-_EARLY_STEPS, _EARLY_GAP, _LATER_GAP = 1000, 10, 50
+HEALTH_COLLECTORS = (SiteHealth, Wiring, Bypass)
+_GAPS = ((1000, 100), (400, 50), (200, 20), (0, 10))
+"""From this many steps into a run, checks are at least this many steps apart."""
 _SIGNALS = SignalChoice(("reach",))
 _CHECK_NEEDS = Needs(records=True, statistics=True, groups=_SIGNALS.groups)
 
@@ -18,12 +21,8 @@ _CHECK_NEEDS = Needs(records=True, statistics=True, groups=_SIGNALS.groups)
 class HealthPass:
     """One check. It has a tape of its own, so that its failure costs the step nothing."""
 
-    def __init__(
-        self, recorder: object, backward: BackwardPass, sites: list[Site], sink: CheckSink
-    ) -> None:
-        self._sink = sink
-        collectors = HEALTH_COLLECTORS if sink.is_check else (SiteHealth,)
-        self._tape = Tape(recorder, backward, sites, _SIGNALS, sink, collectors)
+    def __init__(self, tape: Tape, check: ModelCheck) -> None:
+        self._tape, self._check = tape, check
 
     def extend(self, graph: Graph) -> None:
         """Hooks a reentrant checkpoint's recomputed graph."""
@@ -32,7 +31,9 @@ class HealthPass:
     def finish(self) -> list[Measure]:
         """Called if the pass turned out to be a step of the model."""
         self._tape.reduce()
-        return self._sink.measures
+        self._check.flush()
+        self._check.memory.checks += self._check.is_measuring
+        return self._check.measures()
 
     def discard(self) -> None:
         """Always called, last."""
@@ -40,30 +41,34 @@ class HealthPass:
 
 
 class HealthChecks:
-    """The checks of one model. Which steps they run on depends on the step's number alone."""
+    """The checks of one model. They fall on recorded steps, and depend on no clock."""
 
     def __init__(self, recorder: object, every: int) -> None:
         self._recorder, self._every = recorder, every
-        self._memories: dict[str, SiteMemory] = {}
+        self._first_step: int | None = None
+        self._memory = ModelMemory()
 
-    def _is_check(self, step: int) -> bool:
-        gap = _EARLY_GAP if step < _EARLY_STEPS else _LATER_GAP
-        period = -(-gap // self._every) * self._every
-        return step % period == 0
+    def _steps_to_check(self, step: int) -> int:
+        if self._first_step is None:
+            self._first_step = step
+        for age, gap in _GAPS:  # noqa: B007
+            if step - self._first_step >= age:
+                break
+        return -step % (-(-gap // self._every) * self._every)
 
     def needs(self, step: int) -> Needs | None:
         """What a step's forward pass must keep at each site, beyond the user's signals.
 
-        Where a state is carried from step to step, the windows before a check are kept too.
+        Where a state is carried from step to step, the steps just before a check are kept too.
         """
-        before = max((each.earlier.steps_wanted for each in self._memories.values()), default=0)
-        if any(self._is_check(step + ahead) for ahead in range(before + 1)):
-            return _CHECK_NEEDS
-        return None
+        is_kept = self._steps_to_check(step) <= self._memory.steps_before.host[0]
+        return _CHECK_NEEDS if is_kept else None
 
     def begin(
         self, backward: BackwardPass, step: int, sites: list[Site], scale: Scale
     ) -> HealthPass | None:
         """Called before the engine starts, if `needs` gave something for this step."""
-        sink = CheckSink(scale, step, self._is_check(step), self._memories)
-        return HealthPass(self._recorder, backward, sites, sink)
+        check = ModelCheck(scale, step, not self._steps_to_check(step), self._memory)
+        collectors = HEALTH_COLLECTORS if check.is_measuring else (SiteHealth,)
+        tape = Tape(self._recorder, backward, sites, _SIGNALS, check, collectors)
+        return HealthPass(tape, check)

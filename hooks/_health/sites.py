@@ -1,64 +1,117 @@
-"""The measures that a health check takes from a site's calls, after the backward pass."""
+"""Gathers each site's window and `reach` in a check, and measures a module's sites together."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sidecar.terms.health import FEWEST_SAMPLES, POOL_BELOW, POOLED_SAMPLES, Measured, Skipped
+from sidecar.terms.health import POOLED_SAMPLES, Measured, Skipped
 
 from .._base.options import Scale
+from .._graph.backward import Graph
+from .._graph.builtin_call import FusedCall
 from .._graph.sequences import Sequence
 from .._graph.targets import Builtin, Custom
-from .._replay.scan import Incoming, LayerTape
-from .._signals.collector import Collector, Reached, SitePass
-from .._signals.stretches import stretches_of
-from . import trajectory
-from .activations import measure_layer
-from .dependence import Lagged, measure_dependence
-from .guard import guarded, skip
-from .measures import HealthSink, measure
-from .memory import EarlierWindows
-from .reach import ReachNorms, few_samples, measure_reach, replay_few
-from .repeats import SeenSamples
-from .trajectory import CALLS_AT_ONCE, MOST_SAMPLES, MOST_TIMESTEPS, Trajectory
+from .._replay.scan import Replay
+from .._signals.collector import Reached, SitePass
+from .._signals.graph_reach import SequenceReach, sequence_reaches
+from .._signals.stretches import Stretch, stretches_of
+from .._sites.site import Site
+from .activations import measure_layer, measure_nodes
+from .check import Check, HealthCollector
+from .dependence import DependenceTest, Lagged
+from .earlier_windows import EarlierWindows, StepsBefore
+from .reach import ReachNorms, SlopeBackward, few_samples, measure_reach, replay_few
+from .windows import (
+    MOST_ROWS,
+    MOST_TIMESTEPS,
+    SAMPLES,
+    SITES,
+    TIME,
+    Window,
+    custom_windows,
+    initial_state,
+    layer_window,
+    padded_cat,
+    samples_for,
+)
 
 _MOST_SEQUENCES = 8
+_CALLS_AT_ONCE = 256
+_MOST_WHOLE_ELEMENTS = 1 << 22
+
+
+class _Gathered(NamedTuple):
+    """Of one site."""
+
+    window: Window
+    initial: Tensor | None
+    """The state before the window. Not known of a custom loop."""
+    reaches: list[ReachNorms]
 
 
 @dataclass
-class SiteMemory:
-    """What one site's checks keep between them."""
+class ModelMemory:
+    """What the checks of one model keep from step to step."""
 
     checks: int = 0
-    earlier: EarlierWindows = field(default_factory=EarlierWindows)
-    seen: SeenSamples = field(default_factory=SeenSamples)
-    pool: Lagged | None = None
-    """The samples of the latest checks, if batches are small."""
+    steps_before: StepsBefore = field(default_factory=StepsBefore)
+    modules: dict[Any, tuple[EarlierWindows, DependenceTest]] = field(default_factory=dict)
 
 
-class CheckSink(HealthSink):
-    """Also gives the collectors the step's number, and the memory of each site by its name."""
+class ModelCheck(Check):
+    """Measures the sites of one module in the same operations, if their windows have one size."""
 
-    def __init__(
-        self, scale: Scale, step: int, is_check: bool, memories: dict[str, SiteMemory]
-    ) -> None:
-        super().__init__(scale)
-        self.step, self.memories = step, memories
-        self.is_check = is_check
-        """False on a step whose window is only kept, for the check that follows."""
+    def __init__(self, scale: Scale, step: int, is_measuring: bool, memory: ModelMemory) -> None:
+        super().__init__(scale, is_measuring)
+        self._step, self.memory = step, memory
+        self._waiting: dict[str, _Gathered] = {}
+        self._kind: object = None
+
+    def gather(self, site: Site, gathered: _Gathered) -> None:
+        """Takes one site's window, which waits for those of the module's other sites."""
+        present = gathered.window.present
+        kind = site.path, present.shape, present.device
+        if kind != self._kind or (len(self._waiting) + 1) * present.numel() > 2 * MOST_ROWS:
+            self.flush()
+        self._kind, self._waiting[site.name] = kind, gathered
+
+    def flush(self) -> None:
+        """Measures the windows that are waiting."""
+        if sites := list(self._waiting):
+            with self.guarded(sites):
+                if (lagged := self._line_up(sites)) is not None:
+                    self._memory_of(sites, lagged.inputs)[1].measure(self, sites, lagged)
+
+    def _line_up(self, sites: list[str]) -> Lagged | None:
+        """None on a step that is only kept."""
+        windows, initials, reaches = zip(*map(self._waiting.pop, sites), strict=True)
+        measure_reach(self, dict(zip(sites, reaches, strict=True)))
+        window = Window.joined(windows, SITES)
+        initial = None if initials[0] is None else padded_cat(initials, SITES)
+        self.memory.steps_before.note(window, initial)
+        earlier = self._memory_of(sites, window.inputs)[0]
+        inputs = earlier.advance(self._step, window, initial, keep=not self.is_measuring)
+        return Lagged.of(window, inputs) if self.is_measuring else None
+
+    def _memory_of(self, sites: list[str], like: Tensor) -> tuple[EarlierWindows, DependenceTest]:
+        new = EarlierWindows(), DependenceTest()
+        return self.memory.modules.setdefault((like.device, *sites), new)
 
 
-class SiteHealth(Collector):
-    """Tests the dependence of any site. Of a built-in, it also measures reach and saturation."""
+class SiteHealth(HealthCollector):
+    """Takes the window, the `reach` and the activations of a recurrent site."""
+
+    check: ModelCheck
 
     def __init__(self, at: SitePass) -> None:
         super().__init__(at)
-        assert isinstance(at.sink, CheckSink)
-        self._sink = at.sink
-        self._norms: list[ReachNorms] = []
-        self._initial: Tensor | None = None
+        self._is_builtin = isinstance(at.site.target, Builtin)
+        self._in_graph: list[SequenceReach] = []
+        self._reaches: list[ReachNorms] = []
+        self._initials: list[Tensor] = []
 
     @classmethod
     def applies(cls, at: SitePass) -> bool:
@@ -67,100 +120,113 @@ class SiteHealth(Collector):
             return target.history.longest > 1 and at.site.time_dim is None
         return isinstance(target, Builtin)
 
+    def attach(self, graph: Graph) -> None:
+        """Follows `reach` through the user's operations, where those may run twice."""
+        is_direct = self._is_builtin and not self.at.site.target.history.indirect
+        if is_direct or not self.check.is_measuring:
+            return
+        with self.check.guarded(self.sites):
+            for each in sequence_reaches(self.at, graph, ReachNorms, SlopeBackward):
+                if (refusal := each.refusal(is_asked_for=False)) is not None:
+                    self.report(Skipped.FUNCTION if refusal.can_be_allowed else Skipped.GRAPH, 1)
+                    continue
+                if not (self._in_graph or self._is_builtin):
+                    measure_nodes(self, each.side.nodes)
+                each.side.attach(self.listen, each.seed)
+                self._in_graph.append(each)
+
     def reduce(self, calls: Reached) -> None:
-        if sequences := self._longest_sequences(calls):
-            with guarded(self.at):
-                self._measure(sequences)
+        with self.check.guarded(self.sites):
+            for each in [] if self.has_failed else self._in_graph:
+                self._keep_reach(each)
+            if (window := self._window(calls)) is not None:
+                initial = padded_cat(self._initials, SAMPLES) if self._initials else None
+                self.check.gather(self.at.site, _Gathered(window, initial, self._reaches))
+
+    def _keep_reach(self, followed: SequenceReach) -> None:
+        reach, side = followed.reach, followed.side
+        assert isinstance(reach, ReachNorms) and isinstance(side, SlopeBackward)
+        followed.finish()
+        if (is_right := side.is_elementwise) is not None:
+            reach.pieces = [(norms, active & is_right) for norms, active in reach.pieces]
+            self.report(Skipped.FUNCTION, torch.ones_like(is_right), samples=~is_right)
+        self._reaches.append(reach)
+
+    def _window(self, calls: Reached) -> Window | None:
+        """That of the longest sequence. If it has few samples, those of others stand beside it."""
+        windows: list[Window] = []
+        taken = 0
+        for sequence, own in self._longest_sequences(calls):
+            timesteps = sum(c.layout.steps if isinstance(c, FusedCall) else 1 for c, _ in own)
+            samples = samples_for(timesteps) - taken
+            if samples <= 0 or taken >= POOLED_SAMPLES:
+                break
+            if self._is_builtin:
+                pieces = list(self._of_builtin(sequence, own, timesteps, samples, not windows))
+            else:
+                pieces = list(self._of_custom(own, samples, not windows))
+            if pieces:
+                windows.append(Window.joined(pieces, TIME))
+                taken += windows[-1].present.shape[SAMPLES]
+        return Window.joined(windows, SAMPLES) if windows else None
 
     def _longest_sequences(self, calls: Reached) -> list[tuple[Sequence, Reached]]:
-        site = self.at.site
         found: dict[Sequence, Reached] = {}
         for call, gradients in sorted(calls, key=lambda pair: pair[0].position.index):
-            if isinstance(site.target, Builtin):
-                layer = site.layer // call.directions
+            if self._is_builtin:
+                layer = self.at.site.layer // call.directions
                 if not (call.layers and any(k == layer for k, _ in gradients.grads)):
                     continue
             found.setdefault(call.position.sequence, []).append((call, gradients))
         by_length = sorted(found.items(), key=lambda item: (-len(item[1]), item[0].serial))
         return by_length[:_MOST_SEQUENCES]
 
-    def _measure(self, sequences: list[tuple[Sequence, Reached]]) -> None:
-        at, sink = self.at, self._sink
-        memory = sink.memories.setdefault(at.site.name, SiteMemory())
-        windows: list[Trajectory] = []
-        for sequence, calls in sequences:
-            if isinstance(at.site.target, Builtin):
-                pieces = list(self._of_builtin(sequence, calls, memory.checks, not windows))
-            else:
-                pieces = list(trajectory.of_custom_calls(calls, at.site.batch_dim))
-            if pieces:
-                windows.append(trajectory.concatenated(pieces, 0))
-            if sum(window.present.shape[1] for window in windows) >= POOLED_SAMPLES:
-                break
-        if not windows:
-            return
-        before = memory.earlier.advance(sink.step, windows[0], self._initial, not sink.is_check)
-        if sink.is_check:
-            memory.checks += 1
-            if not any(each[:2] == (at.site.name, Measured.REACH) for each in sink.measures):
-                measure_reach(at, self._norms)
-            parts = [Lagged.of(windows[0], before), *(Lagged.of(w, None) for w in windows[1:])]
-            self._test(Lagged.pooled(parts, MOST_SAMPLES), memory)
-
-    def _test(self, lagged: Lagged, memory: SiteMemory) -> None:
-        samples = lagged.inside[0].sum()
-        lengths = lagged.inside.sum(0)
-        measure(self.at, Measured.WINDOW, lengths.amax(), samples)
-        measure(self.at, Measured.LENGTH, lengths.sum() / samples.clamp_min(1), samples)
-        window = lagged.inputs[: len(lagged.inside)]
-        if (repeated := memory.seen.share_repeated(window, lagged.inside)) is not None:
-            measure(self.at, Measured.REPEATED, repeated, samples)
-        pool, memory.pool = memory.pool, None
-        if lagged.inside.shape[1] < POOL_BELOW:
-            if pool is not None and pool.inputs.device == lagged.inputs.device:
-                lagged = Lagged.pooled([lagged, pool], POOLED_SAMPLES)
-            memory.pool = lagged
-        if lagged.inside.shape[1] >= FEWEST_SAMPLES:
-            measure_dependence(self.at, lagged)
+    def _of_custom(self, calls: Reached, samples: int, is_first: bool) -> Iterator[Window]:
+        """The window in pieces. On the way it sees whether one of the outputs is always zero."""
+        fires: dict[Any, list[Tensor]] = {}
+        for window, outputs in custom_windows(calls, self.at.site.batch_dim, samples):
+            for path, values in outputs.items():
+                fires.setdefault(path, []).append(values.any())
+            yield window
+        if fires and is_first and self.check.is_measuring:
+            all_fire = torch.stack([torch.stack(each).any() for each in fires.values()]).all()
+            self.report(Measured.SILENT, ~all_fire)
 
     def _of_builtin(
-        self, sequence: Sequence, calls: Reached, turn: int, is_first: bool
-    ) -> Iterator[Trajectory]:
-        """The trajectory in pieces. On the way it measures what needs the layer's maths."""
-        at, is_check = self.at, self._sink.is_check
-        reach, samples = ReachNorms(at, sequence), None
-        is_replayed = is_check and sequence.direct  # if not direct, it is followed in the graph
+        self, sequence: Sequence, calls: Reached, timesteps: int, samples: int, is_first: bool
+    ) -> Iterator[Window]:
+        """The window in pieces. On the way it measures what needs the layer's maths."""
+        at, is_measuring = self.at, self.check.is_measuring
+        is_replayed = is_measuring and sequence.direct  # if not direct, `attach` followed it
         if is_replayed and any(call in at.backward.second_order for call, _ in calls):
-            skip(at, Skipped.GRAPH)
+            self.report(Skipped.GRAPH, 1)
             is_replayed = False
-        timesteps = 0
-        for tape, incoming in self._stretches_backwards(calls):
-            if is_check and is_first and not timesteps:
-                measure_layer(at, tape)
-            if is_replayed:
-                total = min(sum(shape[0] for shape in sequence.shapes), MOST_TIMESTEPS)
-                samples = samples or few_samples(tape, total, turn)
-                replay_few(reach, tape, incoming, samples)
-            yield trajectory.of_layer(tape, incoming)
-            if is_first:
-                self._initial = _initial_state(tape)
-            timesteps += tape.layout.steps
-            if timesteps >= MOST_TIMESTEPS:
+        reach, few, done = ReachNorms(at, sequence), None, 0
+        for stretch in self._stretches_backwards(calls):
+            tape, incoming = stretch.chained_tape(), stretch.incoming()
+            if is_measuring and is_first and not done:
+                measure_layer(self, tape)
+            if is_replayed and len(calls) == 1 and _is_cheap_whole(tape.h):
+                reach.advance(Replay(tape), incoming)
+            elif is_replayed:
+                turn = self.check.memory.checks
+                few = few or few_samples(tape, min(timesteps, MOST_TIMESTEPS), turn)
+                replay_few(reach, tape, incoming, few)
+            reach.finish()
+            yield layer_window(tape, incoming, samples)
+            done += tape.layout.steps
+            if done >= MOST_TIMESTEPS:
                 break
-        self._norms.append(reach)
+        self._initials.append(initial_state(tape, samples))
+        self._reaches.append(reach)
 
-    def _stretches_backwards(self, calls: Reached) -> Iterator[tuple[LayerTape, Incoming]]:
-        for end in range(len(calls), 0, -CALLS_AT_ONCE):
-            some = calls[max(end - CALLS_AT_ONCE, 0) : end]
-            for stretch in reversed(stretches_of(self.at.site, some)):
-                yield stretch.chained_tape(), stretch.incoming()
+    def _stretches_backwards(self, calls: Reached) -> Iterator[Stretch]:
+        for end in range(len(calls), 0, -_CALLS_AT_ONCE):
+            yield from reversed(
+                stretches_of(self.at.site, calls[max(end - _CALLS_AT_ONCE, 0) : end])
+            )
 
 
-def _initial_state(tape: LayerTape) -> Tensor:
-    """The sketch of the first `h`, in the caller's order. No window leads into a reverse one."""
-    initial = trajectory.sketch(tape.initial[0], trajectory.NARROW)
-    if tape.reverse:
-        initial = torch.zeros_like(initial)
-    elif tape.layout.order is not None:
-        initial = torch.empty_like(initial).index_copy_(0, tape.layout.order, initial)
-    return initial[:MOST_SAMPLES]
+def _is_cheap_whole(h: Tensor) -> bool:
+    """On a device, the record has already built the replay of the whole batch."""
+    return not h.is_cpu and h.numel() <= _MOST_WHOLE_ELEMENTS

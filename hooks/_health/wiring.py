@@ -1,37 +1,36 @@
-"""Measures that show mistakes in how a site is wired into its model.
-
-They come from where gradients enter a site. docs/findings.md lists them.
-"""
+"""Measures that show mistakes in how the loss reads a site. docs/findings.md lists them."""
 
 import torch
 from torch import Tensor
 
 from .._base.axes import NoSuchAxis, batched
+from .._base.private import LEAF, gradient_metadata, node_id
 from .._graph.backward import Graph
 from .._graph.builtin_call import BuiltinCall, FusedCall, direction_rows
 from .._graph.calls import Call
 from .._graph.module_call import ModuleCall
 from .._graph.targets import Cell, CustomModule, Fused
 from .._replay.scan import Incoming
-from .._signals.collector import Collector, Reached, SitePass
+from .._signals.collector import Reached, SitePass
 from .._signals.entering import Entering
-from .guard import guarded
-from .measures import measure
-from .trajectory import MOST_TIMESTEPS
-from .wiring_axes import AxisSigns
-from .wiring_padding import MOST_SAMPLES, Extent, measure_padding, narrowed
+from .check import HealthCollector
+from .padding import Padding, measure_padding, narrowed
+from .windows import MOST_TIMESTEPS, samples_for
 
 _SHORTEST = 3
-_MOST_STACKED = 1 << 20
+_FEWEST_SAMPLES, _FEWEST_TIMESTEPS = 3, 4
+_INDEXING = ("SelectBackward0", "SliceBackward0")
+_MOST_NODES, _MOST_FEATURES, _MOST_STACKED = 256, 8, 1 << 20
 
 
-class WiringMeasures(Collector):
+class Wiring(HealthCollector):
     """Looks at the longest sequence of a site. Of a fused stack, it looks at the top layer."""
 
     def __init__(self, at: SitePass) -> None:
         super().__init__(at)
         self._entering = Entering(at.site, at.backward, is_wanted=True)
-        self._axes = AxisSigns(at)
+        self._indexed: set[tuple[torch.Size, int]] = set()
+        """For each indexing between the site and the loss: the shape, and the elements taken."""
 
     @classmethod
     def applies(cls, at: SitePass) -> bool:
@@ -42,11 +41,28 @@ class WiringMeasures(Collector):
         return isinstance(target, Cell | CustomModule) and at.site.time_dim is None
 
     def attach(self, graph: Graph) -> None:
-        self._axes.attach(graph)
+        """Notes the indexing near the loss that comes after the site's last call."""
+        last = self.at.site.target.history.last
+        if last is None:
+            return
+        nodes, seen = [edge[0] for edge, _ in graph.roots], set()
+        with self.check.guarded(self.sites):
+            for node in nodes:
+                if node is None or node in seen or not last.end_node <= node_id(node) != LEAF:
+                    continue
+                seen.add(node)
+                edges = node.next_functions
+                if len(seen) < _MOST_NODES:
+                    nodes += [source for source, _ in edges]
+                if node.name() in _INDEXING:
+                    whole = gradient_metadata(edges[0][0])[edges[0][1]]
+                    if not whole.is_nested_tensor:
+                        part = torch.Size(gradient_metadata(node)[0].shape)
+                        self._indexed.add((torch.Size(whole.shape), part.numel()))
 
     def reduce(self, calls: Reached) -> None:
         if calls:
-            with guarded(self.at):
+            with self.check.guarded(self.sites):
                 self._measure(calls)
 
     def _measure(self, calls: Reached) -> None:
@@ -66,39 +82,42 @@ class WiringMeasures(Collector):
                 self._measure_loop([call for call, _ in own], sizes)
 
     def _measure_fused(self, call: FusedCall, incoming: Incoming) -> None:
-        at, layout = self.at, call.layout
-        direction = at.site.layer % call.directions
-        is_reverse = bool(direction)
-        sizes = _entering_sizes(call, incoming, is_reverse)
-        enters = sizes != 0
-        live = enters.any(0)
+        layout, direction = call.layout, self.at.site.layer % call.directions
+        sizes = _entering_sizes(call, incoming, is_reverse=bool(direction))
         if layout.dense and incoming.rows[0] is not None:
+            self._measure_indexed(sizes)
             outputs = direction_rows(call.layers[-1].output, direction, call.directions)
-            self._axes.measure_indexed(enters)
-            self._axes.measure_pooled(layout.pad(incoming.rows[0]), layout.pad(outputs))
+            self._measure_pooled(layout.pad(incoming.rows[0]), layout.pad(outputs))
         if layout.steps < _SHORTEST:
             return
+        some = samples_for(layout.steps, fewest=4)
         if layout.mask is None:
-            extent = Extent.of_inputs(narrowed(layout.pad(call.layers[0].x.flatten(0, -2))))
-            measure_padding(at, extent, sizes[:, :MOST_SAMPLES], is_reverse)
+            padding = Padding.of_inputs(
+                narrowed(layout.pad(call.layers[0].x.flatten(0, -2))[:, :some])
+            )
         else:
-            extent = Extent.of_lengths(layout.mask.sum(0)[:MOST_SAMPLES])
+            after = layout.steps - layout.mask[:, :some].sum(0)
+            padding = Padding(torch.zeros_like(after), after)
             # The last row of an unpacked output is zero for all but the longest samples.
-            reads_last_row = ~enters[:-1].any() & (live == layout.mask[-1]).all()
-            measure(at, "read_past_end", (~live).float().mean() * reads_last_row, layout.batch)
+            live = sizes.any(0)
+            reads_last_row = ~sizes[:-1].any() & (live == layout.mask[-1]).all()
+            self.report("read_past_end", (~live).float().mean() * reads_last_row, layout.batch)
+        sizes = sizes[:, :some]
+        if direction:
+            padding, sizes = padding.reversed(), sizes.flip(0)
+        if layout.mask is None:
+            measure_padding(self, padding, sizes)
         if call.directions > 1:
-            read = extent.timesteps_read(enters[:, :MOST_SAMPLES], is_reverse)
-            counts = live[:MOST_SAMPLES] & (extent.end - extent.start >= _SHORTEST)
-            samples = counts.sum()
-            measure(at, "read_at_start", (counts & (read <= 1)).sum() / samples.clamp(1), samples)
+            has_gradient, from_end = (sizes != 0).flip(0).max(0)
+            counts = has_gradient & (padding.before + padding.after <= layout.steps - _SHORTEST)
+            at_start, samples = from_end + padding.before >= layout.steps - 1, counts.sum()
+            self.report("read_at_start", (counts & at_start).sum() / samples.clamp(1), samples)
 
     def _measure_loop(self, calls: list[Call], sizes: Tensor) -> None:
         """`calls` are the reached ones of a sequence, in order, and each is one timestep."""
-        enters = sizes != 0
-        self._axes.measure_indexed(enters)
+        self._measure_indexed(sizes)
         if not self.at.backward.retains_graph:  # or each timestep may have a pass of its own
-            is_first_only = enters[0].any() & ~enters[1:].any()
-            measure(self.at, "read_at_start", is_first_only, enters.shape[1])
+            self.report("read_at_start", sizes[0].any() & ~sizes[1:].any(), sizes.shape[1])
         if len(calls) < len(sizes):
             return
         # A custom cell's first call does not know which of its arguments is the state.
@@ -107,15 +126,13 @@ class WiringMeasures(Collector):
             inputs = [self._input_of(call) for call in calls]
         except NoSuchAxis:
             return
-        if len({x.shape for x in inputs}) == 1 and len(inputs[0]) == enters.shape[1]:
+        if len({x.shape for x in inputs}) == 1 and len(inputs[0]) == sizes.shape[1]:
+            some = samples_for(len(calls), fewest=4)
             if inputs[0].numel() * len(inputs) <= _MOST_STACKED:
-                x = narrowed(torch.stack(inputs))
+                x = narrowed(torch.stack(inputs)[:, :some])
             else:
-                x = torch.stack([narrowed(each) for each in inputs])
-            first = len(sizes) - len(calls)
-            start, end = Extent.of_inputs(x)
-            extent = Extent(start + first, end + first)
-            measure_padding(self.at, extent, sizes[:, :MOST_SAMPLES], is_reverse=False)
+                x = torch.stack([narrowed(each[:some]) for each in inputs])
+            measure_padding(self, Padding.of_inputs(x), sizes[:, :some])
 
     def _input_of(self, call: Call) -> Tensor:
         """One timestep's input, as `[samples, features]`."""
@@ -128,13 +145,61 @@ class WiringMeasures(Collector):
             return fed[:, None]
         return batched(fed[None], None, self.at.site.batch_dim)[0].unsqueeze(-1).flatten(1)
 
+    def _measure_indexed(self, sizes: Tensor) -> None:
+        """`samples_indexed` counts them, if the loss reads only the last few samples or the first.
+
+        They must be taken by an index. A mask that leaves only those is no mistake.
+        """
+        steps, batch = sizes.shape
+        if batch < _FEWEST_SAMPLES:
+            return
+        counts = {
+            taken * batch // shape.numel()
+            for shape, taken in self._indexed
+            if sorted(shape[:2]) == sorted((steps, batch)) and taken
+        }
+        found: Tensor | int = 0
+        for count in sorted(count for count in counts if 1 <= count <= batch // 3):
+            is_so = sizes[:, -count:].all() & ~sizes[:, :-count].any()
+            # With a pass for each sample, the first check would see the first sample alone.
+            if count == 1 and not self.at.backward.retains_graph:
+                is_so |= sizes[:, 0].all() & ~sizes[:, 1:].any()
+            found = torch.where(is_so, count, found)
+        self.report("samples_indexed", found, batch)
+
+    def _measure_pooled(self, grad: Tensor, outputs: Tensor) -> None:
+        """`samples_pooled` and `samples_picked`, from `[timesteps, samples, features]`."""
+        steps, batch, _ = grad.shape
+        if batch >= _FEWEST_SAMPLES and steps >= _FEWEST_TIMESTEPS:
+            grad, outputs = grad[..., :_MOST_FEATURES], outputs[..., :_MOST_FEATURES]
+            self.report("samples_pooled", _is_pooled(grad, outputs), batch)
+            self.report("samples_picked", _is_picked(grad != 0), batch)
+
+
+def _is_pooled(grad: Tensor, outputs: Tensor) -> Tensor:
+    """Whether samples that differ get one gradient, which differs from timestep to timestep."""
+    is_shared = (grad == grad[:, :1]).all() & (outputs != outputs[:, :1]).any()
+    changes = grad[1:, 0] - grad[:-1, 0]
+    # A linear loss with a discount in time also treats all samples alike, but goes one way.
+    least, most = changes.aminmax(dim=0)
+    return is_shared & changes.any(1).all() & ((least < 0) & (most > 0)).any()
+
+
+def _is_picked(hits: Tensor) -> Tensor:
+    """Whether each timestep has one sample read, as by a maximum or a gather over the samples."""
+    is_one_each = (hits.sum(1).amax(1) == 1).all()
+    times_read = hits.sum(0).amax(1)
+    # With one timestep read of every sample, that may be chance.
+    return is_one_each & (times_read != 1).any() & (times_read.count_nonzero() > 2)
+
 
 def _entering_sizes(call: FusedCall, incoming: Incoming, is_reverse: bool) -> Tensor:
     """`[timesteps, samples]`: the size of the gradient that comes into a layer from outside it."""
-    layout = call.layout
-    sizes = torch.zeros(layout.rows, dtype=torch.float32, device=layout.device)
-    if incoming.rows[0] is not None:
-        sizes += _largest(incoming.rows[0], 1)
+    layout, rows = call.layout, incoming.rows[0]
+    if rows is None:
+        sizes = torch.zeros(layout.rows, dtype=torch.float32, device=layout.device)
+    else:
+        sizes = _largest(rows, 1)
     for grad in incoming.final:
         if grad is not None:
             sizes.index_add_(0, layout.final_rows(is_reverse), _largest(grad, 1))
@@ -146,4 +211,4 @@ def _largest(grads: Tensor, lead: int) -> Tensor:
     flat = grads.unsqueeze(-1).flatten(lead)
     if flat.is_complex():
         flat = flat.abs()
-    return torch.maximum(flat.amax(-1), -flat.amin(-1)).to(torch.float32)
+    return torch.maximum(flat.amax(-1), -flat.amin(-1)).float()

@@ -16,6 +16,7 @@ class Measured(StrEnum):
     LENGTH = "length"
     SATURATED = "saturated"
     DEAD = "dead"
+    SILENT = "silent"
     INPUT_SIZE = "input_size"
     GATES = "gates"
     BIASES = "biases"

@@ -103,15 +103,15 @@ def test_inputs_from_before_the_window(stride, is_carried, device):
 
 
 def test_small_batches_are_pooled_over_checks():
-    model, x, errors = Net(rnn=nn.GRU(2, 4)), torch.randn(21, 5, 3, 2), torch.randn(21, 3, 4)
+    model, x, errors = Net(rnn=nn.GRU(2, 4)), torch.randn(31, 5, 2, 2), torch.randn(31, 2, 4)
     with checked(model) as checks:
         for batch, error in zip(x, errors, strict=True):
             (model.rnn(batch)[0][-1] * error).sum().backward()
-    assert ("rnn.l0", "dependence") not in checks[0]
+    assert [("rnn.l0", "dependence") in check for check in checks] == [False, True, False, True]
     pooled = torch.cat(list(x[::10]), 1)
     inputs = list(array(pooled.flip(0).transpose(0, 1)))
     expected = dependence(inputs, array(errors[::10].flatten(0, 1)), array(model.rnn(pooled)[1][0]))
-    np.testing.assert_allclose(checks[2].values_of("rnn.l0", "dependence"), expected, atol=1e-4)
+    np.testing.assert_allclose(checks[3].values_of("rnn.l0", "dependence"), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import random
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,8 +14,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from sidecar.hooks import watch
-from sidecar.hooks._health import sites
-from sidecar.hooks._health.schedule import HealthChecks
+from sidecar.hooks._health import dependence
+from sidecar.hooks._health.schedule import HealthChecks, HealthPass
 from sidecar.readers import open_run
 from tests.hooks.health.rig import checked
 from tests.hooks.models import KINDS, Elman, Tagger
@@ -22,12 +23,20 @@ from tests.hooks.oracle import Net, no_waiting
 from tests.mock_cuda import controls, loading
 
 
-@pytest.mark.parametrize(("every", "early", "later"), [(1, 10, 50), (7, 14, 56), (100, 100, 100)])
-def test_checks_are_on_chosen_steps_and_far_enough_apart(every, early, later):
+def check_steps(every, first=0):
     checks = HealthChecks(None, every)
-    steps = np.array([step for step in range(2000) if checks.needs(step)])
-    assert steps[0] == 0 and not (steps % every).any() and np.diff(steps).min() == early
-    assert set(np.diff(steps[steps >= 1000])) == {later}
+    return np.array([step for step in range(first, first + 3000) if checks.needs(step)])
+
+
+@pytest.mark.parametrize(("every", "early", "later"), [(1, 10, 100), (7, 14, 105), (200, 200, 200)])
+def test_checks_are_on_chosen_steps_and_thin_out(every, early, later):
+    steps = check_steps(every)
+    assert steps[:3].tolist() == [0, early, 2 * early] and not (steps % every).any()
+    assert (steps < 1000).sum() <= 42 and set(np.diff(steps[steps >= 1000])) == {later}
+
+
+def test_a_resumed_run_gets_its_first_checks_early_too():
+    assert check_steps(10, first=5003)[:3].tolist() == [5010, 5020, 5030]
 
 
 def train(model, steps, device, batch=6):
@@ -76,64 +85,90 @@ def test_the_table_has_summaries_and_is_empty_without_health(tmp_path):
         assert rows.size().max() == 70, "a row for each lag at most, and none for a sample"
 
 
-class Counted(torch.autograd.Function):
+class Tanh(torch.autograd.Function):
     calls = 0
 
     @staticmethod
-    def forward(ctx, x):
-        return x.clone()
+    def forward(ctx, x, mixes):
+        ctx.save_for_backward(y := x.tanh())
+        ctx.mixes = mixes
+        return y.flip(1) if mixes else y
 
     @staticmethod
     def backward(ctx, grad):
-        Counted.calls += 1
-        return grad
+        Tanh.calls += 1
+        grad = grad.flip(1) if ctx.mixes else grad
+        return grad.mul_(1 - ctx.saved_tensors[0] ** 2), None
 
 
 class WithFunction(Elman):
+    mixes = False
+
     def forward(self, x, h):
-        return Counted.apply(super().forward(x, h))
+        return Tanh.apply(self.inner(torch.cat([x, h], -1)), self.mixes)
 
 
-@pytest.mark.parametrize("reason", ["function", "graph"])
-def test_what_must_not_run_twice_is_skipped_and_said(reason):
-    model, h = Net(cell=WithFunction()), torch.zeros(16, 4)
-    Counted.calls = 0
-    with checked(model, may_skip=True) as checks:
-        for x_t in torch.randn(5, 16, 2):
-            if reason == "graph":
-                h = checkpoint(model.cell, x_t, h, use_reentrant=False)
-            else:
-                h = model.cell(x_t, h)
-        h.sum().backward()
-    assert Counted.calls == 5
-    assert ("cell", f"skipped.{reason}") in checks[0] and ("cell", "reach") not in checks[0]
+def check_of_loop(cell, x, call=lambda cell, *args: cell(*args)):
+    """With a loss at every timestep, so that the real gradient alone shows no decay."""
+    h, loss, Tanh.calls = x.new_zeros(16, 4), 0, 0
+    with checked(Net(cell=cell), may_skip=True) as checks:
+        for x_t in x:
+            h = call(cell, x_t, h)
+            loss = loss + h.square().sum()
+        loss.backward()
+    return checks[0]
 
 
-def test_a_failure_at_one_site_costs_no_other(monkeypatch):
-    def failing(at, lagged):
-        if at.site.name == "rnn.l0":
+def test_reach_crosses_an_elementwise_function_that_runs_only_once(device):
+    cell, plain, x = WithFunction().to(device), Elman().to(device), torch.randn(9, 16, 2).to(device)
+    plain.load_state_dict(cell.state_dict())
+    check = check_of_loop(cell, x)
+    assert Tanh.calls == 9 and not check.samples_of("cell", "skipped.function").any()
+    expected = check_of_loop(plain, x).values_of("cell", "reach")
+    np.testing.assert_allclose(check.values_of("cell", "reach"), expected, 1e-4)
+
+
+def test_a_function_that_mixes_elements_is_skipped_and_said():
+    cell = WithFunction()
+    cell.mixes = True
+    check = check_of_loop(cell, torch.randn(5, 16, 2))
+    assert Tanh.calls == 5 and check.value("cell", "skipped.function") == 1
+    assert not check.samples_of("cell", "reach").any()
+
+
+def test_a_checkpoint_is_skipped_and_said():
+    check = check_of_loop(
+        WithFunction(), torch.randn(5, 16, 2), partial(checkpoint, use_reentrant=False)
+    )
+    assert Tanh.calls == 5 and ("cell", "skipped.graph") in check and ("cell", "reach") not in check
+
+
+def test_a_failure_in_one_module_costs_no_other(monkeypatch):
+    def failing(check, sites, lagged):
+        if sites == ["first.l0"]:
             raise MemoryError
-        working(at, lagged)
+        working(check, sites, lagged)
 
-    working, model = sites.measure_dependence, Tagger("gru")
-    monkeypatch.setattr(sites, "measure_dependence", failing)
+    working, model = dependence._test, Net(first=nn.GRU(2, 4), second=nn.GRU(4, 4))
+    monkeypatch.setattr(dependence, "_test", failing)
     with checked(model, may_skip=True) as checks:
-        model(torch.randn(5, 16, 2)).sum().backward()
-    assert {("rnn.l0", "skipped.failed"), ("rnn.l1", "dependence")} <= set(checks[0])
+        model.second(model.first(torch.randn(5, 16, 2))[0])[0].sum().backward()
+    assert {("first.l0", "skipped.failed"), ("second.l0", "dependence")} <= set(checks[0])
 
 
 @pytest.mark.parametrize("shape", [(5000, 2, 4), (3, 3000, 4), (8, 4, 600)])
 def test_memory_is_bounded_for_long_sequences_large_batches_and_wide_layers(shape, monkeypatch):
     """Nothing grows with the square of a size, and no single tensor passes 8 MB."""
     steps, batch, width = shape
-    model, largest, reduce = Net(rnn=nn.LSTM(width, width)), [], sites.SiteHealth.reduce
+    model, largest, reduce = Net(rnn=nn.LSTM(width, width)), [], HealthPass.finish
 
-    def profiled(self, calls):
+    def profiled(self):
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as seen:
-            reduce(self, calls)
+            measures = reduce(self)
         largest.append(max(event.nbytes() for event in seen.profiler.kineto_results.events()))
+        return measures
 
-    monkeypatch.setattr(sites.SiteHealth, "reduce", profiled)
+    monkeypatch.setattr(HealthPass, "finish", profiled)
     with checked(model) as checks:
         model.rnn(torch.randn(shape))[0].sum().backward()
     assert 0 < largest[0] < 8e6

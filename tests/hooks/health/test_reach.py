@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from torch import nn
 
 from sidecar.hooks._health import reach as health_reach
-from sidecar.hooks._health import sites, trajectory
+from sidecar.hooks._health import sites, windows
 from tests.hooks.health.rig import checked
 from tests.hooks.models import CellLoop, Elman, Stepped
 from tests.hooks.oracle import Case, Net, Tape, cases, reach
@@ -55,7 +55,7 @@ def test_in_float32_on_each_device(layout, device):
 @pytest.mark.parametrize("mode", ["LSTM", "GRU", "RNN_TANH"])
 @pytest.mark.parametrize("form", ["cells", "masked cells", "stepped"])
 def test_loops_over_a_builtin(mode, form, monkeypatch):
-    monkeypatch.setattr(sites, "CALLS_AT_ONCE", 2)
+    monkeypatch.setattr(sites, "_CALLS_AT_ONCE", 2)
     case = Case(mode, layout="unsorted" if form == "masked cells" else "time").make()
     model = Stepped(case.net.rnn) if form == "stepped" else CellLoop.like(case.net.rnn)
     with checked(model) as checks:
@@ -102,7 +102,7 @@ def test_an_origin_near_underflow_gives_no_curve():
 
 
 def test_a_long_sequence_is_checked_at_its_end(monkeypatch):
-    for module in (health_reach, sites, trajectory):
+    for module in (health_reach, sites, windows):
         monkeypatch.setattr(module, "MOST_TIMESTEPS", 4)
     case = Case("LSTM", steps=11).make()
     with checked(case.net) as checks:

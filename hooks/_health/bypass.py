@@ -1,8 +1,8 @@
-"""Whether the tensors that a site returns carry its recurrence.
+"""Tests whether the tensors that a site returns are its whole state.
 
-They do if no gradient gets from one call to the one before last except through the outputs of the
-call between. It does get round them if a module keeps its state and returns something else, or is
-one part of a loop's update.
+They are if every path from one call to the call two before goes through the outputs of the call
+between. A path can bypass them if a module keeps its state in an attribute, or is only one part of
+a loop's update.
 """
 
 from dataclasses import dataclass, field
@@ -20,14 +20,14 @@ from .._graph.node_hooks import ports_of
 from .._graph.nodes import Edge
 from .._graph.sequences import Sequence
 from .._graph.targets import Cell, CustomModule, Tap
-from .._signals.collector import Collector, Reached, SitePass
+from .._signals.collector import Reached, SitePass
 from .._signals.masks import nonzero, resized
-from .measures import measure
+from .check import HealthCollector
 
 
 @dataclass
 class _Probe:
-    """The ways round one call."""
+    """The paths that go past one call without going through its outputs."""
 
     call: Call
     keeps_state: bool = False
@@ -36,7 +36,7 @@ class _Probe:
     """What the others carried, by the tensor that they lead to."""
 
 
-class BypassMeasure(Collector):
+class Bypass(HealthCollector):
     """Reports `bypassed`, from the middle and the end of the longest sequence."""
 
     def __init__(self, at: SitePass) -> None:
@@ -84,7 +84,7 @@ class BypassMeasure(Collector):
         # A cell that is handed its own state carries it, whatever else the loop feeds back.
         if not is_handed_on:
             for node, number, edge in round_it:
-                self.at.listen(node.register_hook, partial(_add, probe.grads, number, edge))
+                self.listen(node.register_hook, partial(_add, probe.grads, number, edge))
         return probe
 
     def _made(self, call: Call, node: Node) -> bool:
@@ -102,7 +102,7 @@ class BypassMeasure(Collector):
             for grad in probe.grads.values():
                 for through in received.get(probe.call, []):
                     bypassed |= self._share_a_sample(grad, through).to(device)
-        measure(self.at, "bypassed", bypassed, 1)
+        self.report("bypassed", bypassed)
 
     def _share_a_sample(self, first: Tensor, second: Tensor) -> Tensor:
         """Whether a sample has both gradients. Under a mask for lengths, each has only one."""

@@ -1,0 +1,187 @@
+"""A window: the timesteps of a site that one backward pass goes through, made small enough to test.
+
+Time runs in the order of the backward pass, so a later row is further back. Each tensor has a first
+axis of sites, so that the layers of a module are measured in the same operations.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._base.axes import batched
+from .._base.devices import send
+from .._replay.scan import Incoming, LayerTape, joined
+from .._signals.collector import Reached
+from .._signals.masks import resized, stacked
+
+SITES, TIME, SAMPLES = range(3)
+"""The first axes of a window's tensors."""
+MOST_TIMESTEPS = 4096
+"""A check looks at the end of a longer sequence."""
+MOST_LAGS = 1024
+MOST_ROWS = 1 << 15
+"""Timesteps times samples."""
+_MOST_SAMPLES = 64
+_WIDTH, _MOST_FEATURES = 64, 8192
+_NARROW = 32  # enough for states and gradients, which vary in few directions
+_ELEMENTS_AT_ONCE = 1 << 20
+
+
+class Window(NamedTuple):
+    """The first three are `[sites, timesteps, samples, at most 64 features]`, in float32."""
+
+    inputs: Tensor
+    states: Tensor
+    grads: Tensor
+    present: Tensor
+    """`[sites, timesteps, samples]`."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Window"], axis: int) -> "Window":
+        """Joins windows along `SITES`, `TIME` or `SAMPLES`."""
+        return cls._make(padded_cat(field, axis) for field in zip(*parts, strict=True))
+
+
+def samples_for(timesteps: int, fewest: int = 16) -> int:
+    """How many samples a check looks at. Long sequences get fewer, which bounds its memory."""
+    return max(min(MOST_ROWS // timesteps, _MOST_SAMPLES), fewest)
+
+
+@lru_cache(maxsize=64)
+def fixed_random(rows: int, columns: int, device: torch.device) -> Tensor:
+    """The same random matrix at every check and on every rank. It keeps the size of a row."""
+    matrix = np.random.default_rng(rows).standard_normal((rows, columns), np.float32)
+    return send(matrix / np.float32(rows**0.5), torch.float32, device)
+
+
+def _narrowed(rows: Tensor, width: int = _WIDTH) -> Tensor:
+    """Projects a wide last axis on random directions, which nearly keeps its inner products."""
+    if rows.is_complex():
+        rows = torch.view_as_real(rows.resolve_conj()).flatten(-2)
+    rows = rows[..., :: -(-rows.shape[-1] // _MOST_FEATURES)]
+    if rows.shape[-1] <= _WIDTH:
+        return rows.float()
+    directions = fixed_random(rows.shape[-1], width, rows.device)
+    if not rows.is_cpu:
+        return rows.float() @ directions
+    at_once = max(1, _ELEMENTS_AT_ONCE // rows[0].numel())
+    return joined([part.float() @ directions for part in rows.split(at_once)])
+
+
+def _summed(parts: list[Tensor]) -> Tensor:
+    width = max(each.shape[-1] for each in parts)
+    first, *others = (resized(each, each.dim() - 1, width) for each in parts)
+    return sum(others, first)
+
+
+def layer_window(tape: LayerTape, incoming: Incoming, samples: int) -> Window:
+    """The window of one layer of a built-in, or of one piece of it."""
+    layout = tape.layout
+
+    def cut(padded: Tensor) -> Tensor:
+        return (padded[:MOST_TIMESTEPS] if tape.reverse else padded[-MOST_TIMESTEPS:])[:, :samples]
+
+    def narrowed(rows: Tensor, width: int = _NARROW) -> Tensor:
+        if layout.dense:
+            return _narrowed(cut(layout.pad(rows)), width)
+        return cut(layout.pad(_narrowed(rows, width)))
+
+    states = narrowed(tape.h)
+    if layout.mask is None:
+        present = states.new_ones(states.shape[:2], dtype=torch.bool)
+    else:
+        present = cut(layout.mask)
+    grads = [narrowed(rows) for rows in incoming.rows if rows is not None]
+    if finals := [_narrowed(final, _NARROW) for final in incoming.final if final is not None]:
+        count = present.cumsum(0)
+        is_final = present & (count == (1 if tape.reverse else count[-1]))
+        final = _in_callers_order(tape, _summed(finals))[:samples]
+        grads.append(torch.where(is_final[..., None], final, 0))
+    parts = narrowed(tape.x, _WIDTH), states, _summed(grads), present
+    return Window._make((part if tape.reverse else part.flip(0))[None] for part in parts)
+
+
+def initial_state(tape: LayerTape, samples: int) -> Tensor:
+    """The `h` before a layer's window, as one more timestep. No window leads into a reverse one."""
+    initial = _in_callers_order(tape, _narrowed(tape.initial[0], _NARROW))[None, None, :samples]
+    return torch.zeros_like(initial) if tape.reverse else initial
+
+
+def _in_callers_order(tape: LayerTape, states: Tensor) -> Tensor:
+    order = tape.layout.order
+    return states if order is None else torch.empty_like(states).index_copy_(0, order, states)
+
+
+def custom_windows(
+    calls: Reached, batch_dim: int | None, samples: int
+) -> Iterator[tuple[Window, dict[Any, Tensor]]]:
+    """The window of a custom loop in pieces, each with the outputs that it was made from.
+
+    Which of a call's arguments are inputs is not known. Its outputs stand for them, as each is made
+    from the input of its timestep.
+    """
+
+    def shapes(pair: tuple[Any, Any]) -> Any:
+        tensors = pair[0].values, pair[1].grads
+        return [[(path, x.shape, x.dtype) for path, x in each.items()] for each in tensors]
+
+    def by_path(by_call: list[dict[Any, Tensor]]) -> dict[Any, Tensor]:
+        found = {}
+        for path in by_call[0]:
+            rows = batched(stacked([each[path] for each in by_call]), None, batch_dim)
+            found[path] = _narrowed(rows[:, :samples].unsqueeze(-1).flatten(2)).contiguous()
+        return found
+
+    def summed(parts: dict[Any, Tensor]) -> Tensor:
+        batch = max(part.shape[1] for part in parts.values())
+        return _summed([part for part in parts.values() if part.shape[1] == batch])
+
+    for (outputs, _), run in itertools.groupby(reversed(calls[-MOST_TIMESTEPS:]), shapes):
+        size = max((shape.numel() for _, shape, _ in outputs), default=0)
+        while size and (some := list(itertools.islice(run, max(_ELEMENTS_AT_ONCE // size, 1)))):
+            values = by_path([call.values for call, _ in some])
+            states, grads = summed(values), summed(by_path([each.grads for _, each in some]))
+            present = states.new_ones(states.shape[:2], dtype=torch.bool)
+            parts = states, states, resized(grads, 1, states.shape[1]), present
+            yield Window._make(part[None] for part in parts), values
+
+
+def padded_cat(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    """`torch.cat`, with zeros where the other axes differ in size."""
+    if len(tensors) == 1:
+        return tensors[0]
+    shapes = [tensor.shape for tensor in tensors]
+    if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) == 1:
+        return torch.cat(list(tensors), axis)
+    sizes = [shape[axis] for shape in shapes]
+    largest = [max(each) for each in zip(*shapes, strict=True)]
+    whole = tensors[0].new_zeros((*largest[:axis], sum(sizes), *largest[axis + 1 :]))
+    for part, tensor in zip(whole.split(sizes, axis), tensors, strict=True):
+        part[tuple(map(slice, tensor.shape))] = tensor
+    return whole
+
+
+def first_true(mask: Tensor) -> Tensor:
+    """`[sites, 1, samples]`: each sample's first timestep in `mask`, or else their number."""
+    return (mask.cumsum(TIME) == 0).sum(TIME, keepdim=True)
+
+
+def counted_from(start: Tensor, present: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """Lines samples up, each at its own timestep `start`, for at most so many lags.
+
+    Returns the timestep of each lag and sample, for `taken`, and whether it is present.
+    """
+    steps = present.shape[TIME]
+    time = start + torch.arange(min(steps, most), device=start.device)[:, None]
+    exists = time < steps
+    return time.clamp_max_(steps - 1), exists & present.gather(TIME, time)
+
+
+def taken(values: Tensor, time: Tensor) -> Tensor:
+    """The features of each sample at its timesteps in `time`."""
+    return values.gather(TIME, time[..., None].expand(*time.shape, values.shape[-1]))
