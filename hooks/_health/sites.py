@@ -186,7 +186,8 @@ class SiteHealth(HealthCollector):
         fires: dict[Any, list[Tensor]] = {}
         for window, outputs in custom_windows(calls, self.at.site.batch_dim, samples):
             for path, values in outputs.items():
-                fires.setdefault(path, []).append(values.any())
+                if values.shape[-1] > 1:  # a single number may be a penalty that is turned off
+                    fires.setdefault(path, []).append(values.any())
             yield window
         if fires and is_first and self.check.is_measuring:
             all_fire = torch.stack([torch.stack(each).any() for each in fires.values()]).all()

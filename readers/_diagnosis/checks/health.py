@@ -7,14 +7,19 @@ from typing import Any
 from sidecar.readers._diagnosis import fixes
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.measures.decay import GROWTH
-from sidecar.readers._diagnosis.measures.dependence import OUT_OF_REACH, Dependence, find_unreached
+from sidecar.readers._diagnosis.measures.dependence import (
+    FEWEST_TESTS,
+    OUT_OF_REACH,
+    Dependence,
+    find_unreached,
+)
 from sidecar.readers._diagnosis.measures.loss_trend import LossTrend, loss_trend
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._diagnosis.result import Finding, Level
 from sidecar.readers._diagnosis.wording import MAX_LISTED, rounded
 from sidecar.terms.health import Measured
 from sidecar.terms.signals import is_hypothetical
-from sidecar.terms.words import counted
+from sidecar.terms.words import counted, shortlist
 
 _GROWTH_IF_LEARNING = 1000.0
 _STABLE = 10.0  # a growth under this at the first check did not come from the initial weights
@@ -31,6 +36,9 @@ def check_health(analysis: Analysis) -> Iterator[Finding]:
         checked = max((site.health.checked for site in sites), key=len)
         loss = loss_trend(analysis.source, model, *checked[[0, -1]]) if len(checked) > 1 else None
         rules = [_SiteRules(analysis, site, loss) for site in sites]
+        if silent := [each for each in rules if _is_silent(each.site) and not each.makes_progress]:
+            yield silent[0].never_fires([each.site for each in silent[1:]])
+            continue
         found = [each.stuck_or_exploding() for each in rules]
         if not any(found):  # those would make the gradient vanish too, and have another fix
             found = [each.out_of_reach() for each in rules]
@@ -60,7 +68,7 @@ class _SiteRules:
         return fixes.ModuleFixes(self.site, self.analysis.sites_by_model[self.site.model])
 
     @property
-    def _makes_progress(self) -> bool:
+    def makes_progress(self) -> bool:
         return self.loss is not None and self.loss.left < _LITTLE_PROGRESS
 
     @property
@@ -75,13 +83,25 @@ class _SiteRules:
         text = f"{self.analysis.label(site)} {text}"
         return Finding(level, text, code, fix, site.model, site.name, site.last_check, evidence)
 
+    def never_fires(self, later: list[SiteAnalysis]) -> Finding:
+        """`dead`, for the first silent layer of spiking neurons. It starves the `later` ones."""
+        text = "never fires: one of its outputs is zero for every sample and timestep."
+        if later:
+            text += f" The same holds for {shortlist(map(self.analysis.label, later), MAX_LISTED)}."
+        fix = (
+            "Give its neurons larger inputs: put a batch normalisation before each layer of them, "
+            "start with larger weights, or lower their threshold."
+        )
+        sites = [each.name for each in (self.site, *later)]
+        return self._finding("warning", "dead", text, fix, sites=sites)
+
     def stuck_or_exploding(self) -> Finding | None:
         """The earliest cause. Recurrent weights that explode at first also saturate the gates."""
         stuck = self._dead() or self._saturated(_SATURATED)
         if not self.site.carries:
             return stuck
         first_peak, peak = self.site.health.at_first(Measured.REACH), self.site.peak
-        limit = _GROWTH_IF_LEARNING if self._makes_progress else GROWTH
+        limit = _GROWTH_IF_LEARNING if self.makes_progress else GROWTH
         if first_peak is not None and first_peak >= limit:
             if stuck or peak is None or peak >= limit:
                 return self._exploding(max(first_peak, peak or 0), first_peak)
@@ -113,7 +133,7 @@ class _SiteRules:
         text = f"is dead: {share:.0%} of its ReLUs never fire, so no gradient passes them."
         fix = self._fixes.zero_biases()
         if first is not None and first < _FROM_THE_START * share:
-            if self._makes_progress:
+            if self.makes_progress:
                 return None
             text += f" At the first check it was {first:.0%}, so training did it."
             fix = fixes.LOWER_RATE
@@ -130,7 +150,7 @@ class _SiteRules:
         stuck = f"{share:.0%} of its gates are stuck where their slope is under 1% of its maximum"
         if first is not None and first < _FROM_THE_START * share:
             # A model that has learnt a crisp rule saturates too, but keeps some gates free.
-            if self._makes_progress and (share < _ALL_SATURATED or self._is_learning):
+            if self.makes_progress and (share < _ALL_SATURATED or self._is_learning):
                 return None
             text = f"was driven into saturation by training: {stuck}, against {first:.0%} at first."
             return self._finding("warning", "learning_rate", text, fixes.LOWER_RATE, **evidence)
@@ -186,6 +206,12 @@ class _SiteRules:
         share = f"only {found.reach:.0e}" if found.reach else "none"
         text = f"cannot learn what it needs: {depends}, where {share} of its gradient arrives."
         return self._finding("warning", "vanishing", text, fix, **evidence)
+
+
+def _is_silent(site: SiteAnalysis) -> bool:
+    """Whether an output was all zeros at the last few checks, and not because of dead ReLUs."""
+    latest = site.health.values(Measured.SILENT)[-FEWEST_TESTS:]
+    return sum(latest) == FEWEST_TESTS and (site.health.now(Measured.DEAD) or 0) < _DEAD
 
 
 def _inputs(dependence: Dependence) -> str:

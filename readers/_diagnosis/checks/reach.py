@@ -93,13 +93,15 @@ def _untested(analysis: Analysis, site: SiteAnalysis) -> Iterator[tuple[str, str
         if not analysis.is_checked and Group.INFLUENCE not in map(group_of, site.result.signals):
             yield "the run has no health checks, so only `exploding` can be found", None
         return
+    # With a verdict, the real gradient has shown what `reach` would have.
+    missed = _UNTESTED if site.result.reason else "`saturated` and `dead` may be missed"
     if health.recent(Skipped.FUNCTION):
-        text = "a custom autograd.Function is on the way back, which a check never runs"
+        text = "an operation that a check never runs, such as an autograd.Function, is in the way"
         fix = "If it is safe to run its backward twice, ask for it with --signals state,reach."
-        yield f"{text}. So {_UNTESTED}", None if analysis.asked_for(Group.REACH) else fix
+        yield f"{text}. So {missed}", None if analysis.asked_for(Group.REACH) else fix
     if health.recent(Skipped.GRAPH):
         text = "backward cannot be run twice, as under a checkpoint, torch.compile or create_graph"
-        yield f"{text}. So {_UNTESTED}", None
+        yield f"{text}. So {missed}", None
     if health.recent(Skipped.FAILED):
         fix = 'The logger "sidecar.health" gives the cause at the level DEBUG.'
         yield "a health check failed, so any finding may be missed", fix

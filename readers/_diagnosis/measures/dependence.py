@@ -150,7 +150,8 @@ def _reach_by_any_way(site: SiteHealth, others: list[SiteHealth]) -> Floats:
     """The origin's error also reaches a lag through other layers, attention or pooling."""
     reach = site.reach.copy()
     if not len(reach):
-        return reach
+        # A custom site's `arriving` is its whole real gradient, of which reach is a part.
+        return site.curve(Measured.ARRIVING) if site.now(Measured.GATES) is None else reach
     ways = []
     for other in others:
         if other.now(Measured.WINDOW) != site.now(Measured.WINDOW):

@@ -138,7 +138,7 @@ def test_one_finding_speaks_for_a_stack_and_gives_its_evidence(tmp_path):
         ({"checks": 2, "batch": 4}, "2 health checks on batches of 4, too few to test"),
         ({"checks": 5}, "5 health checks, so `vanishing` and `truncated` are found only if"),
         ({"repeated": 1.0}, "its batches repeat"),
-        ({"skipped.function": 1, "reach": None}, "a custom autograd.Function is on the way"),
+        ({"skipped.function": 1, "reach": None}, "such as an autograd.Function, is in the way"),
         ({"skipped.failed": 1}, "a health check failed"),
     ],
 )
