@@ -121,15 +121,20 @@ def send(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         return host.pin_memory().to(device, non_blocking=True)
 
 
-def with_float64(tensor: Tensor) -> Tensor:
-    """The tensor where float64 can be had: on its device, or on the host for MPS and some XPUs."""
-    if tensor.is_cpu:
-        return tensor
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, or float32 on a device that lacks it, as MPS and some XPUs do."""
     try:
-        tensor.new_zeros((), dtype=torch.float64)
+        torch.empty((), dtype=torch.float64, device=device)
     except (TypeError, RuntimeError):
-        return tensor.cpu()
-    return tensor
+        return torch.float32
+    return torch.float64
+
+
+def with_float64(tensor: Tensor) -> Tensor:
+    """The tensor where float64 can be had: on its own device, or else on the host."""
+    if tensor.is_cpu or widest_float(tensor.device) is torch.float64:
+        return tensor
+    return tensor.cpu()
 
 
 def bytes_of(tensor: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ class Options:
         """The `time_dim` and `batch_dim` of a site, each None if it was not given."""
         return _lookup(self.time_dim, site), _lookup(self.batch_dim, site)
 
-    def scale(self, detected: Callable[[], Tensor | None]) -> Scale:
+    def scale(self, detected: Callable[[], Scale]) -> Scale:
         """The loss scale now: the user's if they gave one, else what `detected` finds."""
         scale: Scale
         if self.loss_scale is None:

@@ -248,35 +248,9 @@ def has_compiled() -> bool:
     return module is not None and bool(module.output_codes.seen)
 
 
-def wants_flat_weights(weight: Tensor) -> bool:
-    """Whether cuDNN would run this weight's layer. MIOpen is "acceptable" too."""
-    acceptable = weight.is_cuda and torch.backends.cudnn.is_acceptable(weight)
-    return bool(acceptable and torch._use_cudnn_rnn_flatten_weight())
-
-
 def is_replica(module: nn.Module) -> bool:
     """One of the short-lived copies that nn.DataParallel runs on each GPU."""
     return bool(vars(module).get("_is_replica"))
-
-
-def flat_copies(module: nn.RNNBase, weights: Sequence[Tensor], inputs: int) -> list[Tensor]:
-    """Detached copies of one layer's weights, in one buffer laid out as cuDNN wants it."""
-    import torch.backends.cudnn.rnn
-
-    copies = [weight.detach().clone() for weight in weights]
-    with torch.cuda.device_of(copies[0]), torch.no_grad():
-        torch._cudnn_rnn_flatten_weight(
-            copies,
-            len(copies) // (2 if module.bidirectional else 1),
-            inputs,
-            torch.backends.cudnn.rnn.get_cudnn_mode(module.mode),
-            module.hidden_size,
-            module.proj_size,
-            1,
-            False,
-            bool(module.bidirectional),
-        )
-    return copies
 
 
 def norms_of(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:

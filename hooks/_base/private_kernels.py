@@ -4,12 +4,17 @@ None of it is promised. tests/hooks/base/test_private_kernels.py pins each fact.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends.cudnn.rnn import get_cudnn_mode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from .private import Node
+from sidecar.terms.guards import own_errors
+
+from .private import Node, gradient_metadata
 
 _C: Any = torch._C
 _task_id, _saved_hooks = _C._current_graph_task_id, _C._autograd._top_saved_tensors_default_hooks
@@ -102,3 +107,93 @@ def suits_onednn(x: Tensor, initial: list[Tensor], is_ragged: bool) -> bool:
     if x.dtype == torch.bfloat16:
         return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
     return x.dtype == torch.float32
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copies each source into its target. On a GPU they share a kernel."""
+    torch._foreach_copy_(targets, sources)
+
+
+def untraced_grad(output: Tensor, leaf: Tensor, grad: Tensor) -> Tensor:
+    """`torch.autograd.grad` on a graph of our own, which it keeps. The tracer does not see it."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    with torch.inference_mode(False):
+        found = engine.run_backward((output,), (grad,), True, False, (leaf,), False, False)
+    return found[0]  # type: ignore[no-any-return]
+
+
+def wants_flat_weights(weight: Tensor) -> bool:
+    """Whether cuDNN runs this weight's layer. MIOpen lays out the weights by itself."""
+    return weight.is_cuda and torch.backends.cudnn.enabled and torch._use_cudnn_rnn_flatten_weight()
+
+
+def flat_copies(weights: list[Tensor], mode: str, layers: int, bidirectional: bool) -> list[Tensor]:
+    """Detached copies of a built-in's weights. For cuDNN they lie in one buffer, in its layout."""
+    if not wants_flat_weights(weights[0]):
+        return [weight.detach().clone() for weight in weights]
+    copies = [weight.data for weight in weights]  # flattening points these at the new buffer
+    _flatten(copies, mode, layers, bidirectional)
+    return copies
+
+
+def _flatten(weights: list[Tensor], mode: str, layers: int, bidirectional: bool) -> Tensor:
+    """Moves weights into one buffer, and returns it."""
+    each = len(weights) // (layers * (1 + bidirectional))
+    projected, hidden = weights[each - 1].shape if each % 2 else (0, weights[1].shape[1])
+    sizes = weights[0].shape[1], get_cudnn_mode(mode), hidden, projected, layers
+    with torch.cuda.device_of(weights[0]), torch.no_grad():
+        return torch._cudnn_rnn_flatten_weight(weights, each, *sizes, False, bidirectional)
+
+
+def cudnn_rnn(
+    mode: str,
+    x: Tensor,
+    initial: list[Tensor],
+    weights: list[Tensor],
+    layers: int,
+    batch_first: bool,
+    dropout: float,
+    bidirectional: bool,
+    batch_sizes: list[int],
+    dropout_state: Tensor,
+) -> Tensor:
+    """The output of cuDNN's kernel in training, with a state for its dropout that we choose."""
+    buffer, (h, c) = _flatten(weights, mode, layers, bidirectional), [*initial, None][:2]
+    size, hidden = initial[0].shape[-1], initial[-1].shape[-1]
+    given: Any = x, weights, len(weights) // len(initial[0]), buffer, h, c, get_cudnn_mode(mode)
+    sizes = hidden, 0 if size == hidden else size, layers
+    options = batch_first, dropout, True, bidirectional, batch_sizes, dropout_state
+    return torch._cudnn_rnn(*(given + sizes + options))[0]
+
+
+class DropoutStateCopier(TorchDispatchMode):
+    """Copies the state from which cuDNN is about to draw its dropout masks. It changes no call."""
+
+    state: Tensor | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._cudnn_rnn.default and args[-1] is not None:
+            with _C._DisableTorchDispatch(), suppress(own_errors(torch.OutOfMemoryError)):
+                self.state = args[-1].clone()
+        return func(*args, **(kwargs or {}))
+
+
+def when_engine_is_done(callback: Callable[[], None]) -> None:
+    """In a hook: has `callback` called once every node has run, after those queued earlier."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def constant_factor(node: Node) -> Tensor | float | None:
+    """If a node multiplies by one number that needs no gradient, that number."""
+    if node.name() != "MulBackward0" or gradient_metadata(node)[0].shape not in ([], [1]):
+        return None
+    left, right = (source for source, _ in node.next_functions)
+    if left is not None and right is not None:
+        return None
+    name = "other" if right is None else "self"
+    if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None) is not None:
+        return None  # reading it would run the user's hook, or a checkpoint
+    try:
+        return getattr(node, f"_saved_{name}")  # type: ignore[no-any-return]
+    except own_errors(RuntimeError):  # it was freed or changed, as the engine is about to report
+        return None

@@ -9,10 +9,11 @@ from torch import Tensor
 from sidecar.terms.guards import own_errors
 
 from .._base.private import graph_task_id
-from .._replay.backends.interface import LayerReader
+from .._replay.backends.interface import LayerReader, StateGradients
 from .._replay.chunk import Weights
+from .._replay.kernel import replay_of
 from .._replay.layout import Layout
-from .._replay.scan import Incoming, LayerTape
+from .._replay.scan import Incoming, LayerTape, Replay
 from .calls import Call, CallGradients, CallRules
 from .needs import Needs
 from .nodes import Key
@@ -67,13 +68,29 @@ class BuiltinCall(Call):
     def receive(self, gradients: CallGradients, slot: Any, grad: Tensor) -> Tensor:
         if gradients.is_recorded:
             try:
-                gradients.grads[slot] = self.saved.keep(grad)
+                gradients.grads.update(self.by_layer(slot, self.saved.keep(grad)))
                 if self.weights is not None and gradients.task == -1:
                     gradients.task = graph_task_id()
                     gradients.weights = self.weights.note_backward()
             except own_errors() as error:
                 gradients.failure = error
         return grad
+
+    def by_layer(self, slot: tuple[int, int], grad: Tensor) -> dict[tuple[int, int], Tensor]:
+        """The gradient of a tensor that the call returned, under the slot of each layer in it."""
+        return {slot: grad}
+
+    def as_initial(self, site: int, grad: Tensor) -> Tensor:
+        """The gradient of one site's initial state, shaped like the tensor that was given."""
+        return grad
+
+    def known_states(self, site: int, gradients: CallGradients) -> StateGradients | None:
+        """The gradients of a site's states, if they have been computed already."""
+        return None
+
+    def replay(self, site: int, gradients: CallGradients) -> Replay:
+        """The replay of one site, for the pass that gave `gradients`."""
+        return replay_of(self.tape(site, gradients))
 
     def tape(self, site: int, gradients: CallGradients | None = None) -> LayerTape:
         """The replay's input for one site. `site` counts layers and directions together.
@@ -177,6 +194,11 @@ class FusedCall(BuiltinCall):
 
     def _incoming(self, slots: list[Tensor | None], direction: int) -> Incoming:
         return fused_incoming(slots, direction, self.directions)
+
+    def as_initial(self, site: int, grad: Tensor) -> Tensor:
+        both_directions = grad.new_zeros((self.directions, *grad.shape))
+        both_directions[site % self.directions] = grad
+        return both_directions
 
     def release(self) -> None:
         super().release()

@@ -24,6 +24,7 @@ class CallGradients:
     __slots__ = (
         *("before_rules", "changed", "failure", "grads"),
         *("is_recorded", "scans", "task", "weights"),
+        *("approximate", "unstacked"),
     )
 
     def __init__(self, is_recorded: bool) -> None:
@@ -43,6 +44,10 @@ class CallGradients:
         """Of a built-in that keeps its layers: the run of autograd's engine that reached it."""
         self.weights: list[Tensor | None] | None = None
         """What that run multiplied by, if that may not be what the forward pass did."""
+        self.unstacked: Any = None
+        """Of a built-in that ran whole: the `Unstacked`, once its layers have been rebuilt."""
+        self.approximate: Tensor | bool = False
+        """They were rebuilt with other dropout masks than training's. It may be on a device."""
 
 
 class CallRules(Protocol):

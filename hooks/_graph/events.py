@@ -91,8 +91,8 @@ class Obstacle(StrEnum):
     CUDA_GRAPH = DropReason.CUDA_GRAPH.value
     TRANSFORM = "it runs under torch.func or jit.trace"
     CUDNN_DROPOUT = (
-        "cuDNN draws the dropout between its layers, and under a checkpoint no other masks may be "
-        "used. Set dropout=0 and put nn.Dropout between single layers, or leave out the checkpoint"
+        "a rule runs its layers one at a time, with other dropout masks than a checkpoint's first "
+        "pass drew. Put nn.Dropout between single layers, or leave out the checkpoint"
     )
     RECOMPUTED_DIFFERENTLY = (
         "a reentrant checkpoint recomputed other calls with gradients than it first made. Use "

@@ -1,25 +1,42 @@
-"""Finding the scale that a GradScaler put on a backward pass."""
+"""Finds the loss scale of a backward pass: a GradScaler's, or a factor that was applied by hand."""
 
+import math
 from collections import deque
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._base.failures import warn
-from .._base.private import base_of
+from .._base.options import Scale
+from .._base.private import Node, base_of, gradient_metadata, readable
+from .._base.private_kernels import constant_factor
 from .._base.trees import tensors_in
 from .backward import Graph
 
 _SCALE = "sidecar.scale"
 _SEARCH = 64  # nodes from the loss: `scaler.scale(loss)` may be divided or summed afterwards
+_SEARCH_FLOAT16 = 256  # the loss itself is often computed in float32
+_LEAST_ODD_SCALE = 100  # below this, a factor that is no power of two is a weight of the loss
+_SECOND_STAGE = (
+    "a backward pass that starts from no scaled loss is taken to be unscaled. If it carries on the "
+    "gradients of a scaled one, pass loss_scale=scaler.get_scale"
+)
+_UNKNOWN = (
+    "a float16 backward pass is multiplied by a factor that may be a loss scale, but is taken not "
+    "to be. If it is one, give it as `sidecar run --loss-scale N`, or as loss_scale= in Python"
+)
 
 
 class LossScales:
     """Follows a scaler's factor from `scaler.scale(loss)` to the passes that carry it."""
 
     def __init__(self) -> None:
-        self._has_seen_scaler = self._has_warned = False
+        self._has_seen_scale = False
+        self._warnings: set[str] = set()
         self._handed_out: Any = WeakIdKeyDictionary()
         """The scale of each gradient, not a parameter's, given since the scaler's last update."""
 
@@ -29,11 +46,11 @@ class LossScales:
             node: Any = tensor.grad_fn
             if node is not None:
                 node.metadata[_SCALE] = scale
-                self._has_seen_scaler = True
+                self._has_seen_scale = True
 
     def note_pass(self, graph: Graph, inputs: tuple[Any, ...], result: Any) -> None:
         """Notes the gradients that a pass has given, from which a second stage may start."""
-        scale = self._find(graph)
+        scale = self._of_scaler(graph)
         if scale is None:
             return
         sources = (source for node in graph.nodes for source, _ in node.next_functions)
@@ -53,32 +70,67 @@ class LossScales:
         """Notes that a scaler has finished a step."""
         self._handed_out.clear()
 
-    def of(self, graph: Graph) -> Tensor | None:
-        """The scale of a pass, on its device. Warns once if that cannot be told."""
-        scale = self._find(graph)
-        if scale is None and self._handed_out and not self._has_warned:
-            self._has_warned = True
-            warn(
-                "a backward pass that starts from no scaled loss is taken to be unscaled. If it "
-                "carries on the gradients of a scaled one, pass loss_scale=scaler.get_scale"
-            )
-        return scale
+    def of(self, graph: Graph) -> Scale:
+        """The scale of a pass, which may be on its device. Warns once if it cannot be told."""
+        if (scale := self._of_scaler(graph)) is not None:
+            return scale
+        if self._handed_out:
+            self._warn(_SECOND_STAGE)
+        return self._by_hand(graph)
 
-    def _find(self, graph: Graph) -> Tensor | None:
-        if not self._has_seen_scaler:
+    def _of_scaler(self, graph: Graph) -> Tensor | None:
+        if not self._has_seen_scale:
             return None
-        queue = deque(edge[0] for edge, _ in graph.roots)
-        for _ in range(_SEARCH):
-            if not queue:
-                break
-            node = queue.popleft()
+        for node in islice(_from_the_loss(graph), _SEARCH):
             if _SCALE in node.metadata:
                 return node.metadata[_SCALE]  # type: ignore[no-any-return]
-            queue.extend(source for source, _ in node.next_functions if source is not None)
         for _, grad in graph.roots:
             if grad is not None and _whole(grad) in self._handed_out:
                 return self._handed_out[_whole(grad)]  # type: ignore[no-any-return]
         return None
+
+    def _by_hand(self, graph: Graph) -> float | None:
+        """A power of two that multiplies a float16 model's loss, as in DeepSpeed and fairseq."""
+        factor = _last_factor(graph)
+        if factor is None or (isinstance(factor, float) and not factor > 1):
+            return None
+        nodes = islice(_from_the_loss(graph), _SEARCH_FLOAT16)
+        if not any(each.dtype is torch.float16 for n in nodes for each in gradient_metadata(n)):
+            return None
+        if isinstance(factor, float) and math.frexp(factor)[0] == 0.5:
+            return factor
+        if isinstance(factor, Tensor) or factor >= _LEAST_ODD_SCALE:
+            self._warn(_UNKNOWN)
+        return None
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            warn(message)
+
+
+def _from_the_loss(graph: Graph) -> Iterator[Node]:
+    """The nodes of a graph, nearest first."""
+    queue = deque(edge[0] for edge, _ in graph.roots)
+    seen = {None, *queue}
+    while queue:
+        yield (node := queue.popleft())
+        sources = [source for source, _ in node.next_functions if source not in seen]
+        seen.update(sources)
+        queue.extend(sources)
+
+
+def _last_factor(graph: Graph) -> float | Tensor | None:
+    """The constant that the loss was last multiplied by. A tensor if only its device knows it."""
+    if len(graph.roots) != 1:
+        return None
+    node = graph.roots[0][0][0]
+    while node is not None and node.name() in ("DivBackward0", "ToCopyBackward0"):
+        node = node.next_functions[0][0]  # as when gradients are accumulated
+    factor = None if node is None else constant_factor(node)
+    if isinstance(factor, Tensor) and readable(factor):
+        factor = factor.flatten().tolist()[0]
+    return float(factor) if isinstance(factor, int) else factor
 
 
 def _whole(grad: Tensor) -> Tensor:

@@ -101,8 +101,6 @@ class Fused(Builtin):
         super().__init__(module, family)
         self.flat_weights: dict[int, tuple[Any, list[Tensor]]] = {}
         """On cuDNN, by layer: what identifies its weights, and their copies in one buffer."""
-        self.has_dropout_state = False
-        """cuDNN has been made to set up its dropout."""
 
     @property
     def kernel_name(self) -> str:

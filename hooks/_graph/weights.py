@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .._base.arrays import as_array
 from .._base.private import graph_task_id, readable, version
-from .._base.private_kernels import any_autocast, has_saved_tensor_hooks, keeps_graph
+from .._base.private_kernels import any_autocast, copy_all, has_saved_tensor_hooks, keeps_graph
 from .saved import ChangedInPlace, InPlace
 from .targets import Builtin
 
@@ -197,7 +197,10 @@ def _is_freed(weight: Tensor) -> bool:
 
 
 def _cloned(weights: Flat) -> Flat:
-    return [None if weight is None else weight.detach().clone() for weight in weights]
+    present = [weight.detach() for weight in weights if weight is not None]
+    copies = list(map(torch.empty_like, present))
+    copy_all(copies, present)
+    return [None if weight is None else copies.pop(0) for weight in weights]
 
 
 def _are_same(copies: Flat, weights: Items[Tensor | None]) -> bool:

@@ -8,6 +8,9 @@ import math
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
+
+from torch import Tensor
 
 from sidecar.terms.events import EventKind
 from sidecar.terms.guards import own_errors
@@ -18,14 +21,14 @@ from .._graph.saved import ChangedInPlace
 from .._recording.outlet import Outlet
 from .._recording.payload import Payload, Reducing
 from .._recording.problems import Problems
-from .._recording.readback import Readback
+from .._recording.readback import Readback, host_float
 from .._recording.recorder import KeptPass
 from .._recording.schedule import StepNumber
 from .boundary import Crossing
 from .budget import Budget
 from .filing import Filing, Incident
 from .forward_states import first_bad_state
-from .gauge import Number, Reading
+from .gauge import Reading
 from .trigger import Circumstances, Trigger, Trip
 from .unreached import BadForward
 
@@ -69,6 +72,7 @@ class FlightRecorder:
         self._budgets = {kind: Budget() for kind in IncidentKind}
         self._unjudged: deque[FinishedStep] = deque()
         self._unsent: deque[FinishedStep] = deque()
+        self._asked_about: FinishedStep | None = None
         self._last_record = self._last_incident = -1
         self._bad_forwards: deque[BadForward] = deque()
         """Until it is known whether backward reaches them. Only the first may be stored."""
@@ -76,7 +80,7 @@ class FlightRecorder:
         self.last_boundary_only: int | None = None
         """The latest incident of which the sites were not all kept."""
 
-    def add(self, outlet: Outlet, step: FinishedStep, numbers: list[Number]) -> None:
+    def add(self, outlet: Outlet, step: FinishedStep, numbers: list[Any]) -> None:
         """Takes a step, with the numbers that its `Gauge` gave."""
         self._unjudged.append(step)
         self._unsent.append(step)
@@ -89,7 +93,7 @@ class FlightRecorder:
         self._readback.ask(numbers, partial(self._judge, outlet))
         self._send_ready(outlet)
 
-    def _judge(self, outlet: Outlet, numbers: list[Number]) -> None:
+    def _judge(self, outlet: Outlet, numbers: list[Any]) -> None:
         step, reading = self._unjudged.popleft(), Reading.of(numbers)
         try:
             outlet.link.metrics(outlet.name, *step.number, reading.loss, reading.total_norm)
@@ -136,6 +140,8 @@ class FlightRecorder:
     def _send_ready(self, outlet: Outlet) -> None:
         """Sends records in order, up to the first step that may still turn out to have one."""
         while self._unsent and self._unsent[0].kept is None:
+            if not self._is_marked(outlet, self._unsent[0]):
+                return
             step = self._unsent.popleft()
             if step.record is not None:
                 outlet.send(step.number, step.record, step.circumstances.has_scaler)
@@ -144,6 +150,23 @@ class FlightRecorder:
             else:
                 continue
             self._last_record, step.record = step.number.step, None
+
+    def _is_marked(self, outlet: Outlet, step: FinishedStep) -> bool:
+        """Whether the host knows if a step's record is approximate. If not, it asks the device."""
+        record = step.record
+        if record is None or not record.mismatches:
+            return True
+
+        def mark(mismatches: list[Tensor]) -> None:
+            is_approximate = record.approximate or any(map(host_float, mismatches))
+            step.record = record._replace(approximate=is_approximate, mismatches=())
+            self._asked_about = None
+            self._send_ready(outlet)
+
+        if self._asked_about is not step:
+            self._asked_about = step
+            self._readback.ask(record.mismatches, mark)
+        return False
 
     def would_store_forward(self, step: int) -> bool:
         """Whether a bad forward pass is worth reducing. In a run that stays NaN, it is not."""

@@ -30,7 +30,7 @@ def add_forward_states(sink: Reducing, sites: list[Site], outputs: list[Tensor])
         streams: dict[tuple[Sequence, str], SampleRows] = {}
         for call in calls[site.target]:
             timesteps = site.locate(call.position)
-            if isinstance(call, FusedCall) and call.layers:
+            if type(call) is FusedCall and call.layers:  # a whole stack shows no inner layer
                 sink.add(_fused_block(site, call))
             for signal, state in _states(site, call):
                 key = timesteps.sequence, signal

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .._base.devices import with_float64
+from .._base.devices import widest_float
 from .._base.options import Scale
 from .._base.private import local_part, norms_of
+from .._base.private_kernels import when_engine_is_done
 from .._graph.backward import BackwardPass
 from .._recording.readback import host_float
 
-Number: TypeAlias = float | Tensor | None
-"""A tensor is one number that is still on its device."""
+Norms: TypeAlias = list[float | Tensor]
+"""The norms of the parts of a gradient. A tensor is one number that is still on its device."""
 _SAFE_IN_FLOAT32 = (1e-15, 1e18)  # outside this, the squares underflow or overflow
+_MOST_ELEMENTS_HELD = 1 << 24
 
 
 class Reading(NamedTuple):
@@ -31,7 +33,13 @@ class Reading(NamedTuple):
     @classmethod
     def of(cls, numbers: list[Any]) -> "Reading":
         """From what `Gauge.read` gave, once it is on the host."""
-        loss, total, own, scale = (_as_float(number) for number in numbers)
+        loss, scale = (host_float(n) if isinstance(n, Tensor) else n for n in numbers[:2])
+        norms: tuple[list[float], list[float]] = [], []
+        for kinds, values in zip(numbers[2::2], numbers[3::2], strict=True):
+            listed = values.tolist() if isinstance(values, Tensor) else values
+            for is_own, value in zip(kinds, listed, strict=True):
+                norms[is_own].append(value)
+        total, own = (_combined(parts) for parts in norms)
         if scale is not None:
             loss, total, own = (_unscaled(number, scale) for number in (loss, total, own))
         if own is None:
@@ -39,10 +47,10 @@ class Reading(NamedTuple):
         return cls(loss, own if total is None else total, own, scale)
 
 
-def _as_float(number: Number) -> float | None:
-    if isinstance(number, Tensor):
-        return host_float(number)
-    return number
+def _combined(norms: list[float]) -> float | None:
+    if any(map(math.isnan, norms)):
+        return math.nan  # `hypot` would let an infinity hide it
+    return math.hypot(*norms) if norms else None
 
 
 def _unscaled(number: float | None, scale: float) -> float | None:
@@ -54,20 +62,53 @@ def _unscaled(number: float | None, scale: float) -> float | None:
 class Gauge:
     """Measures one backward pass. Call it with each parameter's gradient to get `own_norm`."""
 
-    def __init__(self, scale: Scale) -> None:
-        self.scale = scale
-        self._own: list[Number] = []
+    def __init__(self, scale: Scale, can_hold: bool) -> None:
+        """`can_hold`: nothing changes or frees a gradient before the engine has run every node."""
+        self.scale, self._can_hold = scale, can_hold
+        self.has_total = False
+        """`read` found a gradient in some `.grad`."""
+        self._own: Norms = []
+        self._held: list[Tensor] = []
+        self._elements_held = 0
 
     def __call__(self, grad: Tensor) -> None:
-        self._own.append(norm([grad]))
+        if grad.is_cpu or not self._can_hold:
+            self._own += norms([grad])
+            return
+        # On a device, many gradients share a launch. DDP writes its average over them in a callback
+        # that it queues after this one.
+        if not self._held:
+            when_engine_is_done(self._measure_held)
+        self._held.append(grad.data)  # a hold on `grad` itself would make autograd copy it
+        self._elements_held += grad.numel()
+        if self._elements_held > _MOST_ELEMENTS_HELD:
+            self._measure_held()
 
-    def read(self, backward: BackwardPass, parameters: Iterable[Tensor]) -> list[Number]:
-        """The arguments of `Reading.of`, of which some may be on a device."""
-        total = None
+    def _measure_held(self) -> None:
+        held, self._held, self._elements_held = self._held, [], 0
+        self._own += norms(held)
+
+    def read(self, backward: BackwardPass, parameters: Iterable[Tensor]) -> list[Any]:
+        """The argument of `Reading.of`: the loss, the scale, and then two items for each device.
+
+        Those are which of its norms belong to `own_norm`, and the norms, to be copied at once.
+        """
+        total: Norms = []
         if backward.is_complete:  # `autograd.grad` leaves `.grad` as it was
             grads = [each.grad for each in parameters if each.is_leaf]
-            total = norm([grad for grad in grads if grad is not None])
-        return [_loss(backward), total, _combined(self._own), self.scale]
+            total = norms([grad for grad in grads if grad is not None])
+        self.has_total = bool(total)
+        by_device: dict[torch.device | None, tuple[list[bool], list[Any]]] = {}
+        for is_own, parts in ((False, total), (True, self._own)):
+            for part in parts:
+                kinds, values = by_device.setdefault(getattr(part, "device", None), ([], []))
+                kinds.append(is_own)
+                values.append(part)
+        numbers = [_loss(backward), self.scale]
+        for device, (kinds, values) in by_device.items():
+            if device is None or device.type != "meta":
+                numbers += [kinds, values if device is None else torch.stack(values)]  # type: ignore[list-item]
+        return numbers
 
 
 def _loss(backward: BackwardPass) -> Tensor | None:
@@ -80,14 +121,21 @@ def _loss(backward: BackwardPass) -> Tensor | None:
     return local_part(root.detach())
 
 
-def norm(grads: list[Tensor]) -> Number:
-    """The norm of all the gradients together, right at any size. None if there are none."""
+def norms(grads: list[Tensor]) -> Norms:
+    """Norms whose own norm is that of all the gradients together. They are right at any size."""
     if (quick := _quick_norm(grads)) is not None:
-        return quick
+        return [quick]
     by_device: dict[torch.device, list[Tensor]] = {}
     for grad in map(_dense_values, map(Tensor.detach, grads)):
         by_device.setdefault(grad.device, []).append(grad)
-    return _combined([_norm_on_device(some) for some in by_device.values()])
+    found: Norms = []
+    for device, some in by_device.items():
+        if device.type == "cpu":
+            quick = _quick_norm(some)
+            found += map(_careful_norm, some) if quick is None else [quick]
+        else:
+            found += norms_of(some, widest_float(device))
+    return found
 
 
 def _quick_norm(grads: list[Tensor]) -> float | None:
@@ -111,15 +159,6 @@ def _dense_values(grad: Tensor) -> Tensor:
     return torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
 
 
-def _norm_on_device(grads: list[Tensor]) -> Number:
-    if not grads[0].is_cpu:
-        has_float64 = not with_float64(grads[0].new_empty(0)).is_cpu
-        return _combined([*norms_of(grads, torch.float64 if has_float64 else torch.float32)])
-    if (quick := _quick_norm(grads)) is not None:
-        return quick
-    return math.hypot(*map(_careful_norm, grads))
-
-
 def _careful_norm(grad: Tensor) -> float:
     if not grad.numel():
         return 0.0
@@ -127,18 +166,3 @@ def _careful_norm(grad: Tensor) -> float:
     if not 0 < peak < math.inf:
         return peak
     return peak * host_float((grad.to(torch.float64) / peak).norm())
-
-
-def _combined(norms: list[Number]) -> Number:
-    """The norm of several parts, from the norm of each."""
-    tensors = [each for each in norms if isinstance(each, Tensor)]
-    floats = [each for each in norms if isinstance(each, float)]
-    if not tensors:
-        return math.hypot(*floats) if floats else None
-    first = tensors[0]
-    parts = [
-        each if each.device == first.device else each.to(first.device, non_blocking=True)
-        for each in tensors
-    ]
-    parts += [first.new_full((), each) for each in floats]
-    return parts[0] if len(parts) == 1 else torch.stack(parts).norm()

@@ -13,6 +13,7 @@ from .._graph.backward import BackwardPass
 from .._graph.needs import CallObserver
 from .._graph.nodes import leaves_of
 from .._graph.targets import Target
+from .._intercept.process import TRACER
 from .._recording.outlet import Outlet
 from .._recording.payload import Reducing
 from .._recording.readback import Readback
@@ -23,7 +24,7 @@ from .boundary import Boundary, BoundaryCall, Crossing
 from .filing import Filing
 from .flight import FlightRecorder
 from .forward_states import add_forward_states
-from .gauge import Gauge, Number
+from .gauge import Gauge
 from .snapshot import Snapshots
 from .trigger import Circumstances
 from .unreached import BadForward, ForwardMonitor
@@ -62,8 +63,9 @@ class Lookout:
 
     def begin(self, backward: BackwardPass, scale: Scale) -> Gauge:
         """Called before the engine starts on any pass."""
-        gauge = Gauge(scale)
         self._needs_own_norm |= _is_distributed()
+        # FSDP, or an optimizer in a hook, changes gradients while the pass runs. DDP does not.
+        gauge = Gauge(scale, can_hold=bool(TRACER.replicas) or not self._needs_own_norm)
         self._may_accumulate |= bool(self._counter.now.micro)
         if self._needs_own_norm or not backward.is_complete or self._adds_to_grads():
             backward.gauges[self._recorder.index.steps] = gauge
@@ -73,12 +75,12 @@ class Lookout:
     def _adds_to_grads(self) -> bool:
         """Whether `.grad` may come to hold more than this pass's gradient."""
         if self._may_accumulate:
-            for each in self._parameters():
+            for each in self.parameters():
                 if each.is_leaf and each.grad is not None:
                     return True
         return False
 
-    def _parameters(self) -> Collection[Tensor]:
+    def parameters(self) -> Collection[Tensor]:
         """The model's parameters and bare tensors, each once."""
         index = self._recorder.index
         found = {id(bare.tensor): bare.tensor for bare in index.tensors.values()}
@@ -92,13 +94,13 @@ class Lookout:
         """Called after every pass that `begin` was. Gives the boundary."""
         return self._boundary.end(backward)
 
-    def read(self, backward: BackwardPass, gauge: Gauge) -> list[Number]:
+    def read(self, backward: BackwardPass, gauge: Gauge) -> list[Any]:
         """The numbers of a pass that was a step."""
         parameters: Collection[Tensor] = ()
         if self._recorder.index.steps.trained_in(backward):  # a frozen model's `.grad` is stale
-            parameters = self._parameters() or leaves_of(backward.graph.nodes)
+            parameters = self.parameters() or leaves_of(backward.graph.nodes)
         numbers = gauge.read(backward, parameters)
-        if parameters and numbers[1] is None:  # an optimizer in a hook has freed `.grad`
+        if parameters and not gauge.has_total:  # an optimizer in a hook has freed `.grad`
             self._needs_own_norm = True
         return [None if isinstance(each, Tensor) and each.is_meta else each for each in numbers]
 

@@ -30,11 +30,8 @@ def why_keeping_changes_training(target: Target) -> str | None:
     """Some built-ins on a GPU are recorded only at the steps that the user chose."""
     if not isinstance(target, Builtin):
         return None
-    if not any(each is not None and each.is_cuda for each in parameters_of(target).values()):
+    if not any(each is not None and not each.is_cpu for each in parameters_of(target).values()):
         return None
-    module = target.module
-    if isinstance(target, Fused) and module.num_layers > 1 and module.dropout:
-        return "running cuDNN's layers one by one would change their dropout masks"
     if target.matches_builtin and not target.has_torch_forward:
         return "comparing it with LSTMCell would wait for the GPU at every call"
     return None

@@ -1,4 +1,4 @@
-"""Running one layer of a stack on cuDNN, which wants each call's weights in one flat buffer."""
+"""Under rules a stack runs one layer at a time, and cuDNN wants each layer's weights flat."""
 
 from typing import Any
 
@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from .._base.devices import capturing
-from .._base.private import flat_copies, version, wants_flat_weights
-from .._base.trees import map_tensors
+from .._base.private import version
+from .._base.private_kernels import copy_all, flat_copies, wants_flat_weights
 from .._graph.targets import Fused
-from .patches import Function
 
 
 class _Copies(torch.autograd.Function):
@@ -29,7 +28,7 @@ class _Copies(torch.autograd.Function):
 
 
 def flattened(
-    target: Fused, layer: int, originals: list[Tensor], weights: list[Tensor], inputs: int
+    target: Fused, layer: int, originals: list[Tensor], weights: list[Tensor]
 ) -> list[Tensor]:
     """One layer's weights in a flat buffer, if cuDNN will run it. The user's are never re-pointed.
 
@@ -43,22 +42,9 @@ def flattened(
     key = [(id(each), each.data_ptr(), version(each), each.dtype) for each in originals]
     known, copies = target.flat_weights.get(layer, (None, []))
     if known == key:
-        for copy, weight in zip(copies, weights, strict=True):
-            copy.copy_(weight.detach())
+        copy_all(copies, [weight.detach() for weight in weights])
     else:
-        copies = flat_copies(target.module, weights, inputs)
+        copies = flat_copies(weights, target.family.mode, 1, bool(target.module.bidirectional))
         if all(isinstance(each, nn.Parameter) for each in originals) and not capturing():
             target.flat_weights[layer] = key, copies
     return list(_Copies.apply(copies, *weights))  # type: ignore[no-untyped-call]
-
-
-def set_up_dropout(target: Fused, kernel: Function, args: Any) -> None:
-    """Runs the whole stack once. cuDNN sets up its dropout then, and waits for the device.
-
-    Our layer-by-layer calls have no dropout, so that call could otherwise be in a graph capture.
-    """
-    if not target.has_dropout_state and not capturing():
-        target.has_dropout_state = True
-        with torch.no_grad():
-            # Detached, or autocast would cache casts of the leaves that have no graph.
-            kernel(*map_tensors(args, Tensor.detach))

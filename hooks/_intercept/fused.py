@@ -1,29 +1,33 @@
 """A call of the kernel of nn.LSTM, nn.GRU or nn.RNN.
 
-The kernel runs one layer at a time, with the dropout between them that it would have drawn itself.
-That shows each layer's input and output, and on the CPU changes no bit.
+On the CPU the kernel runs one layer at a time, with the dropout between them that it would have
+drawn itself. That shows each layer's input and output, and changes no bit. On any other device it
+would change the masks, so there the user's call is made as it is, unless a rule acts on it.
 """
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from sidecar.terms.guards import own_errors
 
-from .._base.private import next_node_id, onednn_gates, wants_flat_weights
-from .._base.private_kernels import suits_onednn
+from .._base.private import next_node_id, onednn_gates
+from .._base.private_kernels import DropoutStateCopier, suits_onednn, wants_flat_weights
 from .._graph.builtin_call import OUTPUT, FusedCall, LayerKeys, SavedLayer
 from .._graph.events import CallHidden, Obstacle
 from .._graph.node_hooks import hook_tensor
 from .._graph.nodes import key_of
 from .._graph.protocols import CallRewrite, LayerSpec
-from .._graph.targets import Fused
+from .._graph.stack_call import StackCall
+from .._graph.targets import Fused, Target
 from .._graph.weights import SavedWeights
 from .._replay.backends.interface import LayerRun
 from .._replay.backends.registry import reader_for
+from .._replay.dropout import Dropout
 from .._replay.layout import Layout
 from . import cudnn
 from .cells import as_state, states_of
@@ -31,6 +35,11 @@ from .linking import link_builtin
 from .patches import Function
 from .running import CallContext
 from .tracer import Tracer
+
+_Call = TypeVar("_Call", bound=FusedCall)
+_MOST_DROPOUT_STATES = 32  # for one module in one step. Each takes about 2 MB
+_dropout_states: WeakKeyDictionary[Target, tuple[int, int]] = WeakKeyDictionary()
+"""By module: how many backward passes had begun, and the copies made since."""
 
 
 def is_packed(args: Any) -> bool:
@@ -70,6 +79,11 @@ class _Arguments:
     def draws_dropout(self) -> bool:
         return self.training and self.dropout > 0 and self.depth > 1
 
+    @property
+    def torch_draws_dropout(self) -> bool:
+        """Whether a GPU's kernel is ordinary operations, whose masks we can draw in its place."""
+        return self.x.is_cuda and not torch.backends.cudnn.enabled
+
     def weights_of(self, layer: int) -> list[Tensor]:
         each = len(self.weights) // self.depth
         return self.weights[layer * each : (layer + 1) * each]
@@ -79,9 +93,18 @@ class _Arguments:
             return self.initial
         return [state.narrow(0, layer * self.directions, self.directions) for state in self.initial]
 
+    def time_first(self, sequence: Tensor) -> Tensor:
+        return sequence.transpose(0, 1) if self.batch_first else sequence
+
+    def lowest_trained_layer(self) -> int:
+        if any(each.requires_grad for each in (self.x, *self.initial)):
+            return 0
+        first = next((k for k, each in enumerate(self.weights) if each.requires_grad), 0)
+        return first * self.depth // len(self.weights)
+
     def layout(self, order: Tensor | None) -> Layout:
         if self.batch_sizes is not None:
-            return Layout(self.batch_sizes.tolist(), order, self.x.device)
+            return Layout(self.batch_sizes.tolist(), order, self.x.device, is_packed=True)
         if self.batch_first:
             batch, steps = self.x.shape[:2]
         else:
@@ -107,12 +130,13 @@ def run(
     assert isinstance(target, Fused)
     if not given.x.numel():
         return kernel(*args)
-    if given.draws_dropout and wants_flat_weights(given.weights[0]):
-        if context.is_checkpointed:
+    if not given.x.is_cpu:
+        if rewrite is None:
+            return _run_whole(tracer, context, kernel, args, given, given.layout(order))
+        if given.draws_dropout and context.is_checkpointed and not given.torch_draws_dropout:
             listeners = [*plan.recorders, *plan.steerers]
             tracer.tell(listeners, CallHidden(target, Obstacle.CUDNN_DROPOUT))
             return kernel(*args)
-        cudnn.set_up_dropout(target, kernel, args)
 
     first_node, layout = next_node_id(), given.layout(order)
     layers: list[_Layer] = []
@@ -135,6 +159,56 @@ def run(
     return result
 
 
+def _run_whole(
+    tracer: Tracer,
+    context: CallContext,
+    kernel: Function,
+    args: Any,
+    given: _Arguments,
+    layout: Layout,
+) -> Any:
+    """Makes the user's own call, and keeps references to what it took and gave."""
+    first_node, dropout, plan = next_node_id(), None, context.plan
+    if _copies_dropout_state(tracer, context, given, layout):
+        with DropoutStateCopier() as copier:  # type: ignore[no-untyped-call]
+            result = kernel(*args)
+        dropout = Dropout(given.dropout, copier.state, given.batch_first)
+    else:
+        result = kernel(*args)
+        if given.draws_dropout:
+            dropout = Dropout(given.dropout, None, given.batch_first)
+    try:
+        call = _new_call(StackCall, tracer, context, None, first_node, given, layout, result)
+        if call is not None:
+            call.batch_first, call.lowest = given.batch_first, given.lowest_trained_layer()
+            for slot, tensor in enumerate(result):
+                hook_tensor(tracer.passes, call, (given.depth - 1, slot), tensor)
+            slots = {key_of(tensor): slot for slot, tensor in enumerate(result)}
+            keys = LayerKeys(first_node, [*map(key_of, given.initial)], slots)
+            x, output, *initial = call.saved.keep_all((given.x, result[0], *given.initial))
+            epoch = tracer.passes.begun
+            weights = SavedWeights.shared(call.target, given.weights, epoch, is_needed=True)
+            kept = given.time_first(x), initial, weights
+            call.keep_whole(kept, given.time_first(output), dropout, keys)
+    except own_errors() as error:
+        plan.fail_recording(error)
+    return result
+
+
+def _copies_dropout_state(
+    tracer: Tracer, context: CallContext, given: _Arguments, layout: Layout
+) -> bool:
+    """Whether to copy cuDNN's state for this call. A copy for each timestep would cost too much."""
+    if not (given.draws_dropout and layout.steps > 1 and wants_flat_weights(given.x)):
+        return False
+    if context.first_pass is not None or context.is_repeat:
+        return False  # no gradient will reach it
+    then, count = _dropout_states.get(context.target, (-1, 0))
+    count = count + 1 if then == tracer.passes.begun else 1
+    _dropout_states[context.target] = tracer.passes.begun, count
+    return count <= _MOST_DROPOUT_STATES
+
+
 def _run_layers(
     context: CallContext,
     rewrite: CallRewrite | None,
@@ -149,14 +223,14 @@ def _run_layers(
     def run_layer(k: int, x: Tensor, initial: list[Tensor], weights: list[Any]) -> Any:
         if given.depth > 1:
             try:
-                weights = cudnn.flattened(target, k, given.weights_of(k), weights, x.shape[-1])
+                weights = cudnn.flattened(target, k, given.weights_of(k), weights)
             except own_errors(RuntimeError) as error:  # out of memory: cuDNN makes do
                 context.plan.fail_recording(error)
         if given.batch_sizes is None:
             return tuple(kernel(x, as_state(initial), weights, *options, False))
         return tuple(kernel(x, given.batch_sizes, as_state(initial), weights, *options))
 
-    x = given.x.transpose(0, 1) if given.batch_first else given.x
+    x = given.time_first(given.x)
     if rewrite is not None:
         x = rewrite.rewrite_input(x)
     layers = []
@@ -181,7 +255,7 @@ def _joined(given: _Arguments, layers: list[_Layer]) -> tuple[Tensor, ...]:
     if len(layers) > 1:
         by_state = zip(*(layer.run.outputs[1:] for layer in layers), strict=True)
         finals = [torch.cat(states) for states in by_state]
-    return output.transpose(0, 1) if given.batch_first else output, *finals
+    return given.time_first(output), *finals
 
 
 def _trace(
@@ -195,18 +269,9 @@ def _trace(
     result: tuple[Tensor, ...],
 ) -> None:
     plan = context.plan
-    steps = 0 if context.edge(result[0]) is None else layout.steps
-    tensors = given.x, given.initial, given.weights
-    position = link_builtin(tracer, context, first_node, steps, tensors, result[1:])
-    if position is None or context.first_pass is not None:
+    call = _new_call(FusedCall, tracer, context, rewrite, first_node, given, layout, result)
+    if call is None:
         return
-    position.outputs = [((OUTPUT,), key_of(result[0]))]
-    call = FusedCall(
-        *(context.target, position, plan.needs, plan.recorders, rewrite.rules if rewrite else None),
-        layout=layout,
-        directions=given.directions,
-        has_bias=given.has_bias,
-    )
     for k, layer in enumerate(layers):
         for slot, tensor in enumerate(layer.run.outputs):
             hook_tensor(tracer.passes, call, (k, slot), tensor)
@@ -215,6 +280,32 @@ def _trace(
             _keep(call, tracer.passes.begun, given, layers)
         except own_errors() as error:
             plan.fail_recording(error)
+
+
+def _new_call(
+    kind: type[_Call],
+    tracer: Tracer,
+    context: CallContext,
+    rewrite: CallRewrite | None,
+    first_node: int,
+    given: _Arguments,
+    layout: Layout,
+    result: tuple[Tensor, ...],
+) -> _Call | None:
+    """Links a call into its sequence. None if it has no graph."""
+    plan = context.plan
+    steps = 0 if context.edge(result[0]) is None else layout.steps
+    tensors = given.x, given.initial, given.weights
+    position = link_builtin(tracer, context, first_node, steps, tensors, result[1:])
+    if position is None or context.first_pass is not None:
+        return None
+    position.outputs = [((OUTPUT,), key_of(result[0]))]
+    return kind(
+        *(context.target, position, plan.needs, plan.recorders, rewrite.rules if rewrite else None),
+        layout=layout,
+        directions=given.directions,
+        has_bias=given.has_bias,
+    )
 
 
 def _keep(call: FusedCall, epoch: int, given: _Arguments, layers: list[_Layer]) -> None:
@@ -234,7 +325,7 @@ def _keep(call: FusedCall, epoch: int, given: _Arguments, layers: list[_Layer]) 
         keys = LayerKeys(layer.first_node, [*map(key_of, ran.initial)], slots)
         gates = onednn_gates(ran.outputs[0]) if replays else None
         saved.append(SavedLayer(x, [*map(keep, ran.initial)], output, keys, gates, reader))
-    on_onednn = suits_onednn(first.x, first.initial, call.layout.sizes[-1] < call.layout.batch)
+    on_onednn = suits_onednn(first.x, first.initial, call.layout.is_ragged)
     weights = SavedWeights.shared(
         call.target, given.weights, epoch, is_needed=replays or needs.copies, on_onednn=on_onednn
     )

@@ -119,9 +119,17 @@ def _patch_optimizers(tracer: Tracer) -> None:
 
     tracer.patches.wrap(torch.optim.Optimizer, "__init__", wrap_init)
     tracer.patches.keep(register_optimizer_step_post_hook(after_step))
-    tracer.patches.wrap(torch.amp.GradScaler, "scale", wrap_scale)
-    tracer.patches.wrap(torch.amp.GradScaler, "step", wrap_step)
-    tracer.patches.wrap(torch.amp.GradScaler, "update", wrap_update)
+
+    def wrap_scaler(cls: Any) -> None:
+        """A subclass may have methods of its own, as ShardedGradScaler has."""
+        for name, wrap in (("scale", wrap_scale), ("step", wrap_step), ("update", wrap_update)):
+            if name in vars(cls):
+                tracer.patches.wrap(cls, name, wrap)
+        for subclass in cls.__subclasses__():
+            wrap_scaler(subclass)
+
+    wrap_scaler(torch.amp.GradScaler)
+    tracer.patches.set(torch.amp.GradScaler, "__init_subclass__", classmethod(wrap_scaler))
 
 
 def _follow_changes_to_modules(tracer: Tracer) -> None:

@@ -70,9 +70,8 @@ class Launcher(Listener):
 
     def __init__(self, launch: Launch, origins: Origins) -> None:
         self._launch, self._origins = launch, origins
-        self._options = Options(
-            launch.choice.time_dim, launch.choice.batch_dim, loops=launch.choice.loops
-        )
+        choice = launch.choice
+        self._options = Options(choice.time_dim, choice.batch_dim, choice.loss_scale, choice.loops)
         self._rules = tuple(clamp(c.sites, c.signals, (c.low, c.high)) for c in launch.clamps)
         self._unchecked_rules = list(self._rules)
         self._models: list[Model] = []

@@ -25,7 +25,7 @@ from .sinks import StepSink, unscaled
 
 class _WholeBlocks(StepSink[None]):
     def keep(self, block: SignalBlock) -> None:
-        block.values = unscaled(block.values, self.scale)
+        block.values = unscaled(block.values, block.signal, self.scale)
         block.state = block.changed = None
 
 
@@ -39,6 +39,7 @@ class Capture(Recorder[_WholeBlocks]):
         self.blocks: dict[tuple[str, str], dict[int, list[SignalBlock]]] = {}
         """By site and signal, and then by sequence."""
         self.why_empty = "no backward pass has reached the model since `capture` began"
+        self.sink: _WholeBlocks | None = None
         self._has_stepped = False
 
     def loop_demand(self) -> LoopDemand:
@@ -52,7 +53,7 @@ class Capture(Recorder[_WholeBlocks]):
     def on_pass_end(self, backward: BackwardPass, kept: KeptPass[_WholeBlocks] | None) -> None:
         if not (self.index.steps.trained_in(backward) or self.has_calls_in(backward)):
             return
-        self.blocks, self._has_stepped = {}, True
+        self.blocks, self.sink, self._has_stepped = {}, None, True
         result = self.reduce(backward, kept)
         self.index.since = TRACER.passes.begun
         if result is DropReason.EARLY:
@@ -62,6 +63,7 @@ class Capture(Recorder[_WholeBlocks]):
         elif isinstance(result, str):
             self.why_empty = result
         else:
+            self.sink = result
             for block, number, _ in result.numbered():
                 sequences = self.blocks.setdefault((block.site.name, block.signal), {})
                 sequences.setdefault(number, []).append(block)
@@ -118,6 +120,12 @@ class Gradients(Handle):
             part = mask[block.first : block.first + len(block.values), : block.batch]
             part |= True if block.mask is None else block.mask
         return mask
+
+    @property
+    def approximate(self) -> bool:
+        """Whether the dropout masks inside a stack on a GPU differed from those of training."""
+        sink = self._recorder.sink
+        return sink is not None and (sink.is_approximate or any(sink.mismatches))
 
     def keys(self) -> list[tuple[str, str]]:
         """The (site, signal) pairs of the latest backward pass."""

@@ -31,7 +31,9 @@ class Outlet:
         """Starts a step's record on its way. `courier.poll` commits it when it has arrived."""
         step, update, micro = number
         when = step, time.time(), update, micro
-        record = Record(self.name, *when, payload.size, payload.blocks, has_scaler)
+        record = Record(
+            self.name, *when, payload.size, payload.blocks, has_scaler, payload.approximate
+        )
         self.courier.send(record, payload.parts)
 
     def drop(self, number: StepNumber, reason: str) -> None:

@@ -16,9 +16,9 @@ from .._signals.blocks import SignalBlock
 from .._signals.choice import SignalChoice
 from .._signals.tape import Tape
 from .problems import Problems
-from .sinks import StepSink, unscaled
+from .sinks import Numbered, StepSink, unscaled
 from .sizes import RecordSize
-from .statistics import summarize
+from .statistics import Statistics
 
 
 @dataclass(slots=True)
@@ -49,6 +49,9 @@ class Payload(NamedTuple):
     parts: list[tuple[int, Tensor]]
     """Each tensor with its offset."""
     size: int
+    approximate: bool
+    mismatches: tuple[Tensor, ...]
+    """If any of these booleans on a device is true, it is approximate too."""
 
 
 class _Parts:
@@ -89,6 +92,7 @@ class Reducing(StepSink[_Reduced]):
     def __init__(self, problems: Problems, scale: Scale, tensors: bool, entering: bool) -> None:
         super().__init__(problems, scale)
         self._tensors, self.entering = tensors, entering
+        self._statistics = Statistics(scale)
         self.size = RecordSize()
         """Counted only with `tensors`. Once it is too large, nothing more is kept."""
         self.measures: list[Measure] = []
@@ -108,17 +112,21 @@ class Reducing(StepSink[_Reduced]):
     def keep(self, block: SignalBlock) -> _Reduced:
         values = block.values
         dtype = str(block.dtype or values.dtype).removeprefix("torch.")
-        kept = _Reduced(summarize(block, self.scale), dtype)
+        kept = _Reduced(self._statistics.add(block), dtype)
         if self._tensors:
             if values.is_complex():
                 values = torch.view_as_real(values.resolve_conj())
-            kept.values = unscaled(values, self.scale).contiguous()
+            kept.values = unscaled(values, block.signal, self.scale).contiguous()
             if block.mask is not None and not is_share(block.signal):
                 kept.mask = block.mask.contiguous()
             elif not is_share(block.signal):
                 kept.mask = values.new_ones(values.shape[:2], dtype=torch.bool)
         block.values, block.state, block.changed = kept.rows, None, None  # lets the tensors go
         return kept
+
+    def numbered(self) -> list[Numbered[_Reduced]]:
+        self._statistics.finish()
+        return super().numbered()
 
     def lay_out(self) -> Payload:
         """Places everything that has been kept."""
@@ -135,7 +143,9 @@ class Reducing(StepSink[_Reduced]):
             blocks.append(
                 Block(site, name, 0, first + count, first, count, next(offsets), None, kind)
             )
-        return Payload(tuple(blocks), parts.parts, parts.size)
+        return Payload(
+            tuple(blocks), parts.parts, parts.size, self.is_approximate, tuple(self.mismatches)
+        )
 
 
 def _values(kept: _Reduced, parts: _Parts) -> Values | None:

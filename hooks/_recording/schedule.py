@@ -1,8 +1,11 @@
 """Counting a model's steps and updates, and choosing the steps to record."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
 
 
 class StepNumber(NamedTuple):
@@ -30,17 +33,30 @@ class StepCounter:
         """Passes over the numbers of steps that only other ranks took."""
         self.now = self.now._replace(step=self.now.step + steps)
 
-    def count_update(self, optimizer: Any, parameter_ids: Callable[[], set[int]]) -> None:
+    def count_update(self, optimizer: Any, parameters: Callable[[], Collection[Tensor]]) -> None:
         """Notes an optimizer's step. Two optimizers, or one inside another, make one update."""
         if not self.now.micro:
             return
         if not self._is_ours.get(optimizer):
-            ours = parameter_ids()
-            theirs = (id(each) for group in optimizer.param_groups for each in group["params"])
-            # Taps alone have no parameters by which to know their optimizer.
-            self._is_ours[optimizer] = not ours or not ours.isdisjoint(theirs)
+            theirs = [each for group in optimizer.param_groups for each in group["params"]]
+            self._is_ours[optimizer] = _updates(theirs, parameters())
         if self._is_ours[optimizer]:
             self.now = StepNumber(self.now.step, self.now.update + 1, 0)
+
+
+def _updates(optimized: list[Tensor], ours: Collection[Tensor]) -> bool:
+    """Whether an optimizer of these tensors trains our parameters, or float32 copies of them."""
+    if not ours:  # taps alone have no parameters by which to know their optimizer
+        return True
+    if not set(map(id, ours)).isdisjoint(map(id, optimized)):
+        return True
+    trained = [each for each in ours if each.requires_grad]
+    is_half = any(each.element_size() == 2 for each in trained)
+    if not is_half or any(each.dtype is not torch.float32 for each in optimized):
+        return False
+    # Another model's are Parameters. The copies may be flattened, and split among the ranks.
+    is_same_size = sum(map(Tensor.numel, optimized)) == sum(map(Tensor.numel, trained))
+    return is_same_size or not any(isinstance(each, nn.Parameter) for each in optimized)
 
 
 class Schedule:

@@ -4,7 +4,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from sidecar.terms.signals import Group, group_of
+from sidecar.terms.signals import Group, group_of, is_gradient
 
 from .._base.options import Scale
 from .._replay.scan import precise
@@ -33,6 +33,10 @@ class StepSink(Generic[Kept]):
         self._problems, self.scale = problems, scale
         self.missed: list[str] = []
         """The reasons why signals could not be captured in this pass."""
+        self.is_approximate = False
+        """Some gradients were computed with other dropout masks than training's."""
+        self.mismatches: set[Tensor] = set()
+        """Booleans that are still on their devices. If any is true, the same holds."""
         self._blocks: list[tuple[SignalBlock, Kept]] = []
 
     @property
@@ -52,6 +56,13 @@ class StepSink(Generic[Kept]):
         """Names what cannot be captured."""
         self.missed.append(reason)
         self._problems.miss(site.name, f"{signal}: {reason}")
+
+    def note_approximate(self, approximate: Tensor | bool) -> None:
+        """Takes whether one call's dropout masks were not those of training."""
+        if isinstance(approximate, Tensor):
+            self.mismatches.add(approximate)
+        else:
+            self.is_approximate |= approximate
 
     def numbered(self) -> list[Numbered[Kept]]:
         """The blocks, with sites and sequences in the order of the forward pass."""
@@ -73,10 +84,10 @@ def _series(block: SignalBlock) -> tuple[str, bool]:
     return block.site.path, group_of(block.signal) is Group.INFLUENCE
 
 
-def unscaled(values: Tensor, scale: Scale) -> Tensor:
-    """Gradients without the loss scale, in at least float32: most are too small for float16."""
+def unscaled(values: Tensor, signal: str, scale: Scale) -> Tensor:
+    """A signal without the loss scale, in at least float32: gradients are too small for float16."""
     values = values.to(precise(values.dtype))
-    if scale is None:
+    if scale is None or not is_gradient(signal):
         return values
     if isinstance(scale, Tensor):
         scale = scale.to(values.device, non_blocking=not values.is_cpu)

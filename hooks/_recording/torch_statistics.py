@@ -16,7 +16,7 @@ from .._signals.blocks import SignalBlock
 
 # How many elements to reduce at a time: what fits the cache, and what a device can spare.
 _CPU_ELEMENTS = 1 << 16
-_DEVICE_ELEMENTS = 1 << 23
+DEVICE_ELEMENTS = 1 << 23
 # A variance this small beside the mean's square is lost in their difference.
 _FLAT = 1e-6
 
@@ -89,7 +89,7 @@ def _measure(values: Tensor, mask: Tensor | None, count: Tensor, on_host: bool) 
         measures = _measure_quickly(values, mask, count)
         if measures is not None:
             return measures
-    most_elements = _CPU_ELEMENTS * 4 if values.is_cpu else _DEVICE_ELEMENTS
+    most_elements = _CPU_ELEMENTS * 4 if values.is_cpu else DEVICE_ELEMENTS
     most_steps = max(1, most_elements // values[0].numel())
     if len(values) <= most_steps:
         return _measure_carefully(values, mask)

@@ -64,20 +64,31 @@ def tanh(x: Tensor) -> Tensor:
     return x.tanh()
 
 
-def linear_recurrence_(values: Tensor, factors: Tensor) -> None:
+def linear_recurrence_(values: Tensor, factors: Tensor, reverse: bool) -> None:
     """`values[t] += factors[t] * values[t - 1]` for each t in turn, in 3 log2(steps) operations.
 
-    It overwrites `factors` with products of many of them, which need the range of float64.
+    With `reverse` it runs down from the last t, and takes `values[t + 1]`. It overwrites `factors`
+    with products of many of them, which need the range of float64.
     """
     steps = len(values)
+
+    def pairs(first: int, span: int) -> list[slice]:
+        """Every other span's last timestep from `first` on, and the one `span` before each."""
+        late = range(first, steps, 2 * span)
+        start, back = (steps - 1 - late[-1], span) if reverse else (first, -span)
+        ends = start + late[-1] - first + 1
+        return [slice(start + shift, ends + shift, 2 * span) for shift in (0, back)]
+
     spans = [1 << level for level in range(steps.bit_length() - 1)]
     for span in spans:  # joins neighbouring spans in pairs, into the last timestep of each pair
-        late, early = slice(2 * span - 1, None, 2 * span), slice(span - 1, -span, 2 * span)
+        late, early = pairs(2 * span - 1, span)
         values[late].addcmul_(factors[late], values[early])
-        factors[late].mul_(factors[early])
+        if span != spans[-1]:
+            factors[late].mul_(factors[early])
     for span in reversed(spans):  # completes each span that follows a complete timestep
-        late, early = slice(3 * span - 1, None, 2 * span), slice(2 * span - 1, -span, 2 * span)
-        values[late].addcmul_(factors[late], values[early])
+        if 3 * span <= steps:
+            late, early = pairs(3 * span - 1, span)
+            values[late].addcmul_(factors[late], values[early])
 
 
 class RepeatedProduct:

@@ -94,12 +94,21 @@ class Chunk(ABC):
         a timestep, when its signal's gradient is complete and before that is used.
         """
 
-    def remove_path_through_h(self, grads: list[Tensor]) -> None:
-        """Turns the total gradient of each state after `h` into what enters it directly, in place.
+    def path_through_h(self, dh: Tensor) -> Tensor:
+        """What the gradient of `h` adds to that of the same timestep's `c`, if there is one."""
+        raise NotImplementedError
 
-        A family whose only state is `h` has nothing to do.
-        """
-        return
+    def retention(self) -> Tensor:
+        """The gate that multiplies the previous value of the last state, if the family has one."""
+        raise NotImplementedError
+
+    def extra_weights(self, weight_hh: Tensor) -> Tensor:
+        """The weights of the input of zeros that `kernel.py` adds."""
+        return weight_hh
+
+    def sent_to_h(self, extra_grad: Tensor, weight_hh: Tensor) -> Tensor:
+        """From the gradient of that input, what the previous `h` gets through `weight_hh`."""
+        return extra_grad
 
     def previous_h(self) -> Tensor:
         """The `h` that each timestep started from."""

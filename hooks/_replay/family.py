@@ -24,8 +24,15 @@ class Family:
     """The torch classes that it covers: the fused module, then the cell."""
     nonfinite_persists: bool
     """True if a non-finite state never recovers, so that the last state tells of all before it."""
+    retains: bool = False
+    """True if a gate passes part of its last state on unchanged: see `Chunk.retention`."""
     accepts: Callable[[nn.Module], bool] | None = None
     """Picks out its own instances of `modules`, if another family has the same classes."""
+
+    @property
+    def mode(self) -> str:
+        """Its name in `nn.RNNBase.mode`."""
+        return self.kernel.upper()
 
     def covers(self, module: nn.Module) -> bool:
         """True if the module is of this family."""

@@ -4,10 +4,12 @@ With h' the previous state, n = tanh(W_in x + b_in + r * (W_hn h' + b_hn)), and
 h = (1 - z) * n + z * h'.
 """
 
+from functools import cached_property
+
 import torch
 from torch import Tensor, nn
 
-from .arithmetic import linear, tanh
+from .arithmetic import linear, matmul, tanh
 from .chunk import Chunk, GateGrads, aten
 from .family import Family
 from .timestep import GradientHooks
@@ -31,20 +33,39 @@ class GruGateGrads(GateGrads):
 class GruChunk(Chunk):
     """The maths of a GRU."""
 
+    def _recompute_gates(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """r, z and n after their activations, and the hidden side of n."""
+        weights, size = self.weights, self.states[0].shape[-1]
+        from_x = linear(self.x, weights.weight_ih, weights.bias_ih)
+        from_h = linear(self.previous_h(), weights.weight_hh, weights.bias_hh)
+        r, z = (from_x[..., : 2 * size] + from_h[..., : 2 * size]).sigmoid_().chunk(2, -1)
+        hidden_n = from_h[..., 2 * size :]
+        return r, z, tanh(torch.addcmul(from_x[..., 2 * size :], r, hidden_n)), hidden_n
+
+    @cached_property
+    def _reset_and_update(self) -> tuple[Tensor, Tensor]:
+        return self._recompute_gates()[:2]
+
+    def retention(self) -> Tensor:
+        return self._reset_and_update[1]
+
+    def extra_weights(self, weight_hh: Tensor) -> Tensor:
+        # The kernel applies `r` to no input, so we take the gates' own gradients from it.
+        return torch.eye(len(weight_hh), dtype=weight_hh.dtype, device=weight_hh.device)
+
+    def sent_to_h(self, extra_grad: Tensor, weight_hh: Tensor) -> Tensor:
+        r = self._reset_and_update[0]
+        extra_grad[..., -r.shape[-1] :].mul_(r)
+        return matmul(extra_grad, weight_hh)
+
     def _slopes(self) -> tuple[Tensor, Tensor]:
-        """Recomputes the gates. Returns their slopes, laid out as in `GruGateGrads`, and `z`.
+        """The slopes of the gates, laid out as in `GruGateGrads`, and `z`.
 
         Those of z and n are slopes of h. Those of r and of n's hidden side are slopes of n, taken
         before its tanh.
         """
-        weights, previous_h = self.weights, self.previous_h()
-        size = previous_h.shape[-1]
-        from_x = linear(self.x, weights.weight_ih, weights.bias_ih)
-        from_h = linear(previous_h, weights.weight_hh, weights.bias_hh)
-        r, z = (from_x[..., : 2 * size] + from_h[..., : 2 * size]).sigmoid_().chunk(2, -1)
-        hidden_n = from_h[..., 2 * size :]
-        n = tanh(torch.addcmul(from_x[..., 2 * size :], r, hidden_n))
-
+        r, z, n, hidden_n = self._recompute_gates()
+        previous_h, size = self.previous_h(), n.shape[-1]
         slopes = n.new_empty((self.time.steps, self.time.samples, 4, size))
         to_r, to_z, to_hidden_n, to_n = slopes.unbind(2)
         aten.sigmoid_backward.grad_input(hidden_n, r, grad_input=to_r)
@@ -100,4 +121,5 @@ GRU = Family(
     chunk=GruChunk,
     modules=(nn.GRU, nn.GRUCell),
     nonfinite_persists=True,
+    retains=True,
 )

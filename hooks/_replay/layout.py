@@ -2,11 +2,13 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .._base.devices import send
@@ -64,15 +66,22 @@ class Layout:
     `order[k]` is the caller's index of the k-th longest sample. None means that they are the same.
     """
 
-    def __init__(self, sizes: list[int], order: Tensor | None, device: torch.device) -> None:
+    def __init__(
+        self, sizes: list[int], order: Tensor | None, device: torch.device, is_packed: bool = False
+    ) -> None:
+        self.is_packed = is_packed
+        """True if the kernel was given a PackedSequence."""
         self.sizes = sizes
         self.order = order
         self.device = device
         self.steps = len(sizes)
         self.batch = sizes[0]
         self.rows = sum(sizes)
-        self.dense = order is None and sizes[-1] == sizes[0]
+        self.is_ragged = sizes[-1] != sizes[0]
+        """True if the samples differ in length."""
+        self.dense = order is None and not self.is_ragged
         """True if the rows are already `[steps, batch]` in the caller's order."""
+        self._sent: dict[tuple[str, bool], Tensor] = {}
 
     @cached_property
     def offsets(self) -> list[int]:
@@ -99,14 +108,29 @@ class Layout:
             slices.reverse()
         return slices
 
+    def _timesteps_and_samples(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The timestep of each row, and its sample, counting from the longest."""
+        t = np.repeat(np.arange(self.steps), self.sizes)
+        return t, np.arange(self.rows) - np.asarray(self.offsets)[t]
+
+    def _lengths(self) -> NDArray[np.intp]:
+        """A sample's length is the number of timesteps with more rows than its index."""
+        return np.searchsorted(-np.asarray(self.sizes), -np.arange(self.batch))
+
+    def _index(self, name: str, reverse: bool, make: Callable[[], NDArray[np.intp]]) -> Tensor:
+        """An index that is made on the host, and sent to the device once."""
+        if (name, reverse) not in self._sent:
+            self._sent[name, reverse] = send(make(), torch.int64, self.device)
+        return self._sent[name, reverse]
+
     @cached_property
     def _padded_index(self) -> Tensor:
         """Where each row lies in `[steps * batch]`."""
-        t = np.repeat(np.arange(self.steps), self.sizes)
-        sample = send(np.arange(self.rows) - np.asarray(self.offsets)[t], torch.int64, self.device)
-        if self.order is not None:
-            sample = self.order[sample]
-        return sample + send(t * self.batch, torch.int64, self.device)
+        t, sample = self._timesteps_and_samples()
+        if self.order is None:
+            return send(t * self.batch + sample, torch.int64, self.device)
+        sent = send(np.stack((t * self.batch, sample)), torch.int64, self.device)
+        return sent[0] + self.order[sent[1]]
 
     def pad(self, rows: Tensor) -> Tensor:
         """The rows as `[steps, batch, ...]` in the caller's order, zero past a sample's end."""
@@ -125,15 +149,44 @@ class Layout:
     @cached_property
     def mask(self) -> Tensor | None:
         """`[steps, batch]`, true where a sample is present. None if all have the same length."""
-        if self.sizes[-1] == self.batch:
+        if not self.is_ragged:
             return None
         return self.pad(torch.ones(self.rows, dtype=torch.bool, device=self.device))
 
     def final_rows(self, reverse: bool) -> Tensor:
         """The row at which each sample, longest first, makes its final state."""
-        sample = np.arange(self.batch)
-        if reverse:
-            return send(sample, torch.int64, self.device)
-        # A sample's length is the number of timesteps with more rows than its index.
-        lengths = np.searchsorted(-np.asarray(self.sizes), -sample)
-        return send(np.asarray(self.offsets)[lengths - 1] + sample, torch.int64, self.device)
+
+        def make() -> NDArray[np.intp]:
+            starts = 0 if reverse else np.asarray(self.offsets)[self._lengths() - 1]
+            return np.arange(self.batch) + starts
+
+        return self._index("final", reverse, make)
+
+    def first(self, rows: Tensor, reverse: bool) -> Tensor:
+        """Each sample's row at the timestep that the forward pass ran first."""
+        if not reverse:
+            return rows[: self.batch]
+        return rows.index_select(0, self.final_rows(reverse=False))
+
+    def shifted(self, rows: Tensor, initial: Tensor, reverse: bool) -> Tensor:
+        """For each row, its sample's row of the timestep that ran before, or else `initial`."""
+        if not self.is_ragged:
+            batch = self.batch
+            return torch.cat((rows[batch:], initial) if reverse else (initial, rows[:-batch]))
+
+        def make() -> NDArray[np.intp]:
+            t, sample = self._timesteps_and_samples()
+            before = t + 1 if reverse else t - 1
+            exists = (before >= 0) & (before < self._lengths()[sample])
+            return np.where(exists, np.asarray(self.offsets)[before], self.rows) + sample
+
+        return torch.cat((rows, initial)).index_select(0, self._index("shifted", reverse, make))
+
+    def mirrored(self, rows: Tensor) -> Tensor:
+        """The rows with each sample's timesteps in the opposite order."""
+
+        def make() -> NDArray[np.intp]:
+            t, sample = self._timesteps_and_samples()
+            return np.take(self.offsets, self._lengths()[sample] - 1 - t) + sample
+
+        return rows.index_select(0, self._index("mirrored", False, make))

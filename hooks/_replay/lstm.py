@@ -9,14 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from .._base.arrays import as_array
-from .arithmetic import linear, linear_recurrence_, tanh
+from .arithmetic import linear, tanh
 from .chunk import Chunk, GateGrads, Weights, aten
 from .family import Family
 from .layout import TimeSlice
 from .timestep import GradientHooks, TimestepOps
-
-_HAVE_FLOAT64 = ("cuda", "meta")
-"""The devices on which `c` comes from a parallel scan."""
 
 
 class LstmChunk(Chunk):
@@ -57,23 +54,10 @@ class LstmChunk(Chunk):
         i, f, g, _ = self._gates
         c, addcmul_ = self.states[1], self.ops.addcmul_
         torch.mul(i, g, out=c)
-        if self.time.steps > 1 and c.device.type in _HAVE_FLOAT64:
-            self._fill_c_in_few_launches()
-            return
         previous_c = self.ops.view(self.initial[1])
         for c_t, f_t in zip(self.in_forward_order(c), self.in_forward_order(f), strict=True):
             addcmul_(c_t, f_t, previous_c)
             previous_c = c_t
-
-    def _fill_c_in_few_launches(self) -> None:
-        """Turns i * g, in `states[1]`, into `c` by a parallel scan."""
-        c, f = self.states[1], self._gates[1]
-        wide_c, wide_f = c.to(torch.float64, copy=True), f.to(torch.float64, copy=True)
-        if self.time.reverse:
-            wide_c, wide_f = wide_c.flip(0), wide_f.flip(0)
-        wide_c[0].addcmul_(wide_f[0], self.initial[1])
-        linear_recurrence_(wide_c, wide_f)
-        c.copy_(wide_c.flip(0) if self.time.reverse else wide_c)
 
     def _reproduces_h(self) -> bool:
         """True if the gates and `c` lead to the last `h` that the kernel returned. CPU only."""
@@ -105,57 +89,26 @@ class LstmChunk(Chunk):
         h_to_c = aten.tanh_backward.grad_input(o, tanh_c, grad_input=tanh_c)
         return slopes, h_to_c, unprojected
 
-    def remove_path_through_h(self, grads: list[Tensor]) -> None:
-        dh, dc = grads
-        dc -= aten.tanh_backward(dh * self._gates[3], tanh(self.states[1]))
+    def path_through_h(self, dh: Tensor) -> Tensor:
+        if self.weights.weight_hr is not None:
+            dh = self.ops.unproject(dh)
+        return aten.tanh_backward(dh * self._gates[3], tanh(self.states[1]))  # type: ignore[no-any-return]
+
+    def retention(self) -> Tensor:
+        return self._gates[1]
 
     def backward(
         self, grads: list[Tensor], carry: list[Tensor], hooks: GradientHooks, c_enters: bool
     ) -> tuple[GateGrads, list[Tensor]]:
         slopes, h_to_c, unprojected = self._slopes()  # the scan turns them into gradients, in place
         self.time.last(grads[0]).add_(carry[0])
-        if slopes.is_cpu or hooks or unprojected is not None or self.time.steps == 1:
-            self._scan(slopes, h_to_c, grads, carry[1], c_enters, hooks)
-        else:
-            self._scan_in_few_launches(slopes, h_to_c, grads, carry[1], c_enters)
+        self._scan(slopes, h_to_c, grads, carry[1], c_enters, hooks)
         gate_grads = slopes[:, :, 1:].flatten(2)
         initial_dh = torch.zeros_like(carry[0])
         ops = self.ops
         ops.add_recurrent(ops.view(initial_dh), ops.view(self.time.earliest(gate_grads)))
         initial_dc = self.time.earliest(slopes)[:, 0]
         return GateGrads(gate_grads, unprojected), [initial_dh, initial_dc]
-
-    def _scan_in_few_launches(
-        self, slopes: Tensor, h_to_c: Tensor, grads: list[Tensor], last_dc: Tensor, c_enters: bool
-    ) -> None:
-        """`_scan` in three operations a timestep, at the price of more memory traffic.
-
-        It writes four copies of dc beside dh, so that one product serves all five slopes.
-        """
-        timesteps = self.in_backward_order
-        factors = torch.empty_like(slopes)
-        factors[:, :, 4] = grads[0]
-        carried_dc, later_gates = last_dc, None
-        for entering_dc, h_to_c_t, factors_t, slopes_t, dc_copies, dh, previous_dc, gates in zip(
-            timesteps(grads[1]),
-            timesteps(h_to_c.unsqueeze(1).expand(-1, 4, -1, -1)),
-            timesteps(factors),
-            timesteps(slopes),
-            timesteps(factors.transpose(1, 2)[:, :4]),
-            timesteps(factors[:, :, 4]),
-            timesteps(slopes[:, :, 0]),
-            timesteps(slopes[:, :, 1:].flatten(2)),
-            strict=True,
-        ):
-            if later_gates is not None:
-                self.ops.add_recurrent(dh, later_gates)
-            if c_enters:
-                carried_dc = entering_dc + carried_dc
-            torch.addcmul(carried_dc, dh, h_to_c_t, out=dc_copies)
-            slopes_t *= factors_t
-            carried_dc, later_gates = previous_dc, gates
-        grads[0].copy_(factors[:, :, 4])
-        grads[1].copy_(factors[:, :, 0])
 
     def _scan(
         self,
@@ -217,4 +170,5 @@ LSTM = Family(
     chunk=LstmChunk,
     modules=(nn.LSTM, nn.LSTMCell),
     nonfinite_persists=True,
+    retains=True,
 )

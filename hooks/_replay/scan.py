@@ -122,18 +122,28 @@ class Replay:
                 total.copy_(final)
         kept = []
         for chunk in reversed(self.chunks):
-            kept.append(_backward_chunk(chunk, incoming, grads, carry, hooks or {}))
+            kept.append(backward_chunk(chunk, incoming, grads, carry, hooks or {}))
             if not keep:
                 kept.clear()
         return LayerGrads(self, grads, carry, gates=kept[::-1])
 
-    def remove_path_through_h(self, grads: list[Any]) -> None:
+    def entering_rows(self, incoming: Incoming) -> list[Tensor | None]:
+        """What enters each state at each row, with the gradient of its final value added in."""
+        rows = [None if grad is None else grad.to(self.dtype) for grad in incoming.rows]
+        for k, (grad, final) in enumerate(zip(rows, incoming.final, strict=True)):
+            if final is not None:
+                total = torch.zeros_like(self.states[k]) if grad is None else grad
+                final_rows = self.tape.layout.final_rows(self.tape.reverse)
+                rows[k] = total.index_add(0, final_rows, final.to(total))
+        return rows
+
+    def remove_path_through_h(self, dh: Tensor, dc: Tensor) -> None:
         """Turns the total gradient of `c` into what enters it directly, in place."""
         for chunk in self.chunks:
-            chunk.remove_path_through_h([chunk.time.of(grad) for grad in grads])
+            chunk.time.of(dc).sub_(chunk.path_through_h(chunk.time.of(dh)))
 
 
-def _backward_chunk(
+def backward_chunk(
     chunk: Chunk, incoming: Incoming, grads: list[Tensor], carry: list[Tensor], hooks: GradientHooks
 ) -> GateGrads:
     """Fills in the chunk's rows of `grads`, and moves `carry` back to before the chunk."""
@@ -146,7 +156,7 @@ def _backward_chunk(
         own_grads[0].zero_()
     c_enters = len(grads) > 1 and incoming.rows[1] is not None
     if c_enters and incoming.c_is_total:
-        chunk.remove_path_through_h(own_grads)
+        own_grads[1].sub_(chunk.path_through_h(own_grads[0]))
     own_carry = [total[: time.samples] for total in carry]
     gate_grads, initial_grads = chunk.backward(own_grads, own_carry, hooks, c_enters)
     for total, grad in zip(own_carry, initial_grads, strict=True):
@@ -164,7 +174,7 @@ class LayerGrads:
     initial: list[Tensor]
     """The gradient of each initial state, `[batch, features]`."""
     input: Tensor | None = None
-    """The gradient of the input after its rules, which steering puts here."""
+    """The gradient of the input, if it is known already. Under rules, it is that after them."""
     gates: list[GateGrads] = field(default_factory=list)
     """For each of `replay.chunks`. Empty unless the scan was told to keep them."""
     _joined: dict[str, Tensor] = field(default_factory=dict)
@@ -203,3 +213,24 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     return torch.cat(list(parts))
+
+
+def summed(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    """The sum of two gradients, of which a missing one is zero."""
+    if a is None:
+        return b
+    return a if b is None else a + b
+
+
+def joined_or_zeros(grads: Sequence[Tensor | None], axis: int = 0) -> Any:
+    """Gradients of one shape end to end, with zeros for the missing. None if all are missing."""
+    like = next((grad for grad in grads if grad is not None), None)
+    if like is None:
+        return None
+    zeros = torch.zeros_like(like)
+    return torch.cat([zeros if grad is None else grad for grad in grads], axis)
+
+
+def as_delivered(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """A replayed gradient as a layer of `dtype` has it. In float16, a small one is zero."""
+    return grad.to(dtype).to(grad.dtype) if dtype is torch.float16 else grad

@@ -12,6 +12,8 @@ from .scan import LayerGrads
 
 def input_gradient(grads: LayerGrads) -> Tensor:
     """The gradient of the layer's input, `[rows, features]`."""
+    if grads.input is not None:
+        return grads.input
     replay = grads.replay
     rows = replay.x.new_empty(replay.x.shape)
     weight = replay.backward_weights.weight_ih

@@ -52,6 +52,8 @@ class BuiltinSignals(Collector):
             calls = [pair for pair in calls if any(k == layer for k, _ in pair[1].grads)]
         for pair in sorted(calls, key=lambda pair: pair[0].position.index):
             sequences[pair[0].position.sequence].append(pair)
+            if pair[1].approximate is not False:
+                self.at.sink.note_approximate(pair[1].approximate)  # type: ignore[attr-defined]
         with plain_maths():
             for sequence, reached in sequences.items():
                 self._reduce_sequence(sequence, reached, wanted)
@@ -80,7 +82,7 @@ class BuiltinSignals(Collector):
         for stretch in reversed(stretches):
             incoming, replay = stretch.incoming(), None
             if wants_reach:
-                replay = Replay(stretch.chained_tape())
+                replay = stretch.replay()
                 reach.advance(replay, incoming)
                 if stretch is stretches[0]:
                     reach.finish()  # before the rest takes its memory
@@ -128,7 +130,10 @@ class BuiltinSignals(Collector):
             found = [_read_by_backend(stretch, incoming, chained)]
         else:
             if not scans:
-                replay = chained if chained and is_one_call else Replay(stretch.parallel_tape())
+                if is_one_call:
+                    replay = chained or stretch.replay()
+                else:
+                    replay = Replay(stretch.parallel_tape())
                 scans = [replay.backward(incoming, keep=not only_states)]
             found = [StateGradients(scan.states, scan.replay.states) for scan in scans]
         blocks = StretchBlocks(self.at, stretch, self._family, scans)
@@ -146,6 +151,8 @@ class BuiltinSignals(Collector):
 def _read_by_backend(stretch: Stretch, incoming: Incoming, made: Replay | None) -> StateGradients:
     """The state gradients of a stretch of one fused call. `made` is its replay, if there is one."""
     (call, gradients), site = stretch.calls[0], stretch.site.layer
+    if (known := call.known_states(site, gradients)) is not None:
+        return known
     layer, direction = call.layers[site // call.directions], site % call.directions
     h = direction_rows(layer.output, direction, call.directions)
     is_finite = False
@@ -156,7 +163,7 @@ def _read_by_backend(stretch: Stretch, incoming: Incoming, made: Replay | None) 
         is_finite = all(math.isfinite(tensor.sum()) for tensor in telling)
 
     def replay() -> Replay:
-        return made or Replay(call.tape(site, gradients))
+        return made or stretch.replay()
 
     request = Request(direction, gradients.task, incoming, h, is_finite, replay)
     return state_gradients(layer.reader, request)

@@ -10,13 +10,14 @@ from torch import Tensor
 from .._base.axes import NoSuchAxis, batched
 from .._base.private import Node, node_id
 from .._graph.backward import Graph
-from .._graph.builtin_call import BuiltinCall, FusedCall, LayerKeys
+from .._graph.builtin_call import BuiltinCall, LayerKeys
 from .._graph.module_call import ModuleCall, Paths
 from .._graph.node_hooks import ports_of
 from .._graph.nodes import Key
 from .._graph.sequences import Sequence
+from .._graph.stack_call import unstack
 from .._graph.targets import Builtin, Custom
-from .._replay.scan import Replay, plain_maths
+from .._replay.scan import plain_maths
 from .collector import Collector, Reached, SitePass
 from .masks import nonzero, resized
 from .reach import Reach
@@ -151,24 +152,23 @@ class _BuiltinReach(SequenceReach):
     def _cross(self, call: BuiltinCall) -> None:
         site, keys = self.at.site.layer, self._keys(call)
         gradients = self.at.backward.reached.get(call)
-        real = None if gradients is None else call.incoming(site, gradients.grads)
-        if real is None:
+        if gradients is None:
+            return
+        unstack([(call, gradients)])
+        if (real := call.incoming(site, gradients.grads)) is None:
             return
         grads = self.side.grads
-        arrived = {(self._layer, s): grads.pop(k) for k, s in keys.slots.items() if k in grads}
+        arrived: dict[tuple[int, int], Tensor] = {}
+        for key in keys.slots.keys() & grads.keys():
+            arrived |= call.by_layer((self._layer, keys.slots[key]), grads.pop(key))
         with plain_maths():
             later = call.incoming(site, arrived)
             if later is not None:
                 later.c_is_total = False
             self.reach.carry = []
-            self.reach.advance(Replay(call.tape(site)), real, later)
-        initial = call.layers[self._layer].initial
-        for key, state, grad in zip(keys.initial, initial, self.reach.carry, strict=True):
-            if isinstance(call, FusedCall):
-                both_directions = grad.new_zeros(state.shape)
-                both_directions[site % call.directions] = grad
-                grad = both_directions
-            self.side.add(key, grad)
+            self.reach.advance(call.replay(site, gradients), real, later)
+        for key, grad in zip(keys.initial, self.reach.carry, strict=True):
+            self.side.add(key, call.as_initial(site, grad))
 
 
 class _CustomReach(SequenceReach):

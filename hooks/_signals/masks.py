@@ -13,13 +13,15 @@ def nonzero(rows: Tensor, lead: int) -> Tensor:
     flat = rows if rows.dim() == lead + 1 else rows.unsqueeze(-1).flatten(lead)
     if not flat.shape[-1]:
         return flat.new_zeros(flat.shape[:-1], dtype=torch.bool)
-    if readable(flat) and flat.dtype in (torch.float32, torch.float64):
+    if not readable(flat):
+        return flat.any(-1)
+    if flat.dtype in (torch.float32, torch.float64):
         first = np.asarray(as_array(flat)[..., 0] != 0)  # numpy starts more quickly
         if first.all():
             return torch.from_numpy(first)
     if flat.is_complex():
         flat = flat.abs()
-    return (flat.amax(-1) != 0) | (flat.amin(-1) != 0)
+    return (flat.amax(-1) != 0) | (flat.amin(-1) != 0)  # on the CPU, quicker than `any`
 
 
 def resized(tensor: Tensor, axis: int, size: int) -> Tensor:

@@ -4,13 +4,14 @@ Timesteps arrive in the order of the backward pass. A sample's origin is the fir
 its gradient is not zero, and its rows are counted from there.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._graph.sequences import Sequence
-from .._replay.scan import Incoming, Replay, joined
+from .._replay.scan import Incoming, Replay, as_delivered, joined, summed
 from .blocks import SignalBlock
 from .collector import SitePass
 from .masks import nonzero, resized
@@ -43,41 +44,40 @@ class Reach:
     def add(self, active: Tensor, values: dict[str, Tensor]) -> None:
         """Takes the next timesteps back. `active` is `[steps, samples]`."""
         self._parts.append(_Part(active, values))
-        batch = active.shape[1]
+        seen = active.any(0)
         if self._seen is not None:
-            batch = max(batch, len(self._seen))
-        self._seen = self.seen(batch, active.device) | resized(active.any(0), 0, batch)
+            batch = max(len(seen), len(self._seen))
+            seen = resized(seen, 0, batch) | resized(self._seen, 0, batch)
+        self._seen = seen
 
     def advance(self, replay: Replay, real: Incoming, later: Incoming | None = None) -> None:
         """Crosses one call of a built-in. What comes from the next is `later`, or else `carry`."""
         tape = replay.tape
-        layout, final_rows = tape.layout, tape.layout.final_rows(tape.reverse)
+        layout = tape.layout
 
         def backwards(padded: Tensor) -> Tensor:
             return padded if tape.reverse else padded.flip(0)
 
-        entering = []
-        for state, rows, final in zip(replay.states, real.rows, real.final, strict=True):
-            total = torch.zeros_like(state) if rows is None else rows.to(state.dtype, copy=True)
-            if final is not None:
-                total.index_add_(0, final_rows, final.to(total))
-            entering.append(total)
-        hit = backwards(layout.pad(torch.stack([nonzero(rows, 1) for rows in entering]).any(0)))
-        hits = hit.cumsum(0) + self.seen(layout.batch, hit.device)
+        entering = replay.entering_rows(real)
+        hit_rows = reduce(torch.logical_or, [nonzero(r, 1) for r in entering if r is not None])
+        hit = backwards(layout.pad(hit_rows))
+        hits = hit.cumsum(0)
+        if self._seen is not None:
+            hits += self.seen(layout.batch, hit.device)
         is_origin = layout.unpad(backwards(hit & (hits == 1)))[:, None]
-        alone = [rows.masked_fill_(~is_origin, 0) for rows in entering]
-        if real.c_is_total:
-            replay.remove_path_through_h(alone)
+        alone = [None if rows is None else rows.where(is_origin, 0) for rows in entering]
+        if real.c_is_total and alone[0] is not None and alone[1] is not None:
+            replay.remove_path_through_h(alone[0], alone[1])
         carried: list[Tensor | None] = [*self.carry] or [None] * len(alone)
         if later is not None:
-            carried = later.final
-            alone = [a if b is None else a + b for a, b in zip(alone, later.rows, strict=True)]
-        found = replay.backward(Incoming([*alone], carried), keep=False)
+            carried, alone = later.final, list(map(summed, alone, later.rows))
+        found = replay.backward(Incoming(alone, carried), keep=False)
         self.carry, self._dtype = found.initial, tape.h.dtype
         active = hits > 0
         if layout.mask is not None:
             active &= backwards(layout.mask)
-        states = zip(tape.family.states, found.states, strict=True)
+        delivered = (as_delivered(rows, tape.h.dtype) for rows in found.states)
+        states = zip(tape.family.states, delivered, strict=True)
         self.add(active, {f"reach.{name}": backwards(layout.pad(rows)) for name, rows in states})
 
     def finish(self) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._replay.backends.interface import StateGradients
 from .._replay.families import Family
-from .._replay.scan import LayerGrads, joined
+from .._replay.scan import LayerGrads, as_delivered, joined
 from .._replay.weights import factors, input_gradient
 from .blocks import SignalBlock
 from .collector import SitePass
@@ -22,6 +22,8 @@ class StretchBlocks:
     ) -> None:
         self._at, self._stretch, self._family, self._scans = at, stretch, family, scans
         self._gates: tuple[Tensor, ...] = ()
+        call = stretch.calls[0][0]
+        self._dtype = call.layers[at.site.layer // call.directions].output.dtype
 
     def add_state(self, signal: str, found: list[StateGradients], entering: Tensor | None) -> None:
         """Adds `h` or `c`."""
@@ -36,8 +38,7 @@ class StretchBlocks:
 
     def add_input(self) -> None:
         """Adds what the stretch sends to its input."""
-        values = self._of_scans(lambda s: input_gradient(s) if s.input is None else s.input)
-        self._at.sink.add(self._block("input", values))
+        self._at.sink.add(self._block("input", self._of_scans(input_gradient)))
 
     def add_gate(self, signal: str) -> None:
         """Adds one gate. All come from one tensor, which is made once."""
@@ -50,12 +51,16 @@ class StretchBlocks:
         """Adds one weight's share at each timestep."""
         layout = self._stretch.layout
         pairs = [factors(scan, signal.removeprefix("param.")) for scan in self._scans]
-        left = self._pad([left for left, _ in pairs])
+        left = self._delivered(self._pad([left for left, _ in pairs]))
         rights = [right for _, right in pairs if right is not None]
         right = self._pad(rights) if rights else None
         dtype = self._scans[0].replay.tape.weights.weight_ih.dtype
         timesteps = self._stretch.timesteps
         add_products(self._at, signal, timesteps, left, right, layout.batch, layout.mask, dtype)
+
+    def _delivered(self, grad: Tensor) -> Tensor:
+        """Under rules the replay is the backward pass, so its precision is the real one."""
+        return grad if self._stretch.steered_scans() else as_delivered(grad, self._dtype)
 
     def _of_scans(self, rows: Callable[[LayerGrads], Tensor]) -> Tensor:
         return self._pad([rows(scan) for scan in self._scans])
@@ -67,8 +72,7 @@ class StretchBlocks:
         site, stretch = self._at.site, self._stretch
         layout, (sequence, first, _) = stretch.layout, stretch.timesteps
         block = SignalBlock(site, signal, sequence, first, values, layout.batch, layout.mask)
-        call = stretch.calls[0][0]
-        block.dtype = call.layers[site.layer // call.directions].output.dtype
+        block.values, block.dtype = self._delivered(values), self._dtype
         changes = [each.changed.get((site.layer, signal)) for _, each in stretch.calls]
         if all(changed is not None for changed in changes):
             block.changed = self._pad(changes)  # type: ignore[arg-type]

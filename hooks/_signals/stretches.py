@@ -5,12 +5,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from .._graph.builtin_call import BuiltinCall, FusedCall
 from .._graph.calls import CallGradients
+from .._replay.kernel import replay_of
 from .._replay.layout import Layout
-from .._replay.scan import Incoming, LayerGrads, LayerTape
+from .._replay.scan import Incoming, LayerGrads, LayerTape, Replay, joined_or_zeros, summed
 from .._sites.site import Site, Timesteps
 
 
@@ -22,6 +22,13 @@ class Stretch:
     calls: list[tuple[BuiltinCall, CallGradients]]
     timesteps: Timesteps
     layout: Layout
+
+    def replay(self) -> Replay:
+        """The replay of `chained_tape`. On a device, that of a single call is made once a pass."""
+        if len(self.calls) > 1:
+            return replay_of(self.chained_tape())
+        call, gradients = self.calls[0]
+        return call.replay(self.site.layer, gradients)
 
     def chained_tape(self) -> LayerTape:
         """The calls one after another, so that a gradient flows from each to the one before."""
@@ -55,26 +62,10 @@ class Stretch:
         found = [incoming for incoming in each if incoming is not None]
         if len(found) == 1:
             return found[0]
-        states = [
-            _joined([_sum(incoming.rows[k], incoming.final[k]) for incoming in found])
-            for k in range(len(found[0].rows))
-        ]
+        rows = map(joined_or_zeros, zip(*(incoming.rows for incoming in found), strict=True))
+        finals = map(joined_or_zeros, zip(*(incoming.final for incoming in found), strict=True))
+        states = list(map(summed, rows, finals))
         return Incoming(states, [None] * len(states), found[0].c_is_total)
-
-
-def _sum(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-    if a is None:
-        return b
-    return a if b is None else a + b
-
-
-def _joined(grads: list[Tensor | None]) -> Tensor | None:
-    """The gradients end to end, with zeros for those that are missing."""
-    like = next((grad for grad in grads if grad is not None), None)
-    if like is None:
-        return None
-    zeros = torch.zeros_like(like)
-    return torch.cat([zeros if grad is None else grad for grad in grads])
 
 
 def stretches_of(site: Site, calls: list[tuple[BuiltinCall, CallGradients]]) -> list[Stretch]:

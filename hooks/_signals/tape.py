@@ -4,6 +4,7 @@ import torch
 
 from .._base.private import without_autocast
 from .._graph.backward import BackwardPass, Graph
+from .._graph.stack_call import unstack
 from .._graph.targets import Target
 from .._sites.site import Site
 from .blocks import Sink
@@ -86,6 +87,7 @@ class Tape:
         for calls in reached.values():
             for saved in {call.saved for call, _ in calls}:
                 saved.check()
+            unstack(calls)
         with torch.no_grad(), without_autocast():
             for collector in self._collectors:
                 collector.reduce(reached.get(collector.at.site.target, []))

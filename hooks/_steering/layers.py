@@ -44,7 +44,7 @@ class SteeredLayer:
         if self._autocast is not None or not x.is_contiguous():
             x = x.clone()  # the kernel would have kept a copy, so the user may change x in place
         layout = self.spec.layout
-        on_onednn = layout is not None and suits_onednn(x, initial, layout.sizes[-1] < layout.batch)
+        on_onednn = layout is not None and suits_onednn(x, initial, layout.is_ragged)
         self.saved = SavedWeights.shared(
             self.spec.target, weights, TRACER.passes.begun, is_needed=True, on_onednn=on_onednn
         )

@@ -163,7 +163,7 @@ class Watcher(Recorder[Reducing]):
             TRACER.registry.claim([event.loop])
         if isinstance(event, OptimizerStepped):
             update = self.counter.now.update
-            self.counter.count_update(event.optimizer, self.index.parameter_ids)
+            self.counter.count_update(event.optimizer, self._lookout.parameters)
             if self.counter.now.update != update and self.outlet is not None:
                 self._lookout.settle(self.outlet, is_last_chance=True)
         if isinstance(event, Joined) and (missed := self._peers.steps_missed()):
@@ -344,7 +344,7 @@ class Watcher(Recorder[Reducing]):
         if step.circumstances.is_chained and not self._has_announced_chain:
             self._has_announced_chain = True
             self.emit_event(EventKind.CHAINED_PASSES, {})
-        numbers: list[Any] = [None] * 4
+        numbers: list[Any] = [None, None]
         if part.gauge is not None and not part.backward.raised:
             try:
                 numbers = self._lookout.read(part.backward, part.gauge)

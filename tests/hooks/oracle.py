@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from tests.mock_cuda import controls
+
 WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 
 
@@ -233,13 +235,17 @@ class Case:
     def unrolled_loss(self, tape):
         torch.manual_seed(2)
         masks = []
-        for _ in range(self.layers - 1):
-            ones = self._pack(torch.ones_like(self.slopes[0])) if "sorted" in self.layout else None
-            if ones is None:
-                masks.append(nn.functional.dropout(torch.ones_like(self.slopes[0]), self.dropout))
+        for k in range(self.layers - 1):
+            ones = torch.ones_like(self.slopes[0])
+            packed = self._pack(ones) if "sorted" in self.layout else None
+            ones = ones if packed is None else packed.data
+            if ones.is_cuda and self.dropout:
+                drawn = controls.dropout.masks[k].view(ones.shape).to(ones)
             else:
-                drawn = ones._replace(data=nn.functional.dropout(ones.data, self.dropout))
-                masks.append(pad_packed_sequence(drawn)[0])
+                drawn = nn.functional.dropout(ones, self.dropout)
+            if packed is not None:
+                drawn = pad_packed_sequence(packed._replace(data=drawn))[0]
+            masks.append(drawn)
         return self._loss(*unroll(self.net.rnn, self.x, tape, self.state, self.lengths, masks))
 
 

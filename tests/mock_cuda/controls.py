@@ -3,8 +3,12 @@
 import ctypes
 from collections import Counter
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 from tests.mock_cuda import loading
+
+dropout = SimpleNamespace(state=None, is_repeatable=True, masks=[])
+"""cuDNN's dropout. `masks` are those of the latest backward pass that had any, scaled."""
 
 
 def variable(name):
@@ -40,6 +44,16 @@ def lagging():
 def without_float64():
     """In here, making a float64 tensor on the device raises, as it does on MPS."""
     return _switched_on("lacks_float64")
+
+
+@contextmanager
+def masks_that_depend_on_weights():
+    """cuDNN does not promise that its masks depend on its state alone. In here they do not."""
+    dropout.is_repeatable = False
+    try:
+        yield
+    finally:
+        dropout.is_repeatable = True
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from tests.mock_cuda import recurrences
+from tests.mock_cuda import controls, recurrences
 from tests.mock_cuda.stubs import generator
 
 MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
@@ -18,7 +18,6 @@ NOT_FLAT = (
     "to be compacted at every call. To compact weights again call flatten_parameters()."
 )
 _library = torch.library.Library("aten", "IMPL")
-_dropout_state = torch.Generator()
 
 
 def _views(buffer, weights):
@@ -52,13 +51,21 @@ def flatten_weight(weights, *sizes):
     return buffer
 
 
-def _next_dropout_seed():
+def _dropout_state():
     """cuDNN draws from a state of its own. Seeding it uses the device's generator, and waits."""
     if generator.was_reset:
         seed = torch.empty((), dtype=torch.int64, device="cuda").random_().item()
-        _dropout_state.manual_seed(seed)
+        controls.dropout.state = torch.full((1,), seed, device="cuda").view(torch.uint8)
         generator.was_reset = False
-    return torch.empty((), dtype=torch.int64, device="cpu").random_(generator=_dropout_state)
+    return controls.dropout.state
+
+
+def _draw_seed(state, buffer):
+    """The seed of one call's masks. The kernel moves the state on, in place."""
+    seed = state.view(torch.int64)
+    drawn = seed.clone()
+    seed.random_(generator=torch.Generator().manual_seed(int(seed)))
+    return drawn if controls.dropout.is_repeatable else drawn ^ int(buffer.count_nonzero())
 
 
 def recurrent(name, overload, x, *args):
@@ -84,12 +91,12 @@ def recurrent(name, overload, x, *args):
         raise RuntimeError("Input, hidden and parameter tensors are not the same dtype")
     if not all(part.is_contiguous() for part in state):
         raise RuntimeError("rnn: hx is not contiguous")
-    seed = _next_dropout_seed() if train and dropout else None
+    dropout_state = _dropout_state() if train and dropout else None
     hidden, projected = state[-1].shape[-1], state[0].shape[-1]
     made = torch._cudnn_rnn(
         *(x, weights, len(weights) // len(state[0]), buffer, *[*state, None][:2], MODES[name]),
         *(hidden, projected if projected != hidden else 0, layers, batch_first, dropout, train),
-        *(bidirectional, batch_sizes, seed),
+        *(bidirectional, batch_sizes, dropout_state),
     )
     return made[: 1 + len(state)]
 
@@ -101,15 +108,17 @@ def _wide(tensor):
 class _Call:
     """The arguments that `_cudnn_rnn` and its backward share, and the forward pass."""
 
-    def __init__(self, x, weights, buffer, h, c, options):
-        mode, _, _, layers, self.batch_first, dropout, self.train, both, sizes, seed = options
+    def __init__(self, x, weights, buffer, h, c, options, seed):
+        mode, _, _, layers, self.batch_first, dropout, self.train, both, sizes, state = options
         self.packed, self.dtype = bool(sizes), x.dtype
         self.leading = self.time_first(x).shape[:-1]
         sizes = list(sizes) or [self.leading[1]] * self.leading[0]
-        dropout, seed = (0, 0) if seed is None else (dropout, int(seed))
+        dropout = 0 if state is None else dropout
+        uses_tf32 = x.dtype == torch.float32 and torch.backends.cudnn.rnn.fp32_precision == "tf32"
+        product = recurrences.tf32_product if uses_tf32 else torch.matmul
         # As in cuDNN, the values come from the buffer, and only the shapes from the weights.
         weights = _views(_wide(buffer), weights)
-        self.stack = recurrences.Stack(mode, weights, layers, both, sizes, dropout, seed)
+        self.stack = recurrences.Stack(mode, weights, layers, both, sizes, dropout, seed, product)
         self.made = self.stack.forward(self.rows(x), _wide(h), _wide(h if c is None else c))
 
     def time_first(self, x):
@@ -123,18 +132,25 @@ class _Call:
 
 
 def cudnn_rnn(x, weights, _, buffer, h, c, *options):
-    call = _Call(x, weights, buffer, h, c, options)
+    state = options[-1]
+    seed = torch.zeros(1, dtype=torch.int64) if state is None else _draw_seed(state, buffer)
+    call = _Call(x, weights, buffer, h, c, options, int(seed))
     output, final_h, final_c = call.made
     final_c = x.new_empty(0) if c is None else final_c.to(x.dtype)
-    reserve = x.new_empty(0, dtype=torch.uint8)
+    # cuDNN's reserve has the masks and the activations. Ours has what they can be made again from.
+    reserve = torch.cat([seed.view(torch.uint8), buffer.view(torch.uint8)])
     return call.sequence(output), final_h.to(x.dtype), final_c, reserve, buffer
 
 
 def cudnn_rnn_backward(x, weights, _, buffer, h, c, output, grad, grad_h, grad_c, *rest):
-    *options, _, wanted = rest
-    call = _Call(x, weights, buffer, h, c, options)
+    *options, reserve, wanted = rest
+    seed, of_forward = reserve[:8].view(torch.int64), reserve[8:].view(buffer.dtype)
+    call = _Call(x, weights, of_forward, h, c, options, int(seed))
+    call.stack.use(_views(_wide(buffer), weights))
     if not call.train:
         raise RuntimeError("cudnn RNN backward can only be called in training mode")
+    if options[-1] is not None:
+        controls.dropout.masks = call.stack.masks[1:]
     given = [None if grad is None else call.rows(grad), grad_h, None if c is None else grad_c]
     given = [_or_zeros(grad, like) for grad, like in zip(given, call.made, strict=True)]
     to_x, to_h, to_c, to_weights = call.stack.backward(*given)

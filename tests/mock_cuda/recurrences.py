@@ -9,6 +9,13 @@ import torch
 RELU, TANH, LSTM, GRU = range(4)  # cuDNN's modes
 
 
+def tf32_product(left, right):
+    """Rounds both factors to the 10 bits of mantissa that TF32 has."""
+    rounded = ((each.view(torch.int32) + 0x1000) & ~0x1FFF for each in (left, right))
+    kept = zip(rounded, (left, right), strict=True)
+    return torch.matmul(*(bits.view(torch.float32).where(x.isfinite(), x) for bits, x in kept))
+
+
 def lstm_cell(gates, c):
     """The new h and c, and the activated gates."""
     i, f, g, o = gates.chunk(4, 1)
@@ -51,9 +58,11 @@ def gru_cell_backward(grad_h, workspace):
 class Direction:
     """One direction of one layer, on packed rows. `weights` are in the order that torch gives."""
 
-    def __init__(self, mode, weights, batch_sizes, reverse):
-        self.mode, self.batch_sizes = mode, batch_sizes
+    def __init__(self, mode, batch_sizes, reverse, product):
+        self.mode, self.batch_sizes, self.product = mode, batch_sizes, product
         self.order = range(len(batch_sizes))[:: -1 if reverse else 1]
+
+    def use(self, weights):
         self.weight_ih, self.weight_hh = weights[:2]
         self.biases = weights[2:4] if len(weights) >= 4 else []
         self.projection = weights[-1] if len(weights) % 2 else None
@@ -61,11 +70,11 @@ class Direction:
     def forward(self, x, h, c):
         """The output rows, and the final h and c."""
         bias_ih, bias_hh = self.biases or (0, 0)
-        from_x = (x @ self.weight_ih.T + bias_ih).split(self.batch_sizes)
+        from_x = (self.product(x, self.weight_ih.T) + bias_ih).split(self.batch_sizes)
         self.x, self.saved, outputs = x, {}, {}
         for t in self.order:
             present = self.batch_sizes[t]
-            before, from_h = h[:present], h[:present] @ self.weight_hh.T + bias_hh
+            before, from_h = h[:present], self.product(h[:present], self.weight_hh.T) + bias_hh
             if self.mode == LSTM:
                 new, new_c, activated = lstm_cell(from_x[t] + from_h, c[:present])
                 kept = (c[:present], new_c, activated)
@@ -93,7 +102,7 @@ class Direction:
                 to_x, to_h, direct = gru_cell_backward(grad, kept)
             else:
                 to_x = to_h = grad * (1 - new * new if self.mode == TANH else new > 0)
-            grad_h = torch.cat([to_h @ self.weight_hh + direct, grad_h[present:]])
+            grad_h = torch.cat([self.product(to_h, self.weight_hh) + direct, grad_h[present:]])
             rows[t] = to_x, to_h, before, total, new
         columns = zip(*(rows[t] for t in sorted(rows)), strict=True)
         to_x, to_h, before, total, new = map(torch.cat, columns)
@@ -102,21 +111,26 @@ class Direction:
             weights += [to_x.sum(0), to_h.sum(0)]
         if self.projection is not None:
             weights.append(total.T @ new)
-        return to_x @ self.weight_ih, grad_h, grad_c, weights
+        return self.product(to_x, self.weight_ih), grad_h, grad_c, weights
 
 
 class Stack:
     """Layers of one or two directions, with dropout between them that `seed` decides."""
 
-    def __init__(self, mode, weights, layers, bidirectional, batch_sizes, dropout, seed):
+    def __init__(self, mode, weights, layers, bidirectional, batch_sizes, dropout, seed, product):
         self.width = 1 + bidirectional
-        each = len(weights) // (layers * self.width)
         self.directions = [
-            Direction(mode, weights[k * each : (k + 1) * each], batch_sizes, k % self.width)
+            Direction(mode, batch_sizes, k % self.width, product)
             for k in range(layers * self.width)
         ]
+        self.use(weights)
         self.layers = [range(k * self.width, (k + 1) * self.width) for k in range(layers)]
         self.dropout, self.random = dropout, torch.Generator().manual_seed(seed)
+
+    def use(self, weights):
+        each = len(weights) // len(self.directions)
+        for k, direction in enumerate(self.directions):
+            direction.use(weights[k * each : (k + 1) * each])
 
     def forward(self, x, h, c):
         self.masks, finals = [], []

@@ -127,6 +127,9 @@ def install():
     torch.UntypedStorage.__new__ = new_storage
     _library.impl("native_dropout", native_dropout, "CUDA")
 
+    # DDP times its steps with a timer that only the CUDA build has.
+    torch.distributed.Logger.set_runtime_stats_and_log = _constant(None)
+
     torch._C._has_cudnn = True
     torch._C._cuda_get_cudnn_benchmark_limit = _constant(10)
     torch._C._cuda_set_cudnn_benchmark_limit = _constant(None)

@@ -16,7 +16,7 @@ from .interface import LayerReader, LayerRun, Request, StateGradients
 def attach(run: LayerRun) -> LayerReader | None:
     """Hooks a layer whose graph has a node for each state at each timestep."""
     output = run.outputs[0]
-    # In half precision the replay, which computes in float32, keeps more of a small gradient.
+    # In half precision the replay, which computes in float32, is the more precise.
     if not readable(output) or output.dtype not in (torch.float32, torch.float64):
         return None
     nodes: list[Node] = []

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sidecar.hooks._base import private
+from sidecar.hooks._base import private, private_kernels
 
 
 @pytest.fixture
@@ -95,9 +95,9 @@ def test_the_compiler_can_be_kept_off_a_function(x):
 def test_copies_of_a_layer_lie_in_one_buffer():
     rnn = nn.LSTM(2, 3, 2, bidirectional=True).cuda()
     weights = rnn._flat_weights[8:]
-    copies = private.flat_copies(rnn, weights, 6)
+    copies = private_kernels.flat_copies(weights, "LSTM", 1, True)
     assert len({copy.untyped_storage().data_ptr() for copy in copies}) == 1
-    assert all(map(torch.equal, copies, weights)) and private.wants_flat_weights(weights[0])
+    assert all(map(torch.equal, copies, weights)) and private_kernels.wants_flat_weights(weights[0])
 
 
 def test_hooks_children_and_cached_weights(x):

@@ -5,7 +5,6 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from sidecar.hooks import capture, clamp, rule, steer, watch
@@ -18,33 +17,16 @@ from tests.mock_cuda import controls
 pytestmark = pytest.mark.cuda
 
 
-def checkpointed_steps(model, x, reentrant):
-    """Everything that two steps leave behind. The second finds cuDNN's dropout already seeded."""
-    torch.manual_seed(3)
-    outputs = []
-    for _ in range(2):
-        outputs.append(checkpoint(model, x, use_reentrant=reentrant)[0])
-        loss_of(outputs[-1]).backward()
-    return [*outputs, *gradients(model), torch.rand(4, device=x.device)]
-
-
-@pytest.mark.parametrize("form", ["LSTM", "GRU"])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_over_a_stack_with_dropout_is_unchanged_and_named(device, form, reentrant):
-    model, twin, x = make(form, device, dropout=0.5)
-    expected = checkpointed_steps(twin, x, reentrant)
-    with pytest.warns(match="(?s)(?=.*not captured)(?=.*dropout)"), capture(model) as grads:
-        same(checkpointed_steps(model, x, reentrant), expected)
-    assert not grads.keys()
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_rule_on_a_checkpoint_over_a_stack_with_dropout_raises(device, reentrant):
-    model, _, x = make("LSTM", device, dropout=0.5)
-    warnings.filterwarnings("ignore", message="grad-sidecar")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_rule_on_a_checkpoint_over_a_stack_with_dropout_raises(device, reentrant, dtype):
+    model, _, x = make("LSTM", device, dtype, dropout=0.5)
+    warnings.filterwarnings(
+        "ignore", message="grad-sidecar|RNN module weights"
+    )  # bfloat16 is not flat
     raising = pytest.raises((UsageError, RuntimeError), match="dropout")
     with raising, steer(model, clamp("rnn", "h", 0.01)):
-        checkpointed_steps(model, x, reentrant)
+        loss_of(checkpoint(model, x, use_reentrant=reentrant)[0]).backward()
 
 
 @pytest.mark.parametrize("form", ["LSTM", "GRU"])
@@ -114,35 +96,6 @@ def test_the_replay_does_not_use_tf32(device, form, steered):
     finally:
         torch.set_float32_matmul_precision("highest")
     Oracle(model).backward(x).check(grads, 2e-5)
-
-
-class CastsWithoutGraph(TorchFunctionMode):
-    """Notes the calls of cuDNN in which autocast would cache a leaf's cast under `no_grad`.
-
-    Torch 2.10 makes that cast without a graph, and then reuses it in the call that trains.
-    """
-
-    def __init__(self):
-        super().__init__()
-        self.risky = []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function.__name__ == "gru":
-            leaves = any(tensor.is_leaf and tensor.requires_grad for tensor in args[:2])
-            caching = torch.is_autocast_enabled("cuda") and torch.is_autocast_cache_enabled()
-            self.risky.append(leaves and caching and not torch.is_grad_enabled())
-        return function(*args, **(kwargs or {}))
-
-
-def test_setting_up_cudnns_dropout_leaves_nothing_in_autocasts_cache(device):
-    model, _, x = make("GRU", device, torch.float32, dropout=0.5)
-    start = torch.zeros(2, 3, 4, device=device, requires_grad=True)
-    with capture(model):
-        with torch.autocast("cuda"), CastsWithoutGraph() as calls:
-            output = model(x, start)[0]
-        loss_of(output).backward()
-    assert calls.risky and not any(calls.risky)
-    assert x.grad.any() and start.grad.any()
 
 
 @pytest.mark.mock_cuda

@@ -58,7 +58,6 @@ def test_a_spike_is_stored_in_full_a_step_late(tmp_path, device, kind):
 @pytest.mark.parametrize(
     ("kind", "fault", "lag", "reason"),
     [
-        ("lstm", "input", 1, "dropout masks"),
         ("gru", "input", 6, "more than 2 steps behind"),
         ("gru", "skip", 1, "had been let go"),
     ],
@@ -75,10 +74,10 @@ def test_where_only_the_boundary_is_kept_the_row_says_why(
     assert place(run.diagnose().first_nonfinite) == (BAD, 0, SAMPLE, T, "input")
 
 
-def test_steps_on_standby_leave_cudnns_dropout_alone(tmp_path, device):
-    first = Tagger("lstm")
-    model, twin = (copy.deepcopy(first).to(device) for _ in range(2))
-    train(twin, device, None, steps=5)
-    with watch(model, out=tmp_path, start_step=1, health=False):
-        train(model, device, None, steps=5)
-    assert all(map(torch.equal, model.parameters(), twin.parameters()))
+def test_an_incident_in_a_stack_with_dropout_is_stored_in_full(tmp_path, device):
+    model = Tagger("lstm").to(device)
+    with watch(model, out=tmp_path):
+        train(model, device, "input", steps=BAD + 3)
+    run = open_run(tmp_path)
+    assert run.incidents().captured[0] == "full" and not run.steps().approximate.any()
+    assert place(run.diagnose().first_nonfinite) == (BAD, 0, SAMPLE, T, "input")

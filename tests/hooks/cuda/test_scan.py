@@ -1,44 +1,12 @@
-"""On a device the replay takes three operations a timestep, and gives the numbers of the CPU."""
+"""On a device the replay scans in parallel, and gives the numbers of the CPU."""
 
 import pytest
 import torch
 
 from sidecar.hooks import capture
-from sidecar.hooks._replay import scan
-from tests.hooks.cuda.twins import Oracle, loss_of, make
 from tests.hooks.oracle import Net, close
-from tests.mock_cuda import controls
 
 pytestmark = pytest.mark.cuda
-
-
-@pytest.mark.mock_cuda
-@pytest.mark.parametrize("form", ["LSTM", "GRU"])
-def test_three_kernels_a_timestep(device, form):
-    def added_kernels(steps):
-        x = torch.randn(steps, 3, 2).to(device)
-        with controls.counting() as plain:
-            loss_of(model(x)[0]).backward()
-        with controls.counting() as recorded, capture(model):
-            loss_of(model(x)[0]).backward()
-        return recorded.total() - plain.total()
-
-    model, _, _ = make(form, device, torch.float32)
-    added_kernels(2)
-    # Between these lengths, the parallel scan for `c` has the same number of levels.
-    assert added_kernels(31) - added_kernels(24) == 3 * 7 * model.layers
-
-
-@pytest.mark.parametrize("steps", [1, 2, 7, 20])
-@pytest.mark.parametrize("form", ["LSTM", "GRU"])
-def test_a_layer_in_several_chunks(device, monkeypatch, form, steps):
-    monkeypatch.setattr(scan, "_DEVICE_CHUNK_ELEMENTS", 0)
-    monkeypatch.setattr(scan, "_CHUNK_ROWS", 3 * 7)
-    model, _, _ = make(form, device)
-    x = torch.randn(steps, 3, 2).to(device, torch.float64)
-    with capture(model) as grads:
-        loss_of(model(x)[0]).backward()
-    Oracle(model).backward(x).check(grads)
 
 
 def test_a_huge_cell_state_that_decays_over_sixty_decades(device):
@@ -69,11 +37,13 @@ def test_a_custom_backward_that_draws_on_the_device_draws_once(device):
         def forward(self, h):
             return Noisy.apply(super().forward(h))
 
-    net, weights = Net(cell=Cell(3, 3)).to(device), []
-    for signals in ("state", "reach"):
+    def train(signals):
         torch.manual_seed(0)
         net.zero_grad()
-        with capture(net, signals=signals) as grads:
+        with capture(net, signals=signals):
             net.cell(net.cell(net.cell(torch.ones(2, 3, device=device)))).sum().backward()
-        weights.append(net.cell.weight.grad.clone())
-    assert torch.equal(*weights) and grads.keys() == [("cell", "reach.output")]
+        return net.cell.weight.grad.clone()
+
+    net = Net(cell=Cell(3, 3)).to(device)
+    with pytest.warns(match="would draw random numbers twice"):
+        assert torch.equal(train("state"), train("reach"))

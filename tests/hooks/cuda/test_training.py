@@ -54,21 +54,20 @@ def test_steering_under_checkpoints(device, form, reentrant):
 
 
 @each_checkpoint
-def test_checkpoints_over_a_stack_with_dropout_and_without_cudnn(device, reentrant):
-    """Torch draws these masks itself, so the oracle can draw them again."""
+def test_rules_under_checkpoints_over_a_stack_with_dropout_and_without_cudnn(device, reentrant):
+    """Torch draws these masks itself, so we and the oracle can draw them again."""
     model, twin, x = make("LSTM", device, dropout=0.5)
-    with torch.backends.cudnn.flags(enabled=False), capture(model) as grads:
+    steering = steer(model, clamp("rnn", "h", 1e6))
+    with torch.backends.cudnn.flags(enabled=False), steering, capture(model) as grads:
         same(in_checkpoints(model, x, reentrant), in_checkpoints(twin, x, reentrant))
     torch.manual_seed(3)
     masks = [torch.nn.functional.dropout(x.new_ones(2, 3, 4), 0.5) for _ in range(3)]
     Oracle(model).backward(x, dropout=[torch.cat(masks).cpu()]).check(grads)
 
 
-def test_a_stack_with_dropout_trains_with_the_masks_that_torch_draws(device):
+def test_a_steered_stack_with_dropout_trains_with_the_masks_that_torch_draws(device):
     model, _, x = make("LSTM", device, dropout=0.5)
-    with capture(model) as grads:
-        loss_of(model(x)[0]).backward()  # the first call also seeds cuDNN's dropout
-        model.zero_grad()
+    with steer(model, clamp("rnn", "h", 1e6)), capture(model) as grads:
         torch.manual_seed(3)
         loss_of(model(x)[0]).backward()
     torch.manual_seed(3)

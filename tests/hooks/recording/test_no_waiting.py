@@ -68,16 +68,14 @@ def kernels(model, steps):
     return counting.calls.total()
 
 
-@pytest.mark.parametrize(("kind", "each"), [("lstm", 6), ("gru", 6), ("cell", 0), ("custom", 0)])
-def test_kernels_added_per_timestep(tmp_path, sent, kind, each):
-    """The statistics add none. The two layers of a fused module each add those of the scan."""
+@pytest.mark.parametrize("kind", ["cell", "custom"])
+def test_a_loop_gains_no_kernel_per_timestep(tmp_path, sent, kind):
     model = Tagger(kind).to("meta").eval()
     kernels(model, 5)
-    # Between these lengths, the parallel scan for `c` has the same number of levels.
     plain = kernels(model, 62) - kernels(model, 52)
     with watch(model, out=tmp_path, every=1, loops=False, health=False):
         kernels(model, 5)  # the first step copies what it holds
-        assert kernels(model, 62) - kernels(model, 52) == plain + 10 * each
+        assert kernels(model, 62) - kernels(model, 52) == plain
     assert len(sent) == 3
 
 

@@ -27,11 +27,11 @@ def gpu(monkeypatch):
     gpu, lay_out = Simulated(), payload.Reducing.lay_out
 
     def still_being_computed(take):
-        blocks, parts, size = lay_out(take)
-        parts = [(offset, tensor.clone()) for offset, tensor in parts]
+        made = lay_out(take)
+        parts = [(offset, tensor.clone()) for offset, tensor in made.parts]
         for _, tensor in parts:
             gpu.computing(tensor)
-        return payload.Payload(blocks, parts, size)
+        return made._replace(parts=parts)
 
     monkeypatch.setitem(_devices.DEVICES, "cpu", lambda place: gpu)
     monkeypatch.setattr(payload.Reducing, "lay_out", still_being_computed)
@@ -166,8 +166,8 @@ def test_second_order_nodes_are_not_taken_for_those_of_a_call(gpu):
 def test_a_stepped_stack_keeps_one_flat_copy_of_each_layer(monkeypatch, steered):
     made = []
 
-    def flat_copies(module, weights, inputs):
-        made.append(inputs)
+    def flat_copies(weights, *_):
+        made.append(weights[0].shape[1])
         return [weight.detach().clone() for weight in weights]
 
     def train(model):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from sidecar.hooks import capture, clamp, steer, watch
-from sidecar.hooks._recording import payload
+from sidecar.hooks._recording import statistics
 from sidecar.readers import open_run
 from tests.hooks.models import KINDS, Tagger
 from tests.hooks.oracle import Case, Net, no_waiting
@@ -234,7 +234,7 @@ def test_a_failure_of_ours_warns_once_and_becomes_an_event(out, monkeypatch):
     model = Tagger()
     with watch(model, out=out, every=1), pytest.warns(match="Training goes on") as warned:
         with monkeypatch.context() as patch:
-            patch.setattr(payload, "summarize", lambda *_: 1 / 0)
+            patch.setattr(statistics, "summarize", lambda *_: 1 / 0)
             for _ in range(2):
                 model(X).sum().backward()
         model(X).sum().backward()

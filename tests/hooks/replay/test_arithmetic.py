@@ -12,5 +12,8 @@ def test_a_linear_recurrence_of_every_length():
         expected = values.clone()
         for t in range(1, steps):
             expected[t] += factors[t] * expected[t - 1]
-        linear_recurrence_(values, factors)
+        mirrored = values.flip(0)
+        linear_recurrence_(mirrored, factors.flip(0), reverse=True)
+        linear_recurrence_(values, factors, reverse=False)
+        close(mirrored.flip(0), expected, 1e-12)
         close(values, expected, 1e-12)

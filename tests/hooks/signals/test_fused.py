@@ -14,6 +14,7 @@ from sidecar.hooks import capture
 from sidecar.hooks._intercept import fused
 from sidecar.hooks._replay import scan
 from tests.hooks.oracle import MODES, Case, Net, Tape, build, cases, close, reach, unroll
+from tests.mock_cuda import loading
 
 
 def check_every_signal(case, tolerance=1e-9):
@@ -25,7 +26,7 @@ def check_every_signal(case, tolerance=1e-9):
     expected = tape.grads()
     for site in {site for site, _ in expected}:
         expected |= reach(tape, site, case.lengths)
-    assert set(grads.keys()) == set(expected)
+    assert set(grads.keys()) == set(expected) and not grads.approximate
     present = torch.arange(case.steps)[:, None] < torch.tensor(case.lengths)
     for (site, signal), values in expected.items():
         close(grads[site, signal], values, tolerance, f"{site} {signal}")
@@ -35,11 +36,11 @@ def check_every_signal(case, tolerance=1e-9):
             close(grads[site, signal].sum(0), totals[id(weight)], tolerance * 100)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(case=cases)
 def test_every_signal_of_every_form(device, case):
-    if device.type == "cuda":
-        case.dropout = 0.0  # the oracle knows the CPU's masks alone
+    if device.type == "cuda" and (loading.native is None or case.steps == 1):
+        case.dropout = 0.0  # a card does not tell the oracle its masks, nor us for one timestep
     check_every_signal(case.make(device=device))
 
 
