@@ -37,7 +37,7 @@ def natural_axis(source: Source, where: Where) -> Axis | None:
             step, update, micro = (column.to_numpy() for column in batch.drop_null().columns)
             stepped |= bool(update.any())
             accumulates |= bool(micro.any())
-            offsets.update(np.unique(step - update)[:2].tolist())
+            offsets.update([(step - update).min(), (step - update).max()] if len(step) else [])
     if not stepped:
         return None
     # Without `metrics`, `every` may pick only first passes, so `micro` alone would not tell.

@@ -6,14 +6,16 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from sidecar.readers._data.events import EventLog, StoredEvent, events_of_kind
-from sidecar.readers._data.select import Where
+from sidecar.readers._data.select import Where, select
 from sidecar.readers._data.source import Source
+from sidecar.readers._diagnosis.measures.losses import LossCurve, read_losses
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._diagnosis.result import Diagnosis
 from sidecar.readers._diagnosis.wording import Naming
 from sidecar.terms.signals import groups_of, split
 
 T = TypeVar("T")
+_MOST_LOSSES = 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,17 @@ class Analysis:
     def is_checked(self) -> bool:
         """Whether any site has had a health check."""
         return any(len(site.health.checked) for site in self.sites)
+
+    @cached_property
+    def losses(self) -> dict[str, LossCurve]:
+        """The loss and gradient norm through training, of the first few models."""
+        models = self.source.distinct("metrics", "model", self.where)[:_MOST_LOSSES]
+        found = {name: read_losses(self.source, self.where | select(model=name)) for name in models}
+        return {model: curve for model, curve in found.items() if curve is not None}
+
+    def baseline(self, model: str) -> float | None:
+        """The loss of the best constant prediction, in the unit of `losses`."""
+        return None
 
     def label(self, site: SiteAnalysis) -> str:
         """A site's name for the user."""

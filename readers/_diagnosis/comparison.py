@@ -1,16 +1,11 @@
 """Several runs side by side: their findings and sites matched, and their losses."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from sidecar.readers._data.select import select
-from sidecar.readers._data.series import Floats
-from sidecar.readers._data.updates import Axis, natural_axis, read_updates
 from sidecar.readers._diagnosis.analysis import Analysis
+from sidecar.readers._diagnosis.measures.losses import LossCurve
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._diagnosis.result import LEVELS, Finding, Level
 from sidecar.readers._diagnosis.wording import plain
@@ -18,8 +13,6 @@ from sidecar.readers._diagnosis.wording import plain
 Change = Literal["new", "stays", "between", "gone"]
 
 _CHANGES: tuple[Change, ...] = ("new", "stays", "between", "gone")
-_LOSS_POINTS = 400
-_END_SHARE = 0.05  # one batch's loss is noise, so each end of training is a mean over this share
 
 
 @dataclass(frozen=True)
@@ -58,15 +51,11 @@ class MatchedSite:
     by_run: tuple[SiteAnalysis | None, ...]
 
 
-@dataclass(frozen=True)
-class Loss:
-    """A model's loss in its last attempt, averaged into a few hundred points."""
+class Loss(NamedTuple):
+    """A model's loss in one run."""
 
-    axis: Axis
-    x: Floats
-    values: Floats
-    start: float
-    end: float
+    curve: LossCurve
+    baseline: float | None
 
 
 @dataclass(frozen=True)
@@ -78,16 +67,19 @@ class Compared:
     sites: tuple[MatchedSite, ...]
     losses: dict[str, tuple[Loss | None, ...]]
     """By model, and then by run."""
+    settings: dict[str, tuple[Any, ...]]
+    """Those in which the runs differ, and each run's value."""
 
     def label(self, model: str | None, site: str | None) -> str:
         """A site's name, with its model's only where there are several."""
-        names = [model, site] if len({each.model for each in self.sites}) > 1 else [site]
+        models = {each.model for each in self.sites} | set(self.losses)
+        names = [model, site] if len(models) > 1 else [site]
         return ":".join(plain(name) for name in names if name is not None)
 
 
 def compare_analyses(analyses: Sequence[Analysis]) -> Compared:
     """Matches the runs. If each has one model they are matched whatever their names."""
-    models = [list(dict.fromkeys(site.model for site in each.diagnosis.sites)) for each in analyses]
+    models = [list(each.sites_by_model | each.losses) for each in analyses]
     renamed: dict[str, str] = {}
     if all(len(names) <= 1 for names in models):
         every = [name for names in models for name in names]
@@ -95,17 +87,19 @@ def compare_analyses(analyses: Sequence[Analysis]) -> Compared:
     sites: dict[tuple[str, str], list[SiteAnalysis | None]] = {}
     losses: dict[str, list[Loss | None]] = {}
     for index, analysis in enumerate(analyses):
-        for trace in analysis.sites:
-            key = renamed.get(trace.model, trace.model), trace.name
-            sites.setdefault(key, [None] * len(analyses))[index] = trace
-        for model in models[index]:
-            if loss := read_loss(analysis, model):
+        for site in analysis.sites:
+            key = renamed.get(site.model, site.model), site.name
+            sites.setdefault(key, [None] * len(analyses))[index] = site
+        for model, curve in analysis.losses.items():
+            if curve.points["loss"].notna().any():
+                loss = Loss(curve, analysis.baseline(model))
                 losses.setdefault(renamed.get(model, model), [None] * len(analyses))[index] = loss
     return Compared(
         tuple(analyses),
         _match_findings(analyses, renamed),
-        tuple(MatchedSite(*key, tuple(traces)) for key, traces in sites.items()),
+        tuple(MatchedSite(*key, tuple(by_run)) for key, by_run in sites.items()),
         {model: tuple(by_run) for model, by_run in losses.items()},
+        _different_settings(analyses),
     )
 
 
@@ -127,23 +121,37 @@ def _match_findings(
     return tuple(matched)
 
 
-def read_loss(analysis: Analysis, model: str) -> Loss | None:
-    """The model's loss, or None if none was recorded."""
-    source = analysis.source
-    where = analysis.where | select(model=model)
-    attempts = source.distinct("metrics", "attempt", where)
-    if not attempts:
-        return None
-    where |= select(attempt=max(map(int, attempts)))
-    axis = natural_axis(source, where) or "step"
-    updates = read_updates(source, where, axis)
-    known = updates[updates["has_loss"]]
-    if known.empty:
-        return None
-    x, losses = known.index.to_numpy(np.float64), known["loss"].to_numpy(np.float64)
-    starts = np.arange(0, len(x), math.ceil(len(x) / _LOSS_POINTS))
-    count = math.ceil(len(x) * _END_SHARE)
-    with np.errstate(invalid="ignore", over="ignore"):
-        values = np.add.reduceat(losses, starts) / np.diff(starts, append=len(x))
-        start, end = float(losses[:count].mean()), float(losses[-count:].mean())
-    return Loss(axis, x[starts], values, start, end)
+def _settings(analysis: Analysis) -> dict[str, Any]:
+    """What is known of how a run was made."""
+    manifest = analysis.source.snapshot.manifest
+    found = {"ranks": analysis.diagnosis.world_size or None}
+    for site in analysis.sites[:1]:
+        found |= {"timesteps": site.shape.timesteps, "samples": site.shape.samples}
+    for curve in list(analysis.losses.values())[:1]:
+        found |= {"passes per update": round(curve.passes)}
+    rules = "; ".join(str(rule.get("rule")) for rule in manifest.get("rules") or ())
+    known = (manifest.get("settings") or {}) | (manifest.get("versions") or {})
+    return {**found, "rules": rules or None, **known}
+
+
+def _different_settings(analyses: Sequence[Analysis]) -> dict[str, tuple[Any, ...]]:
+    each = [_settings(analysis) for analysis in analyses]
+    commands = [list(map(str, a.source.snapshot.manifest.get("command") or ())) for a in analyses]
+    arguments = [_arguments(command) for command in commands]
+    for settings, own in zip(each, arguments, strict=True):
+        different = [word for word in own if not all(word in other for other in arguments)]
+        settings["command"] = " ".join(different) or None
+    names = dict.fromkeys(["command", *(name for settings in each for name in settings)])
+    by_name = {name: tuple(settings.get(name) for settings in each) for name in names}
+    return {name: values for name, values in by_name.items() if values.count(values[0]) < len(each)}
+
+
+def _arguments(command: list[str]) -> list[str]:
+    """A command's words, with each option joined to its value, as in "--lr 0.1"."""
+    joined: list[str] = []
+    for before, word in zip(["", *command], command, strict=False):
+        if before.startswith("-") and "=" not in before and not word.startswith("--"):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined

@@ -1,6 +1,5 @@
 """Names and numbers as people read them."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,12 +10,6 @@ from sidecar.terms.words import counted, shortlist
 MAX_LISTED = 8
 """The most items of one kind that findings name one by one."""
 HEALTHY = "healthy"
-LEGEND = (
-    "Decay: the factor per timestep back. Horizon: where 1% is left (+: beyond the end). "
-    "A vanishing curve alone is normal. Check that the timesteps and samples are those you meant."
-)
-CODE = re.compile(r"`([^`]+)`")
-"""A piece of code in a finding."""
 
 
 class Naming:
@@ -62,13 +55,6 @@ def decay_text(site: Site) -> str:
     return f"{site.decay:.3f}" if 0.01 <= site.decay < 100 else f"{site.decay:.2g}"
 
 
-def horizon_text(site: Site) -> str:
-    """A site's horizon for a table, with "+" if the sequence ended first."""
-    if site.horizon is None:
-        return "-"
-    return f"{site.horizon}" if site.horizon_reached else f"{site.horizon}+"
-
-
 def ranks_text(ranks: Sequence[int]) -> str:
     """As in "rank 3" or "ranks 0, 3"."""
     noun = "ranks" if len(ranks) > 1 else "rank"
@@ -100,13 +86,3 @@ def judgement(diagnosis: Diagnosis, is_checked: bool) -> str:
     if all(site.verdict == "unknown" for site in diagnosis.sites):
         return "no problem found, but no site has a verdict"
     return HEALTHY if is_checked else "no problem found, but no health check ran"
-
-
-def overview(diagnosis: Diagnosis) -> str:
-    """A run's state and size, as in "finished, 6 steps stored, 2 ranks"."""
-    parts = [diagnosis.state, f"{counted(diagnosis.steps, 'step')} stored"]
-    if dropped := sum(drop.count for drop in diagnosis.drops):
-        parts.append(f"{dropped:,} dropped")
-    if diagnosis.world_size:
-        parts.append(counted(diagnosis.world_size, "rank"))
-    return ", ".join(parts)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 import os
 from collections.abc import Sequence
@@ -10,13 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sidecar.readers._data.select import Names, Numbers
-from sidecar.readers._data.staging import staged
 from sidecar.readers._diagnosis.comparison import Compared, Loss, compare_analyses
 from sidecar.readers._run.run import Run, open_run
 from sidecar.terms.errors import UsageError
 
 if TYPE_CHECKING:
-    from rich.console import RenderableType
+    from sidecar.readers._rendering.terminal import Summary
 
 
 class Comparison:
@@ -51,8 +49,8 @@ class Comparison:
                     "model": each.model,
                     "site": each.site,
                     "by_run": [
-                        trace and {name: getattr(trace.result, name) for name in _SITE_FIELDS}
-                        for trace in each.by_run
+                        site and {name: getattr(site.result, name) for name in _SITE_FIELDS}
+                        for site in each.by_run
                     ],
                 }
                 for each in compared.sites
@@ -61,31 +59,26 @@ class Comparison:
                 {"model": model, "by_run": [loss and _loss_ends(loss) for loss in by_run]}
                 for model, by_run in compared.losses.items()
             ],
+            "settings": [
+                {"name": name, "by_run": list(by_run)} for name, by_run in compared.settings.items()
+            ],
         }
 
     def report(self, output: str | os.PathLike[str] | None = None) -> Path:
         """Writes the comparison as one HTML file, by default comparison.html in the last run."""
-        from sidecar.readers._rendering.comparison import report
-        from sidecar.readers._rendering.report import page
+        from sidecar.readers._rendering.report import comparison, page
 
         default = self.runs[-1]._default_report("comparison.html")
         target = default if output is None else Path(output)
-        page.check_target(target)
-        with staged(target) as draft:
-            draft.write_text(report.render(self._compared), encoding="utf-8")
-        return target
+        return page.write(target, lambda: comparison.render(self._compared))
 
-    def __rich__(self) -> RenderableType:
-        from sidecar.readers._rendering.comparison import terminal
+    def __rich__(self) -> Summary:
+        from sidecar.readers._rendering.terminal import Summary
 
-        return terminal.render(self._compared)
+        return Summary(self._compared)
 
     def __repr__(self) -> str:
-        from rich.console import Console
-
-        text = io.StringIO()
-        Console(file=text, color_system=None, force_jupyter=False).print(self)
-        return text.getvalue().rstrip()
+        return repr(self.__rich__())
 
 
 _SITE_FIELDS = ("attempt", "step", "verdict", "decay", "horizon", "horizon_reached")
@@ -93,7 +86,7 @@ _SITE_FIELDS = ("attempt", "step", "verdict", "decay", "horizon", "horizon_reach
 
 def _loss_ends(loss: Loss) -> dict[str, float | None]:
     """A loss at the start and the end of training. JSON has no NaN, so that is null."""
-    ends = {"start": loss.start, "end": loss.end}
+    ends = dict(zip(("start", "end"), loss.curve.ends, strict=True))
     return {name: value if math.isfinite(value) else None for name, value in ends.items()}
 
 

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sidecar.readers._data.select import Names, Numbers
-from sidecar.readers._data.staging import staged
 from sidecar.readers._diagnosis.result import Diagnosis
 from sidecar.readers._run.base import RunBase
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
 
-    from sidecar.readers._rendering.terminal.summary import Summary
+    from sidecar.readers._rendering.terminal import Summary
 
 
 class DiagnosisMethods(RunBase):
@@ -49,7 +48,7 @@ class DiagnosisMethods(RunBase):
 
         `print` gives it as plain text, and `rich.print` in colour.
         """
-        from sidecar.readers._rendering.terminal.summary import Summary
+        from sidecar.readers._rendering.terminal import Summary
 
         return Summary(self._analysis(sequence, model, attempt, step, steps))
 
@@ -69,7 +68,7 @@ class DiagnosisMethods(RunBase):
         `kind` is "heatmap", "horizon", "decay", "dependence", "units", "gates", "params", "ranks",
         "loss", "grad_norm" or "events".
         """
-        from sidecar.readers._rendering.figures.plot import plot
+        from sidecar.readers._rendering.figures.registry import plot
 
         return plot(self._analysis(sequence, model, attempt, step, steps), kind, site)
 
@@ -87,11 +86,8 @@ class DiagnosisMethods(RunBase):
 
         The default is report.html in the run's folder. Only an earlier report is ever replaced.
         """
-        from sidecar.readers._rendering.report import page
+        from sidecar.readers._rendering.report import page, run
 
         target = self._default_report("report.html") if output is None else Path(output)
-        page.check_target(target)
-        with staged(target) as draft:
-            html = page.render(self._analysis(sequence, model, attempt, step, steps))
-            draft.write_text(html, encoding="utf-8")
-        return target
+        filters = sequence, model, attempt, step, steps
+        return page.write(target, lambda: run.render(self._analysis(*filters)))

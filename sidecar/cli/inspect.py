@@ -118,12 +118,12 @@ def _screen(as_json: bool, follow: bool) -> Iterator[Callable[[_View], None]]:
         indent = None if follow else 2
         yield lambda view: click.echo(json.dumps(view.data.to_dict(), indent=indent))
     elif not follow:
-        yield lambda view: console.print(view.shown)
+        yield lambda view: console.print(view.shown, soft_wrap=True)
     elif console.is_interactive:
         with Live(console=console, auto_refresh=False) as live:
             yield lambda view: live.update(view.shown, refresh=True)
     else:
-        yield lambda view: console.print(Group(view.shown, ""))
+        yield lambda view: console.print(Group(view.shown, ""), soft_wrap=True)
 
 
 def _fail_on(level: str, paths: Sequence[Path], diagnoses: "Sequence[Diagnosis]") -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -56,9 +57,10 @@ def test_findings_horizons_and_losses_are_matched(runs):
         ["new", "dropped"],
     ]
     # 0.5 ** 7 and 0.9 ** 44 are the first powers under 1%.
-    at = lines.index(["rnn", "A", "vanishing", "0.500", "7", "20"])
-    assert lines[at + 1] == ["B", "vanishing", "0.900", "44", "up", "37", "40"]
+    at = lines.index(["rnn", "A", "fades", "0.500", "7", "20"])
+    assert lines[at + 1] == ["B", "fades", "0.900", "44", "up", "37", "40"]
     assert ["B", "absent"] in lines and ["new", "A", "absent"] in lines
+    assert ["timesteps", "60", "80"] in lines and "samples" not in result.stdout
     assert f"Loss of A: 0.75 at the start, {(1 / 29 + 1 / 30) / 2:.3g} at the end" in result.stdout
 
 
@@ -117,8 +119,8 @@ def test_the_page_draws_offline_and_names_stay_text(tmp_path):
     sidecar("report", *paths, "-o", tmp_path / "both.html")
     page, console = browse(tmp_path / "both.html", tmp_path)
     assert console == [] and "<i>" not in page
-    assert page.count('js-plotly-plot"') == 1 + 2 * len(sites)
-    assert page.count(">A &lt;i&gt;a<") == 1 + 2 * len(sites)
+    assert page.count('js-plotly-plot"') == 1 + 2
+    assert page.count(">A &lt;i&gt;a<") == 1 + 2
 
 
 def test_one_step_is_shown_alone(tmp_path):
@@ -127,7 +129,7 @@ def test_one_step_is_shown_alone(tmp_path):
             run.record(step, Signal("rnn", "h", decaying(decay)))
     result = sidecar("inspect", tmp_path, "--step", 0, "--fail-on", "warning")
     assert result.exit_code == 0 and result.stdout.startswith(f"{tmp_path} at step 0: ")
-    assert ["rnn", "vanishing", "0.500", "7"] in [line[:4] for line in words(result)]
+    assert ["rnn", "fades", "0.500", "7"] in [line[:4] for line in words(result)]
     assert "Only one step" not in result.stdout
     assert sidecar("inspect", tmp_path, "--step", 20, "--fail-on", "fault").exit_code == 3
     sidecar("report", tmp_path, "--step", 10)
@@ -150,7 +152,7 @@ def test_for_a_step_that_was_not_recorded_the_nearest_are_named(runs, command, s
 
 
 def test_one_step_of_two_runs(runs):
-    assert ["B", "vanishing", "0.900", "44", "up", "37", "0"] in words(
+    assert ["B", "fades", "0.900", "44", "up", "37", "0"] in words(
         sidecar("inspect", *runs, "--step", 0)
     )
     assert f"{runs[0]} did not record step 40" in sidecar("inspect", *runs, "--step", 40).stderr
@@ -189,3 +191,23 @@ def test_a_range_of_steps_is_shown_alone(tmp_path):
     missing = sidecar("inspect", tmp_path, "--steps", "21:50").stderr
     assert "any of those steps. The nearest recorded steps are 20 and 50" in missing
     assert "not both" in sidecar("inspect", tmp_path, "--steps", ":9", "--step", 0).stderr
+
+
+def test_the_commands_are_compared_by_their_options(runs, tmp_path):
+    copies = []
+    for run, words in zip(runs, (["--lr", "0.1", "--fast"], ["--lr", "1"]), strict=True):
+        copies.append(shutil.copytree(run, tmp_path / run.name))
+        manifest = json.loads((run / "run.json").read_text())
+        manifest["command"] = ["python", "train.py", "--seed", "1", *words]
+        (copies[-1] / "run.json").write_text(json.dumps(manifest))
+    command, *_ = compare(*copies).to_dict()["settings"]
+    assert command == {"name": "command", "by_run": ["--lr 0.1 --fast", "--lr 1"]}
+
+
+def test_a_loss_that_was_divided_for_accumulation_is_comparable(tmp_path):
+    for passes in (1, 8):
+        with Builder(tmp_path / str(passes)) as run:
+            for step in range(40 * passes + passes // 2):  # the last update is unfinished
+                run.metrics(step, 2.0 / passes, *divmod(step, passes))
+    (losses,) = compare(tmp_path / "1", tmp_path / "8").to_dict()["losses"]
+    assert losses["by_run"] == [{"start": 2.0, "end": 2.0}] * 2

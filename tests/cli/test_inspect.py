@@ -6,6 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from sidecar.readers import open_run
+from sidecar.readers._diagnosis import checks
+from sidecar.readers._diagnosis.result import Finding
 from tests.readers.commands import HOSTILE, eventful_run, sidecar
 from tests.readers.synthetic import Builder, Signal, decaying
 
@@ -20,7 +23,7 @@ def test_findings_come_first_and_the_gravest_leads(run):
     assert lines[0] == f"{run}: 1 fault, 3 warnings (finished, 6 steps stored, 1 dropped, 2 ranks)"
     assert "forward state at step 5: rank 1, rnn.l0, sample 1, timestep 17." in lines[2]
     assert any(line.startswith("- rnn.l0 forgets after 44 timesteps") for line in lines)
-    row = ["rnn.l0", "vanishing", "0.900", "44", "60", "2", "1", "4"]
+    row = ["rnn.l0", "fades", "0.900", "44", "60", "2", "1", "4"]
     assert row in [line.split()[:8] for line in lines]
 
 
@@ -136,5 +139,15 @@ def test_the_table_names_the_attempt_where_there_are_several(tmp_path):
         for attempt, step in ((0, 30), (1, 4)):
             builder.record(step, Signal("rnn", "h", decaying(0.9)), attempt=attempt)
     lines = sidecar("inspect", tmp_path).stdout.splitlines()
-    row = ["rnn", "vanishing", "0.900", "44", "60", "2", "1", "1:4"]
+    row = ["rnn", "fades", "0.900", "44", "60", "2", "1", "1:4"]
     assert row in [line.split()[:8] for line in lines]
+
+
+def test_code_in_a_fix_is_whole_on_its_own_line_however_narrow_the_terminal(tmp_path, monkeypatch):
+    code = "for w in model.rnn.all_weights: nn.init.orthogonal_(w[1], gain=0.9)"
+    finding = Finding("warning", "Bad.", "test", f"Call `a()`, and run: `{code}`. Then train.")
+    monkeypatch.setattr(checks, "CHECKS", (lambda analysis: [finding],))
+    lines = sidecar("inspect", eventful_run(tmp_path), columns=40).stdout.splitlines()
+    at = lines.index(f"    {code}")
+    assert (lines[at - 1], lines[at + 1]) == ("  Fix: Call `a()`, and run:", "  Then train.")
+    assert f"<pre>{code}</pre>" in open_run(tmp_path).report().read_text()

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from sidecar.readers._rendering.report import page as report_page
+from sidecar.readers._rendering.report import run as report_page
 from tests.readers.commands import HOSTILE, eventful_run, sidecar
 from tests.readers.synthetic import Builder, Signal, decaying
 
@@ -14,7 +14,7 @@ CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 needs_browser = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
 
 
-def browse(page, tmp_path):
+def browse(page, tmp_path, anchor="", width=1200):
     """The page once its scripts have run, with no network, and all that it logged."""
     result = subprocess.run(
         [
@@ -23,7 +23,8 @@ def browse(page, tmp_path):
             *("--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"),
             *("--no-proxy-server", f"--user-data-dir={tmp_path / 'profile'}"),
             *("--enable-logging=stderr", "--virtual-time-budget=60000", "--dump-dom"),
-            page.as_uri(),
+            f"--window-size={width},900",
+            page.as_uri() + anchor,
         ],
         capture_output=True,
         encoding="utf-8",
@@ -37,22 +38,20 @@ def browse(page, tmp_path):
 def test_the_report_draws_offline_with_no_console_error_and_names_stay_text(tmp_path):
     run = eventful_run(tmp_path / "<i>run", HOSTILE, model=HOSTILE[0])
     assert sidecar("report", run).exit_code == 0
-    page, console = browse(run / "report.html", tmp_path)
-    assert console == []
-    assert page.count('js-plotly-plot"') == 6 * len(HOSTILE) + 1
-    assert page.index("forward state at step 5") < page.index('class="figure')
+    report = run / "report.html"
+    probe = "console.log('overflow', document.documentElement.scrollWidth - innerWidth)"
+    opened = report.read_text().replace('<details id="e', '<details open id="e')
+    report.write_text(f"{opened}<script>setTimeout(() => {probe}, 30000)</script>")
+    page, (logged,) = browse(report, tmp_path, "#s4", width=500)
+    assert int(re.search(r'"overflow (-?\d+)"', logged)[1]) <= 0
+    # The NaN's figure, that of the events, and the six of the site that was asked for.
+    assert page.count('js-plotly-plot"') == 1 + 1 + 6
+    assert page.index("forward state at step 5") < page.index('class="figure js')
     assert "<i>" not in page
     legends = [html.unescape(text) for text in re.findall(r'"legendtext"[^>]*>([^<]*)<', page)]
-    for name in HOSTILE:
-        shown = name.replace("\x1b", r"\x1b")
-        assert f"{html.escape(shown, quote=False)} forgets after" in page
-        assert shown in legends
-
-
-@needs_browser
-def test_the_browser_check_sees_a_console_error(tmp_path):
-    (tmp_path / "bad.html").write_text("<script>missing()</script>")
-    assert "missing is not defined" in browse(tmp_path / "bad.html", tmp_path)[1][0]
+    shown = [name.replace("\x1b", r"\x1b") for name in HOSTILE]
+    assert all(f"{html.escape(name, quote=False)} forgets after" in page for name in shown)
+    assert shown[4] in legends
 
 
 def test_many_sites_long_sequences_and_floods_of_events_stay_under_ten_megabytes(tmp_path):

@@ -70,7 +70,7 @@ def test_a_notebook_gets_findings_and_figures_with_no_script(result):
     page = ElementTree.fromstring(html.replace("<br>", "<br/>"))
     assert "forgets after 7 timesteps" in "".join(page.itertext())
     decay, _ = page.findall(".//{*}svg")
-    (line,) = [path.get("d") for path in decay.findall("{*}path") if path.get("fill")]
+    line, _ = [path.get("d") for path in decay.findall("{*}path") if path.get("fill")]
     heights = [float(point.split()[1]) for point in line.split("M")[1].split("L")[1:]]
     # A constant decay is a straight line on a log scale, and SVG's y grows downward.
     assert len(heights) == 19 and heights[1] > heights[0]

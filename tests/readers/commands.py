@@ -12,9 +12,9 @@ TAG = "</script><script>console.error('ran')</script>"
 HOSTILE = [TAG, "<script>", "[red]", "[/red]", "\x1b[31m$x$ <b>&amp;"]
 
 
-def sidecar(*arguments, **options):
+def sidecar(*arguments, columns=200, **options):
     """Any error that would reach a user as a traceback fails the test."""
-    runner = CliRunner(env={"COLUMNS": "200"}, **options)
+    runner = CliRunner(env={"COLUMNS": str(columns)}, **options)
     return runner.invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 

@@ -23,8 +23,8 @@ from sidecar.terms.words import counted, shortlist
 
 _GROWTH_IF_LEARNING = 1000.0
 _STABLE = 10.0  # a growth under this at the first check did not come from the initial weights
-_DEAD = 0.9
-_HALF_SATURATED, _SATURATED, _ALL_SATURATED = 0.5, 0.8, 0.95
+DEAD = 0.9
+_HALF_SATURATED, SATURATED, _ALL_SATURATED = 0.5, 0.8, 0.95
 _FROM_THE_START = 0.5  # of those that are stuck now were so at the first check
 _LARGE_INPUTS = 3.0
 _LITTLE_PROGRESS = 0.5  # of the first loss is left
@@ -97,7 +97,7 @@ class _SiteRules:
 
     def stuck_or_exploding(self) -> Finding | None:
         """The earliest cause. Recurrent weights that explode at first also saturate the gates."""
-        stuck = self._dead() or self._saturated(_SATURATED)
+        stuck = self._dead() or self._saturated(SATURATED)
         if not self.site.carries:
             return stuck
         first_peak, peak = self.site.health.at_first(Measured.REACH), self.site.peak
@@ -128,7 +128,7 @@ class _SiteRules:
 
     def _dead(self) -> Finding | None:
         share, first = self.site.health.now(Measured.DEAD), self.site.health.at_first(Measured.DEAD)
-        if share is None or share < _DEAD:
+        if share is None or share < DEAD:
             return None
         text = f"is dead: {share:.0%} of its ReLUs never fire, so no gradient passes them."
         fix = self._fixes.zero_biases()
@@ -211,7 +211,7 @@ class _SiteRules:
 def _is_silent(site: SiteAnalysis) -> bool:
     """Whether an output was all zeros at the last few checks, and not because of dead ReLUs."""
     latest = site.health.values(Measured.SILENT)[-FEWEST_TESTS:]
-    return sum(latest) == FEWEST_TESTS and (site.health.now(Measured.DEAD) or 0) < _DEAD
+    return sum(latest) == FEWEST_TESTS and (site.health.now(Measured.DEAD) or 0) < DEAD
 
 
 def _inputs(dependence: Dependence) -> str:

@@ -12,9 +12,9 @@ from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._rendering.figures.layout import RED, drawable, new_figure, step_axis
 
 
-def draw_state(analysis: Analysis, trace: SiteAnalysis) -> go.Figure | None:
+def draw_state(analysis: Analysis, site: SiteAnalysis) -> go.Figure | None:
     """The norm of the state's gradient, by timestep and training step."""
-    curves = {step.attempt_step: step.state for step in trace.steps if step.state}
+    curves = {step.attempt_step: step.state for step in site.steps if step.state}
     if not curves:
         return None
     norms, stride = _grid(list(curves.values()))
@@ -25,7 +25,10 @@ def draw_state(analysis: Analysis, trace: SiteAnalysis) -> go.Figure | None:
         subtitle += "; red is not finite"
     title = "Gradient at each timestep"
     figure = new_figure(title, subtitle, "training step", "timestep", "linear")
-    axes = {"x": step_axis(figure, list(curves)), "y": np.arange(len(norms)) * stride}
+    with_nan = [step for step, curve in curves.items() if np.isinf(curve.values).any()]
+    shown, steps = step_axis(figure, list(curves), needed=with_nan)
+    norms = norms[:, shown]
+    axes = {"x": steps, "y": np.arange(len(norms)) * stride}
     _paint(figure, axes, norms, decades=10, hover="timestep %{y}<br>log10 of the norm")
     if np.isinf(norms).any():
         figure.add_heatmap(
@@ -39,12 +42,12 @@ def draw_state(analysis: Analysis, trace: SiteAnalysis) -> go.Figure | None:
     return figure
 
 
-def draw_horizon(analysis: Analysis, trace: SiteAnalysis) -> go.Figure | None:
+def draw_horizon(analysis: Analysis, site: SiteAnalysis) -> go.Figure | None:
     """The share of the gradient left, by timesteps back and training step."""
-    fits = [step.fit for step in trace.history]
+    fits = [step.fit for step in site.history]
     if all(fit.decay is None for fit in fits):
         return None
-    shares, stride = _grid([step.back for step in trace.history])
+    shares, stride = _grid([step.back for step in site.history])
     subtitle = "Share of the gradient left"
     if any(fit.reached for fit in fits):
         subtitle += "; the line is the horizon, at 1%"
@@ -52,7 +55,8 @@ def draw_horizon(analysis: Analysis, trace: SiteAnalysis) -> go.Figure | None:
         subtitle += ", which stays over 1% for the whole sequence"
     title = "Horizon over training"
     figure = new_figure(title, subtitle, "training step", "timesteps back", "linear")
-    steps = step_axis(figure, [step.attempt_step for step in trace.history])
+    shown, steps = step_axis(figure, [step.attempt_step for step in site.history])
+    shares, fits = shares[:, shown], [fits[index] for index in shown]
     axes = {"x": steps, "y": np.arange(len(shares)) * stride}
     _paint(figure, axes, shares, decades=8, hover="%{y} timesteps back<br>log10 of the share")
     return figure.add_scatter(

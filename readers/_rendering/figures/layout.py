@@ -1,8 +1,7 @@
 """What all figures share: their look, their text, and the axis of training steps."""
 
 import html
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ import plotly.graph_objects as go
 
 from sidecar.readers._data.series import Floats
 from sidecar.readers._data.timeline import unpack_step
-from sidecar.readers._diagnosis.measures.curves import Curve
 from sidecar.readers._diagnosis.wording import plain
 
 MAX_LINES = 8
@@ -18,7 +16,7 @@ RED = "#d1242f"
 BLUE = "#0969da"
 ORANGE = "#e16f24"
 GREY = "#8c959f"
-_COLOURS = [BLUE, ORANGE, "#1a7f37", "#8250df", "#bf3989", "#1b7c83", "#9a6700", "#57606a"]
+COLOURS = [BLUE, ORANGE, "#1a7f37", "#8250df", "#bf3989", "#1b7c83", "#9a6700", "#57606a"]
 _AXIS = {"gridcolor": "#eaeef2", "zeroline": False, "automargin": True}
 
 
@@ -40,9 +38,16 @@ def new_figure(title: str, subtitle: str, x: str, y: str, y_scale: str = "log") 
                 "xanchor": "left",
             },
             "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1f2328"},
-            "colorway": _COLOURS,
+            "colorway": COLOURS,
             "height": 340,
             "margin": {"l": 60, "r": 20, "t": 64, "b": 44},
+            "legend": {
+                "orientation": "h",
+                "yref": "container",
+                "y": 0,
+                "yanchor": "bottom",
+                "x": 0,
+            },
             "hoverlabel": {"namelength": -1},
             "xaxis": {**_AXIS, "title": {"text": x, "standoff": 8}, "exponentformat": "none"},
             "yaxis": {**_AXIS, "title": {"text": y, "standoff": 8}, "type": y_scale},
@@ -62,22 +67,28 @@ def log_ticks(figure: go.Figure) -> go.Figure:
     return figure
 
 
-def legend_below(figure: go.Figure) -> go.Figure:
-    """Puts the legend under the plot, which keeps its whole width."""
-    place = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0}
-    return figure.update_layout(showlegend=True, legend=place)
+def step_axis(
+    figure: go.Figure, attempt_steps: Sequence[int], needed: Container[int] = ()
+) -> tuple[list[int], list[Any]]:
+    """Which of some steps to draw, by index, and the x of each.
 
-
-def step_axis(figure: go.Figure, attempt_steps: Sequence[int]) -> list[Any]:
-    """The x of each step: its number, or a label where a restart made the steps repeat."""
+    A job that resumed from a checkpoint is drawn as one run, without the steps that it did again.
+    If it began anew, or one of those steps is `needed`, each x is labelled with its attempt.
+    """
     places = [unpack_step(attempt_step) for attempt_step in attempt_steps]
-    steps = [step for _, step in places]
-    if all(earlier < later for earlier, later in pairwise(steps)):
-        if len(steps) <= 8:
-            figure.update_xaxes(tickvals=steps)
-        return steps
-    figure.update_xaxes(type="category", nticks=8, title_text="attempt:training step")
-    return [f"{attempt}:{step}" for attempt, step in places]
+    shown: list[int] = []
+    for index, (_, step) in enumerate(places):
+        while shown and places[shown[-1]][1] >= step:
+            shown.pop()
+        shown.append(index)
+    left_out = set(range(len(places))) - set(shown)
+    if 0 in left_out or any(attempt_steps[index] in needed for index in left_out):
+        figure.update_xaxes(type="category", nticks=8, title_text="attempt:training step")
+        return list(range(len(places))), [f"{attempt}:{step}" for attempt, step in places]
+    steps = [places[index][1] for index in shown]
+    if len(steps) <= 8:
+        figure.update_xaxes(tickvals=steps)
+    return shown, steps
 
 
 def drawable(values: Floats) -> Floats:
@@ -85,8 +96,18 @@ def drawable(values: Floats) -> Floats:
     return np.where(np.isfinite(values) & (values > 0), values, np.nan)
 
 
-def add_curve(figure: go.Figure, curve: Curve, name: str, **line: str) -> None:
-    """Adds a line, with markers if it has few points. `line` is plotly's line style."""
-    values = drawable(curve.values)
-    mode = "lines" if np.isfinite(values).sum() > 8 else "lines+markers"
-    figure.add_scatter(x=curve.t, y=values, name=name, mode=mode, line=line)
+def add_line(
+    figure: go.Figure, x: Any, y: Any, name: str, colour: str | None = None, **style: Any
+) -> None:
+    """Adds a line, with markers if it has few points. `style` is plotly's line style."""
+    mode = "lines" if np.isfinite(y).sum() > 8 else "lines+markers"
+    figure.add_scatter(x=x, y=y, name=name, mode=mode, line={"color": colour, **style})
+    figure.update_layout(showlegend=True)
+
+
+def add_threshold(figure: go.Figure, y: float, name: str, colour: str = GREY) -> None:
+    """Adds a dotted level line, as wide as the lines so far."""
+    xs = [x for line in figure.data for x in (line.x[0], line.x[-1]) if len(line.x)]
+    ends = [xs[0], xs[-1]] if isinstance(xs[0], str) else [min(xs), max(xs)]
+    line = {"color": colour, "dash": "dot", "width": 1}
+    figure.add_scatter(x=ends, y=[y, y], name=name, mode="lines", line=line, hoverinfo="skip")

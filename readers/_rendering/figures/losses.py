@@ -1,104 +1,99 @@
-"""The loss and the gradient's norm at every step, with the incidents marked."""
+"""The loss and the gradient's norm through training, with the incidents marked."""
+
+from bisect import bisect_right
+from itertools import compress
 
 import numpy as np
 import plotly.graph_objects as go
 
-from sidecar.readers._data.select import select
-from sidecar.readers._data.series import Floats
-from sidecar.readers._data.timeline import unpack_step
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.measures.losses import Losses, read_losses
+from sidecar.readers._diagnosis.measures.losses import LossCurve
 from sidecar.readers._rendering.figures.layout import (
     BLUE,
+    GREY,
     ORANGE,
     RED,
-    legend_below,
+    add_line,
+    add_threshold,
     literal,
     log_ticks,
     new_figure,
 )
-from sidecar.terms.errors import UsageError
+from sidecar.terms.spikes import MEDIAN_STEPS, SPIKE_FACTOR
 
-_MOST_MODELS = 4
 _MARKS = {"nonfinite": ("not finite", RED, "x"), "spike": ("spike", ORANGE, "triangle-down")}
+_PALE_BLUE = "#b6d7ff"
 
 
-def losses_by_model(analysis: Analysis) -> dict[str, Losses]:
-    """The curves of the first few models that have any."""
-    source, where = analysis.source, analysis.where
-    models = source.distinct("metrics", "model", where)[:_MOST_MODELS]
-    found = {model: read_losses(source, where | select(model=model)) for model in models}
-    return {model: losses for model, losses in found.items() if losses is not None}
-
-
-def draw_loss(analysis: Analysis) -> go.Figure:
-    """The loss of the first model."""
-    return _first(analysis, "loss")
-
-
-def draw_norm(analysis: Analysis) -> go.Figure:
-    """The gradient norm of the first model."""
-    return _first(analysis, "grad_norm")
-
-
-def _first(analysis: Analysis, column: str) -> go.Figure:
-    for model in analysis.once(losses_by_model):
-        if (figure := draw(analysis, model, column)) is not None:
-            return figure
-    raise UsageError(f"this run has no {column} in its metrics. Record without --incidents off")
-
-
-def draw(analysis: Analysis, model: str, column: str) -> go.Figure | None:
-    """A model's "loss" or "grad_norm", or None if it has no finite value."""
-    models = analysis.once(losses_by_model)
-    losses = models[model]
-    values: Floats = getattr(losses, column)
-    finite = values[np.isfinite(values)]
-    if not len(finite):
+def draw_loss(analysis: Analysis, model: str) -> go.Figure | None:
+    """A model's loss, as it was and smoothed, against its baseline."""
+    curve = analysis.losses[model]
+    subtitle = f"Summed over the {curve.passes:.3g} passes of an update" * (curve.passes != 1)
+    figure = _draw(analysis, model, "loss", "Loss", subtitle or "What backward was called on")
+    if figure is None:
         return None
-    title, pooled = ("Loss", "mean") if column == "loss" else ("Gradient norm", "greatest")
-    subtitle = "At every step"
-    if losses.stride > 1:
-        subtitle = f"The {pooled} of each {losses.stride} steps"
-    if len(models) > 1:
+    figure.update_traces(line_color=_PALE_BLUE, selector=0)
+    add_line(figure, curve.kept["x"], curve.smoothed, "smoothed", BLUE)
+    return finish(figure, analysis.baseline(model))
+
+
+def draw_norm(analysis: Analysis, model: str) -> go.Figure | None:
+    """A model's gradient norm, with the least that a spike would have."""
+    subtitle = "What clip_grad_norm_ would return, at its greatest"
+    figure = _draw(analysis, model, "grad_norm", "Gradient norm", subtitle)
+    if figure is not None and any(spike.model == model for spike in analysis.diagnosis.spikes):
+        kept = analysis.losses[model].kept
+        usual = kept["grad_norm"].rolling(MEDIAN_STEPS, min_periods=1).median().shift()
+        add_line(figure, kept["x"], SPIKE_FACTOR * usual, "10 times the median", GREY, dash="dot")
+    return figure and finish(figure, None)
+
+
+def finish(figure: go.Figure, baseline: float | None) -> go.Figure:
+    """Adds the baseline, and takes a log scale if the values span a wide range."""
+    if baseline is not None:
+        add_threshold(figure, baseline, "a constant prediction")
+    values = np.concatenate([np.asarray(line.y, float) for line in figure.data])
+    values = values[np.isfinite(values)]
+    if len(values) and values.max() > 30 * values.min() > 0:
+        log_ticks(figure).update_yaxes(type="log", tickformat=".3~g")
+    return figure.update_layout(height=300)
+
+
+def _draw(
+    analysis: Analysis, model: str, column: str, title: str, subtitle: str
+) -> go.Figure | None:
+    """One line for the job, however often it was resumed. None if no value is finite."""
+    curve = analysis.losses[model]
+    if curve.points[column].isna().all():
+        return None
+    if len(analysis.losses) > 1:
         title += f" of {literal(model)}"
-    is_wide = finite.min() > 0 and finite.max() > 30 * finite.min()
-    figure = new_figure(title, subtitle, "training step", "", "log" if is_wide else "linear")
-    attempts, steps = np.array(
-        [unpack_step(attempt_step) for attempt_step in losses.attempt_steps]
-    ).T
-    for attempt in np.unique(attempts):
-        figure.add_scatter(
-            x=steps[attempts == attempt],
-            y=values[attempts == attempt],
-            name=f"attempt {attempt}",
-            mode="lines" if len(finite) > 8 else "lines+markers",
-            line={"width": 1.5, "color": None if attempts.any() else BLUE},
-            showlegend=bool(attempts.any()),
-        )
-    _mark_incidents(figure, losses, values)
-    if is_wide:
-        log_ticks(figure).update_yaxes(tickformat=".3~g")
-    return legend_below(figure).update_layout(height=300)
+    axis = "training step" if curve.axis == "step" else "update"
+    figure, kept = new_figure(title, subtitle, axis, "", "linear"), curve.kept
+    add_line(figure, kept["x"], kept[column], column, BLUE, width=1.5)
+    for attempt, lost in curve.points.drop(kept.index).groupby("attempt"):
+        add_line(figure, lost["x"], lost[column], f"attempt {attempt}, done again", GREY, width=1)
+    for x in kept.groupby("attempt")["x"].min()[1:][:50]:
+        figure.add_vline(x, line={"color": GREY, "width": 1, "dash": "dash"})
+    _mark_incidents(figure, curve, column)
+    return figure
 
 
-def _mark_incidents(figure: go.Figure, losses: Losses, values: Floats) -> None:
+def _mark_incidents(figure: go.Figure, curve: LossCurve, column: str) -> None:
     """Puts a mark on the curve at each incident, or at its top where it has no value."""
+    points = curve.points
+    places = list(zip(points["attempt"], points["x"], strict=True))
+    heights = points[column].fillna(points[column].max()).to_numpy()
     for kind, (name, colour, symbol) in _MARKS.items():
-        attempt_steps = [
-            attempt_step for attempt_step, each in losses.incidents.items() if each == kind
-        ]
-        if kind == "nonfinite":
-            attempt_steps = sorted(
-                {*attempt_steps, *losses.attempt_steps[losses.is_spoilt].tolist()}
-            )
-        if attempt_steps:
-            points = (np.searchsorted(losses.attempt_steps, attempt_steps, "right") - 1).clip(0)
+        found = {(attempt, x) for attempt, x, each in curve.incidents if each == kind}
+        if kind == "nonfinite":  # whether or not those incidents were stored
+            found |= set(compress(places, points["nonfinite"]))
+        if marks := sorted(found):
             figure.add_scatter(
-                x=[unpack_step(attempt_step)[1] for attempt_step in attempt_steps],
-                y=np.nan_to_num(values[points], nan=np.nanmax(values)),
+                x=[x for _, x in marks],
+                y=heights[[max(bisect_right(places, mark) - 1, 0) for mark in marks]],
                 name=name,
                 mode="markers",
                 marker={"color": colour, "symbol": symbol, "size": 9},
-                hovertemplate=f"{name} at step %{{x}}<extra></extra>",
+                hovertemplate=f"{name} at %{{x}}<extra></extra>",
             )

@@ -1,52 +1,118 @@
-"""The figures of the report and of `Run.plot`.
+"""The figures by the names that `Run.plot` takes, and which of them shows which finding.
 
-To add one, write a module with its drawing function, and list it in `SITE_FIGURES` or
-`RUN_FIGURES` under the name that `Run.plot` takes. The report draws every site figure that applies.
-A run figure appears there only if a section draws it.
+To add a figure of a site, write its drawing function and list it in `SITE_FIGURES`. The report
+draws every one that applies.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import plotly.graph_objects as go
 
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
-from sidecar.readers._rendering.figures import (
-    decay,
-    dependence,
-    events,
-    heatmaps,
-    losses,
-    ranks,
-    signals,
-    units,
-)
+from sidecar.readers._diagnosis.result import Finding
+from sidecar.readers._rendering.figures import heatmaps, lines, losses, reach
+from sidecar.readers._rendering.figures.layout import literal
+from sidecar.terms.errors import UsageError
+from sidecar.terms.signals import Group
+from sidecar.terms.words import shortlist
 
 
-@dataclass(frozen=True)
-class SiteFigure:
+class SiteFigure(NamedTuple):
     """A kind of figure that shows one site."""
 
     draw: Callable[[Analysis, SiteAnalysis], go.Figure | None]
     """Returns None if the figure's data was not recorded."""
-    needs: str | None = None
-    """How to record that data. None if the figure needs only a verdict."""
+    needs: Group | str | None = None
+    """The signals that it needs, or a sentence on what else. None if it needs only a verdict."""
 
 
 SITE_FIGURES = {
-    "heatmap": SiteFigure(heatmaps.draw_state, "Record with --signals state"),
+    "heatmap": SiteFigure(heatmaps.draw_state, Group.STATE),
     "horizon": SiteFigure(heatmaps.draw_horizon),
-    "decay": SiteFigure(decay.draw),
-    "dependence": SiteFigure(dependence.draw, "It needs a verdict, and health checks that test it"),
-    "units": SiteFigure(units.draw, "Health checks measure them in built-in cells"),
-    "gates": SiteFigure(signals.draw_gates, "Built-in cells give them with --signals state,gates"),
-    "params": SiteFigure(signals.draw_params, "Record with --signals state,params"),
-    "ranks": SiteFigure(ranks.draw, "Record with --signals state"),
+    "decay": SiteFigure(reach.draw_decay),
+    "dependence": SiteFigure(reach.draw_dependence, "It needs a verdict, and health checks"),
+    "units": SiteFigure(lines.draw_units, "Health checks measure them in built-in cells"),
+    "gates": SiteFigure(lines.draw_gates, Group.GATES),
+    "params": SiteFigure(lines.draw_params, Group.PARAMS),
+    "ranks": SiteFigure(lines.draw_ranks, Group.STATE),
+}
+_MODEL_FIGURES = {"loss": losses.draw_loss, "grad_norm": losses.draw_norm}
+
+# By a finding's code: the kinds of site figure to try, in order.
+_EVIDENCE: dict[str | None, tuple[str, ...]] = {
+    **dict.fromkeys(["vanishing", "truncated"], ("dependence", "decay")),
+    **dict.fromkeys(["exploding", "padding"], ("decay", "heatmap")),
+    **dict.fromkeys(["saturated", "learning_rate", "dead"], ("units",)),
+    **dict.fromkeys(["nonfinite", "spike", "state_not_detached"], ("heatmap",)),
+    **dict.fromkeys(["axes_swapped", "reverse_unused"], ("heatmap",)),
+    "odd_rank": ("ranks",),
 }
 
-RUN_FIGURES: dict[str, Callable[[Analysis], go.Figure]] = {
-    "events": events.draw,
-    "loss": losses.draw_loss,
-    "grad_norm": losses.draw_norm,
-}
+
+def plot(analysis: Analysis, kind: str, name: str | None) -> go.Figure:
+    """One figure, for the site of this name or else the first. An error says why there is none."""
+    if kind == "events":
+        return lines.draw_events(analysis)
+    if kind in _MODEL_FIGURES:
+        for model in analysis.losses:
+            if (figure := _MODEL_FIGURES[kind](analysis, model)) is not None:
+                return figure
+        raise UsageError(f"this run has no finite {kind} in its metrics")
+    if kind not in SITE_FIGURES:
+        kinds = shortlist([*SITE_FIGURES, *_MODEL_FIGURES, "events"])
+        raise UsageError(f"there is no figure {kind!r}. Choose from {kinds}")
+    site, (draw, needs) = _find_site(analysis, name), SITE_FIGURES[kind]
+    if (figure := draw(analysis, site)) is not None:
+        title = f"{literal(analysis.label(site))}: {figure.layout.title.text.lower()}"
+        return figure.update_layout(title_text=title)
+    why = needs or f"It has no verdict: {site.result.reason}"
+    if isinstance(needs, Group):
+        why = f"Record with --signals {','.join(dict.fromkeys([Group.STATE, needs]))}"
+        if analysis.asked_for(needs):
+            why = f"A site of its kind gives no {needs}"
+    raise UsageError(f"there is no {kind} figure for {site.name!r}. {why}")
+
+
+def _find_site(analysis: Analysis, name: str | None) -> SiteAnalysis:
+    if not analysis.sites:
+        raise UsageError("this run has no stored step, so there is nothing to plot")
+    named = analysis.sites[:1] if name is None else [s for s in analysis.sites if s.name == name]
+    if not named:
+        known = shortlist(site.name for site in analysis.sites)
+        raise UsageError(f"this run has no site {name!r}. It has {known}")
+    if len(named) > 1:
+        models = shortlist(site.model for site in named)
+        raise UsageError(f"{models} each have a site {name!r}. Choose one with model=")
+    return named[0]
+
+
+def figure_of(analysis: Analysis, finding: Finding) -> go.Figure | None:
+    """The figure that shows a finding, with the place that it names marked."""
+    for site in analysis.sites_by_model.get(finding.model or "", []):
+        for kind in _EVIDENCE.get(finding.code, ()) if site.name == finding.site else ():
+            if (figure := SITE_FIGURES[kind].draw(analysis, site)) is not None:
+                _mark(kind, figure, finding)
+                return figure
+    return None
+
+
+def _mark(kind: str, figure: go.Figure, finding: Finding) -> None:
+    evidence = finding.evidence
+    if finding.code == "padding" and kind == "decay" and "lag" in evidence:
+        _shade(figure, evidence["lag"], "padding")
+    if finding.code == "truncated" and "window" in evidence:
+        _shade(figure, evidence["window"] - 1, "the window")
+    if kind == "dependence" and "dependence" in evidence:
+        reach.mark_dependence(figure, evidence)
+    is_by_step = figure.layout.xaxis.type != "category"
+    if finding.code == "nonfinite" and evidence["t"] is not None and is_by_step:
+        arrow = {"arrowcolor": "black", "arrowhead": 2, "ax": -50, "ay": -25, "bgcolor": "white"}
+        figure.add_annotation(x=finding.step, y=evidence["t"], text="the first", **arrow)
+
+
+def _shade(figure: go.Figure, last_lag: int, label: str) -> None:
+    words = {"text": label, "textposition": "top center", "font": {"size": 12}}
+    box = {"x0": 0, "x1": last_lag, "y0": 0, "y1": 1, "yref": "paper"}
+    figure.add_shape(**box, fillcolor="rgba(140,149,159,0.15)", line_width=0, label=words)

@@ -1,1 +1,1 @@
-"""The report: one HTML file that works offline, made of the sections that `page` lists."""
+"""The report of a run, or of a comparison: one HTML file that works offline."""

@@ -1,64 +1,60 @@
-"""Puts the report's sections into one page.
-
-A section is a module here with one function, `render(analysis)`, which yields lines of HTML, or
-none if it has nothing to show. It must bound its own size. To add one, write the module and list
-it in `BEFORE_SITES` or `AFTER_SITES`. The sites' figures get the room that the others leave.
-"""
+"""The page around a report's sections, and writing it to a file."""
 
 from collections.abc import Callable, Iterable
 from importlib.resources import files
 from pathlib import Path
 from string import Template
 
+import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._rendering.report import events, findings, losses, markup, sites, spikes, title
+from sidecar.readers._data.staging import staged
+from sidecar.readers._rendering import markup
 from sidecar.terms.errors import UsageError
 
-Section = Callable[[Analysis], Iterable[str]]
-
-BEFORE_SITES: tuple[Section, ...] = (
-    title.render,
-    findings.render,
-    losses.render,
-)
-AFTER_SITES: tuple[Section, ...] = (
-    spikes.render,
-    events.render,
-)
-
-_LIMIT = 9_500_000
+MAX_DRAWN = 12
+"""The most sites that a page draws."""
 _MARK = b'<meta name="generator" content="grad-sidecar report">'
 
 
-def render(analysis: Analysis) -> str:
-    """The whole report, in about `_LIMIT` bytes at most."""
-    path = analysis.source.title
-    before, after = _join(BEFORE_SITES, analysis), _join(AFTER_SITES, analysis)
-    room = _LIMIT - len(fill_page(path, before + after).encode())
-    middle = "\n".join(sites.render(analysis, room))
-    return fill_page(path, "\n".join([before, middle, after]))
+def write(target: Path, render: Callable[[], str]) -> Path:
+    """Writes the page that `render` makes. It replaces an earlier report, and no other file."""
+    if target.is_dir():
+        raise UsageError(f"{target} is a folder. Give -o the name of a file, such as report.html")
+    if target.exists() and not (target.is_file() and _is_report(target)):
+        raise UsageError(
+            f"{target} exists and is not a report. Remove it, or choose another with -o"
+        )
+    with staged(target) as draft:
+        draft.write_text(render(), encoding="utf-8")
+    return target
 
 
-def fill_page(title: str, body: str) -> str:
-    """A page around the HTML of `body`, with the styles and the script that draws its figures."""
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(200)
+    return not start or _MARK in start
+
+
+def fill(title: str, body: Iterable[str]) -> str:
+    """A page around lines of HTML, with the styles and the script that draws its figures."""
     template = files("sidecar.readers._rendering.report").joinpath("report.html").read_text("utf-8")
-    return Template(template).substitute(title=markup.text(title), plotly=get_plotlyjs(), body=body)
+    parts = {"title": markup.text(title), "plotly": get_plotlyjs(), "body": "\n".join(body)}
+    return Template(template).substitute(parts)
 
 
-def check_target(path: Path) -> None:
-    """Refuses to replace anything but an earlier report."""
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder. Give -o the name of a file, such as report.html")
-    if path.exists():
-        if path.is_file():
-            with path.open("rb") as file:
-                start = file.read(200)
-            if not start or _MARK in start:
-                return
-        raise UsageError(f"{path} exists and is not a report. Remove it, or choose another with -o")
+def figure(drawn: go.Figure) -> str:
+    """A figure as JSON, which the page's script draws."""
+    data = drawn.to_json().replace("<", "\\u003c")  # nothing in it may close the element
+    return f'<div class="figure"><script type="application/json">{data}</script></div>'
 
 
-def _join(sections: Iterable[Section], analysis: Analysis) -> str:
-    return "\n".join(line for section in sections for line in section(analysis))
+def figures(drawn: Iterable[go.Figure | None]) -> str:
+    """Figures side by side, as far as the window allows."""
+    return f'<div class="figures">{"".join(figure(f) for f in drawn if f is not None)}</div>'
+
+
+def folded(title: str, html: str, anchor: str, is_open: bool = False) -> str:
+    """A section that opens at a click. Its figures are drawn only then."""
+    start = f'<details id="{anchor}"{" open" * is_open}>'
+    return f"{start}<summary>{markup.text(title)}</summary>{html}</details>"

@@ -80,3 +80,28 @@ def test_a_figure_that_cannot_be_drawn_says_what_it_needs(tmp_path, kind, site, 
         builder.record(0, Signal("rnn", "h", decaying(1.0), enters=None))
     with pytest.raises(ValueError, match=message):
         open_run(tmp_path).plot(kind, site=site)
+
+
+def test_a_resumed_job_is_drawn_as_one_run(tmp_path):
+    with Builder(tmp_path) as builder:
+        for attempt, steps in enumerate([range(30), range(20, 50)]):
+            for step in steps:
+                builder.metrics(step, 1.0 + attempt, attempt=attempt)
+                if step % 5 == 0:
+                    builder.record(step, Signal("rnn", "h", decaying(0.9)), attempt=attempt)
+    run = open_run(tmp_path)
+    whole, lost, smoothed = run.plot("loss").data
+    assert (list(whole.x), list(whole.y)) == (list(range(50)), [1] * 20 + [2] * 30)
+    assert list(lost.x) == list(range(20, 30)) and 1 < smoothed.y[20] < 2
+    for kind in ("heatmap", "horizon", "ranks"):
+        assert list(run.plot(kind).data[0].x) == list(range(0, 50, 5))
+
+
+def test_a_long_loss_is_pooled_and_keeps_its_peak_norm(tmp_path):
+    with Builder(tmp_path) as builder:
+        for step in range(2500):
+            builder.metrics(step, float(step), grad_norm=7.0 if step == 1234 else 1.0)
+    run = open_run(tmp_path)
+    loss, norm = run.plot("loss").data[0], run.plot("grad_norm").data[0]
+    np.testing.assert_allclose(loss.y, np.arange(0, 2500, 4) + 1.5)
+    assert (norm.x[norm.y.argmax()], norm.y.max()) == (1232, 7)

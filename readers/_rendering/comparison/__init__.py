@@ -1,1 +1,0 @@
-"""Several runs side by side, in the terminal and as a page."""
