@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -12,12 +12,14 @@ import torch.jit._recursive
 import torch.utils._pytree
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from sidecar.terms.guards import own_errors
 
 Node: TypeAlias = Any
 """An autograd node, or a stand-in for one under a reentrant checkpoint."""
 _F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T")
 _C: Any = torch._C
 
 SHOWS_SAVED_HOOKS = hasattr(_C._autograd.SavedTensor, "unpack_hook")
@@ -48,6 +50,13 @@ graph_task_id: Callable[[], int] = _C._current_graph_task_id
 """The run of autograd's engine that this thread works for, or -1. A later run has a higher id."""
 
 
+count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+"""How many `TorchDispatchMode`s, such as a FLOP counter, see this thread's operations."""
+
+_TRACING_MODES = (_C._TorchDispatchModeKey.PROXY, _C._TorchDispatchModeKey.FAKE)
+_BATCHED_GRADIENTS = _C._parse_dispatch_key("VmapMode")  # on under `is_grads_batched`
+
+
 def in_backward() -> bool:
     """Whether this thread is running a node or a hook."""
     return graph_task_id() != -1
@@ -75,9 +84,13 @@ def set_cudnn_enabled(enabled: bool) -> None:
 
 
 def transforming() -> bool:
-    """Whether tensors are stand-ins: under `jit.trace`, `export` or a `torch.func` transform."""
+    """Whether tensors are not real: under `jit.trace`, `export`, `make_fx`, `vmap` and the like."""
     return bool(
-        _C._is_tracing() or _C._are_functorch_transforms_active() or torch.compiler.is_compiling()
+        _C._is_tracing()
+        or _C._are_functorch_transforms_active()
+        or _C._dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS)
+        or (count_dispatch_modes() and any(map(_C._get_dispatch_mode, _TRACING_MODES)))
+        or torch.compiler.is_compiling()
     )
 
 
@@ -240,6 +253,29 @@ def outside_graphs(function: _F) -> _F:
     """Makes `torch.compile` end its graph, and call the function as it is."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return eager(function)
+
+
+@eager
+def hidden_from_modes(function: Callable[..., _T], *args: Any) -> _T:
+    """Calls a function so that no dispatch mode of the script's sees its operations."""
+    if not count_dispatch_modes():
+        return function(*args)
+    with _disable_current_modes():
+        return function(*args)
+
+
+def seen_by_modes(function: Callable[..., _T]) -> Callable[..., _T]:
+    """Lets the present dispatch modes see a function's operations, even if it is called hidden."""
+    modes = [_C._get_dispatch_stack_at(k) for k in range(count_dispatch_modes())]
+
+    def call_with_modes(*args: Any) -> _T:
+        with ExitStack() as stack:
+            for mode in modes[count_dispatch_modes() :]:
+                _C._push_on_torch_dispatch_stack(mode)
+                stack.callback(_C._pop_torch_dispatch_stack, None)
+            return function(*args)
+
+    return call_with_modes if modes else function
 
 
 def has_compiled() -> bool:

@@ -4,7 +4,6 @@ import sys
 from types import CodeType
 from typing import Any
 
-import torch
 from torch import nn
 
 from .private import Node
@@ -41,8 +40,3 @@ def compiled_from(code: CodeType) -> CodeType | None:
     utilities = sys.modules.get("torch._dynamo.utils")
     originals = getattr(utilities, "orig_code_map", None)  # the import may be under way
     return None if originals is None else originals.get(code)
-
-
-def has_dispatch_mode() -> bool:
-    """Whether something sees every operation, as a selective checkpoint does."""
-    return torch._C._len_torch_dispatch_stack() > 0

@@ -5,18 +5,22 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
 from sidecar.terms.guards import own_errors
 
 from .._base.heap import HeapTrimmer
-from .._base.private import Node, graph_task_id
+from .._base.private import Node, graph_task_id, hidden_from_modes
 from .calls import Call, CallGradients, CallRules
 from .history import NodeOwners
+from .memory import CHUNK_BYTES, MOST_KEPT_BYTES, small_sample
 from .nodes import Edge, walk
 from .targets import Target
+
+Arrival: TypeAlias = tuple[Call, Any, Tensor]
+"""A call, the slot of one of its states, and that state's gradient."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,50 @@ class BackwardPass:
         self.nested_in: list[int] = []
         """The runs of the engine from which a nested pass has been started, outermost first."""
         self.heap = HeapTrimmer()
+        self.consumers: list[Callable[[list[Arrival]], None]] = []
+        """They take the gradients of summarised calls in chunks, as those are not kept."""
+        self._chunk: dict[Call, None] = {}
+        self._chunk_bytes = 0
+        self._samples: dict[Call, dict[Any, Tensor]] = {}
+
+    def attempt(self, work: Callable[..., None], *args: Any) -> None:
+        """Does recording's work in a hook. A failure drops the step, and training goes on."""
+        if self.failure is None:
+            try:
+                hidden_from_modes(work, *args)
+                self.heap.tend()
+            except own_errors() as error:
+                self.failure = error
+
+    def stream(self, call: Call, grad: Tensor) -> None:
+        """Notes that a summarised call has been given a gradient, and hands on a full chunk."""
+        if self._chunk_bytes >= CHUNK_BYTES and call not in self._chunk:
+            self._hand_on_chunk()
+        self._chunk[call] = None
+        self._chunk_bytes += grad.nbytes
+
+    def end_stream(self) -> None:
+        """Hands on the last chunk. Summarised calls are left with samples of their gradients."""
+        if self._chunk:
+            self._hand_on_chunk()
+            for call, samples in self._samples.items():
+                self.reached[call].grads = samples
+
+    def _hand_on_chunk(self) -> None:
+        calls, self._chunk, self._chunk_bytes = self._chunk, {}, 0
+        arrivals = [(call, *item) for call in calls for item in self.reached[call].grads.items()]
+        for call in calls:
+            self.attempt(call.saved.check)
+            call.saved.release()
+            self.reached[call].grads = {}
+        for consumer in self.consumers:
+            self.attempt(consumer, arrivals)
+        self.attempt(self._keep_samples, arrivals)
+
+    def _keep_samples(self, arrivals: list[Arrival]) -> None:
+        for call, slot, grad in arrivals:
+            if getattr(call, "values", None):
+                self._samples.setdefault(call, {})[slot] = small_sample(grad)
 
     def gradients_of(self, call: Call) -> CallGradients:
         """What has reached a call so far. Asking counts as reaching it."""
@@ -106,7 +154,7 @@ class BackwardPass:
 
     def drop_graph(self) -> None:
         """Lets go of the user's graph, as whoever holds the pass must not keep that alive."""
-        self.graph, self.outputs = Graph([]), ()
+        self.graph, self.outputs, self.consumers = Graph([]), (), []
 
     def hold(self) -> None:
         """Keeps the tensors of the reached calls until a matching `let_go`."""
@@ -145,6 +193,8 @@ class Passes:
         self.begun = 0
         self.completed = 0
         """Not counting those with `create_graph`, which belong to a forward pass."""
+        self.kept_bytes = 0
+        """The size of the states that have been made since the last pass."""
         self._thread = _ThreadPasses()
         self._running: list[BackwardPass] = []
 
@@ -156,6 +206,17 @@ class Passes:
         if backward is not None and (not backward.nested_in or backward.owns_this_thread()):
             return backward
         return None
+
+    def has_room_for(self, size: int) -> bool:
+        """Counts the bytes of some states, and tells whether they may still be kept whole."""
+        self.kept_bytes += size
+        return self.kept_bytes <= MOST_KEPT_BYTES
+
+    def forget_this_thread(self) -> None:
+        """Ends this thread's passes and pauses, of which an exception may have left some open."""
+        for backward in set(self._thread.stack).intersection(self._running):
+            self._running.remove(backward)
+        self._thread.stack = ()
 
     def is_paused(self) -> bool:
         """Whether this thread is inside `paused`."""
@@ -187,11 +248,7 @@ class Passes:
         """Adds a read-only hook for one pass. Its failure does not reach the training."""
 
         def guarded(*grads: Any) -> None:
-            if self.current() is backward and backward.failure is None:
-                try:
-                    hook(*grads)
-                    backward.heap.tend()
-                except own_errors() as error:
-                    backward.failure = error
+            if self.current() is backward:
+                backward.attempt(hook, *grads)
 
         backward.remove_later(register(guarded))

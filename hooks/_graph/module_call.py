@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from sidecar.terms.guards import own_errors
 
-from .._base.private import base_of, node_id, version
+from .._base.private import base_of, is_plain, node_id, version
 from .._base.trees import Path
 from .backward import Passes
 from .call_order import Liveness
 from .calls import Call, CallGradients
+from .memory import StateSummary
 from .names import Side
 from .node_hooks import hook_tensor, ports_of
 from .nodes import key_of
@@ -80,12 +81,17 @@ class ModuleCall(Call):
             for call, _, output in ports_of(tensor.grad_fn)
         )
 
-    def keep_outputs(self, outputs: list[tuple[Path, Tensor]]) -> None:
+    def keep_outputs(self, passes: Passes, outputs: list[tuple[Path, Tensor]]) -> None:
         """Keeps the outputs of a loop. Those of every module would take a second pass's memory."""
         target = self.target
         keep_last, target.keep_last_outputs = target.keep_last_outputs, None
         if self.needs.named or target.history.longest > 1:
-            self.values = {path: self.saved.keep(tensor) for path, tensor in outputs}
+            if self.must_summarise(passes, [tensor for _, tensor in outputs]):
+                is_checked = "reach" in self.needs.groups
+                summaries = {path: StateSummary.of(each, is_checked) for path, each in outputs}
+                self.values = self.position.summarise(summaries)
+            else:
+                self.values = {path: self.saved.keep(tensor) for path, tensor in outputs}
             if keep_last is not None:
                 keep_last()
             return
@@ -101,10 +107,16 @@ class ModuleCall(Call):
 
         target.keep_last_outputs = keep_after_all
 
+    def must_summarise(self, passes: Passes, states: list[Tensor]) -> bool:
+        """Whether these states of the call are too large to be kept, and need not be."""
+        if not self.needs.may_summarise or self.needs.timed or self.rules is not None:
+            return False
+        return all(map(is_plain, states)) and not passes.has_room_for(sum(x.nbytes for x in states))
+
     def keep_fed(self, inputs: list[tuple[Path, Tensor]]) -> None:
         """Keeps the first of a cell's arguments that the call before did not make."""
         previous = self.position.previous
-        if previous is None:
+        if previous is None or self.position.sequence.is_large:
             return
         for _, tensor in inputs:
             node = tensor.grad_fn
@@ -151,6 +163,8 @@ class ModuleCall(Call):
 
     def release(self) -> None:
         super().release()
+        if self.position.summaries is not None:
+            self.values.clear()  # the sequence holds it too
         self.values, self.fed, self.linear_input = {}, None, None
 
 

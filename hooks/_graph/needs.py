@@ -2,39 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
 
+from .forward_hooks import BeforeForward
 from .names import SignalNames
-
-
-class CallObserver(Protocol):
-    """Sees what a module's calls take and return, without their being traced."""
-
-    def is_observing(self) -> bool:
-        """Whether to be told of the call that is about to be made."""
-
-    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        """Called after a call that ran with gradients on."""
-
-
-class OpenBracket(Protocol):
-    """A `CallBracket`'s part in one call."""
-
-    arguments: Any
-    """The (args, kwargs) that the module is to get."""
-
-    def leave(self, output: Any) -> Any:
-        """Takes what the module returned, and gives what the caller gets."""
-
-    def close(self) -> None:
-        """Called last, also if the module raised."""
-
-
-class CallBracket(Protocol):
-    """Acts just before and after each call of a module that makes a graph."""
-
-    def enter(self, target: Any, arguments: Any, is_checkpointed: bool) -> OpenBracket | None:
-        """`is_checkpointed`: a non-reentrant checkpoint holds what the call saves."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +21,8 @@ class Needs:
     """Copy every tensor that is kept, as the user will hold it after the pass."""
     is_standby: bool = False
     """The step is kept only in case it turns out to be an incident, so keeping must be cheap."""
+    may_summarise: bool = False
+    """Only statistics of the states are needed, so a large sequence need not be held whole."""
     named: bool = False
     """The calls matter whether or not they form a sequence."""
     timed: bool = False
@@ -61,8 +33,10 @@ class Needs:
     """A call under `no_grad` begins a new call order, as a search for a fixed point does."""
     names: tuple[SignalNames, ...] = ()
     """To be told where each call had tensors."""
-    observers: tuple[CallObserver, ...] = ()
-    brackets: tuple[CallBracket, ...] = ()
+    hooks: tuple[BeforeForward, ...] = ()
+    """To be run before each call, whether or not it is traced."""
+    inner_hooks: tuple[BeforeForward, ...] = ()
+    """To be run last before each traced call that makes a graph, and so first after it."""
 
     @classmethod
     def merged(cls, wishes: Iterable["Needs"]) -> "Needs":
@@ -75,11 +49,10 @@ class Needs:
             statistics=any(each.statistics for each in wishes),
             copies=any(each.copies for each in wishes),
             is_standby=bool(recorded) and all(each.is_standby for each in recorded),
+            may_summarise=all(each.may_summarise for each in recorded if each.groups),
             named=any(each.named for each in wishes),
             timed=any(each.timed for each in wishes),
             is_root=any(each.is_root for each in wishes),
             restarts_without_grad=any(each.restarts_without_grad for each in wishes),
             names=tuple(names for each in wishes for names in each.names),
-            observers=tuple(observer for each in wishes for observer in each.observers),
-            brackets=tuple(b for each in wishes if not each.is_standby for b in each.brackets),
         )

@@ -4,9 +4,10 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from .._base.private import Node
+from .._base.private import Node, count_dispatch_modes, hidden_from_modes
 from .backward import Passes
 from .calls import Call
+from .nodes import limit_recursion
 
 _HOOK = "sidecar.hook"
 Port: TypeAlias = tuple[Call, Any, int]
@@ -40,7 +41,12 @@ class _NodeHook:
             grad = grads[output]
             if grad is not None:
                 gradients = backward.reached.get(call) or backward.gradients_of(call)
-                new = call.receive(gradients, slot, grad)
+                if count_dispatch_modes():
+                    new = hidden_from_modes(call.receive, gradients, slot, grad)
+                else:
+                    new = call.receive(gradients, slot, grad)
+                if call.position.summaries is not None and gradients.grads:
+                    backward.stream(call, grad)
                 if new is not grad:
                     grads = (*grads[:output], new, *grads[output + 1 :])
         return None if grads is arrived else grads
@@ -61,6 +67,7 @@ def hook_edge(passes: Passes, call: Call, slot: Any, node: Node, output: int) ->
     else:
         hook = metadata[_HOOK] = _NodeHook(passes, call, slot, output)
         node.register_prehook(hook)
+        limit_recursion(node)
 
 
 def ports_of(node: Node) -> tuple[Port, ...]:

@@ -1,5 +1,6 @@
 """Reading the autograd graph."""
 
+import random
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
@@ -13,6 +14,25 @@ Key: TypeAlias = tuple[int, int] | int
 """Names a tensor without keeping the graph alive: (node id, output), or a leaf's `id`."""
 STAND_INS = "sidecar.stand_ins"
 """In the metadata of a reentrant checkpoint's node: the edge that stands in for each output."""
+
+
+_SOURCES = "sidecar.sources"
+_coin = random.Random(0).random
+_CHANCE, _NESTING = 1 / 32, 64
+
+
+def limit_recursion(node: Node) -> None:
+    """Call it on each node that Python has seen, or freeing a long graph overflows the C stack.
+
+    Torch frees a graph in a loop, but a node that has a Python object is freed by recursion. Python
+    itself frees deeply nested tuples in a loop. So some nodes also hold their sources through such
+    tuples, which ends the recursion there. Choosing them at random suits any shape of graph.
+    """
+    if _coin() < _CHANCE:
+        held: object = node.next_functions
+        for _ in range(_NESTING):
+            held = (held,)
+        node.metadata[_SOURCES] = held
 
 
 def key_of(tensor: Tensor) -> Key:
@@ -60,6 +80,7 @@ def resolve(node: Node, output: int) -> Edge | None:
 
 def sources(node: Node) -> Iterator[Node]:
     """The nodes that made a node's inputs."""
+    limit_recursion(node)
     for source, output in node.next_functions:
         edge = resolve(source, output)
         if edge is not None:
@@ -71,6 +92,7 @@ def walk(roots: Iterable[Node]) -> list[Node]:
     found = list({node for node in roots if node_id(node) != LEAF})
     seen = {None, *found}
     for node in found:
+        limit_recursion(node)
         for source, _ in node.next_functions:
             if source not in seen:
                 seen.add(source)

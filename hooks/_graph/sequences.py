@@ -2,9 +2,14 @@
 
 import itertools
 import weakref
+from collections import deque
 from collections.abc import Sequence as Items
+from typing import Any
+
+from torch import Tensor
 
 from .._base.trees import Path
+from .memory import SAMPLED_TIMESTEPS, StateSummary
 from .nodes import Key
 from .origins import Origin
 
@@ -14,7 +19,7 @@ _serials = itertools.count()
 class Sequence:
     """Calls that follow one another."""
 
-    __slots__ = ("_starts", "checkpointed", "direct", "ended", "serial", "shapes")
+    __slots__ = ("_starts", "checkpointed", "direct", "ended", "sampled", "serial", "shapes")
 
     def __init__(self) -> None:
         self.serial = next(_serials)
@@ -26,7 +31,14 @@ class Sequence:
         self.checkpointed = False
         self.ended = False
         """A backward pass has freed its last call, so no call can continue it."""
+        self.sampled: deque[dict[Path, Tensor]] | None = None
+        """If it is large: the `values` of its last calls, which are only samples."""
         self._starts: dict[int, list[int]] = {}
+
+    @property
+    def is_large(self) -> bool:
+        """Whether some of its calls have `summaries` in place of their states."""
+        return self.sampled is not None
 
     def start(self, index: int, time_dim: int | None) -> int:
         """The timestep at which the call with this index begins."""
@@ -72,6 +84,7 @@ class CallPosition:
     __slots__ = (
         *("__weakref__", "caller", "end_node", "finals", "first_node", "index", "inputs"),
         *("order", "order_index", "origin", "outputs", "parameters", "previous", "sequence"),
+        "summaries",
     )
 
     def __init__(
@@ -96,6 +109,19 @@ class CallPosition:
         """A built-in's final states."""
         self.origin: Origin | None = None
         """Where its weights came from, if that is known."""
+        self.summaries: dict[Any, StateSummary] | None = None
+        """By slot, if the states were too large to keep. Their gradients are then streamed."""
+
+    def summarise(self, summaries: dict[Any, StateSummary]) -> dict[Any, Tensor]:
+        """Sets `summaries`. Returns their samples, in a dict that is emptied when they are old."""
+        self.summaries = {slot: each._replace(sample=None) for slot, each in summaries.items()}
+        samples = {slot: each.sample for slot, each in summaries.items() if each.sample is not None}
+        sampled = self.sequence.sampled = self.sequence.sampled or deque()
+        if samples:
+            sampled.append(samples)
+            if len(sampled) > SAMPLED_TIMESTEPS:
+                sampled.popleft().clear()
+        return samples
 
     @property
     def is_last(self) -> bool:

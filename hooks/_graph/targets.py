@@ -33,6 +33,8 @@ class Target:
         self._module = None if module is None else weakref.ref(module)
         self.history = History()
         self.habit = Habit()
+        self.undoes_checkpoint = False
+        """It runs under a checkpoint, and keeping its calls would take much of what that saves."""
         self.last_called = -1
         """How many backward passes had begun when it last ran with gradients, and uncompiled."""
 

@@ -7,7 +7,7 @@ from sidecar.terms.guards import own_errors
 
 from .._graph.backward import BackwardPass
 from .._graph.calls import Call
-from .._graph.needs import CallObserver
+from .._graph.forward_hooks import BeforeForward
 from .._graph.node_hooks import ports_of
 from .._graph.targets import Builtin, Fused, Target
 from .._recording.recorder import Recorder
@@ -30,7 +30,7 @@ class WiringWatch:
         self._growth = GrowthWatch(recorder)
         self._unlinked: set[Target] = set()
 
-    def observers(self, target: Target) -> tuple[CallObserver, ...]:
+    def hooks(self, target: Target) -> tuple[BeforeForward, ...]:
         """What must see a target's calls. Nothing, once they have formed a sequence."""
         if not self._finds_mistakes or target.history.longest > 1 or target in self._unlinked:
             return ()
@@ -38,7 +38,7 @@ class WiringWatch:
             if not (may_take_state(target) and self._recorder.candidates(target)):
                 return ()
             self._arguments[target] = StateArguments(target, self._is_looking)
-        return (self._arguments[target],)
+        return (self._arguments[target].before_call,)
 
     def before_pass(self, backward: BackwardPass) -> None:
         """Called before the recorder chooses the pass's sites, as it may add one."""

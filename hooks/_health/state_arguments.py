@@ -16,6 +16,7 @@ from sidecar.terms.guards import own_errors
 from .._base.private import readable
 from .._base.signatures import signature_of
 from .._base.trees import tensors_in
+from .._graph.forward_hooks import AfterForward, ForwardCall
 from .._graph.targets import Builtin, CustomModule, Target
 
 FEWEST_CALLS = 4
@@ -61,7 +62,7 @@ def _parameters(target: Target) -> dict[str, Any]:
 
 
 class StateArguments:
-    """A `CallObserver` that looks at the first few calls of one module before a pass."""
+    """Looks at the first few calls of one module before a pass."""
 
     def __init__(self, target: Target, is_looking: Callable[[], bool]) -> None:
         self._is_looking, self._is_builtin = is_looking, isinstance(target, Builtin)
@@ -78,10 +79,12 @@ class StateArguments:
         self._last_outputs: list[Tensor] = []
         self._last_given: dict[str, list[Tensor]] = {}
 
-    def is_observing(self) -> bool:
-        return self._is_looking()
+    def before_call(self, call: ForwardCall) -> AfterForward | None:
+        """The module's `BeforeForward` hook."""
+        return self._after_call if self._is_looking() else None
 
-    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def _after_call(self, call: ForwardCall, output: Any) -> None:
+        args, kwargs = call.args, call.kwargs
         self._calls += 1
         if self._calls > _MOST_CALLS:
             return

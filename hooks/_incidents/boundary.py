@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._base.devices import capturing
-from .._base.private import Node, in_backward, is_plain, version
+from .._base.private import Node, hidden_from_modes, in_backward, is_plain, version
 from .._base.trees import outputs_in, tensors_in
 from .._graph.backward import BackwardPass
-from .._graph.protocols import Listener, guarded
-from .._graph.targets import Target
+from .._graph.forward_hooks import AfterForward, ForwardCall
+from .._graph.memory import MOST_KEPT_BYTES
 from .._intercept.process import TRACER
 from .._recording.readback import host_float
 from .._sites.index import SiteIndex
@@ -29,26 +29,26 @@ class BoundaryCall:
         self,
         path: str,
         serial: int,
-        inputs: list[Tensor],
+        inputs: dict[int, Tensor],
         peaks: list[Tensor],
         snapshot: CallSnapshot | None,
     ) -> None:
         self.path, self.serial, self.snapshot = path, serial, snapshot
-        self._inputs = [(tensor, version(tensor)) for tensor in inputs]
+        self._inputs = {k: (tensor, version(tensor)) for k, tensor in inputs.items()}
         self.peaks = peaks
         """The largest element of each output, which is NaN if any is."""
         self.is_reached = False
 
     def inputs(self) -> dict[int, Tensor]:
         """By number, the inputs that have not been overwritten since."""
-        numbered = enumerate(self._inputs)
+        numbered = self._inputs.items()
         return {k: tensor for k, (tensor, then) in numbered if version(tensor) == then}
 
     def handed_over(self) -> "BoundaryCall":
         """A twin that takes over the tensors, as the user's spent graph may keep this one alive."""
-        twin = BoundaryCall(self.path, self.serial, [], self.peaks, self.snapshot)
+        twin = BoundaryCall(self.path, self.serial, {}, self.peaks, self.snapshot)
         twin._inputs, twin.is_reached = self._inputs, self.is_reached
-        self._inputs, self.snapshot = [], None
+        self._inputs, self.snapshot = {}, None
         return twin
 
 
@@ -78,8 +78,12 @@ class _OutputHook:
             return
         self._call.is_reached = True
         crossings = boundary.crossings.get(backward)
-        if crossings is not None:
-            crossings.setdefault(self._call, {})[self._number] = grad.detach()
+        if crossings is None:
+            return
+        kept = crossings.setdefault(self._call, {})
+        if boundary.gradient_bytes < MOST_KEPT_BYTES and is_plain(grad):  # those nearest the loss
+            boundary.gradient_bytes += grad.nbytes
+            kept[self._number] = hidden_from_modes(grad.detach)
 
 
 class Boundary:
@@ -87,73 +91,61 @@ class Boundary:
 
     def __init__(
         self,
-        listener: Listener,
         index: SiteIndex,
         snapshots: Snapshots | None,
         on_call: Callable[[BoundaryCall, list[Tensor], object], None],
     ) -> None:
         """`on_call` is given each call, its outputs, and something that dies with its graph."""
-        self._listener, self._index, self._snapshots = listener, index, snapshots
+        self._index, self._snapshots = index, snapshots
         self._on_call = on_call
-        self._calls = 0
+        self._calls = self._input_bytes = self.gradient_bytes = 0
         self.crossings: dict[BackwardPass, dict[BoundaryCall, dict[int, Tensor]]] = {}
-
-    def observer(self, target: Target) -> "_Observer":
-        """The `CallObserver` for one of the model's modules."""
-        return _Observer(self, target)
 
     def begin(self, backward: BackwardPass) -> None:
         """Starts to keep the output gradients of a pass."""
-        self.crossings[backward] = {}
+        self.crossings[backward], self.gradient_bytes = {}, 0
 
     def end(self, backward: BackwardPass) -> list[Crossing]:
         """The calls that the pass reached, in the order in which they were made."""
+        self._input_bytes = 0
         reached = sorted(self.crossings.pop(backward, {}).items(), key=lambda pair: pair[0].serial)
         if backward.retains_graph:
             return [Crossing(call, grads) for call, grads in reached]
         return [Crossing(call.handed_over(), grads) for call, grads in reached]
 
-    def before_call(self) -> bool:
-        """Whether the call that is about to be made is an outermost one."""
+    def before_call(self, call: ForwardCall) -> AfterForward | None:
+        """The `BeforeForward` hook of each of the model's modules."""
         paths = self._index.paths
         for running in TRACER.thread.calls:
             if running.target in paths:
-                return False
+                return None
         if (in_backward() and TRACER.thread.recomputation is None) or capturing():
-            return False  # a checkpoint's repeat, which no gradient reaches
+            return None  # a checkpoint's repeat, which no gradient reaches
         if self._snapshots is not None:
-            guarded(self._listener, self._snapshots.before_call)
-        return True
+            self._snapshots.before_call()
+        return self._keep
 
-    def after_call(self, target: Target, args: Any, kwargs: Any, output: Any) -> None:
-        """Keeps an outermost call."""
-        guarded(self._listener, self._keep, target, args, kwargs, output)
-
-    def _keep(self, target: Target, args: Any, kwargs: Any, output: Any) -> None:
+    def _keep(self, forward: ForwardCall, output: Any) -> None:
+        target, args, kwargs = forward.target, forward.args, forward.kwargs
         outputs = [tensor for _, tensor in outputs_in(output)]
         in_graph = {k: each for k, each in enumerate(outputs) if is_plain(each) and each.grad_fn}
         if not in_graph or target not in self._index.paths:
             return
         path, given = self._index.paths[target], (*args, *kwargs.values())
-        inputs = [each.detach() for arg in given for _, each in tensors_in(arg) if is_plain(each)]
+        inputs = [each for arg in given for _, each in tensors_in(arg) if is_plain(each)]
+        # In a loop, these are the states of all timesteps, which autograd may not be holding.
+        has_room = self._input_bytes < MOST_KEPT_BYTES
+        self._input_bytes += sum(each.nbytes for each in inputs if each.requires_grad)
+        kept = {k: x.detach() for k, x in enumerate(inputs) if has_room or not x.requires_grad}
         real = (each for each in in_graph.values() if each.is_floating_point() and each.numel())
         peaks = [each.detach().amax() for each in real]
         snapshot = None
         if self._snapshots is not None:
-            snapshot = self._snapshots.after_call(path, args, kwargs, outputs)
+            snapshot = self._snapshots.after_call(path, target.module, args, kwargs, outputs)
         self._calls += 1
-        call = BoundaryCall(path, self._calls, inputs, peaks, snapshot)
+        call = BoundaryCall(path, self._calls, kept, peaks, snapshot)
         for number, tensor in in_graph.items():
             node: Node = tensor.grad_fn
             hook = _OutputHook(self, call, number, tensor.output_nr)
             node.register_prehook(hook)
         self._on_call(call, list(in_graph.values()), hook)
-
-
-class _Observer:
-    def __init__(self, boundary: Boundary, target: Target) -> None:
-        self._boundary, self._target = boundary, target
-        self.is_observing = boundary.before_call
-
-    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        self._boundary.after_call(self._target, args, kwargs, output)

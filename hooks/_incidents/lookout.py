@@ -10,7 +10,7 @@ from sidecar.protocol.launch import Choice
 
 from .._base.options import Scale
 from .._graph.backward import BackwardPass
-from .._graph.needs import CallObserver
+from .._graph.forward_hooks import BeforeForward
 from .._graph.nodes import leaves_of
 from .._graph.targets import Target
 from .._intercept.process import TRACER
@@ -48,18 +48,18 @@ class Lookout:
         filing = Filing(self.readback, snapshots)
         self.flight = FlightRecorder(recorder.problems, self.readback, filing, judges=self.is_on)
         self._monitor = ForwardMonitor(self.readback, self._reduce_states, self._on_bad_forward)
-        self._boundary = Boundary(recorder, recorder.index, snapshots, self._on_call)
+        self._boundary = Boundary(recorder.index, snapshots, self._on_call)
         self._needs_own_norm = False
         self._may_accumulate = False
         """There has been more than one step to an update."""
         self._has_had_loss = False
         """A pass since the last update started from a scalar."""
 
-    def observers(self, target: Target) -> tuple[CallObserver, ...]:
+    def hooks(self, target: Target) -> tuple[BeforeForward, ...]:
         """What must see a target's calls."""
         if not self.is_on or target.module is None:
             return ()
-        return (self._boundary.observer(target),)
+        return (self._boundary.before_call,)
 
     def begin(self, backward: BackwardPass, scale: Scale) -> Gauge:
         """Called before the engine starts on any pass."""

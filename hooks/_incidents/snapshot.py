@@ -102,7 +102,7 @@ class Snapshots:
         return ModelState(copies, [path for path, module in modules if not module.training])
 
     def after_call(
-        self, path: str, args: Any, kwargs: Any, outputs: list[Tensor]
+        self, path: str, module: nn.Module, args: Any, kwargs: Any, outputs: list[Tensor]
     ) -> CallSnapshot | None:
         """The snapshot of the call that has just returned."""
         if not self.is_enabled or self._model is None or self._random is None:
@@ -112,7 +112,7 @@ class Snapshots:
         try:
             if isinstance(model, CannotSave):
                 raise CannotSave(*model.args)
-            arguments = encode([list(args), kwargs], inputs)
+            arguments = encode(_without_defaults(module, list(args), kwargs), inputs)
             if sum(each.nbytes for each in (*inputs, *plain.values())) > MOST_BYTES:
                 raise CannotSave(TOO_LARGE)
         except CannotSave as obstacle:
@@ -135,3 +135,12 @@ class Snapshots:
                 if torch.is_autocast_enabled(kind)
             },
         )
+
+
+def _without_defaults(module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a caller must give. A default may be something that cannot be saved."""
+    defaults = list(getattr(module.forward, "__defaults__", None) or ())
+    while args and defaults and args[-1] is defaults.pop():
+        args.pop()
+    named = getattr(module.forward, "__kwdefaults__", None) or {}
+    return [args, {k: value for k, value in kwargs.items() if named.get(k, named) is not value}]

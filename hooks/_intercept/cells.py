@@ -8,6 +8,7 @@ from sidecar.terms.guards import own_errors
 
 from .._base.private import next_node_id
 from .._graph.builtin_call import CELL_C, CELL_H, FINAL_H, CellCall, LayerKeys, SavedLayer
+from .._graph.memory import StateSummary
 from .._graph.node_hooks import hook_tensor
 from .._graph.nodes import key_of
 from .._graph.protocols import CallRewrite, LayerSpec
@@ -90,12 +91,32 @@ def trace(
     if not plan.recorders:
         return
     try:
+        needs_replay = not (hooks_see_states and plan.is_for_states)
+        if rules is None and _must_summarise(tracer, context, states, needs_replay):
+            slots = zip((CELL_H, CELL_C), states, strict=False)
+            position.summarise({slot: StateSummary.of(state, False) for slot, state in slots})
+            return
         if plan.needs.statistics:
             call.values = call.saved.keep_all(states)
-        if not (hooks_see_states and plan.is_for_states):
+        if needs_replay:
             _keep_for_replay(call, tracer.passes.begun, given, states)
     except own_errors() as error:
         plan.fail_recording(error)
+
+
+def _must_summarise(
+    tracer: Tracer, context: CallContext, states: tuple[Tensor, ...], needs_replay: bool
+) -> bool:
+    """Whether keeping a call's states would take too much memory."""
+    needs = context.plan.needs
+    if not needs.may_summarise:
+        return False
+    if not context.is_checkpointed:
+        # Autograd holds the states anyway. For gates it holds more than their gradients will take.
+        has_gates = len(context.target.family.gates) > 1  # type: ignore[attr-defined]
+        if needs_replay or (needs.is_standby and has_gates):
+            return False
+    return not tracer.passes.has_room_for(len(states) * states[0].nbytes)
 
 
 def _keep_for_replay(call: CellCall, epoch: int, given: Any, states: tuple[Tensor, ...]) -> None:

@@ -11,7 +11,6 @@ from .._base.signatures import keyword_positions
 from .._base.trees import Path, outputs_in, tensors_in
 from .._graph.module_call import ModuleCall, is_plain_linear
 from .._graph.nodes import Key, key_of
-from .._graph.protocols import CallRewrite
 from .._graph.targets import Builtin, CustomModule
 from . import lookalikes
 from .contexts import context_for
@@ -49,16 +48,9 @@ def is_part_of_cell(context: CallContext, calls: list[RunningCall]) -> bool:
 class CustomForward:
     """Made just before the module runs, and finished with what it returned."""
 
-    def __init__(
-        self,
-        tracer: Tracer,
-        context: CallContext,
-        rewrite: CallRewrite | None,
-        function: Function,
-        args: Any,
-        kwargs: Any,
-    ) -> None:
-        self._tracer, self._context, self._rewrite = tracer, context, rewrite
+    def __init__(self, tracer: Tracer, context: CallContext, call: RunningCall) -> None:
+        self._tracer, self._context, self._rewrite = tracer, context, call.rewrite
+        function, args, kwargs = call.function, call.args, call.kwargs
         self._function = function
         self._first_node = next_node_id()
         self._inputs = tensors_in(args)
@@ -69,17 +61,23 @@ class CustomForward:
         self._input_keys: list[tuple[Path, Key]] = []
         if "inputs" in context.plan.needs.groups:  # now: the module may change them in place
             self._input_keys = [(path, key_of(x)) for path, x in self._inputs if x.requires_grad]
-        self.arguments = args, kwargs
-        """What the module is to be called with."""
-        if rewrite is not None:
-            self.arguments = rewrite.rewrite_arguments(self.arguments, self._inputs)
+        if call.rewrite is not None:
+            call.args, call.kwargs = call.rewrite.rewrite_arguments((args, kwargs), self._inputs)
 
-    def finish(self, output: Any) -> Any:
-        """Links and hooks the call. Returns what the caller gets."""
+    def finish(self, call: Any, output: Any) -> Any:
+        """The `AfterForward` hook: links the call to its sequence, and hooks its outputs."""
+        if not call.ran_kernel:
+            try:
+                return self._finish(call, output)
+            except own_errors() as error:
+                self._context.plan.fail(error)
+        return None
+
+    def _finish(self, running: RunningCall, output: Any) -> Any:
         tracer, rewrite = self._tracer, self._rewrite
         context: CallContext | None = self._context
         if isinstance(self._context.target, Builtin):
-            arguments = ordered_arguments(self._function, *self.arguments)
+            arguments = ordered_arguments(self._function, running.args, running.kwargs)
             adopted = lookalikes.adopt(
                 tracer, self._context, rewrite, self._first_node, arguments, output
             )
@@ -155,7 +153,7 @@ class CustomForward:
     def _keep(self, call: ModuleCall, outputs: list[tuple[Path, Tensor]]) -> None:
         needs, module = call.needs, call.target.module
         if needs.statistics:
-            call.keep_outputs(outputs)
+            call.keep_outputs(self._tracer.passes, outputs)
             if "reach" in needs.groups:
                 call.keep_fed(self._inputs)
         if "params" in needs.groups:

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from .._base.devices import capturing
-from .._base.private import eager, eager_shell, in_backward, next_node_id, transforming
+from .._base.private import (
+    eager,
+    eager_shell,
+    hidden_from_modes,
+    in_backward,
+    next_node_id,
+    transforming,
+)
 from .._graph.backward import BackwardPass, BackwardRequest, Graph
 from .._graph.call_order import leave_out_other_passes
 from .._graph.nodes import Edge
@@ -41,16 +48,27 @@ class _Engine:
         tracer = self._tracer
         if len(args) < 4 or transforming() or tracer.passes.is_paused():
             return self._engine(*args, **kwargs)
+        had_gradients = torch.is_grad_enabled()
+        try:
+            return self._run_with_listeners(args, kwargs)
+        except BaseException:
+            # A signal handler may have raised while we were entering or leaving a `with` block.
+            torch.set_grad_enabled(had_gradients)
+            tracer.passes.forget_this_thread()
+            raise
+
+    def _run_with_listeners(self, args: Any, kwargs: Any) -> Any:
+        tracer = self._tracer
         inputs = tuple(args[4]) if len(args) > 4 and args[4] else ()
         request = BackwardRequest(tuple(args[0]), bool(args[2]), bool(args[3]), inputs)
         backward = BackwardPass(Graph(_roots(args)), request, capturing())
         with ExitStack() as afterwards:
             afterwards.callback(tracer.loops.after_pass)
             afterwards.callback(self._end, backward)
-            tracer.loops.before_pass(backward)
-            parts = self._parts[backward] = self._begin(backward)
+            hidden_from_modes(tracer.loops.before_pass, backward)
+            parts = self._parts[backward] = hidden_from_modes(self._begin, backward)
             for listener, part in reversed(parts):  # each is finished, even if another raises
-                afterwards.callback(guarded, listener, part.finish)
+                afterwards.callback(hidden_from_modes, guarded, listener, part.finish)
             result = self._run_outermost(backward, args, kwargs)
             for listener in tracer.active_listeners()[:1]:
                 guarded(listener, tracer.scales.note_pass, backward.graph, inputs, result)
@@ -83,6 +101,7 @@ class _Engine:
             raise
         finally:
             backward.remove_hooks()
+            backward.end_stream()
             if backward.creates_graph:
                 tracer.differentiated.add(range(first_node, next_node_id()), backward.reached)
             else:
@@ -99,8 +118,7 @@ class _Engine:
                     position.sequence.ended = True
         for target in {call.target for call in backward.reached}:
             target.history.drop_ended()
-            if (entry := self._tracer.registry.entry_of(target)) is not None:
-                entry.usual_call = None  # it holds the gradients of a graph that is retained
+        self._tracer.passes.kept_bytes = 0
         backward.let_go()
 
     def _run_nested(self, args: Any, kwargs: Any) -> Any:
@@ -117,7 +135,7 @@ class _Engine:
         try:
             graph = Graph(_roots(args), recomputation.checkpoint, recomputation.owners)
             for listener, part in self._parts.get(backward, ()):
-                guarded(listener, part.extend, graph)
+                hidden_from_modes(guarded, listener, part.extend, graph)
             return self._engine(*args, **kwargs)
         finally:
             thread.recomputation, backward.checkpoints = recomputation, outer

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
-from .._base.private import eager, pytree
+from .._base.frames import first_argument, uses_locals_dict, variables_of
+from .._base.private import eager, hidden_from_modes, pytree, seen_by_modes
 from .._graph.protocols import CallRewrite
 from .._graph.targets import Builtin, Fused
 from . import cells, fused
-from .callers import first_argument
 from .contexts import context_for
 from .patches import Function
 from .running import CallContext, RunningCall
@@ -27,24 +27,28 @@ def wrap_kernel(tracer: Tracer, name: str, kernel: Function) -> Function:
     def run(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or kwargs:
             return kernel(*args, **kwargs)
-        calls = tracer.thread.calls
-        call = calls[-1] if calls else None
-        if call is not None and call.loop is not None:
-            return call.loop.run(kernel, args)
-        if call is not None and not _uses(call.target, name):
-            call = None
-        if call is not None and call.target.has_torch_forward:  # type: ignore[attr-defined]
-            context, rewrite = call.context, call.rewrite
-        else:
-            context, rewrite = _begin(tracer, name, call, sys._getframe(1), args)
-        if context is None:
-            return kernel(*args)
-        if isinstance(context.target, Fused):
-            order = _sample_order(call, sys._getframe(1), args)
-            return fused.run(tracer, context, rewrite, kernel, args, order)
-        return cells.run(tracer, context, rewrite, kernel, args)
+        return hidden_from_modes(_run, tracer, name, seen_by_modes(kernel), sys._getframe(1), args)
 
     return run
+
+
+def _run(tracer: Tracer, name: str, kernel: Function, caller: FrameType, args: Any) -> Any:
+    calls = tracer.thread.calls
+    call = calls[-1] if calls and _uses(calls[-1].target, name) else None
+    if call is not None and call.target.has_torch_forward:
+        context, rewrite = call.context, call.rewrite
+    else:
+        context, rewrite = _begin(tracer, name, call, caller, args)
+    if context is None:
+        return kernel(*args)
+    target = context.target
+    if not isinstance(target, Fused):
+        return cells.run(tracer, context, rewrite, kernel, args)
+    result = fused.run(tracer, context, rewrite, kernel, args, _sample_order(call, caller, args))
+    if context.is_checkpointed and context.first_pass is None and not context.is_repeat:
+        size = result[0].nbytes * target.module.num_layers
+        target.undoes_checkpoint = not tracer.passes.has_room_for(size)
+    return result
 
 
 def _uses(target: object, kernel_name: str) -> bool:
@@ -81,8 +85,8 @@ def _sample_order(call: RunningCall | None, caller: FrameType, args: Any) -> Ten
     packed = None
     if call is not None:
         packed = _packed_with(args[1], (*call.args, *call.kwargs.values()))
-    if packed is None:  # it was packed inside `forward`
-        packed = _packed_with(args[1], caller.f_locals.values())
+    if packed is None and not uses_locals_dict(caller.f_code):  # it was packed inside `forward`
+        packed = _packed_with(args[1], variables_of(caller, caller.f_code.co_varnames).values())
     return None if packed is None else packed.sorted_indices
 
 

@@ -62,7 +62,7 @@ def demote(tracer: Tracer, target: Target) -> Entry:
 
 def _kernel_arguments(context: CallContext, arguments: Any, output: Any) -> Any:
     module = context.target.module
-    if not isinstance(module, nn.LSTMCell) or not 1 <= len(arguments) <= 2 or not _is_pair(output):
+    if not isinstance(module, nn.LSTMCell) or not arguments or not _is_pair(output):
         return None
     parameters, (x, state) = own_parameters(module), (*arguments, None)[:2]
     is_plain = tuple(parameters) == _WEIGHTS and next(module.children(), None) is None

@@ -1,5 +1,6 @@
 """Replacing attributes of torch and of the user's classes, and putting them back."""
 
+import inspect
 import weakref
 from collections.abc import Callable
 from types import FunctionType
@@ -10,6 +11,8 @@ from torch import nn
 Function: TypeAlias = Callable[..., Any]
 _ABSENT = object()
 _MOST_KEPT = 256
+_TORCH_LAYERS = ("torch.nn.modules.", "torch.nn.utils.", "torch.ao.nn.")
+_RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Patches:
@@ -51,6 +54,9 @@ class WrapperCache:
 
     def __init__(self) -> None:
         self._wrappers: weakref.WeakValueDictionary[int, Function] = weakref.WeakValueDictionary()
+        self._originals: weakref.WeakKeyDictionary[Function, weakref.ref[Function]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._recent: dict[int, Function] = {}
 
     def get(self, original: Function, wrap: Callable[[Function], Function]) -> Function:
@@ -58,12 +64,14 @@ class WrapperCache:
         wrapper = self._wrappers.get(id(original))
         if wrapper is None:
             wrapper = self._wrappers[id(original)] = wrap(original)
+            self._originals[wrapper] = weakref.ref(original)
         self._recent[id(original)] = wrapper
         return wrapper
 
-    def is_wrapper(self, function: Any) -> bool:
-        """Whether a function is one of ours."""
-        return self._wrappers.get(id(getattr(function, "__wrapped__", None))) is function
+    def unwrap(self, function: Function) -> Function | None:
+        """The function that one of our wrappers stands for. None if it is not one of ours."""
+        original = self._originals.get(function)
+        return None if original is None else original()
 
     def trim(self) -> None:
         """Lets go of the oldest wrappers, which keep the user's classes alive."""
@@ -72,8 +80,13 @@ class WrapperCache:
 
 
 def own_forward(cls: type) -> Function | None:
-    """The `forward` that a module class itself defines, if it is a plain function."""
+    """The `forward` that a module class itself defines, if it is a plain function or method."""
     forward = vars(cls).get("forward")
-    if cls is not nn.Module and type(forward) is FunctionType:
-        return forward
-    return None
+    # Torch's compiler, exporter and wrappers have modules of their own, which are never sites.
+    package = str(cls.__module__)
+    if package.startswith("torch.") and not package.startswith(_TORCH_LAYERS):
+        return None
+    if cls is nn.Module or type(forward) is not FunctionType or not forward.__code__.co_nlocals:
+        return None
+    # The body of a generator or coroutine runs after the call has returned.
+    return None if forward.__code__.co_flags & _RUNS_LATER else forward

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from .._graph.forward_hooks import BeforeForward
 from .._graph.needs import Needs
 from .._graph.protocols import Listener, Rewriter, guarded
 from .._graph.targets import Target
+
+Hooks = tuple[tuple[Listener, BeforeForward], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,15 +22,21 @@ class Plan:
     """Calls are to be traced."""
     is_for_states: bool = True
     """No other group of signals is needed."""
+    hooks: Hooks = ()
+    inner_hooks: Hooks = ()
 
     @classmethod
     def of(cls, target: Target, listeners: list[Listener]) -> "Plan":
         """Asks each listener."""
         wishes, recorders, steerers = [], [], []
+        hooks: Hooks = ()
+        inner: Hooks = ()
         joined: Rewriter | None = None
         for listener in listeners:
             needs = guarded(listener, listener.needs, target) or Needs()
             wishes.append(needs)
+            hooks += tuple((listener, hook) for hook in needs.hooks)
+            inner += tuple((listener, hook) for hook in needs.inner_hooks if not needs.is_standby)
             if needs.records:
                 recorders.append(listener)
             if (rewriter := guarded(listener, listener.rewriter, target)) is not None:
@@ -36,7 +45,16 @@ class Plan:
         is_active = bool(recorders or steerers)
         merged = Needs.merged(wishes)
         is_for_states = merged.groups <= {"state"}
-        return cls(merged, tuple(recorders), tuple(steerers), joined, is_active, is_for_states)
+        return cls(
+            merged,
+            tuple(recorders),
+            tuple(steerers),
+            joined,
+            is_active,
+            is_for_states,
+            hooks,
+            inner,
+        )
 
     def without_recording(self) -> "Plan":
         """The same rules, with nothing kept."""

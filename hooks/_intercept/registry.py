@@ -8,16 +8,13 @@ from torch import nn
 from .._graph.protocols import Listener
 from .._graph.targets import Tap, Target, new_target
 from .plans import Plan
-from .running import CallContext, RunningCall
+from .running import CallContext
 
 
 class Entry:
     """One target's listeners, and what has been worked out from them."""
 
-    __slots__ = (
-        *("context", "is_claimed", "is_discovered", "listeners"),
-        *("owner", "plan", "target", "usual_call"),
-    )
+    __slots__ = ("context", "is_claimed", "is_discovered", "listeners", "owner", "plan", "target")
 
     def __init__(self, target: Target, owner: "weakref.ref[nn.Module] | None") -> None:
         self.target = target
@@ -28,8 +25,6 @@ class Entry:
         """None if it has to be worked out again."""
         self.context: CallContext | None = None
         """That of a traced call outside any checkpoint, made with the plan."""
-        self.usual_call: RunningCall | None = None
-        """Of a cell in a loop: what stands for each of its calls, until the next backward pass."""
         self.is_discovered = False
         """`sidecar run` has been told of it."""
         self.is_claimed = False

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._graph.call_order import Liveness
+from .._graph.forward_hooks import AfterForward, ForwardCall
 from .._graph.history import NodeOwners
-from .._graph.needs import CallObserver
 from .._graph.nodes import Edge, resolve
-from .._graph.protocols import CallRewrite
+from .._graph.protocols import CallRewrite, Listener
 from .._graph.sequences import CallPosition
 from .._graph.stand_ins import StandInGraph
 from .._graph.targets import Target
@@ -92,31 +92,25 @@ class CallContext:
         return self.plan.rewriter.begin(self.plan.needs, stand_ins)
 
 
-@dataclass(slots=True)
-class RunningCall:
-    """A call of a module's `forward` that has not returned."""
+class RunningCall(ForwardCall):
+    """A `ForwardCall`, with what the tracer has decided about it."""
 
-    target: Target
-    function: Callable[..., Any]
-    serial: int
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    context: CallContext | None
-    """None if the call is not traced."""
-    rewrite: CallRewrite | None
-    observers: tuple[CallObserver, ...]
-    custom: Any = None
-    """The `CustomForward`, if the module's `forward` is not torch's own."""
-    is_part: bool = False
-    """It is a part of a custom cell, and so is left untraced although it has a context."""
-    witness: CallObserver | None = field(default=None, init=False)
-    """Tells the loops under trial what it returned, also where gradients are off."""
-    brackets: Any = field(default=None, init=False)
-    """The `Brackets` around it, if a listener has any."""
-    loop: Any = None
-    """The `CellLoop`, if this stands for each of a cell's calls. It then has no arguments."""
-    ran_kernel: bool = field(default=False, init=False)
-    """It has called a built-in's kernel, which is then the site."""
+    __slots__ = ("after", "context", "function", "is_part", "ran_kernel", "rewrite", "serial")
+
+    def __init__(
+        self, target: Target, args: Any, kwargs: Any, function: Callable[..., Any], serial: int
+    ) -> None:
+        super().__init__(target, args, kwargs)
+        self.function, self.serial = function, serial
+        self.context: CallContext | None = None
+        """None if the call is not traced."""
+        self.rewrite: CallRewrite | None = None
+        self.after: tuple[tuple[Listener | None, AfterForward], ...] = ()
+        """The hooks to run on its output, each with the listener that is told if it fails."""
+        self.is_part = False
+        """It is a part of a custom cell, and so is left untraced although it has a context."""
+        self.ran_kernel = False
+        """It has called a built-in's kernel, which is then the site."""
 
 
 class ThreadState(threading.local):
@@ -125,6 +119,8 @@ class ThreadState(threading.local):
     def __init__(self) -> None:
         self.calls: list[RunningCall] = []
         """Outermost first."""
+        self.depth = 0
+        """How many calls of `forward` are running, those that are not in `calls` too."""
         self.serials = itertools.count()
         self.first_pass: CheckpointForward | None = None
         self.recomputation: Recomputation | None = None

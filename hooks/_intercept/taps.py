@@ -1,21 +1,24 @@
 """`tap`: a site where there is no module."""
 
+import sys
+
 import torch
 from torch import Tensor, nn
 
 from sidecar.terms.guards import own_errors
 
+from .._base.frames import modules_around
 from .._base.modules import unwrap
-from .._base.private import eager, eager_shell, node_id
+from .._base.private import eager_shell, hidden_from_modes, node_id
 from .._graph.events import TapCalled
 from .._graph.module_call import ModuleCall
 from .._graph.targets import Tap
-from .callers import running_modules
 from .contexts import context_for, plan_for
+from .forward import clean_up, finish_hooks, start_hooks
 from .linking import link
 from .process import TRACER
 from .registry import Entry
-from .running import CallContext
+from .running import CallContext, RunningCall
 from .tracer import Tracer
 
 
@@ -27,10 +30,9 @@ def tap(tensor: Tensor, name: str) -> Tensor:
     """
     if torch.compiler.is_dynamo_compiling():
         return tensor
-    return _tap(TRACER, tensor, name)
+    return hidden_from_modes(_tap, TRACER, tensor, name)
 
 
-@eager
 def _tap(tracer: Tracer, tensor: Tensor, name: str) -> Tensor:
     if not isinstance(tensor, Tensor) or not isinstance(name, str) or not name:
         raise TypeError(
@@ -40,14 +42,12 @@ def _tap(tracer: Tracer, tensor: Tensor, name: str) -> Tensor:
     tracer.tap_names.add(name)
     if not tracer.is_open:
         return tensor
-    entry = _entry(tracer, name, running_modules())
+    entry = _entry(tracer, name, [module for module, _ in modules_around(sys._getframe(1))])
     context = context_for(tracer, entry)
-    if entry.plan is not None and torch.is_grad_enabled():
-        for observer in entry.plan.needs.observers:
-            if observer.is_observing():
-                observer.observe((tensor,), {}, tensor)
-    if tracer.loops.is_wanted and (witness := tracer.loops.note_call(entry.target, ())):
-        witness.observe((), {}, tensor)
+    call = RunningCall(entry.target, (tensor,), {}, tap, 0)
+    start_hooks(tracer, entry, call)
+    finish_hooks(call, tensor)
+    clean_up(call)
     if context is None:
         return tensor
     try:
@@ -99,7 +99,7 @@ def _trace(tracer: Tracer, context: CallContext, tensor: Tensor) -> Tensor:
     call.hook_outputs(tracer.passes, [((), tensor)])
     if plan.needs.statistics:
         try:
-            call.keep_outputs([((), tensor)])
+            call.keep_outputs(tracer.passes, [((), tensor)])
         except own_errors() as error:
             plan.fail_recording(error)
     return tensor

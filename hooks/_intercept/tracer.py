@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from .._base.private import is_replica, own_parameters, transforming
 from .._graph.backward import BackwardPass, Passes
 from .._graph.events import Event, FunctionalCopyCalled, ModelChanged, Reminder, TargetFound
+from .._graph.forward_hooks import AfterForward, ForwardCall
 from .._graph.loss_scale import LossScales
-from .._graph.needs import CallObserver
 from .._graph.protocols import Listener, guarded
 from .._graph.second_order import Differentiated
 from .._graph.targets import Target, new_target
@@ -43,8 +43,8 @@ class LoopFinder(Protocol):
     def wake(self) -> None:
         """Goes on tracing this thread, as a forward pass may be about to begin."""
 
-    def note_call(self, target: Target, arguments: Any) -> CallObserver | None:
-        """Tells the running loops of a call. The observer is to be shown its result."""
+    def note_call(self, call: ForwardCall) -> AfterForward | None:
+        """Tells the running loops of a call. The hook is to be shown its output."""
 
     def before_pass(self, backward: BackwardPass) -> None:
         """Stops tracing, and hooks the last iterations."""
@@ -147,7 +147,7 @@ class Tracer:
                     continue
                 self._classes.add(base)
                 forward = own_forward(base)
-                if forward is not None and not self.wrappers.is_wrapper(forward):
+                if forward is not None and self.wrappers.unwrap(forward) is None:
                     wrapper = self.wrappers.get(forward, lambda f: self._wrap_forward(self, f))
                     self.patches.set(base, "forward", wrapper)
 

@@ -11,13 +11,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import CheckpointFunction
 
 from .._base import private
+from .._base.frames import being_copied
 from .._graph.events import ModuleCopied, OptimizerStepped
 from .._replay.families import FAMILIES
-from .brackets import wrap_scripted_call
-from .callers import being_copied
 from .checkpoints import reentrant_backward, reentrant_forward
 from .data_parallel import patch_data_parallel
 from .engine import wrap_engine
+from .forward import wrap_scripted_call
 from .kernels import wrap_kernel
 from .patches import Function
 from .tracer import Tracer
@@ -75,7 +75,7 @@ def _patch_checkpoints(tracer: Tracer) -> None:
 def _patch_optimizers(tracer: Tracer) -> None:
     @private.outside_graphs  # torch's optimizers break the graph around their step already
     def after_step(optimizer: Any, *_: Any) -> None:
-        tracer.tell(tracer.listeners, OptimizerStepped(optimizer))
+        private.hidden_from_modes(tracer.tell, tracer.listeners, OptimizerStepped(optimizer))
         if tracer.loops.is_wanted:
             tracer.loops.wake()
 

@@ -8,7 +8,8 @@ from torch import nn
 from .._base.private import Node
 from .._base.trees import tensors_in
 from .._graph.events import Event
-from .._graph.needs import CallObserver, Needs
+from .._graph.forward_hooks import AfterForward, ForwardCall
+from .._graph.needs import Needs
 from .._graph.protocols import Listener
 from .._graph.targets import Target
 from .._intercept.process import TRACER
@@ -27,7 +28,7 @@ class Member(Listener):
 
     is_explicit = False
 
-    def __init__(self, root: nn.Module, kin: Kin, step_marker: CallObserver) -> None:
+    def __init__(self, root: nn.Module, kin: Kin, step_marker: AfterForward) -> None:
         """`step_marker` counts the steps of a functional copy, which has no parameters to hook."""
         self.root, self.kin = weakref.ref(root), kin
         self.is_functional = is_functional(root)
@@ -61,18 +62,18 @@ class Member(Listener):
         TRACER.registry.invalidate(self._targets)
 
     def needs(self, target: Target) -> Needs:
-        return Needs(observers=() if self.is_lasting else (self,))
+        return Needs(hooks=() if self.is_lasting else (self._before_call,))
 
-    def is_observing(self) -> bool:
-        return self.is_functional or self._token is None
+    def _before_call(self, call: ForwardCall) -> AfterForward | None:
+        return self._after_call if self.is_functional or self._token is None else None
 
-    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def _after_call(self, call: ForwardCall, output: Any) -> None:
         root = self.root()
         if root is None:
             return
         self.kin.is_used, self.last_used = True, TRACER.passes.begun
         if self.is_functional and is_functional(root):  # not so after `functional_call`
-            self._step_marker.observe(args, kwargs, output)
+            self._step_marker(call, output)
         if self._token is None:
             token = _Token()
             self._held, self._token = root, weakref.ref(token, self._let_go)

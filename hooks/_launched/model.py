@@ -47,7 +47,7 @@ class Model(Listener):
         for listener in self._listeners:
             listener.open()
         TRACER.attach(self)  # last, so that a pass lets go of no copy before it is recorded
-        self.members = [Member(root, kin, watcher.index.steps)]
+        self.members = [Member(root, kin, watcher.index.steps.mark_outputs)]
 
     def close(self) -> None:
         """Stops recording and steering."""
@@ -83,7 +83,7 @@ class Model(Listener):
             if path in self._found:
                 for listener in self._listeners:
                     listener.index.found.add(target)
-        self.members.append(Member(root, kin, self.watcher.index.steps))
+        self.members.append(Member(root, kin, self.watcher.index.steps.mark_outputs))
         return self.members[-1]
 
     def is_active(self) -> bool:

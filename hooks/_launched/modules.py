@@ -9,7 +9,6 @@ from torch import nn
 
 from .._base.modules import class_name, unwrap
 from .._base.private import own_parameters
-from .._intercept.callers import running_modules
 from .._sites.tree import tree
 from .origins import Origins
 
@@ -49,10 +48,7 @@ class LiveModules:
         return unwrap(module)
 
     def _guess(self, module: nn.Module) -> nn.Module:
-        """The outermost holder that has a method running, or that was seen to be put together."""
-        for running in running_modules():
-            if any(inner is module for inner in running.modules()):
-                module = running
+        """The outermost module that was seen to take this one in."""
         seen = {id(module)}
         while (parent := self._origins.parent(module)) is not None and id(parent) not in seen:
             module = parent

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from .._base.frames import being_copied
 from .._base.private import children, eager, eager_shell
-from .._intercept.callers import being_copied
 from .._intercept.patches import Function, Patches
 
 Value = TypeVar("Value")

@@ -12,6 +12,7 @@ from sidecar.terms.signals import Group, matches
 from .._base.options import Options, Scale
 from .._graph.backward import BackwardPass, Graph
 from .._graph.events import CallHidden, Event, LoopsHidden, Obstacle
+from .._graph.forward_hooks import BeforeForward
 from .._graph.needs import Needs
 from .._graph.protocols import Listener, PassListener
 from .._graph.saved import ChangedInPlace
@@ -144,16 +145,18 @@ class Recorder(Listener, Generic[SinkType]):
             return Needs()
         return replace(
             self._site_needs if sites else Needs(records=True),
+            may_summarise=self._site_needs.may_summarise
+            and all(s.batch_dim is None for s in sites),
             named=any(site.named for site in sites),
             timed=any(site.time_dim is not None for site in sites),
             is_root=index.is_root(target),
             names=(index.names(target),),
-            brackets=self._brackets(target),
+            inner_hooks=self._influence_hooks(target),
         )
 
-    def _brackets(self, target: Target) -> tuple[InfluenceSites, ...]:
+    def _influence_hooks(self, target: Target) -> tuple[BeforeForward, ...]:
         if self.influence is not None and self.accepts(target) and self.influence.follows(target):
-            return (self.influence,)
+            return (self.influence.before_call,)
         return ()
 
     def _loop_matters(self, target: Target) -> bool:

@@ -1,5 +1,6 @@
 """What collectors produce, and the sink that takes it."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor
 
 from .._base.axes import NoSuchAxis, batched, timed
+from .._graph.memory import CHUNK_BYTES, StateSummary
 from .._graph.sequences import Sequence
 from .._sites.site import Site, Timesteps
 from .masks import stacked
 
+_MOST_JOINED = 4 * CHUNK_BYTES  # of rows that are copied into one block
 _kind_of = operator.attrgetter("shape", "dtype", "device")
 
 
@@ -66,7 +69,7 @@ class Row(NamedTuple):
     t: int
     grad: Tensor
     changed: Tensor | None = None
-    state: Tensor | None = None
+    state: Tensor | StateSummary | None = None
     batch: int = 0
     """Only of a share, which has no axis of samples."""
 
@@ -77,7 +80,7 @@ class Row(NamedTuple):
             and self.grad.shape == last.grad.shape
             and self.grad.dtype == last.grad.dtype
             and self.grad.device == last.grad.device
-            and (self.state is None) == (last.state is None)
+            and type(self.state) is type(last.state)
             and self.batch == last.batch
         )
 
@@ -86,7 +89,8 @@ def _runs(rows: list[Row]) -> list[list[Row]]:
     """The rows in order of time, in groups that can each be one block."""
     runs: list[list[Row]] = []
     for row in sorted(rows, key=lambda row: row.t):
-        if runs and row.continues(runs[-1][-1]):
+        has_room = runs and len(runs[-1]) * row.grad.nbytes < _MOST_JOINED
+        if has_room and row.continues(runs[-1][-1]):
             runs[-1].append(row)
         else:
             runs.append([row])
@@ -108,9 +112,7 @@ class SampleRows:
         self._entering = entering
         self.rows: list[Row] = []
 
-    def add(
-        self, timesteps: Timesteps, grad: Tensor, changed: Tensor | None, state: Tensor | None
-    ) -> None:
+    def add(self, timesteps: Timesteps, grad: Tensor, changed: Tensor | None, state: Any) -> None:
         """Takes the gradient of a custom call, wherever its time axis is."""
         time_dim = self._site.time_dim
         if time_dim is not None:
@@ -127,17 +129,28 @@ class SampleRows:
 
     def flush(self, is_finite: bool = False) -> None:
         """Hands the blocks on. `is_finite`: the forward values are, and so were not given."""
-        runs, self.rows = _runs(self.rows), []
-        entering = self._entering() if runs else None
-        for run in runs:
+        rows, self.rows = self.rows, []
+        if rows:
+            self.send(rows, self._entering(), 0, is_finite)
+
+    def send(
+        self, rows: list[Row], entering: Tensor | None, start: int, is_finite: bool = False
+    ) -> None:
+        """Hands some rows on as blocks. `entering` has the counts from the timestep `start` on."""
+        for run in _runs(rows):
             try:
-                self._sink.add(self._block(run, entering, is_finite))
+                block = self._block(run, is_finite)
+                if entering is not None:
+                    block.entering = entering[block.first - start :][: len(block.values)]
+                self._sink.add(block)
             except NoSuchAxis as problem:
                 self._sink.miss(self._site, self._signal, str(problem))
 
     def flush_alike(self, first: int, grads: list[Any], is_finite: bool) -> bool:
         """`flush` for the timesteps from `first` on. False if a gradient is missing or unlike."""
         if NoneType in set(map(type, grads)) or len(set(map(_kind_of, grads))) > 1:
+            return False
+        if len(grads) * grads[0].nbytes > _MOST_JOINED:
             return False
         site, values = self._site, self._join(grads)
         block = SignalBlock(site, self._signal, self._sequence, first, values, values.shape[1])
@@ -148,7 +161,7 @@ class SampleRows:
         self._sink.add(block)
         return True
 
-    def _block(self, run: list[Row], entering: Tensor | None, is_finite: bool) -> SignalBlock:
+    def _block(self, run: list[Row], is_finite: bool) -> SignalBlock:
         first, values = run[0].t, self._join(row.grad for row in run)
         block = SignalBlock(
             self._site, self._signal, self._sequence, first, values, values.shape[1]
@@ -158,16 +171,26 @@ class SampleRows:
             block.changed = self._join(none if row.changed is None else row.changed for row in run)
         if is_finite:
             block.state = values[:, :0]
+        elif isinstance(run[0].state, StateSummary):
+            block.state = _like_summaries([row.state for row in run], values)
         elif run[0].state is not None:
-            block.state = self._join(row.state for row in run if row.state is not None)
-        if entering is not None:
-            block.entering = entering[first : first + len(values)]
+            block.state = self._join(row.state for row in run if isinstance(row.state, Tensor))
         return block
 
     def _join(self, tensors: Iterable[Tensor]) -> Tensor:
         site = self._site
         join = stacked if site.time_dim is None else torch.cat
         return batched(join(list(tensors)), site.time_dim, site.batch_dim)
+
+
+def _like_summaries(summaries: list[Any], values: Tensor) -> Tensor:
+    """States with as many NaNs in each sample as the summaries counted, and zeros elsewhere."""
+    if all(each.nonfinite is None for each in summaries):
+        return values[:, :0]
+    none = values.new_zeros(values.shape[1], dtype=torch.int64)
+    counts = torch.stack([none if each.nonfinite is None else each.nonfinite for each in summaries])
+    features = torch.arange(math.prod(values.shape[2:]), device=values.device)
+    return torch.where(features < counts[..., None], math.nan, 0.0)
 
 
 class ShareRows:

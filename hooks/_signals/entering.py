@@ -17,6 +17,8 @@ from .._base.trees import Path
 from .._graph.backward import BackwardPass
 from .._graph.builtin_call import FINAL_H, OUTPUT, FusedCall
 from .._graph.calls import CallGradients
+from .._graph.memory import as_rows
+from .._graph.nodes import limit_recursion
 from .._graph.sequences import CallPosition, Sequence
 from .._graph.targets import Fused
 from .._intercept.process import TRACER
@@ -74,6 +76,7 @@ class Entering:
             if (entrance := visit(*edge)) is not None and grad is not None:
                 self._grads.append((entrance, grad.detach()))
         for node in nodes:
+            limit_recursion(node)
             entrances = [
                 (k, entrance)
                 for k, edge in enumerate(node.next_functions)
@@ -83,7 +86,11 @@ class Entering:
                 TRACER.passes.listen(backward, node.register_hook, partial(self._note, entrances))
 
     def _note(self, entrances: list[tuple[int, _Entrance]], sent: Any, _: Any) -> None:
-        self._grads += [(entrance, sent[k]) for k, entrance in entrances if sent[k] is not None]
+        for k, entrance in entrances:
+            if (grad := sent[k]) is not None:
+                if entrance[0].summaries is not None:  # a large loop keeps one number per sample
+                    grad = as_rows(grad).abs().amax(1, keepdim=True)
+                self._grads.append((entrance, grad))
 
     def of_builtin(
         self, site: Site, sequence: Sequence, calls: list[tuple[Any, CallGradients]]
@@ -101,18 +108,26 @@ class Entering:
             self._counts[sequence] = None if hits is None else (hits > 0).sum(1)
         return self._counts[sequence]
 
-    def by_sample(self, sequence: Sequence, size: _Size) -> Tensor | None:
+    def of_timesteps(self, sequence: Sequence, times: range) -> Tensor | None:
+        """`of_loop` for some timesteps that the running pass has been through."""
+        hits = self.by_sample(sequence, nonzero, times)
+        return None if hits is None else (hits > 0).sum(1)
+
+    def by_sample(
+        self, sequence: Sequence, size: _Size, times: range | None = None
+    ) -> Tensor | None:
         """`[timesteps, samples]`: the `size` of the gradients that enter, or None if not known."""
         if not self._is_wanted or sequence.checkpointed:
             return None
         try:
-            return self._table(sequence, size)
+            return self._table(sequence, size, times or range(sequence.length(self._site.time_dim)))
         except NoSuchAxis:
             return None
 
-    def _table(self, sequence: Sequence, size: _Size) -> Tensor | None:
+    def _table(self, sequence: Sequence, size: _Size, wanted: range) -> Tensor | None:
         site = self._site
         alike: dict[Any, list[tuple[int, Tensor]]] = {}
+        entered = None
         for (position, path), grad in self._grads:
             found, first, steps = position.sequence, position.index, 1
             if site.named or site.time_dim is not None:
@@ -120,7 +135,10 @@ class Entering:
             if found is sequence:
                 if path is None:
                     return None  # we do not know the axes of state that is kept on the module
-                alike.setdefault((path, grad.shape, grad.dtype, steps), []).append((first, grad))
+                entered = grad
+                if first in wanted:
+                    key = path, grad.shape, grad.dtype, steps
+                    alike.setdefault(key, []).append((first - wanted.start, grad))
         times: list[int] = []
         hits = []
         for (path, _, _, steps), group in alike.items():
@@ -129,10 +147,14 @@ class Entering:
             times += [first + k for first, _ in group for k in offsets]
             hits.append(size(rows, 3).flatten(0, 1))
         if not hits:
-            return None
+            return (
+                None
+                if entered is None
+                else entered.new_zeros((len(wanted), 1), dtype=torch.float32)
+            )
         batch = max(hit.shape[1] for hit in hits)
         rows = torch.cat([resized(hit, 1, batch) for hit in hits]).to(torch.float32)
-        table = rows.new_zeros((sequence.length(site.time_dim), batch))
+        table = rows.new_zeros((len(wanted), batch))
         return table.index_add_(0, send(times, torch.int64, rows.device), rows)
 
     def _orient(self, calls: Tensor, path: Path, steps: int) -> tuple[int, Tensor]:

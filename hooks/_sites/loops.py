@@ -6,6 +6,7 @@ from types import FunctionType
 
 from .._graph.targets import Builtin, Target
 from .._intercept.loops.bytecode import has_loop
+from .._intercept.process import TRACER
 from .index import SiteIndex
 from .select import chooses
 
@@ -52,7 +53,6 @@ def has_loop_in_a_method(index: SiteIndex) -> bool:
     """Whether a class of the model has a loop anywhere but in its constructor."""
     classes = {cls for target in index.paths for cls in _users_classes(target)}
     methods = (each for cls in classes for name, each in vars(cls).items() if name != "__init__")
-    functions = (
-        getattr(each, "__wrapped__", each) for each in methods if type(each) is FunctionType
-    )
-    return any(type(each) is FunctionType and has_loop(each.__code__) for each in functions)
+    functions = (TRACER.wrappers.unwrap(f) or f for f in methods if type(f) is FunctionType)
+    inner = (getattr(each, "__wrapped__", each) for each in functions)
+    return any(type(each) is FunctionType and has_loop(each.__code__) for each in inner)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .._base.private import identity, own_parameters, revive_hooks
 from .._base.trees import tensors_in
 from .._graph.backward import BackwardPass, Passes
+from .._graph.forward_hooks import AfterForward, ForwardCall
 from .._graph.targets import Target
 
 _FEW_HOOKS = 32  # beyond that, dead ones are dropped: parameters may be new at every step
@@ -26,7 +27,7 @@ class _MarkStep:
         if backward is not None and grad is not None:
             backward.trained.setdefault(self.model, set()).add(self._target)
             if isinstance(grad, Tensor) and (gauge := backward.gauges.get(self.model)) is not None:
-                gauge(grad)
+                backward.attempt(gauge, grad)
 
 
 def parameters_of(target: Target) -> dict[str, Any]:
@@ -38,7 +39,7 @@ def parameters_of(target: Target) -> dict[str, Any]:
 class StepDetector:
     """Hooks a model's parameters. It holds none: even a weak reference breaks `swap_tensors`.
 
-    It is also the `CallObserver` of a frozen model, whose steps are the passes that reach a site.
+    The steps of a frozen model are the passes that reach a site, which `before_call` finds.
     """
 
     def __init__(self, passes: Passes, targets: Callable[[], Iterable[Target]]) -> None:
@@ -111,10 +112,12 @@ class StepDetector:
         while self._handles:
             self._handles.pop().remove()
 
-    is_observing = is_frozen
+    def before_call(self, call: ForwardCall) -> AfterForward | None:
+        """The `BeforeForward` hook of each site."""
+        return self.mark_outputs if self.is_frozen() else None
 
-    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        """Makes a gradient at a frozen site's output mark a step."""
+    def mark_outputs(self, call: ForwardCall, output: Any) -> None:
+        """Makes a pass count as a step if it gives these outputs a gradient."""
         for _, tensor in tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(_MarkStep(self._passes, self, None))

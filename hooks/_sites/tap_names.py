@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from .._intercept.callers import user_frames
+from .._base.frames import user_frames, uses_locals_dict, variables_of
 from .._intercept.process import TRACER
 from .._intercept.taps import tap
 from .index import SiteIndex
@@ -25,7 +25,10 @@ def may_be_tapped(index: SiteIndex, name: str) -> bool:
         if any(_calls_tap(code, scope) for code, scope in _code_in(vars(cls))):
             return True
     for frame in user_frames():
-        visible = {**frame.f_globals, **frame.f_locals}
+        own, visible = frame.f_code, frame.f_globals
+        if not uses_locals_dict(own):
+            names = (*own.co_varnames, *own.co_cellvars, *own.co_freevars)
+            visible = visible | variables_of(frame, names)
         running = ((code, visible) for code in _with_nested(frame.f_code))
         for code, scope in (*running, *_code_in(frame.f_globals)):
             if name in code.co_consts and _calls_tap(code, scope):
@@ -61,7 +64,7 @@ def _code_in(namespace: Mapping[str, Any]) -> Iterator[tuple[CodeType, Mapping[s
                 cells = zip(function.__code__.co_freevars, function.__closure__, strict=True)
                 scope = scope | {name: _contents(cell) for name, cell in cells}
             yield from ((code, scope) for code in _with_nested(function.__code__))
-            function = getattr(function, "__wrapped__", None)
+            function = TRACER.wrappers.unwrap(function) or getattr(function, "__wrapped__", None)
 
 
 def _contents(cell: Any) -> Any:

@@ -1,5 +1,6 @@
 """What a watcher keeps of one step."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from .._graph.needs import Needs
@@ -43,7 +44,8 @@ class Mode(NamedTuple):
     def narrow(self, needs: Needs, target: Target, is_site: bool) -> Needs:
         """The needs of a target in this step, from those in a step that is due."""
         if self.health is not None and needs.groups and (self.is_due or is_site):
-            return Needs.merged([needs, self.health])
+            merged = Needs.merged([needs, self.health])
+            return replace(merged, may_summarise=needs.may_summarise, inner_hooks=needs.inner_hooks)
         if self.is_due:
             return needs
         if not (is_site and self.is_on_standby) or self.why_not_on_standby(target):

@@ -31,6 +31,7 @@ from .._recording.outlet import IN_GROUP, Outlet
 from .._recording.payload import Payload, Reducing
 from .._recording.recorder import KeptPass, Recorder
 from .._recording.schedule import Schedule, StepCounter
+from .._signals.choice import SignalChoice
 from .._signals.tape import Tape
 from .._sites.site import Site
 from .mode import Mode
@@ -84,7 +85,9 @@ class Watcher(Recorder[Reducing]):
     """Records one model into a run."""
 
     def __init__(self, model: Any, choice: Choice, options: Options, host: Host) -> None:
-        needs = Needs(statistics=True)
+        needs = Needs(
+            statistics=True, may_summarise=SignalChoice(choice.signals).groups == {"state"}
+        )
         super().__init__(model, choice.sites, choice.signals, options, needs, host.is_explicit)
         self.class_name = class_name(unwrap(model)) if isinstance(model, nn.Module) else "model"
         self._choice, self._host = choice, host
@@ -148,11 +151,11 @@ class Watcher(Recorder[Reducing]):
     def needs(self, target: Target) -> Needs:
         is_site = bool(self.sites_of(target))
         needs = self._mode.narrow(super().needs(target), target, is_site)
-        observers = self._lookout.observers(target) if self._mode.sees_boundary else ()
-        observers += self._wiring.observers(target)
+        hooks = self._lookout.hooks(target) if self._mode.sees_boundary else ()
+        hooks += self._wiring.hooks(target)
         if is_site or any(loop.owner is target for loop in self.index.loops()):
-            observers += (self.index.steps,)
-        return replace(needs, observers=observers)
+            hooks += (self.index.steps.before_call,)
+        return replace(needs, hooks=hooks)
 
     def new_sink(self, scale: Scale) -> Reducing:
         return Reducing(self.problems, scale, self._choice.tensors, entering=True)

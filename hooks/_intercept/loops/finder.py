@@ -11,12 +11,19 @@ import torch
 
 from sidecar.terms.guards import own_errors
 
-from ..._base.private import eager, in_backward, next_node_id, node_id, without_function_modes
+from ..._base.private import (
+    eager,
+    in_backward,
+    next_node_id,
+    node_id,
+    transforming,
+    without_function_modes,
+)
 from ..._base.trees import outputs_in
 from ..._graph.backward import BackwardPass
-from ..._graph.needs import CallObserver
+from ..._graph.forward_hooks import AfterForward, ForwardCall
 from ..._graph.protocols import Listener, LoopDemand
-from ..._graph.targets import Builtin, Target
+from ..._graph.targets import Builtin
 from ..tracer import Tracer
 from .known import KnownLoops
 from .monitoring import MonitoringSession
@@ -119,23 +126,23 @@ class Finder:
                 session.stop()
         self._thread.session = None
 
-    def note_call(self, target: Target, arguments: Any) -> CallObserver | None:
-        """Tells the running loops of a call. The observer is to be shown its result.
-
-        A call that may build a graph always gets one, which keeps the tracing from pausing.
-        """
+    def note_call(self, call: ForwardCall) -> AfterForward | None:
+        """Tells the loops under trial of a call. The hook is to be shown its output."""
         builds_graph = torch.is_grad_enabled() or self._tracer.thread.first_pass
         if builds_graph:
             self.wake()
         session = self._thread.session
-        if session is None or not session.trials:
-            return _NO_TRIAL if builds_graph else None
-        call = InnerCall(target, next_node_id())
-        witness = _Witness(session, call)
-        if isinstance(target, Builtin):
-            call.states = witness.marks_in((arguments[0][1:], arguments[1]))
-        session.note_inner(call)
-        return witness
+        if session is None or not (builds_graph or session.trials) or transforming():
+            return None
+        session.open_calls += 1  # tracing must not pause inside it
+        call.on_exit += (session.close_call,)
+        if not session.trials:
+            return None
+        inner = InnerCall(call.target, next_node_id())
+        if isinstance(call.target, Builtin):
+            inner.states = _marks_in(session, (call.args[1:], call.kwargs))
+        session.note_inner(inner)
+        return lambda _, output: inner.outputs.extend(_marks_in(session, output))
 
     def before_pass(self, backward: BackwardPass) -> None:
         """Stops tracing, and hooks the last iterations."""
@@ -182,41 +189,17 @@ class Finder:
         self.update()
 
 
-class _NoTrial:
-    """The observer of a call that no loop under trial has to know of."""
-
-    def is_observing(self) -> bool:
-        return False
-
-    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        pass
-
-
-_NO_TRIAL = _NoTrial()
-
-
-class _Witness:
-    """Notes where in the graph a call's results are."""
-
-    def __init__(self, session: Session, call: InnerCall) -> None:
-        self._session, self._call = session, call
-
-    def is_observing(self) -> bool:
-        return True
-
-    def observe(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        self._call.outputs = self.marks_in(output)
-
-    def marks_in(self, value: Any) -> list[Mark]:
-        first_pass = self._session.tracer.thread.first_pass
-        try:
-            with without_function_modes():
-                tensors = [each for _, each in outputs_in(value)]
-                if first_pass is None:
-                    edges = [(each.grad_fn, each.output_nr) for each in tensors]
-                else:
-                    edges = list(filter(None, map(first_pass.stand_ins.edge, tensors)))
-            return [(node_id(node), output) for node, output in edges if node is not None]
-        except own_errors() as error:
-            self._session.fail(error)
-            return []
+def _marks_in(session: Session, value: Any) -> list[Mark]:
+    """Where in the graph the tensors of a value are."""
+    first_pass = session.tracer.thread.first_pass
+    try:
+        with without_function_modes():
+            tensors = [each for _, each in outputs_in(value)]
+            if first_pass is None:
+                edges = [(each.grad_fn, each.output_nr) for each in tensors]
+            else:
+                edges = list(filter(None, map(first_pass.stand_ins.edge, tensors)))
+        return [(node_id(node), output) for node, output in edges if node is not None]
+    except own_errors() as error:
+        session.fail(error)
+        return []

@@ -1,18 +1,11 @@
-"""Which frames to follow, and reading their variables without changing or keeping any."""
+"""What is known of a function's code: whether it has loops, and whether to follow it."""
 
-import ctypes
-import dis
 import inspect
 import os
-import sys
-from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import pairwise
 from types import CodeType, FrameType
-from typing import Any
 
-from torch import nn
-
+from ..._base.frames import uses_locals_dict
 from ..._base.private_loops import compiled_from
 from .bytecode import LoopCode, has_loop, loops_in
 
@@ -20,13 +13,6 @@ _FOLDS = frozenset(("reduce", "accumulate"))
 _NOT_THE_USERS = frozenset(("torch", "sidecar", "_pytest", "pluggy", "numpy", "sympy"))
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__), "<frozen")
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_HAS_SNAPSHOTS = sys.version_info < (3, 13)
-"""A function's `f_locals` is a copy that the frame keeps, and that `locals()` returns."""
-_write_back = None
-if sys.version_info < (3, 12):
-    _write_back = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_int)(
-        ("PyFrame_LocalsToFast", ctypes.pythonapi)
-    )
 
 
 class CodeInfo:
@@ -38,7 +24,7 @@ class CodeInfo:
         self.has_folds = is_users and not _FOLDS.isdisjoint(code.co_names)
         """It may call a function again and again, through `functools.reduce` or the like."""
         self.has_loops = (
-            is_users and has_loop(code) and not _is_import(frame) and not _uses_snapshot(code)
+            is_users and has_loop(code) and not _is_import(frame) and not uses_locals_dict(code)
         )
         self.as_fold = _as_fold(code) if is_users else None
         self.asks_for_tracer = "gettrace" in code.co_names and is_users
@@ -82,50 +68,3 @@ def _is_import(frame: FrameType) -> bool:
     code = frame.f_code
     is_main = frame.f_globals.get("__name__") == "__main__"
     return code.co_name == "<module>" and "-packages" in code.co_filename and not is_main
-
-
-def _uses_snapshot(code: CodeType) -> bool:
-    """Whether a function may hold the dict that reading its variables would change."""
-    if not (_HAS_SNAPSHOTS and code.co_flags & inspect.CO_OPTIMIZED):
-        return False
-    if "locals" in code.co_names or "exec" in code.co_names:
-        return True
-    if "vars" not in code.co_names:
-        return False
-    pairs = pairwise(dis.get_instructions(code))
-    return any(one.argval == "vars" and "CALL" in after.opname for one, after in pairs)
-
-
-def variables_of(frame: FrameType, names: Iterable[str]) -> dict[str, Any]:
-    """The values of some local or global variables. An unassigned one is None."""
-    local, outer = frame.f_locals, frame.f_globals
-    is_snapshot = _HAS_SNAPSHOTS and local is not outer
-    if _write_back is not None:
-        # Python 3.11 writes the copy back after a trace function, over whatever a signal handler
-        # or a thread has assigned in the meantime. Doing so at once cancels that.
-        _write_back(frame, 0)
-    found = {name: local[name] if name in local else outer.get(name) for name in names}
-    if is_snapshot and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        local.clear()  # it would keep tensors alive
-    return found
-
-
-def stack(frame: FrameType | None) -> Iterator[FrameType]:
-    """A frame and its callers."""
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def modules_around(frame: FrameType) -> Iterator[tuple[nn.Module, bool]]:
-    """The modules that have a method running, innermost first, and whether it is `forward`."""
-    for each in stack(frame):
-        code = each.f_code
-        scopes = code.co_qualname.split(".")
-        is_method = len(scopes) > 1 and scopes[-2] != "<locals>"
-        if code.co_argcount and (is_method or code.co_varnames[0] == "self"):
-            is_ours = str(each.f_globals.get("__name__")).startswith("sidecar.")
-            if not (is_ours or _uses_snapshot(code)):
-                (first,) = variables_of(each, code.co_varnames[:1]).values()
-                if issubclass(type(first), nn.Module):
-                    yield first, code.co_name == "forward"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from ..._base.frames import modules_around
 from ..._base.modules import unwrap
 from ..._base.private import Node, own_parameters
 from ..._graph.events import LoopCalled
@@ -17,7 +18,6 @@ from ..contexts import plan_for
 from ..registry import Entry
 from ..tracer import Tracer
 from .bytecode import LoopCode
-from .frames import modules_around
 from .variables import Variable
 
 
@@ -53,6 +53,12 @@ class KnownLoops:
     def of(self, code: LoopCode) -> list[KnownLoop]:
         """The sites that a loop of the source has."""
         return self._by_code.get(code, [])
+
+    def needs_whole_states(self, code: LoopCode) -> bool:
+        """Whether a listener needs more of a loop's forward states than a summary."""
+        entries = (self._tracer.registry.entry_of(known.loop) for known in self.of(code))
+        needs = (plan_for(self._tracer, entry).needs for entry in entries if entry is not None)
+        return any(each.statistics and not each.may_summarise for each in needs)
 
     def wanted(self) -> list[KnownLoop]:
         """Those that a listener records or steers just now. It forgets those that are gone."""

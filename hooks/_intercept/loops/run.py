@@ -11,13 +11,20 @@ from torch import Tensor
 from sidecar.terms.guards import own_errors
 
 from ..._base.devices import capturing
-from ..._base.private import Node, checkpoint_frame, next_node_id, node_id, without_function_modes
-from ..._base.private_loops import has_dispatch_mode
+from ..._base.frames import variables_of
+from ..._base.private import (
+    Node,
+    checkpoint_frame,
+    hidden_from_modes,
+    next_node_id,
+    node_id,
+    without_function_modes,
+)
 from ..._graph.events import LoopsHidden, Obstacle
+from ..._graph.memory import StateSummary
 from ..._graph.nodes import Edge
 from ..tracer import Tracer
 from .bytecode import LoopCode
-from .frames import variables_of
 from .given import is_given
 from .known import KnownLoop, KnownLoops, Place
 from .operations import written_values
@@ -29,7 +36,7 @@ SHORTEST = 3
 """The fewest iterations that make a loop a site."""
 _TRIALS = (4, 20, 64, 256)
 """After how many iterations a loop is judged. The later ones find state that starts late."""
-_MOST_COPIED = 1 << 24  # elements
+_MOST_COPIED = 1 << 20  # elements, in a trial
 
 
 class Outcome(Enum):
@@ -117,9 +124,9 @@ class Run:
             scope = variables_of(frame, self._names)
         with without_function_modes():
             if self._timesteps is not None:
-                self._add_timestep(self._timesteps, scope)
+                hidden_from_modes(self._add_timestep, self._timesteps, scope)
             else:
-                self._add_to_trial(frame, scope)
+                hidden_from_modes(self._add_to_trial, frame, scope)
         self._checked = next_node_id()
 
     def finish(self, frame: FrameType, scope: Scope | None = None, cut_short: bool = False) -> None:
@@ -162,20 +169,13 @@ class Run:
             edge = self._edge(tensor)
             if tensor is not None and edge is not None and node_id(edge[0]) >= self._start:
                 edges = written_values(edge, self._start, self.code)
-                is_copied = timesteps.keeps_values and edges == [edge]
-                changes.append((variable, edges, self._copy(tensor) if is_copied else None))
+                changes.append((variable, edges, tensor if edges == [edge] else None))
         if changes:
             nodes = range(self._start, next_node_id())
             timesteps.add(nodes, changes)
             self._start = nodes.stop
             if self._as_call is not None:
                 self._as_call.end_node = nodes.stop
-
-    def _copy(self, tensor: Tensor) -> Tensor | None:
-        """A selective checkpoint would miss the copy when it recomputes."""
-        if self._is_checkpointed and has_dispatch_mode():
-            return None
-        return tensor.detach().clone()
 
     def _scan(self, scope: Scope, calls: list[InnerCall]) -> list[tuple[Variable, Tensor, Edge]]:
         called = {id(call.target.module) for call in calls}
@@ -203,6 +203,7 @@ class Run:
             self._is_checkpointed = checkpoint_frame()[0] is not None
         iteration = Iteration(range(self._start, next_node_id()), {}, {}, {}, self.calls)
         states = {variable for each in known.of(self.code) for variable in each.variables}
+        needs_whole = known.needs_whole_states(self.code)
         may_copy = self._stand_ins is None and not capturing()
         for variable, tensor, (node, output) in found:
             if tensor.is_nested or tensor.layout is not torch.strided:
@@ -211,11 +212,12 @@ class Run:
             iteration.shapes[variable] = tensor.shape
             if variable in states:
                 self._held.append(node)  # a later `detach` must not hide it from the trial
-            is_wanted = variable in states or self._copied + tensor.numel() <= _MOST_COPIED
-            if is_wanted and may_copy and mark not in iteration.values:
+            if may_copy and mark not in iteration.values:
                 self._copied += tensor.numel()
-                if (copy := self._copy(tensor)) is not None:
-                    iteration.values[mark] = copy
+                if self._copied <= _MOST_COPIED or (variable in states and needs_whole):
+                    iteration.values[mark] = tensor.detach().clone()
+                else:
+                    iteration.values[mark] = StateSummary.of(tensor, with_sample=True)
         self.iterations.append(iteration)
         self._start, self.calls = iteration.nodes.stop, []
 

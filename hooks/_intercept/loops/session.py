@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
+from ..._base.frames import stack
 from ..._base.private import Node, next_node_id, transforming
 from ..._graph.events import LoopsHidden, Obstacle
 from ..tracer import Tracer
 from .bytecode import LoopCode
 from .cursor import Cursor
-from .frames import CodeInfo, stack
+from .frames import CodeInfo
 from .known import KnownLoops
 from .run import Outcome, Run
 from .trial import InnerCall
@@ -75,7 +76,8 @@ class Session(ABC):
         self._rejections: Counter[tuple[LoopCode, int]] = Counter()
         self._callers: dict[Run, int] = {}
         self._runs: set[weakref.ref[Run]] = set()
-        self._calls = tracer.thread.calls
+        self.open_calls = 0
+        """How many calls of modules are running that may build a graph."""
 
     @abstractmethod
     def _listen(self) -> bool:
@@ -171,9 +173,13 @@ class Session(ABC):
             self._paused_at = self._nodes_seen
             self.stop()
 
+    def close_call(self) -> None:
+        """Notes that one of the `open_calls` has ended."""
+        self.open_calls -= 1
+
     def is_busy(self) -> bool:
         """Whether stopping now could lose timesteps, as no module's call might come to wake us."""
-        if any(call.witness is not None for call in list(self._calls)):
+        if self.open_calls:
             return True
         runs = [run for ref in list(self._runs) if (run := ref()) is not None]
         return self.is_on and any(run.is_under_way for run in runs)

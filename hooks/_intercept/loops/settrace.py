@@ -9,9 +9,9 @@ import torch
 
 from sidecar.terms.guards import own_errors
 
+from ..._base.frames import stack
 from ..._base.private import eager
 from .cursor import Cursor
-from .frames import stack
 from .session import Session
 
 _YIELD = dis.opmap["YIELD_VALUE"]

@@ -6,19 +6,21 @@ from torch import Tensor
 
 from ..._base.devices import capturing
 from ..._base.private import LEAF, Node, node_id
+from ..._base.trees import Path
 from ..._graph.events import CallHidden, Obstacle
 from ..._graph.loop import Loop
+from ..._graph.memory import StateSummary
 from ..._graph.module_call import ModuleCall, Paths
 from ..._graph.node_hooks import hook_edge
-from ..._graph.nodes import Edge
+from ..._graph.nodes import Edge, limit_recursion
 from ..contexts import plan_for
 from ..registry import Entry
 from ..running import CallContext
 from ..tracer import Tracer
 from .variables import Variable
 
-Change = tuple[Variable, list[Edge], Tensor | None]
-"""A variable, the tensors that an iteration put into it, and a copy of its value."""
+Change = tuple[Variable, list[Edge], Tensor | StateSummary | None]
+"""A variable, the tensors that an iteration put into it, and its value."""
 
 
 class Timesteps:
@@ -39,7 +41,7 @@ class Timesteps:
             tracer.tell(list(plan.recorders), CallHidden(self._loop, Obstacle.CUDA_GRAPH))
             plan = plan.without_recording()
         self._context = CallContext(self._loop, plan)
-        self.is_active, self.keeps_values = plan.is_active, plan.needs.statistics
+        self.is_active = plan.is_active
         self._loop.last_called = tracer.passes.begun
         self._last = self._loop.history.latest(initial)
         self._paths: dict[Variable, Paths] = {}
@@ -58,17 +60,33 @@ class Timesteps:
         rules = None if rewrite is None else rewrite.rules
         call = ModuleCall(loop, position, plan.needs, plan.recorders, rules, liveness=None)
         tensors: dict[Edge, Paths] = {}
+        values: dict[Path, Tensor | StateSummary] = {}
         for variable, edges, value in changes:
             paths = self._paths_of(variable, len(edges))
             for edge, path in zip(edges, paths, strict=True):
                 tensors[edge] = (*tensors.get(edge, ()), path)
-            if value is not None and self.keeps_values and len(paths) == 1:
-                call.values[paths[0]] = value
+            if value is not None and len(paths) == 1:
+                values[paths[0]] = value
+        if plan.needs.statistics:
+            self._keep(call, values)
         outputs = []
         for (node, output), paths in tensors.items():
             hook_edge(self._passes, call, ("output", paths), node, output)
             outputs += [(path, (node_id(node), output)) for path in paths]
         position.outputs = outputs
+
+    def _keep(self, call: ModuleCall, values: dict[Path, Tensor | StateSummary]) -> None:
+        """Copies the states, as the loop may change them in place, or else summarises them."""
+        whole = {path: value for path, value in values.items() if isinstance(value, Tensor)}
+        is_large = call.must_summarise(self._passes, list(whole.values()))
+        if not is_large and (
+            len(whole) == len(values) or call.rules or not call.needs.may_summarise
+        ):
+            call.values = {path: value.detach().clone() for path, value in whole.items()}
+            return
+        is_checked = "reach" in call.needs.groups
+        summaries = {path: StateSummary.of(value, is_checked) for path, value in whole.items()}
+        call.values = call.position.summarise(values | summaries)  # type: ignore[arg-type]
 
     def _is_cut(self, nodes: range, changes: list[Change]) -> bool:
         """Whether the whole state was detached or reset, which ends a sequence.
@@ -99,6 +117,7 @@ def _leads_to(nodes: list[Node], earlier: range) -> bool:
     """Whether these nodes, or later ones behind them, take a tensor from the `earlier` ones."""
     seen = set(nodes)
     for node in nodes:
+        limit_recursion(node)
         for source, _ in node.next_functions:
             if source is not None and source not in seen:
                 at = node_id(source)

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ..._base.private import LEAF, Node, node_id, own_parameters
 from ..._graph.loop import Weight
-from ..._graph.nodes import Edge
+from ..._graph.memory import StateSummary
+from ..._graph.nodes import Edge, limit_recursion
 from ..._graph.targets import Target
 from .bytecode import LoopCode
 from .operations import only_gathers, weights_in, written_values
@@ -46,8 +47,8 @@ class Iteration(NamedTuple):
     marks: dict[Variable, Mark]
     """The variables that it changed."""
     shapes: dict[Variable, Any]
-    values: dict[Mark, Tensor]
-    """Copies, for the statistics of the forward pass."""
+    values: dict[Mark, Tensor | StateSummary]
+    """Copies or summaries, for the statistics of the forward pass."""
     calls: list[InnerCall]
 
 
@@ -67,6 +68,7 @@ class Trial:
             if not floor <= at != LEAF or at in self.nodes:
                 continue
             self.nodes[at] = node
+            limit_recursion(node)
             for source, output in node.next_functions:
                 if source is not None and (made := node_id(source)) != LEAF:
                     if made >= floor:

@@ -74,7 +74,7 @@ class OutputEdge(NamedTuple):
 
 
 class OpenCall:
-    """Brackets one call of a module."""
+    """Made before one call of a module. `leave` is the hook that runs after it."""
 
     def __init__(
         self, owner: object, target: Target, arguments: Any, is_checkpointed: bool
@@ -103,7 +103,7 @@ class OpenCall:
         args, kwargs = self.arguments
         self.arguments = self._substitution.apply((args, dict(kwargs)))
 
-    def leave(self, output: Any) -> Any:
+    def leave(self, _: object, output: Any) -> Any:
         """Notes the call in the graph, and returns what the caller gets."""
         self.close()
         if self._raw is not None:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from sidecar.terms.guards import own_errors
 
+from ..._base.frames import user_frames
 from ..._base.private import base_of, next_node_id, node_id, version
 from ..._base.private_functions import (
     has_saved_tensor_hooks,
@@ -23,7 +24,6 @@ from ..._base.private_functions import (
     tensors_in,
 )
 from ..._base.trees import Substitution, map_tensors
-from ..._intercept.callers import user_frames
 
 
 def may_give_gradient(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sidecar.terms.events import EventKind
 
+from ..._graph.forward_hooks import AfterForward, ForwardCall
 from ..._graph.targets import Target
 from ..._sites.index import SiteIndex
 from ..._sites.select import Patterns, chooses
@@ -44,7 +45,7 @@ class Axes(NamedTuple):
 
 
 class InfluenceSites:
-    """It is the `CallBracket` of the model's modules. Once a module is a site, it stays one."""
+    """Hooks the calls of the model's modules. Once a module is a site, it stays one."""
 
     def __init__(
         self,
@@ -86,14 +87,17 @@ class InfluenceSites:
             return False
         return may_mix(target.module) or self.is_named(self.index.paths[target])
 
-    def enter(self, target: Target, arguments: Any, is_checkpointed: bool) -> OpenCall | None:
+    def before_call(self, call: ForwardCall) -> AfterForward | None:
         """Starts on a call, if it is that of a site or this step searches."""
-        path = self.index.paths.get(target)
+        path, arguments = self.index.paths.get(call.target), (call.args, call.kwargs)
         if path is None or not (self.is_searching or path in self.found or self.is_named(path)):
             return None
         if is_packed(arguments):
             return None
-        return OpenCall(self, target, arguments, is_checkpointed)
+        opened = OpenCall(self, call.target, arguments, call.in_checkpoint)
+        call.args, call.kwargs = opened.arguments
+        call.on_exit += (opened.close,)
+        return opened.leave
 
     def stated_axis(self, call: SequenceCall) -> int | None:
         """The time axis, if the user, an earlier search or the module's class says which it is."""

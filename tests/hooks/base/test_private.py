@@ -5,7 +5,9 @@ import inspect
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from sidecar.hooks._base import private, private_kernels
 
@@ -172,3 +174,20 @@ def test_many_norms_are_taken_at_once_and_a_shard_is_found():
     norms = private.norms_of([torch.tensor([3e30, 4e30]), torch.ones(4)], torch.float64)
     assert [each.item() for each in norms] == pytest.approx([5e30, 2])
     assert "_local_tensor" in DTensor.__slots__
+
+
+def test_operations_can_be_hidden_from_a_dispatch_mode_and_shown_again():
+    x = torch.ones(2, 2)
+    with FlopCounterMode(display=False) as counter:
+        private.hidden_from_modes(torch.mm, x, x)
+        assert (private.count_dispatch_modes(), counter.get_total_flops()) == (1, 0)
+        private.hidden_from_modes(private.seen_by_modes(torch.mm), x, x)
+        assert (private.count_dispatch_modes(), counter.get_total_flops()) == (1, 16)
+
+
+def test_make_fx_and_batched_gradients_count_as_transforms():
+    seen, x = [], torch.ones(2, requires_grad=True)
+    make_fx(lambda: seen.append(private.transforming()))()
+    (y := x * 2).register_hook(lambda _: seen.append(private.transforming()))
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [True, True] and not private.transforming()

@@ -4,7 +4,6 @@ import sys
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from sidecar.hooks._base import private_loops as private
 
@@ -43,9 +42,3 @@ def test_compiled_code_leads_to_its_source(fresh_compiler):
     finally:
         sys.setprofile(None)
     assert double.__code__ in [private.compiled_from(c) for c in seen if c.co_name == "double"]
-
-
-def test_a_dispatch_mode_shows():
-    assert not private.has_dispatch_mode()
-    with TorchDispatchMode():
-        assert private.has_dispatch_mode()

@@ -1,6 +1,7 @@
 """Loops beside debuggers, coverage, torch.compile and checkpoints."""
 
 import bdb
+import linecache
 import sys
 from contextlib import contextmanager
 
@@ -17,13 +18,19 @@ KEY = ("model.loop0", "state.h")
 SHARES_EVENTS = hasattr(sys, "monitoring")
 
 
+def is_statement(line):
+    """Our proxy of `forward` adds a stop at its `def`."""
+    return "def forward(" not in linecache.getline(loop_models.__file__, line)
+
+
 class Debugger(bdb.Bdb):
     """Steps through every line, and notes those of the models."""
 
     lines = 0
 
     def user_line(self, frame):
-        self.lines += frame.f_code.co_filename == loop_models.__file__
+        is_model = frame.f_code.co_filename == loop_models.__file__
+        self.lines += is_model and is_statement(frame.f_lineno)
 
 
 @contextmanager
@@ -41,7 +48,7 @@ def debugging():
 def measuring():
     measure = coverage.Coverage(data_file=None, include=[loop_models.__file__], config_file=False)
     with measure.collect():
-        yield lambda: len(measure.get_data().lines(loop_models.__file__))
+        yield lambda: sum(map(is_statement, measure.get_data().lines(loop_models.__file__)))
 
 
 def expected_of(step):
