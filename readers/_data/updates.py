@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sidecar.readers._data.select import Where
 from sidecar.readers._data.source import Source
@@ -41,8 +42,17 @@ def natural_axis(source: Source, where: Where) -> Axis | None:
     if not stepped:
         return None
     # Without `metrics`, `every` may pick only first passes, so `micro` alone would not tell.
-    is_shifted = len(offsets) == 1 and offsets != {0}
+    is_shifted = len(offsets) == 1 and min(offsets) > 0
     return "step" if is_shifted and not accumulates else "update"
+
+
+def first_position(source: Source, where: Where, axis: Axis) -> int:
+    """Where one attempt of a model begins on an axis."""
+    batches = (
+        batch for table in ("steps", "metrics") for batch in source.scan(table, where, [axis])
+    )
+    known = (pc.min(batch[axis]).as_py() for batch in batches)
+    return min((int(each) for each in known if each is not None), default=0)
 
 
 def read_updates(source: Source, where: Where, axis: Axis) -> pd.DataFrame:

@@ -20,7 +20,7 @@ from sidecar.terms.errors import UsageError
 
 
 class Track(NamedTuple):
-    """One attempt of one model. Each counts its own updates, so each has an axis of its own."""
+    """One model's attempt, which a dashboard shows as one run with the attempts that resume it."""
 
     attempt: int
     model: str

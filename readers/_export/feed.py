@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from sidecar.readers._data.select import Integers, Where, select
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.steps import up_to_step
-from sidecar.readers._data.updates import Axis, natural_axis, read_updates
+from sidecar.readers._data.updates import Axis, first_position, natural_axis, read_updates
 from sidecar.readers._diagnosis.analyse import analyse
 from sidecar.readers._diagnosis.result import Finding
 from sidecar.readers._export.board import Board, Track, Written
@@ -31,9 +31,12 @@ _DIAGNOSIS_REST_FACTOR = 20
 
 @dataclass
 class _Progress:
-    """How far this export has come with one track."""
+    """How far this export has come with one attempt of one model."""
 
-    written: Written
+    axis: Axis
+    first_x: int
+    track: Track
+    """Where its points go: to those of an earlier attempt, if it resumed that one."""
     next_step: int = 0
     """The steps before this one need not be read again."""
     next_x: int = 0
@@ -52,52 +55,83 @@ class Feed:
         if self._steps is not None and not _is_unbroken(self._steps):
             raise UsageError("a dashboard takes one unbroken range of steps, such as 100:200")
         self._progress: dict[Track, _Progress] = {}
+        self._written: dict[Track, Written] = {}
         self.sent: Counter[tuple[str, Axis]] = Counter()
         """The number of points, by the place that they went to and by their axis."""
 
     @property
     def has_points(self) -> bool:
         """Whether the board has any point of the chosen tracks, from this export or another."""
-        return any(progress.written.spans for progress in self._progress.values())
+        return any(written.spans for written in self._written.values())
 
     def send(self, source: Source, has_ended: bool) -> None:
         """Sends what is new in this snapshot."""
         tracks = _tracks(source)
         last_attempt = max((track.attempt for track in tracks), default=0)
-        for track in _tracks(source.narrowed(self._where)) if self._where else tracks:
-            if track not in self._progress:
-                self._progress[track] = _Progress(self._board.written(track))
-            self._send_track(source, track, has_ended or track.attempt < last_attempt)
+        chosen = _tracks(source.narrowed(self._where)) if self._where else tracks
+        ended = {each: has_ended or each.attempt < last_attempt for each in chosen}
+        for attempt in chosen:
+            if attempt not in self._progress:
+                self._begin(source, attempt, ended[attempt])
+        for attempt in self._progress:
+            self._send_attempt(source, attempt, ended[attempt])
 
-    def _send_track(self, source: Source, track: Track, has_ended: bool) -> None:
-        progress = self._progress[track]
-        where = select(
-            attempt=track.attempt, model=track.model, step=slice(progress.next_step, None)
-        )
-        axis = self._choose_axis(source, where, progress.written, has_ended)
-        if axis is None:
+    def _begin(self, source: Source, attempt: Track, has_ended: bool) -> None:
+        """Chooses an attempt's axis and track, unless a live run has yet to show which it needs."""
+        where = select(attempt=attempt.attempt, model=attempt.model)
+        axis = self._axis or self._board.written(attempt).axis or natural_axis(source, where)
+        if (
+            axis is None
+            and not has_ended
+            and len(read_updates(source, where, "step")) < _MOST_PASSES
+        ):
             return
+        axis, track = axis or "step", attempt
+        first_x = first_position(source, where, axis)
+        for earlier, progress in self._progress.items():
+            if earlier.model == attempt.model:
+                resumes = first_x > self._progress[progress.track].first_x
+                track = progress.track if resumes else attempt
+        if track not in self._written:
+            written = self._board.written(track)
+            if written.axis not in (None, axis):
+                raise UsageError(
+                    f"this run was already exported there by {written.axis}, and not by {axis}. "
+                    "Choose a new folder with -o"
+                )
+            self._written[track] = replace(written, axis=axis)
+        self._progress[attempt] = _Progress(axis, first_x, track, next_x=first_x)
+
+    def _send_attempt(self, source: Source, attempt: Track, has_ended: bool) -> None:
+        progress = self._progress[attempt]
+        track, axis = progress.track, progress.axis
+        steps = slice(progress.next_step, None)
+        where = select(attempt=attempt.attempt, model=attempt.model, step=steps)
         updates = read_updates(source, where, axis)
+        for later, resumed in self._progress.items():
+            if resumed.track == track and later > attempt:  # it did these updates again
+                updates = updates[updates.index < resumed.first_x]
         if not has_ended:
-            settled = last_settled_step(source, track, progress.next_step)
+            settled = last_settled_step(source, attempt, progress.next_step)
             updates = updates[updates["last_step"] < settled]
         if updates.empty:
             return
-        progress.written = replace(progress.written, axis=axis)
-        pending = _pending(updates, self._steps, progress.written)
+        pending = _pending(updates, self._steps, self._written[track])
         findings = None
         # Findings describe the latest state, so a fill of earlier steps brings none.
-        is_latest = len(pending) and pending.index[-1] >= progress.written.end
+        is_latest = len(pending) and pending.index[-1] >= self._written[track].end
         is_final = has_ended or (self._steps and updates["last_step"].max() >= self._steps[-1])
         if is_latest and (is_final or time.monotonic() >= progress.next_diagnosis):
             last_step = int(pending["last_step"].iloc[-1])
             is_whole = has_ended and self._steps is None
-            findings = self._diagnose(source if is_whole else up_to_step(source, last_step), track)
+            findings = self._diagnose(
+                source if is_whole else up_to_step(source, last_step), attempt
+            )
         for start in range(0, len(pending), _UPDATES_AT_ONCE):
             chunk = pending.iloc[start : start + _UPDATES_AT_ONCE]
-            points = Points(track, chunk)
+            points = Points(attempt, chunk)
             points.add_measures(source)
-            written = progress.written.with_span(
+            written = self._written[track].with_span(
                 _start_of_span(updates, chunk, progress), int(chunk.index[-1]) + 1
             )
             if findings is not None:
@@ -106,23 +140,9 @@ class Feed:
                 written = replace(written, findings=shown)
             with _ctrl_c_put_off():
                 self.sent[self._board.write(track, points.all, written), axis] += len(chunk)
-                progress.written = written
+                self._written[track] = written
         progress.next_step = int(updates["last_step"].iloc[-1]) + 1
         progress.next_x = int(updates.index[-1]) + 1
-
-    def _choose_axis(
-        self, source: Source, where: Where, written: Written, has_ended: bool
-    ) -> Axis | None:
-        """The track's axis, or None while a live run has yet to show which it needs."""
-        if written.axis and self._axis and written.axis != self._axis:
-            raise UsageError(
-                f"this run was already exported there by {written.axis}, and not by {self._axis}. "
-                "Choose a new folder with -o"
-            )
-        axis = written.axis or self._axis or natural_axis(source, where)
-        if axis is None and (has_ended or len(read_updates(source, where, "step")) > _MOST_PASSES):
-            return "step"
-        return axis
 
     def _diagnose(self, source: Source, track: Track) -> tuple[Finding, ...]:
         """The track's findings. Also sets the time of the next diagnosis."""

@@ -161,3 +161,25 @@ def test_one_step_shows_its_own_curve_and_not_the_median_of_the_checks(tmp_path)
     run = open_run(tmp_path)
     shown = [run.diagnose(step=step).sites[0] for step in (None, 10, 20, 25)]
     assert [(site.step, site.horizon) for site in shown] == [(20, 7), (10, 7), (20, 4), (20, 4)]
+
+
+def test_wandb_never_reuses_an_offline_id_and_counts_only_what_it_finished(tmp_path, monkeypatch):
+    import wandb
+
+    with Builder(tmp_path / "run") as builder:
+        for step in range(6):
+            builder.record(step, Signal("rnn", "h", decaying(0.5)))
+    run, finish = open_run(builder.path), wandb.sdk.wandb_run.Run.finish
+    folder = run.export(to="wandb", steps=slice(3)).folder
+
+    def failing(self):
+        finish(self)
+        raise OSError("the upload failed")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="upload failed"):
+        patch.setattr(wandb.sdk.wandb_run.Run, "finish", failing)
+        run.export(to="wandb")
+    assert "(3 updates)" in str(run.export(to="wandb"))
+    run.export(tmp_path / "anew", to="wandb", steps=slice(3))  # as after deleting it in W&B
+    logs = [*folder.glob("wandb/offline-*/*.wandb"), *tmp_path.glob("anew/wandb/offline-*/*.wandb")]
+    assert len({log.name for log in logs}) == 4

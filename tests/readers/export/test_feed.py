@@ -174,3 +174,16 @@ def test_arrow_takes_steps(path):
     with Builder(path) as builder:
         train(builder, range(9))
     assert "(3 rows)" in sidecar("export", path, "--table", "metrics", "--steps", "2:5").stdout
+
+
+@pytest.mark.parametrize("told_by", ["the optimizer", "start_step"])
+def test_a_resumed_job_is_one_run(path, told_by):
+    with Builder(path) as builder:
+        train(builder, range(6))
+        for step in range(4, 8):
+            own = (step - 4, step) if told_by == "the optimizer" else (step, step - 4)
+            builder.record(own[0], SIGNAL, update=own[1], attempt=1)
+            builder.metrics(own[0], 100.0 + step, own[1], attempt=1)
+    assert export(path) == [(x, x + 100 * (x >= 4)) for x in range(8)]
+    assert [each.name for each in path.with_name("run-tensorboard").glob("*/")] == ["attempt-0"]
+    assert str(open_run(path).export(to="tensorboard")).startswith("Nothing new")
