@@ -16,8 +16,8 @@ def command(run: Path) -> None:
     """
     from sidecar.launch.accounts import describe, first_lines
     from sidecar.server.start import recover
+    from sidecar.store.counts import count_run
     from sidecar.store.snapshot import open_snapshot
-    from sidecar.store.tally import tally
     from sidecar.store.verify import missing_files
 
     before = open_snapshot(run)
@@ -31,7 +31,7 @@ def command(run: Path) -> None:
         click.echo(f"{run} is already finished: there is nothing to recover")
         return
     recover(run)
-    click.echo("Recovered: " + "\n".join(describe(tally(open_snapshot(run)), run)))
+    click.echo("Recovered: " + "\n".join(describe(count_run(open_snapshot(run)), run)))
     if before.journal.damaged:
         click.echo(f"{before.journal.damaged} damaged bytes within the journal were skipped")
     if before.journal.torn:

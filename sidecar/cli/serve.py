@@ -32,12 +32,12 @@ def command(out: str, bind: str, key: str | None) -> None:
 
     from sidecar.launch.accounts import describe
     from sidecar.server.start import serve
+    from sidecar.store.counts import count_run
     from sidecar.store.snapshot import open_snapshot
-    from sidecar.store.tally import tally
 
     def ready(address: str, is_new: bool) -> None:
         click.echo(f"{'Writing' if is_new else 'Continuing'} {out}, listening at {address}")
 
     path = serve(Path(out), endpoint, ready)
-    lines = describe(tally(open_snapshot(path)), path)
+    lines = describe(count_run(open_snapshot(path)), path)
     click.echo("\n".join([*lines, f"next: sidecar inspect {shlex.quote(str(path))}"]))

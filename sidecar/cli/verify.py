@@ -15,8 +15,8 @@ def command(run: Path) -> None:
     Exits with status 1 if anything is wrong. For example: sidecar verify runs/a
     """
     from sidecar.launch.accounts import describe
+    from sidecar.store.counts import count_run
     from sidecar.store.snapshot import open_snapshot
-    from sidecar.store.tally import tally
     from sidecar.store.verify import problems
     from sidecar.terms.words import counted, printable
 
@@ -31,7 +31,7 @@ def command(run: Path) -> None:
         click.echo(printable("\n".join(found)))
         raise click.ClickException(f"{run} has {counted(len(found), 'problem')}")
     click.echo(f"OK: {files} files and the journal are intact, and the accounts agree")
-    click.echo("\n".join(describe(tally(snapshot), run)))
+    click.echo("\n".join(describe(count_run(snapshot), run)))
     if snapshot.state == "live":
         click.echo("The run is still being written")
     elif snapshot.state == "copied":

@@ -1,10 +1,12 @@
 """The sidecar's client, which runs inside each rank. Nothing here imports torch.
 
-`open_link` gives a `Link`, which appends notes to an `OutgoingStream`. They lie in the `Outbox`
-(the ring), or in the `Backlog` while that is full. The `Pump` thread talks to the sidecar.
+`open_link` gives a `Link`, which appends notes to an `OutgoingStream`. The `RingWriter` puts
+them in shared memory, or the `Backlog` keeps them while that is full. The `SenderThread` talks
+ to the sidecar.
 """
 
-from sidecar.client.link import Link, Slot
+from sidecar.client.link import Link
 from sidecar.client.opening import open_link
+from sidecar.client.stream import Slot
 
 __all__ = ["Link", "Slot", "open_link"]

@@ -10,7 +10,7 @@ import msgspec
 from sidecar.client import identity
 from sidecar.client.telling import clean, to_json
 from sidecar.protocol.launch import Choice, Destination
-from sidecar.protocol.notes import MAX_DETAIL, MAX_NAME, Identity, Incident, Notice
+from sidecar.protocol.notes import MAX_DETAIL, MAX_NAME, EventNote, Identity, IncidentNote
 from sidecar.terms.incidents import Captured, IncidentKind
 from sidecar.terms.masking import mask_command
 
@@ -34,9 +34,9 @@ def identity_note(destination: Destination, choice: Choice) -> Identity:
     )
 
 
-def notice(kind: str, detail: dict[str, Any], step: int | None) -> Notice:
+def event_note(kind: str, detail: dict[str, Any], step: int | None) -> EventNote:
     """The note for an event that happens now."""
-    return Notice(time.time(), step, clean(kind, MAX_NAME), _fit(detail))
+    return EventNote(time.time(), step, clean(kind, MAX_NAME), _fit(detail))
 
 
 def incident_note(
@@ -47,12 +47,12 @@ def incident_note(
     captured: Captured,
     reason: str | None,
     detail: dict[str, Any],
-) -> Incident:
+) -> IncidentNote:
     """The note for an incident that is reported now. `numbers` are its step, update and micro."""
     step, update, micro = numbers
     when = clean(model, MAX_NAME), step, time.time(), update, micro
     reason = reason and clean(reason, MAX_NAME)
-    return Incident(*when, kind, factor, captured, reason, _fit(detail))
+    return IncidentNote(*when, kind, factor, captured, reason, _fit(detail))
 
 
 def _fit(detail: dict[str, Any]) -> str:

@@ -65,7 +65,10 @@ def generation() -> str:
 
 
 def process_name(pid: int | None = None) -> str:
-    """A name that no later process will have, even if it gets the same pid."""
+    """`host:pid:start`, which no later process has, even if it gets the same pid.
+
+    The start is in ticks since boot. psutil's `create_time` would move with the system clock.
+    """
     pid = pid or os.getpid()
     fields = _stat(pid)
     return f"{platform.node()}:{pid}:{fields[19] if fields else ''}"

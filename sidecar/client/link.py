@@ -15,9 +15,9 @@ import msgspec
 
 from sidecar.client import describe, identity
 from sidecar.client.local import LocalSidecar
-from sidecar.client.outbox import Outbox
-from sidecar.client.pump import Pump
-from sidecar.client.stream import OutgoingStream
+from sidecar.client.ring_writer import RingWriter
+from sidecar.client.sender import SenderThread
+from sidecar.client.stream import OutgoingStream, Slot
 from sidecar.client.telling import clean, report, say
 from sidecar.protocol import notes, settings
 from sidecar.protocol.address import Endpoint
@@ -35,23 +35,6 @@ _OPEN_SLOT_WAIT = 10.0
 _CLOSE_WAIT_FACTOR = 6  # times the close wait, while the sidecar still makes progress
 
 _T = TypeVar("_T")
-
-
-class Slot:
-    """Room for one record's payload. Fill it and commit, or abandon it."""
-
-    def __init__(self, link: "Link", payload: memoryview, in_ring: bool, position: int) -> None:
-        self.payload = payload
-        self.in_ring = in_ring
-        self._link, self._position = link, position
-
-    def commit(self) -> None:
-        """Says that the payload is complete and will not change, so the sidecar may read it."""
-        self._link._settle(self._position, None)
-
-    def abandon(self, reason: str) -> None:
-        """Gives the slot up. Its step counts as dropped for this reason."""
-        self._link._settle(self._position, reason)
 
 
 class Link:
@@ -79,16 +62,16 @@ class Link:
         self._pid = os.getpid()
         self._said: set[str] = set()
         self._models: set[str] = set()
-        self._hurried = -1  # the acknowledged position when a commit was last asked for
+        self._asked_to_commit_at = -1  # the acknowledged position when a commit was last asked for
         self._first_to_close = threading.Lock()
         tag = tag_of(endpoint.address, endpoint.public_key)
-        self._outbox = Outbox(settings.ring_bytes(choice.tensors), tag)
-        self.ring: mmap.mmap | None = self._outbox.memory
+        self._ring_writer = RingWriter(settings.ring_bytes(choice.tensors), tag)
+        self.ring: mmap.mmap | None = self._ring_writer.memory
         self._stream = OutgoingStream(
-            self._outbox, lambda: describe.identity_note(destination, choice)
+            self._ring_writer, lambda: describe.identity_note(destination, choice)
         )
-        self._pump = Pump(endpoint, self._outbox, self._warn, self._on_beat)
-        if reason := self._outbox.unshared:
+        self._sender = SenderThread(endpoint, self._ring_writer, self._warn, self._on_beat)
+        if reason := self._ring_writer.shared_memory_error:
             self._warn("shm", f"no shared memory ({reason}), so records go through the socket")
             self.event(EventKind.NO_SHARED_MEMORY, {"reason": reason})
         atexit.register(self._close_at_exit)
@@ -102,13 +85,14 @@ class Link:
         return known.rank if known else (identity.rank_and_world_size() or (0, 1))[0]
 
     def reserve(self, record: Record) -> Slot | None:
-        """Room for the record, or None if its step was dropped, which is then accounted for."""
+        """Room for the record. If there is none, reports the step as dropped and returns None."""
         if not self._is_usable():
             return None
         reason: str = DropReason.RING_FULL
-        place = None
+        slot = None
         try:
             header = msgspec.msgpack.encode(record)
+            open_slot = partial(self._stream.open_slot, record, header, self._settle)
             if len(record.model) > notes.MAX_NAME:
                 raise ValueError(f"a model's name is longer than {notes.MAX_NAME} characters")
             if not self._admits(record.model):
@@ -117,25 +101,25 @@ class Link:
             elif record.size > notes.MAX_RECORD or len(header) > notes.MAX_HEADER:
                 reason = DropReason.TOO_LARGE
                 self._warn(reason, "a step's record is over 1 GiB: choose fewer sites or signals")
-            elif (place := self._stream.place(record, header)) is None:
+            elif (slot := open_slot()) is None:
                 if self._blocks_when_full:
-                    place = self._wait_for_room(partial(self._stream.place, record, header))
-                elif self._pump.refusal is None:
-                    self._warn(reason, f"dropping steps, as {self._pump.obstacle()}")
+                    slot = self._wait_for_room(open_slot)
+                elif self._sender.refusal is None:
+                    self._warn(reason, f"dropping steps, as {self._sender.why_stuck()}")
         except own_errors() as error:  # no memory for a large record, say
             reason = f"{DropReason.TRANSPORT_ERROR}: {error!r}"
             self._warn("error", f"dropping a step: {error!r}")
         finally:  # Ctrl-C in a wait passes through here too
-            if place is None:
+            if slot is None:
                 self.drop(record.model, record.step, record.update, record.micro, reason)
-        return None if place is None else Slot(self, *place)
+        return slot
 
     def drop(self, model: str, step: int, update: int, micro: int, reason: str) -> None:
-        """Accounts for a chosen step that has no record."""
+        """Reports that a step which was to be recorded has no record, and why."""
         if self._is_usable():
             model, reason = clean(model, notes.MAX_NAME), clean(reason, notes.MAX_NAME)
             self._admits(model)
-            self._stream.add(notes.Drop(model, step, 1, 1, time.time(), update, micro, reason))
+            self._stream.add(notes.DropNote(model, step, 1, 1, time.time(), update, micro, reason))
             self._announce()
 
     def metrics(
@@ -152,7 +136,7 @@ class Link:
             return
         if model not in self._models:
             model = clean(model, notes.MAX_NAME)
-        note = notes.Metrics(model, step, time.time(), update, micro, loss, grad_norm)
+        note = notes.MetricsNote(model, step, time.time(), update, micro, loss, grad_norm)
         sent = self._stream.add_metrics(note)
         try:
             sent = sent or bool(self._wait_for_room(partial(self._stream.add_metrics, note)))
@@ -161,8 +145,8 @@ class Link:
                 self._stream.omit("metrics", model, step)
         if sent:
             self._announce(can_wait=True)
-        elif self._pump.refusal is None and "metrics" not in self._said:
-            self._warn("metrics", f"leaving out rows of metrics, as {self._pump.obstacle()}")
+        elif self._sender.refusal is None and "metrics" not in self._said:
+            self._warn("metrics", f"leaving out rows of metrics, as {self._sender.why_stuck()}")
 
     def incident(
         self,
@@ -211,7 +195,7 @@ class Link:
             report(kind, detail)
         # Before the first step, init_process_group may be still to come.
         hold = not (self._stream.identity or identity.rank_and_world_size())
-        self._stream.add(describe.notice(kind, detail, step), hold=hold)
+        self._stream.add(describe.event_note(kind, detail, step), hold=hold)
         self._announce()
 
     def close(self) -> None:
@@ -230,19 +214,21 @@ class Link:
             self._announce()
 
     def _announce(self, can_wait: bool = False) -> None:
-        """Wakes the pump if it must send the new note, or ask for a commit.
+        """Wakes the sender if it must send the new note, or ask for a commit.
 
         A sidecar that maps the ring polls it, and needs no message until the ring is filling.
         A note that `can_wait` goes to any other sidecar with the next heartbeat.
         """
-        outbox = self._outbox
+        ring_writer = self._ring_writer
         if self._stream.ended:
             return
-        if self._hurried != outbox.acked and (outbox.outside or outbox.is_filling()):
-            self._hurried = outbox.acked
-            self._pump.wake(urgent=True)
-        elif not (self._pump.mapped or can_wait):
-            self._pump.wake()
+        if self._asked_to_commit_at != ring_writer.acked and (
+            ring_writer.outside or ring_writer.is_filling()
+        ):
+            self._asked_to_commit_at = ring_writer.acked
+            self._sender.wake(urgent=True)
+        elif not (self._sender.mapped or can_wait):
+            self._sender.wake()
 
     def _admits(self, model: str) -> bool:
         """Whether a model is among the first of this link, which are all that a sidecar follows."""
@@ -255,10 +241,10 @@ class Link:
         if not self._blocks_when_full:
             return None
         self._call(self.before_wait)
-        self._pump.wake(urgent=True)
+        self._sender.wake(urgent=True)
         started = excused = time.monotonic()
         while not (result := attempt()):
-            if self._stream.ended or self._pump.refusal:
+            if self._stream.ended or self._sender.refusal:
                 break
             # Another thread may be filling that slot. If it is our caller's, we wait in vain.
             if not self._stream.waits_for_open_slot():
@@ -266,17 +252,17 @@ class Link:
             elif time.monotonic() - excused > _OPEN_SLOT_WAIT:
                 break
             self._explain_wait(started)
-            self._pump.nap(started)
+            self._sender.sleep(started)
         return result
 
     def _explain_wait(self, started: float) -> None:
         """Tells the user, once for each cause, why a long wait goes on."""
         if time.monotonic() - started > _QUIET_WAIT:
-            why = self._pump.obstacle()
+            why = self._sender.why_stuck()
             self._warn(f"wait {why}", f"waiting, because on_full is 'block' and {why}")
 
     def _on_beat(self, answered: bool) -> None:
-        """Runs on the pump's thread every second."""
+        """Runs on the sender's thread every second."""
         self._stream.flush()
         if self._local is not None:
             self._local.revive(answered)
@@ -307,25 +293,27 @@ class Link:
 
     def _drain(self, bounded: bool) -> bool:
         """Waits until every note is acknowledged. Returns whether that happened."""
-        pump, wait, acked = self._pump, self._close_wait, -1
+        sender, wait, acked = self._sender, self._close_wait, -1
         started = time.monotonic()
-        while not self._stream.is_acknowledged() and pump.refusal is None:
+        while not self._stream.is_acknowledged() and sender.refusal is None:
             self._stream.flush()
-            if self._outbox.acked != acked:
-                acked, pump.progress = self._outbox.acked, time.monotonic()
-                pump.wake(urgent=True)
+            if self._ring_writer.acked != acked:
+                acked, sender.progress = self._ring_writer.acked, time.monotonic()
+                sender.wake(urgent=True)
             if not bounded:
                 self._explain_wait(started)
-            elif time.monotonic() > min(pump.progress + wait, started + _CLOSE_WAIT_FACTOR * wait):
+            elif time.monotonic() > min(
+                sender.progress + wait, started + _CLOSE_WAIT_FACTOR * wait
+            ):
                 return False
-            pump.nap(started)
-        return pump.refusal is None
+            sender.sleep(started)
+        return sender.refusal is None
 
     def _release(self, finished: bool, at_exit: bool) -> None:
-        """Stops the pump, reports what was not delivered, and frees the ring."""
+        """Stops the sender, reports what was not delivered, and frees the ring."""
         self._stream.end()
-        why = self._pump.obstacle()
-        stopped = self._pump.stop()
+        why = self._sender.why_stuck()
+        stopped = self._sender.stop()
         counts = self._stream.counts()
         missing, rows = counts["undelivered"], self._stream.undelivered_rows()
         of_tables = " and ".join(f"{count} rows of {table}" for table, count in rows.items())
@@ -336,12 +324,12 @@ class Link:
             self._warn("lost", f"{of_tables} were not delivered: {why}")
         report(LINK_CLOSED, {**counts, "to": self._to, "why": why if missing else None})
         # A sidecar on this host can still empty the ring when it comes back, and then removes it.
-        is_in_reach = self._local is not None or self._pump.mapped
-        self._outbox.release(remove=not ((missing or rows) and is_in_reach))
+        is_in_reach = self._local is not None or self._sender.mapped
+        self._ring_writer.release(remove=not ((missing or rows) and is_in_reach))
         if stopped and not at_exit:
             self._call(self.before_unmap)
             self.ring = None
-            self._outbox.unmap()
+            self._ring_writer.unmap()
         if finished and self._local is not None:
             self._local.wait_for_exit()
 

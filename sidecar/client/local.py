@@ -16,7 +16,7 @@ from sidecar.client.spawn import close_pipes, spawn, wait_until_ready
 from sidecar.client.telling import clean
 from sidecar.protocol import folder, launch
 from sidecar.protocol.address import private_endpoint
-from sidecar.protocol.launch import Destination, Start
+from sidecar.protocol.launch import Destination, SidecarConfig
 from sidecar.protocol.notes import MAX_NAME
 from sidecar.terms.errors import UsageError
 
@@ -52,14 +52,14 @@ class LocalSidecar:
             self._next_start = time.monotonic() + self._pause
             with contextlib.suppress(OSError, ValueError, RuntimeError), folder_lock(self.path):
                 if not folder.is_live(self.path):
-                    self._start(Start(run_id=self._manifest["id"]))
+                    self._start(SidecarConfig(run_id=self._manifest["id"]))
 
     def wait_for_exit(self) -> None:
         """Waits briefly for a sidecar that we started and that has released the folder."""
         if self._reaper is not None and not folder.is_live(self.path):
             self._reaper.join(5)
 
-    def _start(self, start: Start) -> None:
+    def _start(self, start: SidecarConfig) -> None:
         """Starts a sidecar that ends with its last rank, and a thread that reaps it."""
         process = spawn(self.path, start)
         wait_until_ready(process)
@@ -68,7 +68,9 @@ class LocalSidecar:
         self._reaper.start()
 
 
-def plan_start(path: Path, destination: Destination, resume: str = "resume=True") -> Start | None:
+def plan_start(
+    path: Path, destination: Destination, resume: str = "resume=True"
+) -> SidecarConfig | None:
     """How to start a sidecar in a folder, or None to join the one that runs.
 
     `resume` is that option as the user would type it.
@@ -78,7 +80,7 @@ def plan_start(path: Path, destination: Destination, resume: str = "resume=True"
     if this_launch is not None:
         started_by["launch"] = this_launch
     if not (path / folder.MANIFEST).exists():
-        return Start(manifest={"job": job, "started_by": started_by})
+        return SidecarConfig(manifest={"job": job, "started_by": started_by})
     folder.check_job(path, destination.job)
     before = folder.read_manifest(path).get("started_by") or {}
     is_same_launch = before.get("process") in identity.ancestors()
@@ -98,9 +100,9 @@ def plan_start(path: Path, destination: Destination, resume: str = "resume=True"
             return None
         raise UsageError(f"another job is already writing a run to {path}. Choose another folder")
     if is_same_launch:  # an elastic restart, or a rank that came after the others had left
-        return Start(run_id=folder.run_id(path))
+        return SidecarConfig(run_id=folder.run_id(path))
     if destination.resume:
-        return Start(resume=True, manifest={"started_by": started_by})
+        return SidecarConfig(resume=True, manifest={"started_by": started_by})
     raise UsageError(
         f"{path} already holds a run. Choose another folder, or pass {resume} to add a new "
         "attempt to it"
@@ -121,7 +123,7 @@ def _is_launcher_folder(path: Path) -> bool:
 
 @contextlib.contextmanager
 def folder_lock(path: Path) -> Iterator[None]:
-    """Admits ranks one at a time, so that the first starts the sidecar and the rest find it."""
+    """Locks a run's folder, so that the first process starts the sidecar and the rest find it."""
     descriptor = os.open(path, os.O_RDONLY)
     deadline = time.monotonic() + _LOCK_WAIT
     try:

@@ -1,4 +1,4 @@
-"""Opening a link: the one moment at which a wrong argument raises."""
+"""Opens a link to a sidecar. A wrong argument raises here, and nothing raises later."""
 
 from pathlib import Path
 

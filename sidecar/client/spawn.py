@@ -11,13 +11,13 @@ import msgspec
 
 import sidecar
 from sidecar.protocol.descriptors import TOO_MANY, TooManyOpenFiles
-from sidecar.protocol.launch import VARIABLE, Start
+from sidecar.protocol.launch import VARIABLE, SidecarConfig
 from sidecar.terms.errors import UsageError
 
 _START_WAIT = 120.0  # imports can be this slow from a cluster's network filesystem
 
 
-def spawn(path: Path, start: Start) -> "subprocess.Popen[bytes]":
+def spawn(path: Path, start: SidecarConfig) -> "subprocess.Popen[bytes]":
     """Starts a sidecar. Once its stdin is closed, it ends when its last rank has gone."""
     environment = {name: value for name, value in os.environ.items() if name != VARIABLE}
     environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

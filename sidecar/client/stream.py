@@ -4,59 +4,69 @@ import mmap
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sidecar.client.backlog import Backlog
-from sidecar.client.omissions import Omissions
-from sidecar.client.outbox import INCIDENT_SHARE, METRICS_SHARE, USUAL_SHARE, Outbox
+from sidecar.client.backlog import Backlog, OmittedRows
+from sidecar.client.ring_writer import INCIDENT_SHARE, METRICS_SHARE, USUAL_SHARE, RingWriter
 from sidecar.client.telling import clean
 from sidecar.protocol import notes
-from sidecar.protocol.checksums import data_checksum
 from sidecar.protocol.record import Record
+from sidecar.protocol.ring import data_checksum
 from sidecar.terms.reasons import DropReason
 
 _WAITING_INCIDENTS = 1000  # beyond these, they are only counted
 
 
-class Place(NamedTuple):
-    """An open slot."""
+class Slot(NamedTuple):
+    """Room for one record's payload. Fill it and commit, or abandon it."""
 
     payload: memoryview
     in_ring: bool
-    position: int
+    settle: Callable[[str | None], None]
+
+    def commit(self) -> None:
+        """Says that the payload is complete and will not change, so the sidecar may read it."""
+        self.settle(None)
+
+    def abandon(self, reason: str) -> None:
+        """Gives the slot up. Its step counts as dropped for this reason."""
+        self.settle(reason)
 
 
 class OutgoingStream:
     """Puts one link's notes in order, keeps its open slots, and counts its steps and rows."""
 
-    def __init__(self, outbox: Outbox, identify: Callable[[], notes.Identity]) -> None:
+    def __init__(self, ring_writer: RingWriter, identify: Callable[[], notes.Identity]) -> None:
         self.identity: notes.Identity | None = None
         self.chosen = 0
         """The steps handed over so far, whether stored or dropped."""
         self.ended = False
-        self._outbox, self._identify = outbox, identify
+        self._ring_writer, self._identify = ring_writer, identify
         self._lock = threading.RLock()
         self._backlog = Backlog()
         self._incidents: deque[bytes] = deque()  # frames that wait for room
-        self._omissions = Omissions()
+        self._omissions = OmittedRows()
         self._close: notes.Close | None = None
         self._open: dict[int, tuple[bytes, slice | None]] = {}  # a frame, and its data in the ring
         self._committed = 0
         self._rows: Counter[str] = Counter()
 
-    def add(self, note: notes.Drop | notes.Notice | notes.Subgroup, *, hold: bool = False) -> None:
+    def add(
+        self, note: notes.DropNote | notes.EventNote | notes.Subgroup, *, hold: bool = False
+    ) -> None:
         """Appends a note. With `hold`, it waits until a later note fixes the rank's identity."""
         with self._lock:
             if not self.ended:
                 self._backlog.add(note)
-                if isinstance(note, notes.Drop):
+                if isinstance(note, notes.DropNote):
                     self.chosen += 1
                 if not hold:
                     self._identify_and_flush()
 
-    def add_metrics(self, note: notes.Metrics) -> bool:
+    def add_metrics(self, note: notes.MetricsNote) -> bool:
         """Appends a row of `metrics` if the ring has room to spare. Returns whether it had."""
         frame = notes.encode_frame(note)
         with self._lock:
@@ -64,7 +74,7 @@ class OutgoingStream:
                 return False
             if self.identity is None or self._is_holding_notes():
                 self._identify_and_flush()
-            if self._outbox.append(frame, METRICS_SHARE) is None:
+            if self._ring_writer.append(frame, METRICS_SHARE) is None:
                 return False
             self._rows["metrics"] += 1
             return True
@@ -76,7 +86,7 @@ class OutgoingStream:
                 self._rows[table] += 1
                 self._omissions.add(table, model, step)
 
-    def add_incident(self, note: notes.Incident) -> None:
+    def add_incident(self, note: notes.IncidentNote) -> None:
         """Appends a row of `incidents` that has no file. It goes ahead of all else that waits."""
         with self._lock:
             if len(self._incidents) >= _WAITING_INCIDENTS:
@@ -86,59 +96,61 @@ class OutgoingStream:
                 self._rows["incidents"] += 1
                 self._identify_and_flush()
 
-    def add_incident_and_file(self, note: notes.Incident, file: bytes) -> bool:
+    def add_incident_and_file(self, note: notes.IncidentNote, file: bytes) -> bool:
         """Appends a row of `incidents` with its file, if there is room. Returns whether it did."""
-        outbox, size = self._outbox, len(file)
+        ring_writer, size = self._ring_writer, len(file)
         with self._lock:
             if self.ended:
                 return False
             self._identify_and_flush()
             note = replace(note, size=size)
             # In the ring, a file outlives the rank. It must leave room for records, though.
-            offset = outbox.find_room(size) if 2 * size <= outbox.capacity else None
+            offset = ring_writer.find_room(size) if 2 * size <= ring_writer.capacity else None
             if offset is not None:
-                outbox.view[offset : offset + size] = file
+                ring_writer.view[offset : offset + size] = file
                 note = replace(note, offset=offset, checksum=data_checksum(memoryview(file)))
-            elif not outbox.has_room_outside(size):
+            elif not ring_writer.has_room_outside(size):
                 return False
             frame = notes.encode_frame(note)
-            if not outbox.has_room(len(frame), INCIDENT_SHARE):
+            if not ring_writer.has_room(len(frame), INCIDENT_SHARE):
                 return False
-            if offset is None:  # first, as the pump may send the frame at once
-                outbox.outside[outbox.head] = file
+            if offset is None:  # first, as the sender may send the frame at once
+                ring_writer.outside[ring_writer.head] = file
             else:
-                outbox.occupy(outbox.head, offset, size)
-            outbox.append(frame, INCIDENT_SHARE)
+                ring_writer.occupy(ring_writer.head, offset, size)
+            ring_writer.append(frame, INCIDENT_SHARE)
             self._rows["incidents"] += 1
             return True
 
-    def place(self, record: Record, header: bytes) -> Place | None:
-        """Opens a slot for a record. Returns None if there is no room."""
-        outbox, size = self._outbox, record.size + len(header)
+    def open_slot(
+        self, record: Record, header: bytes, settle: Callable[[int, str | None], None]
+    ) -> Slot | None:
+        """Opens a slot for a record, or returns None if there is no room."""
+        ring_writer, size = self._ring_writer, record.size + len(header)
         with self._lock:
             if self.ended or not self._identify_and_flush():
                 return None
             offset = outside = None
-            if size <= outbox.capacity:
-                if (offset := outbox.find_room(size)) is None:
+            if size <= ring_writer.capacity:
+                if (offset := ring_writer.find_room(size)) is None:
                     return None
-                data = outbox.view[offset : offset + size]
-            elif outbox.has_room_outside(size):
+                data = ring_writer.view[offset : offset + size]
+            elif ring_writer.has_room_outside(size):
                 data = memoryview(outside := mmap.mmap(-1, size))
             else:
                 return None
             data[record.size :] = header
             step = record.model, record.step, record.time, record.update, record.micro
-            frame = notes.encode_frame(notes.Slot(*step, offset, record.size, len(header)))
-            if (position := outbox.append(frame)) is None:
+            frame = notes.encode_frame(notes.SlotNote(*step, offset, record.size, len(header)))
+            if (position := ring_writer.append(frame)) is None:
                 return None
             self._open[position] = frame, None if offset is None else slice(offset, offset + size)
             self.chosen += 1
             if offset is not None:
-                outbox.occupy(position, offset, size)
+                ring_writer.occupy(position, offset, size)
             elif outside is not None:
-                outbox.outside[position] = outside
-            return Place(data[: record.size], offset is not None, position)
+                ring_writer.outside[position] = outside
+            return Slot(data[: record.size], offset is not None, partial(settle, position))
 
     def settle(self, position: int, reason: str | None) -> None:
         """Commits a slot, or abandons it for a reason. Only the first call counts."""
@@ -147,13 +159,13 @@ class OutgoingStream:
                 return
             frame, span = self._open[position]
             if reason is None:
-                checksum = 0 if span is None else data_checksum(self._outbox.view[span])
+                checksum = 0 if span is None else data_checksum(self._ring_writer.view[span])
                 frame = notes.ready_frame(frame, checksum)
             else:
                 frame = notes.abandoned_frame(frame, clean(reason, notes.REASON_BYTES).encode())
             # Only now: after Ctrl-C in a long checksum, `end` must still find the slot open.
             if self._open.pop(position, None) is not None:
-                self._outbox.settle(position, frame)
+                self._ring_writer.settle(position, frame)
                 self._committed += reason is None
 
     def flush(self) -> None:
@@ -183,33 +195,33 @@ class OutgoingStream:
 
     def is_acknowledged(self) -> bool:
         """Whether every note so far is durable."""
-        return not self._is_holding_notes() and self._outbox.acked >= self._outbox.head
+        return not self._is_holding_notes() and self._ring_writer.acked >= self._ring_writer.head
 
     def waits_for_open_slot(self) -> bool:
         """Whether the oldest unacknowledged note is a slot that is still being filled."""
         with self._lock:
-            return self._outbox.acked in self._open
+            return self._ring_writer.acked in self._open
 
     def undelivered_rows(self) -> Counter[str]:
         """By table, the rows of which the sidecar has acknowledged nothing, not even a count."""
         with self._lock:
             rows = Counter({table: self._omissions.rows(table) for table in self._rows})
             rows["incidents"] += len(self._incidents)
-            for frame in self._outbox.unacknowledged():
-                rows["metrics"] += isinstance(frame.note, notes.Metrics)
-                rows["incidents"] += isinstance(frame.note, notes.Incident)
+            for frame in self._ring_writer.unacknowledged():
+                rows["metrics"] += isinstance(frame.note, notes.MetricsNote)
+                rows["incidents"] += isinstance(frame.note, notes.IncidentNote)
             return +rows
 
     def counts(self) -> dict[str, int]:
         """Steps chosen, known to be stored, and of which the sidecar has acknowledged nothing."""
         with self._lock:
             stored, undelivered = self._committed, self._backlog.steps()
-            for frame in self._outbox.unacknowledged():
-                if isinstance(frame.note, notes.Slot):
+            for frame in self._ring_writer.unacknowledged():
+                if isinstance(frame.note, notes.SlotNote):
                     if frame.state == notes.READY:
                         stored -= 1
                     undelivered += 1
-                elif isinstance(frame.note, notes.Drop):
+                elif isinstance(frame.note, notes.DropNote):
                     undelivered += frame.note.count
             return {"chosen": self.chosen, "stored": stored, "undelivered": undelivered}
 
@@ -221,26 +233,26 @@ class OutgoingStream:
         """Sends the identity if that is unsent, and what waits. Returns whether a slot may open."""
         if self.identity is None:
             identity = self._identify()
-            self._outbox.append(notes.encode_frame(identity))  # the ring is still empty
+            self._ring_writer.append(notes.encode_frame(identity))  # the ring is still empty
             self.identity = identity
         return self._flush()
 
     def _flush(self) -> bool:
         """Moves what waits to the ring, incidents first. Returns whether the backlog all went."""
-        outbox, incidents = self._outbox, self._incidents
-        while incidents and outbox.append(incidents[0], INCIDENT_SHARE) is not None:
+        ring_writer, incidents = self._ring_writer, self._incidents
+        while incidents and ring_writer.append(incidents[0], INCIDENT_SHARE) is not None:
             incidents.popleft()
         share = INCIDENT_SHARE if self.ended else USUAL_SHARE  # no incident can come any more
-        if not self._backlog.flush(outbox, share):
+        if not self._backlog.flush(ring_writer, share):
             return False
         # A gap is reported when it is over, or there would be an event for each row.
-        if self._omissions and (self.ended or outbox.has_room(notes.MAX_NAME, METRICS_SHARE)):
-            self._omissions.flush(outbox, share)
+        if self._omissions and (self.ended or ring_writer.has_room(notes.MAX_NAME, METRICS_SHARE)):
+            self._omissions.flush(ring_writer, share)
         is_last = self._close is not None and not incidents and not self._omissions
         if (
             self._close
             and is_last
-            and outbox.append(notes.encode_frame(self._close), share) is not None
+            and ring_writer.append(notes.encode_frame(self._close), share) is not None
         ):
             self._close = None
         return True

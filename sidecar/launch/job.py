@@ -12,10 +12,10 @@ from pathlib import Path
 import zmq
 
 from sidecar.client import identity
-from sidecar.client.pump import new_socket
+from sidecar.client.sender import new_socket
 from sidecar.client.telling import say
-from sidecar.launch.relay import Relay
 from sidecar.launch.reports import read_reports
+from sidecar.launch.signals import SignalRelay
 from sidecar.launch.supervisor import Supervisor
 from sidecar.protocol import folder, messages
 from sidecar.protocol.address import Endpoint, parse_endpoint, private_endpoint
@@ -32,7 +32,7 @@ class Job:
     """Runs the command, and keeps the launcher's sidecar alive meanwhile, if it has one."""
 
     def __init__(
-        self, where: Destination, supervisor: Supervisor | None, relay: Relay, reports: str
+        self, where: Destination, supervisor: Supervisor | None, relay: SignalRelay, reports: str
     ) -> None:
         self._where, self._supervisor = where, supervisor
         self._relay, self._reports = relay, reports

@@ -16,8 +16,8 @@ from sidecar.client.local import SUPERVISED, plan_start
 from sidecar.client.opening import check_job_name
 from sidecar.launch import summary
 from sidecar.launch.job import Job
-from sidecar.launch.relay import Relay
 from sidecar.launch.reports import read_reports, reports_file
+from sidecar.launch.signals import SignalRelay
 from sidecar.launch.supervisor import Supervisor, new_folder
 from sidecar.protocol import descriptors, folder, settings
 from sidecar.protocol.address import parse_endpoint
@@ -54,7 +54,7 @@ def run(launch: Launch, command: Sequence[str]) -> int:
         supervisor = Supervisor(path, command, where.job, where.resume)
         where = replace(where, out=str(path.resolve()))
 
-    with reports_file() as reports, contextlib.closing(Relay(reports)) as relay:
+    with reports_file() as reports, contextlib.closing(SignalRelay(reports)) as relay:
         failure = None
         try:
             if supervisor is not None and supervisor.resumed:

@@ -15,7 +15,7 @@ from sidecar.terms.reports import ATTACHED, IDLE_SITES, UNRECORDED
 from sidecar.terms.words import LOOKED_FOR, counted, shortlist
 
 if TYPE_CHECKING:
-    from sidecar.store.tally import Tally
+    from sidecar.store.counts import RunCounts
 
 _MOST_NAMES = 40
 _COUNTS = ("chosen", "stored", "undelivered")
@@ -40,7 +40,7 @@ _NO_SITE = [
 
 def next_attempt(path: Path) -> int:
     """The number that a new attempt of this run will have."""
-    return _tally(path, 0).attempts
+    return _counts(path, 0).attempts
 
 
 def mistakes(reports: list[Report], clamps: Sequence[Clamp], status: int) -> list[str]:
@@ -72,15 +72,15 @@ def show(
         lines = _sent(reports, str(where.connect or where.out), is_folder=where.connect is None)
     else:
         try:
-            tally = _tally(path, first_attempt)
+            counts = _counts(path, first_attempt)
         except (UsageError, OSError) as error:
             errors = errors or [str(error)]
             lines = _sent(reports, str(where.out), is_folder=True)
         else:
-            stored = tally.stored
-            causes = _add_unwritten(tally, _closed(reports, str(where.out)))
-            if tally.stored or tally.dropped or tally.lost:
-                lines = [*describe(tally, path), *causes]
+            stored = counts.stored
+            causes = _add_unwritten(counts, _closed(reports, str(where.out)))
+            if counts.stored or counts.dropped or counts.lost:
+                lines = [*describe(counts, path), *causes]
     if not lines and elsewhere:
         lines = [f"nothing was recorded in {path or where.out or where.connect}"]
     elif not lines and status:
@@ -116,12 +116,12 @@ def _say_lines(lines: list[str]) -> None:
     say("\n  ".join(line.replace("\n", "\\n") for line in lines))  # a name cannot forge a line
 
 
-def _tally(path: Path, first_attempt: int) -> "Tally":
+def _counts(path: Path, first_attempt: int) -> "RunCounts":
     # Imported late, so that the launcher does not hold pyarrow in memory while the job runs.
+    from sidecar.store.counts import count_run
     from sidecar.store.snapshot import open_snapshot
-    from sidecar.store.tally import tally
 
-    return tally(open_snapshot(path), first_attempt)
+    return count_run(open_snapshot(path), first_attempt)
 
 
 def _closed(reports: list[Report], place: str) -> list[Report]:
@@ -129,17 +129,17 @@ def _closed(reports: list[Report], place: str) -> list[Report]:
     return [each for each in reports if each.kind == LINK_CLOSED and each.detail["to"] == place]
 
 
-def _add_unwritten(tally: "Tally", closed: list[Report]) -> list[str]:
+def _add_unwritten(counts: "RunCounts", closed: list[Report]) -> list[str]:
     """Counts as dropped the chosen steps that the run has no row for. Returns a line of why."""
-    missing = sum(each.detail["chosen"] for each in closed) - tally.rows
+    missing = sum(each.detail["chosen"] for each in closed) - counts.rows
     if missing <= 0:
         return []
     # Ranks fail to deliver the same steps, their last ones, and a step is counted only once.
     undelivered: Counter[str] = Counter()
     for each in closed:
         undelivered[each.process] += each.detail["undelivered"]
-    tally.dropped[_UNWRITTEN] = min(missing, max(undelivered.values()) or missing)
-    tally.ranks = max(tally.ranks, len(undelivered))
+    counts.dropped[_UNWRITTEN] = min(missing, max(undelivered.values()) or missing)
+    counts.ranks = max(counts.ranks, len(undelivered))
     return [f"{_UNWRITTEN}: {_whys(closed) or 'the sidecar did not store what it was sent'}"]
 
 

@@ -18,7 +18,7 @@ from sidecar.client.spawn import close_pipes, has_answered, spawn, wait_until_re
 from sidecar.client.telling import clean, say
 from sidecar.protocol import folder
 from sidecar.protocol.address import private_endpoint
-from sidecar.protocol.launch import Start
+from sidecar.protocol.launch import SidecarConfig
 from sidecar.protocol.notes import MAX_DETAIL
 from sidecar.protocol.ring import tag_of
 from sidecar.server import rings
@@ -77,7 +77,9 @@ class Supervisor:
             }
             # The sidecar may refuse what is there. A name with a suffix is no table's.
             may_refuse = self.resumed or not all(entry.suffix for entry in path.iterdir())
-            self._process = spawn(path.resolve(), Start(resume=self.resumed, manifest=manifest))
+            self._process = spawn(
+                path.resolve(), SidecarConfig(resume=self.resumed, manifest=manifest)
+            )
             self._start_lock: contextlib.ExitStack | None = lock.pop_all()
         if may_refuse:
             self.wait_until_ready()
@@ -114,7 +116,7 @@ class Supervisor:
         self._started = time.monotonic()
         close_pipes(self._process)
         with contextlib.suppress(OSError):
-            self._process = spawn(self.path.resolve(), Start(run_id=self.run_id))
+            self._process = spawn(self.path.resolve(), SidecarConfig(run_id=self.run_id))
             self._is_restarted = True
 
     def finish(self) -> None:

@@ -1,4 +1,4 @@
-"""Findings name the options of `sidecar run`. Whoever called `examine` typed keywords."""
+"""Rewords findings for a user of `examine`, who types `every=1` and not `--every 1`."""
 
 import re
 from dataclasses import replace

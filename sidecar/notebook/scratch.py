@@ -31,7 +31,7 @@ class Scratch:
             fcntl.flock(lock, fcntl.LOCK_SH)
 
     def before_removal(self, callback: Callable[[], None]) -> None:
-        """Has a function called first. It must not refer to this object."""
+        """Registers a function to call before the folder is removed. It must not refer to self."""
         self._undo.callback(callback)
 
 

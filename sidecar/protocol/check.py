@@ -6,7 +6,7 @@ from math import prod
 
 import msgspec
 
-from sidecar.protocol.notes import MAX_NAME, ProtocolError, Slot, decode_with
+from sidecar.protocol.notes import MAX_NAME, ProtocolError, SlotNote, decode_with
 from sidecar.protocol.record import (
     HEALTH_BY_LAG,
     HEALTH_OF_SITE,
@@ -29,7 +29,7 @@ _GROWTH, _GROWTH_FLOOR, _GROWTH_CEILING = 4, 64 << 10, 256 << 20
 _decoder = msgspec.msgpack.Decoder(Record)
 
 
-def decode_record(slot: Slot, header: bytes | memoryview) -> Record:
+def decode_record(slot: SlotNote, header: bytes | memoryview) -> Record:
     """Decodes and checks the header of a slot's record. Raises ProtocolError if it is wrong."""
     record = decode_with(_decoder, header)
     stated = record.model, record.step, record.time, record.update, record.micro, record.size

@@ -1,4 +1,4 @@
-"""Checking for free file descriptors first: ZeroMQ aborts the process if it finds none."""
+"""Checks for free file descriptors, because ZeroMQ aborts the process if it finds none."""
 
 import errno
 import os

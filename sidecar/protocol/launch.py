@@ -74,7 +74,7 @@ class Report(msgspec.Struct, frozen=True):
     detail: dict[str, Any]
 
 
-class Start(msgspec.Struct, frozen=True, kw_only=True):
+class SidecarConfig(msgspec.Struct, frozen=True, kw_only=True):
     """What a run's own sidecar reads from its standard input when it starts."""
 
     run_id: str | None = None

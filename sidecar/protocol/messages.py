@@ -85,7 +85,7 @@ class Status(_Message, frozen=True):
     """All before this position is durable."""
     mapped: bool
     """The sidecar reads the ring itself."""
-    trouble: str = ""
+    write_error: str = ""
     """Why it takes nothing for now."""
 
 
@@ -95,18 +95,18 @@ class Refusal(_Message, frozen=True):
     reason: str
 
 
-Request = Hello | Part | Frames | Ending
-_requests = msgspec.msgpack.Decoder(Request)
+ToSidecar = Hello | Part | Frames | Ending
+_requests = msgspec.msgpack.Decoder(ToSidecar)
 _replies = msgspec.msgpack.Decoder(Status | Refusal)
 
 
-def encode(message: Request | Status | Refusal) -> bytes:
+def encode(message: ToSidecar | Status | Refusal) -> bytes:
     return b"GS" + bytes([VERSION]) + msgspec.msgpack.encode(message)
 
 
-def decode_request(data: bytes) -> Request:
+def decode_request(data: bytes) -> ToSidecar:
     """Decodes a message from a rank. Raises ProtocolError for any other bytes."""
-    request: Request = decode_with(_requests, _body(data))
+    request: ToSidecar = decode_with(_requests, _body(data))
     return request
 
 

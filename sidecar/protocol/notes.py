@@ -5,7 +5,7 @@ socket carry the same frames, and one position acknowledges all that lies before
 
 A frame is `size` (u32, of the whole frame), `state` (u8), the length of the reason (u8), the note
 as MessagePack and, for a slot, room for its data's checksum or the reason why it was abandoned.
-If the top bit of `size` is set, the frame ends with a checksum of its own.
+Its last 4 bytes are its own checksum, which the ring's writer fills in.
 """
 
 import struct
@@ -35,8 +35,8 @@ REASON_BYTES = 200
 OPEN, READY, ABANDONED = range(3)
 PREFIX = struct.Struct("<IBB")
 STATE_AT, REASON_LENGTH_AT = 4, 5
-CHECKED = 1 << 31
 CHECKSUM = struct.Struct("<I")
+_SLOT_TAIL = REASON_BYTES + CHECKSUM.size
 
 Name = Annotated[str, Meta(max_length=MAX_NAME)]
 Count = Annotated[int, Meta(ge=0, le=MAX_STEP)]
@@ -71,7 +71,7 @@ class Identity(_Note, frozen=True):
     """A JSON object for run.json: command, settings and versions."""
 
 
-class Slot(_Note, frozen=True):
+class SlotNote(_Note, frozen=True):
     """Announces a record, and says where its data is: the payload, followed by the header."""
 
     model: Name
@@ -85,7 +85,7 @@ class Slot(_Note, frozen=True):
     header_size: Annotated[int, Meta(ge=1, le=MAX_HEADER)]
 
 
-class Drop(_Note, frozen=True):
+class DropNote(_Note, frozen=True):
     """`count` dropped steps, `stride` apart. A range has no time, update or micro."""
 
     model: Name
@@ -103,7 +103,7 @@ class Drop(_Note, frozen=True):
         return self.count * len((self.model + self.reason).encode())
 
 
-class Notice(_Note, frozen=True):
+class EventNote(_Note, frozen=True):
     """An event. `detail` is a JSON object."""
 
     time: Time
@@ -112,7 +112,7 @@ class Notice(_Note, frozen=True):
     detail: str
 
 
-class Metrics(_Note, frozen=True):
+class MetricsNote(_Note, frozen=True):
     """One row of `metrics`. NaN and infinity are values."""
 
     model: Name
@@ -124,7 +124,7 @@ class Metrics(_Note, frozen=True):
     grad_norm: float | None
 
 
-class Incident(_Note, frozen=True):
+class IncidentNote(_Note, frozen=True):
     """One row of `incidents`. Its data, if it has any, is the file to save."""
 
     model: Name
@@ -144,7 +144,7 @@ class Incident(_Note, frozen=True):
     checksum: Count = 0
     """Of a file in the ring."""
 
-    def without_file(self, why: str) -> "Incident":
+    def without_file(self, why: str) -> "IncidentNote":
         """The row alone, with a `reason` that says why its file is missing."""
         reason = "; ".join(filter(None, (self.reason, f"not saved: {why}")))
         return replace(self, reason=reason[-MAX_NAME:], size=0, offset=None, checksum=0)
@@ -167,7 +167,7 @@ class Close(_Note, frozen=True):
     """The rows that it was given for each table, whether sent or counted as omitted."""
 
 
-Note = Identity | Slot | Drop | Notice | Metrics | Incident | Subgroup | Close
+Note = Identity | SlotNote | DropNote | EventNote | MetricsNote | IncidentNote | Subgroup | Close
 _decoder = msgspec.msgpack.Decoder(Note)
 _object_decoder = msgspec.json.Decoder(dict[str, Any])
 
@@ -186,33 +186,35 @@ class FramedNote(NamedTuple):
     @property
     def data_size(self) -> int:
         """Bytes that go with the note."""
-        if isinstance(self.note, Slot) and self.state == READY:
+        if isinstance(self.note, SlotNote) and self.state == READY:
             return self.note.size + self.note.header_size
-        return self.note.size if isinstance(self.note, Incident) else 0
+        return self.note.size if isinstance(self.note, IncidentNote) else 0
 
     @property
     def data_offset(self) -> int | None:
         """Where its data lies in the ring. None if it has none, or that comes by the socket."""
-        return self.note.offset if isinstance(self.note, Slot | Incident) else None
+        return self.note.offset if isinstance(self.note, SlotNote | IncidentNote) else None
 
 
 def encode_frame(note: Note) -> bytes:
     """A note as a frame. A slot's frame starts open, and any other is ready."""
     body, state = msgspec.msgpack.encode(note), READY
-    if isinstance(note, Slot):
+    if isinstance(note, SlotNote):
         body, state = body + bytes(REASON_BYTES), OPEN
-    return PREFIX.pack(PREFIX.size + len(body), state, 0) + body
+    return (
+        PREFIX.pack(PREFIX.size + len(body) + CHECKSUM.size, state, 0) + body + bytes(CHECKSUM.size)
+    )
 
 
 def ready_frame(frame: bytes, checksum: int) -> bytes:
     """An open slot's frame, once its data is in place."""
-    body = frame[PREFIX.size : -REASON_BYTES] + CHECKSUM.pack(checksum).ljust(REASON_BYTES, b"\0")
+    body = frame[PREFIX.size : -_SLOT_TAIL] + CHECKSUM.pack(checksum).ljust(_SLOT_TAIL, b"\0")
     return PREFIX.pack(len(frame), READY, 0) + body
 
 
 def abandoned_frame(frame: bytes, reason: bytes) -> bytes:
     """An open slot's frame, once it is given up."""
-    body = frame[PREFIX.size : -REASON_BYTES] + reason.ljust(REASON_BYTES, b"\0")
+    body = frame[PREFIX.size : -_SLOT_TAIL] + reason.ljust(_SLOT_TAIL, b"\0")
     return PREFIX.pack(len(frame), ABANDONED, len(reason)) + body
 
 
@@ -221,12 +223,14 @@ def decode_frame(raw: bytes) -> FramedNote:
     if not PREFIX.size < len(raw) <= MAX_FRAME:
         raise ProtocolError(f"a frame of {len(raw)} bytes")
     size, state, reason_length = PREFIX.unpack_from(raw)
-    if size & ~CHECKED != len(raw) or state > ABANDONED:
+    if size != len(raw) or state > ABANDONED:
         raise ProtocolError("a frame with a wrong size or state")
-    end = len(raw) - CHECKSUM.size if size & CHECKED else len(raw)
-    if not raw.startswith(b"\xa4Slot", PREFIX.size + 1):
+    end = len(raw) - CHECKSUM.size
+    if not raw.startswith(b"\xa8SlotNote", PREFIX.size + 1):
         note = decode_with(_decoder, raw[PREFIX.size : end])
-        return FramedNote(note, state, "", raw, note.checksum if isinstance(note, Incident) else 0)
+        return FramedNote(
+            note, state, "", raw, note.checksum if isinstance(note, IncidentNote) else 0
+        )
     end = max(0, end - REASON_BYTES)
     note = decode_with(_decoder, raw[PREFIX.size : end])
     reason = raw[end : end + reason_length].decode(errors="ignore")

@@ -1,8 +1,12 @@
-"""The layout of a ring: a header page, a circle of notes, and room for records' data.
+"""The layout of a ring: a header page, a circular buffer of notes, and room for records' data.
 
 The rank writes everything but `acked`, and holds a `lockf` lock on the file while it lives. It
 moves `head` only past whole frames, and sets a slot's state only once the data is in place, so the
-sidecar can read what a dead rank left. checksums.py says how it knows what it read to be whole.
+sidecar can read what a dead rank left.
+
+On a weakly ordered host, such as aarch64, another process may see those writes in another order.
+Python has no memory barrier, so frames and their data carry checksums, which the sidecar checks.
+
 The file is named by a hash of the stream's secret: a peer cannot name a path, nor claim a ring that
 it merely saw listed.
 """
@@ -11,11 +15,12 @@ import hashlib
 import os
 import struct
 import tempfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 from sidecar.protocol.notes import (
-    CHECKED,
+    CHECKSUM,
     MAX_FRAME,
     PREFIX,
     FramedNote,
@@ -30,6 +35,8 @@ HEADER_BYTES = 4096
 HEAD, ACKED, BEAT = 8, 16, 24
 KEPT_FOR_RECOVERY = 7 * 24 * 3600
 """Seconds for which a dead rank's ring is kept, if its sidecar could not write what it holds."""
+_FOLDED_FROM = 64 << 10
+_FOLD_WORDS = 1021  # a prime, so that equal rows of a tensor do not fall on each other
 
 
 def ring_folder() -> Path:
@@ -66,7 +73,24 @@ def read_frame(read: Callable[[int, int], bytes], notes_bytes: int, position: in
         return data if first == size else data + read(HEADER_BYTES, size - first)
 
     prefix = around(PREFIX.size)
-    if len(prefix) < PREFIX.size or (size := PREFIX.unpack(prefix)[0] & ~CHECKED) > MAX_FRAME:
+    if len(prefix) < PREFIX.size or (size := PREFIX.unpack(prefix)[0]) > MAX_FRAME:
         raise ProtocolError("a damaged ring")
     # Keep the state from the first read: a slot that was ready then is complete in the second.
     return decode_frame(prefix + around(size)[PREFIX.size :])
+
+
+def add_checksum(frame: bytes, position: int) -> bytes:
+    """A frame with the checksum that it has at this position. One from an earlier lap differs."""
+    body = frame[: -CHECKSUM.size]
+    return body + CHECKSUM.pack(zlib.crc32(body, position & 0xFFFFFFFF))
+
+
+def data_checksum(data: bytes | memoryview) -> int:
+    """The CRC-32 of a record or a file. Large data is first folded, which is faster."""
+    if len(data) < _FOLDED_FROM:
+        return zlib.crc32(data)
+    import numpy as np  # here, so that `sidecar run` starts without it
+
+    rows = len(data) // (8 * _FOLD_WORDS)
+    words = np.frombuffer(data, "<u8", rows * _FOLD_WORDS).reshape(rows, _FOLD_WORDS)
+    return zlib.crc32(data[words.nbytes :], zlib.crc32(words.sum(axis=0).tobytes()))

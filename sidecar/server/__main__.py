@@ -1,7 +1,7 @@
 """A run's own sidecar. Not for users: sidecar/client/spawn.py is the other end.
 
-It reads a Start from stdin and answers with one line on stdout. While stdin is open, it runs until
-it gets a signal. Once stdin is closed, it ends when its last rank has gone.
+It reads a SidecarConfig from stdin and answers with one line on stdout. While stdin is open, it
+runs until it gets a signal. After that, it ends when its last rank has gone.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from sidecar.protocol.launch import Start
+from sidecar.protocol.launch import SidecarConfig
 from sidecar.store.no_pandas import without_pandas
 from sidecar.terms.errors import UsageError
 
@@ -30,9 +30,9 @@ def main() -> int:
     # Schedulers send these to a whole job, to warn it of its time limit.
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    from sidecar.server.start import serve_privately
+    from sidecar.server.start import prepare_process, serve_privately
 
-    start = msgspec.json.decode(sys.stdin.buffer.readline(), type=Start)
+    start = msgspec.json.decode(sys.stdin.buffer.readline(), type=SidecarConfig)
     serving = False
 
     def ready() -> None:
@@ -42,7 +42,11 @@ def main() -> int:
 
     try:
         serve_privately(
-            Path(sys.argv[1]), start, ready, lambda: bool(select.select([0], [], [], 0)[0])
+            Path(sys.argv[1]),
+            start,
+            ready,
+            prepare_process(),
+            lambda: bool(select.select([0], [], [], 0)[0]),
         )
     except (UsageError, OSError) as error:
         if serving:

@@ -1,22 +1,24 @@
-"""When the ledger's batches and the run's files are written, and what happens if they cannot be."""
+"""Writes batches to the journal and the journal to Parquet, and tries again if a write fails."""
 
 import contextlib
 import errno
 import os
 import time
+from typing import Any
 
 from sidecar.client.telling import say
 from sidecar.protocol import settings
-from sidecar.server.forecast import Pace, forecast
-from sidecar.server.ledger import Ledger
+from sidecar.server.batch import BatchBuilder
+from sidecar.server.forecast import RecordRate, forecast
 from sidecar.store.entries import Item
 from sidecar.store.writer import Writer
 from sidecar.terms.events import EventKind
 
 _PAUSE, _LONGEST_PAUSE = 0.25, 4.0
+_MOST_RULES = 1000  # the `rules` events have them all
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _YOUNGEST_FILE, _OLDEST_FILE = 60.0, 6 * 3600.0
-_CALM = 1 << 20  # bytes a second, up to which tight files take some 3% of a core
+_SLOW = 1 << 20  # bytes a second, up to which tight files take some 3% of a core
 
 
 def checkpoint_interval(uptime: float) -> float:
@@ -25,24 +27,24 @@ def checkpoint_interval(uptime: float) -> float:
 
 
 class Committer:
-    """Makes the ledger's batches durable, in the journal or as Parquet, and retries on failure."""
+    """Makes batches durable, in the journal or as Parquet, and retries on failure."""
 
-    def __init__(self, writer: Writer, ledger: Ledger) -> None:
-        self.trouble = ""
+    def __init__(self, writer: Writer, builder: BatchBuilder) -> None:
+        self.write_error = ""
         """Why nothing can be written for now. The sidecar takes nothing in meanwhile."""
-        self._writer, self._ledger = writer, ledger
+        self._writer, self._builder = writer, builder
         self._limit = settings.journal_bytes()
         self._weight = 0
         self._started = self._checkpointed = time.monotonic()
         self._retry_at, self._pause = 0.0, _PAUSE
-        self._troubles: set[str] = set()
+        self._write_errors: set[str] = set()
         self.path = writer.path
         """Where the run's folder was last seen."""
-        self._pace = None if writer.crashed else Pace()  # a run is forecast once
+        self._rate = None if writer.crashed else RecordRate()  # a run is forecast once
 
     @property
     def room(self) -> int:
-        """The weight that the journal takes before its next checkpoint."""
+        """The bytes that the journal takes before its next checkpoint."""
         return self._capacity - self._weight
 
     @property
@@ -51,31 +53,31 @@ class Committer:
         return max(self._limit, self._writer.carried)
 
     def commit(self, last: bool = False) -> bool:
-        """Writes the ledger's batch. Returns whether all that the ledger has taken is durable.
+        """Writes the current batch. Returns whether all that was received is now durable.
 
         Raises FolderLost if it never will be.
         """
         self._check_folder()
-        if self.trouble and not last and time.monotonic() < self._retry_at:
+        if self.write_error and not last and time.monotonic() < self._retry_at:
             return False
         try:
             # These come first: after a crash, only what is not in the journal is sent again.
             self._describe()
-            self._ledger.save_files(self._writer.save)
-            batch = self._ledger.batch(last)
-            weight = self._ledger.weight  # after `batch`, which may add to it
+            self._builder.save_files(self._writer.save)
+            batch = self._builder.batch(last)
+            weight = self._builder.weight  # after `batch`, which may add to it
             # A backlog, or what would fill the journal, goes straight to Parquet.
-            if weight >= min(self.room, self._capacity // 2) and not self.trouble:
+            if weight >= min(self.room, self._capacity // 2) and not self.write_error:
                 self._checkpoint(batch)
             elif batch:
                 self._writer.append(batch)
                 self._weight += weight
-            self._ledger.written()
+            self._builder.written()
         except OSError as error:
             self._fail(error)
             return False
         if self.room > 0:
-            self.trouble = ""
+            self.write_error = ""
         if not last:
             self._forecast(batch)
         return True
@@ -94,8 +96,10 @@ class Committer:
         """Writes the last files. Raises OSError, with the fix, if it cannot."""
         try:
             if not self.commit(last=True):
-                raise OSError(self.trouble)
-            self._writer.checkpoint(finished=True, tightly=self._is_calm(self._weight))
+                raise OSError(self.write_error)
+            self._writer.checkpoint(
+                finished=True, compress_more=self._has_time_to_compress(self._weight)
+            )
         except OSError as error:
             self._writer.folder.check()
             path = self.path
@@ -105,21 +109,21 @@ class Committer:
             ) from None
 
     def _checkpoint(self, batch: list[Item]) -> None:
-        weight = self._weight + (self._ledger.weight if batch else 0)
-        self._writer.checkpoint(more=batch, tightly=self._is_calm(weight))
+        weight = self._weight + (self._builder.weight if batch else 0)
+        self._writer.checkpoint(more=batch, compress_more=self._has_time_to_compress(weight))
         self._pause = _PAUSE
-        self._weight, self._checkpointed, self.trouble = 0, time.monotonic(), ""
+        self._weight, self._checkpointed, self.write_error = 0, time.monotonic(), ""
 
-    def _is_calm(self, weight: int) -> bool:
-        """Whether so much has come slowly enough to leave time for compressing it well."""
-        return weight <= _CALM * max(1.0, time.monotonic() - self._checkpointed)
+    def _has_time_to_compress(self, weight: int) -> bool:
+        """Whether data arrives slowly enough to leave time for zstd's slower level."""
+        return weight <= _SLOW * max(1.0, time.monotonic() - self._checkpointed)
 
     def _check_folder(self) -> None:
         """Raises FolderLost if the folder was deleted, and follows it if it was moved."""
         self._writer.folder.check()
         path = self._writer.folder.where()
         if path is not None and path != self.path:
-            self._ledger.event(
+            self._builder.event(
                 EventKind.FOLDER_MOVED, {"from": os.fsencode(self.path).decode(errors="replace")}
             )
             say(f"{self.path} was moved to {path}, and its run goes on there")
@@ -127,33 +131,44 @@ class Committer:
 
     def _forecast(self, batch: list[Item]) -> None:
         """Says how fast the run grows, as soon as that can be told."""
-        if self._pace is None:
+        if self._rate is None:
             return
-        self._pace.note(batch)
-        if seconds := self._pace.seconds():
-            self._pace = None
+        self._rate.note(batch)
+        if seconds := self._rate.seconds():
+            self._rate = None
             with contextlib.suppress(OSError):
                 free = self._writer.folder.free_bytes()
                 say(forecast(self._writer.bytes_written(), seconds, free))
 
     def _describe(self) -> None:
         """Copies to run.json what the ranks have said of their job."""
-        about = self._ledger.about
+        manifest, about = self._writer.manifest, self._builder.about
+        rules = list(manifest.get("rules") or [])
+        for rule in self._builder.rules:
+            if len(rules) < _MOST_RULES and rule not in rules:  # every rank sends them
+                rules.append(rule)
+        fields: dict[str, Any] = {"rules": rules}
+        if about is not None:
+            fields |= {
+                "job": manifest.get("job") or self._builder.registry.job,
+                "command": manifest.get("command") or about.command,
+                "settings": about.settings,
+                "versions": manifest.get("versions", {}) | {"torch": about.versions.get("torch")},
+            }
         with contextlib.suppress(RecursionError):  # JSON nested too deeply to write
-            self._writer.describe(**about.changes(self._writer.manifest, self._ledger.roster.job))
-        about.written()
+            self._writer.describe(**fields)
 
     def _fail(self, error: OSError) -> None:
         """Notes a failed write, sets the time to retry, and reports each cause once."""
         self._writer.folder.check()
-        self.trouble = os.strerror(error.errno) if error.errno else str(error)
+        self.write_error = os.strerror(error.errno) if error.errno else str(error)
         self._retry_at = time.monotonic() + self._pause
         self._pause = min(1.5 * self._pause, _LONGEST_PAUSE)
-        if self.trouble not in self._troubles:
-            self._troubles.add(self.trouble)
+        if self.write_error not in self._write_errors:
+            self._write_errors.add(self.write_error)
             kind = EventKind.DISK_FULL if error.errno in _FULL else EventKind.WRITE_FAILED
-            self._ledger.event(kind, {"error": self.trouble})
+            self._builder.event(kind, {"error": self.write_error})
             say(
-                f"cannot write to {self.path}: {self.trouble}. Ranks keep what their "
+                f"cannot write to {self.path}: {self.write_error}. Ranks keep what their "
                 "rings hold, and the sidecar keeps trying"
             )

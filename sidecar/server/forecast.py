@@ -9,7 +9,7 @@ _LEAST_SECONDS, _LEAST_RECORDS = 5.0, 3
 _HOUR, _DAY, _WEEK = 3600, 24 * 3600, 7 * 24 * 3600
 
 
-class Pace:
+class RecordRate:
     """Times the records of the first rank and model to send one. Hosts' clocks may differ."""
 
     def __init__(self) -> None:

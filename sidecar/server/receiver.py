@@ -13,7 +13,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from sidecar.protocol import messages
 from sidecar.protocol.address import Endpoint
-from sidecar.protocol.messages import Refusal, Request, Status
+from sidecar.protocol.messages import Refusal, Status, ToSidecar
 from sidecar.protocol.notes import ProtocolError
 from sidecar.terms.reasons import RefusalReason
 
@@ -80,7 +80,7 @@ class Receiver:
                     )
                 )
 
-    def receive(self) -> tuple[bytes, Request] | None:
+    def receive(self) -> tuple[bytes, ToSidecar] | None:
         """The next message and its sender, or None. Raises ProtocolError for a bad one."""
         try:
             route = self._socket.recv(zmq.NOBLOCK)

@@ -8,14 +8,14 @@ import stat
 import time
 
 from sidecar.protocol import ring
-from sidecar.protocol.checksums import data_checksum, has_right_checksum
-from sidecar.protocol.notes import MAX_FRAME, OPEN, FramedNote, ProtocolError, Slot
+from sidecar.protocol.notes import MAX_FRAME, OPEN, FramedNote, ProtocolError, SlotNote
+from sidecar.protocol.ring import add_checksum, data_checksum
 
 _GRACE = 60  # seconds that a dead rank's unread records are kept for their own sidecar
 _PAUSES = (0.001, 0.02)  # before a wrong checksum is read again: late writes arrive in microseconds
 
 
-class Ring:
+class RingReader:
     """A rank's ring, open for reading.
 
     Only its header is mapped: 256 rings mapped whole would all count as the sidecar's memory.
@@ -64,8 +64,8 @@ class Ring:
     def _checked_frame(self, position: int) -> FramedNote:
         frame = ring.read_frame(self._read, self._notes_bytes, position)
         # An open slot may be changing. Nothing is taken from it until its rank has died.
-        is_open = frame.state == OPEN and isinstance(frame.note, Slot)
-        if not is_open and not has_right_checksum(frame.raw, position):
+        is_open = frame.state == OPEN and isinstance(frame.note, SlotNote)
+        if not is_open and add_checksum(frame.raw, position) != frame.raw:
             raise ProtocolError("a damaged ring: a frame's checksum is wrong")
         return frame
 
@@ -73,7 +73,7 @@ class Ring:
         return os.pread(self._descriptor, size, offset)
 
 
-def attach(name: str) -> Ring | None:
+def attach(name: str) -> RingReader | None:
     """The ring of this name, if it is on this host, whole, and this user's alone."""
     descriptor = _open(name)
     if descriptor is None:
@@ -83,7 +83,7 @@ def attach(name: str) -> Ring | None:
         if size > ring.HEADER_BYTES:
             magic, tag, notes_bytes = ring.HEADER.unpack(os.pread(descriptor, ring.HEADER.size, 0))
             if magic == ring.MAGIC and MAX_FRAME <= notes_bytes <= size - ring.HEADER_BYTES:
-                return Ring(name, descriptor, tag, notes_bytes)
+                return RingReader(name, descriptor, tag, notes_bytes)
     os.close(descriptor)
     return None
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from sidecar.protocol import settings
 from sidecar.protocol.address import Endpoint
-from sidecar.protocol.messages import HEARTBEAT, Ending, Frames, Hello, Refusal, Request, Status
+from sidecar.protocol.messages import HEARTBEAT, Ending, Frames, Hello, Refusal, Status, ToSidecar
 from sidecar.protocol.notes import ProtocolError
 from sidecar.protocol.ring import stream_name, tag_of
+from sidecar.server.batch import BatchBuilder
 from sidecar.server.committer import Committer
-from sidecar.server.ledger import Ledger
 from sidecar.server.receiver import Receiver
 from sidecar.server.stream import IncomingStream
 from sidecar.server.streams import Streams
@@ -39,26 +39,27 @@ class Server:
         resume: bool,
     ) -> None:
         """Without a receiver, it can only `finish`, with what rings on this host hold."""
-        self.stopping, self._is_private = False, private
+        self._is_private = private
+        self._signals: list[int] = []
         self._writer, self._receiver = writer, receiver
         self._rank_wait = settings.rank_wait()
-        self._ledger = ledger = Ledger(writer.replay(), self._rank_wait, any_job=private)
-        self._committer = Committer(writer, ledger)
+        self._builder = builder = BatchBuilder(writer.replay(), self._rank_wait, any_job=private)
+        self._committer = Committer(writer, builder)
         self._clock = time.monotonic()
         self._refusal: str | None = None
 
         if writer.crashed:
-            ledger.event(EventKind.SIDECAR_RESTARTED if receiver else EventKind.RECOVERED, {})
+            builder.event(EventKind.SIDECAR_RESTARTED if receiver else EventKind.RECOVERED, {})
         if writer.torn:
-            ledger.event(EventKind.JOURNAL_TORN, {"bytes": writer.torn})
+            builder.event(EventKind.JOURNAL_TORN, {"bytes": writer.torn})
         if writer.damaged:
-            ledger.event(EventKind.JOURNAL_DAMAGED, {"bytes": writer.damaged})
+            builder.event(EventKind.JOURNAL_DAMAGED, {"bytes": writer.damaged})
         tag = tag_of(endpoint.address, endpoint.public_key)
         created = created_at(writer.path, writer.manifest)
-        self._streams = Streams(ledger, tag, None if private else created)
+        self._streams = Streams(builder, tag, None if private else created)
         if resume:
             self._empty_rings(silence=-1)  # what the last attempt left belongs to it
-            ledger.resume()
+            builder.resume()
             self._committer.commit()
 
     @property
@@ -66,37 +67,33 @@ class Server:
         """The run's folder, which the user may have moved."""
         return self._committer.path
 
-    def stop(self, number: int) -> None:
-        """Makes `run` finish the files and return, because of a signal."""
-        self._ledger.is_job_stopped |= self._is_private and number == signal.SIGTERM
-        self.stopping = True
-
-    def run(self, is_unattended: Callable[[], bool] = lambda: False) -> None:
-        """Serves until it is stopped or, once unattended, until its last rank has gone.
+    def run(self, signals: list[int], is_launcher_gone: Callable[[], bool] = lambda: False) -> None:
+        """Serves until `signals` gets one or, with no launcher, until its last rank has gone.
 
         Raises FolderLost, after telling the ranks, if the run's folder is deleted.
         """
+        self._signals = signals
         try:
-            self._serve(is_unattended)
+            self._serve(is_launcher_gone)
         except FolderLost:
             self._turn_ranks_away("the run's folder was deleted")
             raise
 
-    def _serve(self, is_unattended: Callable[[], bool]) -> None:
+    def _serve(self, is_launcher_gone: Callable[[], bool]) -> None:
         behind, streams = False, self._streams
-        while not self.stopping:
+        while not self._signals:
             behind = self._receive_batch(0 if behind else _TICK)
-            if not streams.is_any_open() and is_unattended():
+            if not streams.is_any_open() and is_launcher_gone():
                 streams.scan()  # a rank that has only just opened its link
-                has_waited = streams.has_had_rank or self._ledger.now > _FIRST_RANK_WAIT
+                has_waited = streams.has_had_rank or self._builder.now > _FIRST_RANK_WAIT
                 if has_waited and not streams.is_any_open():
                     break
             self._store()
         self._wait_for_ranks(until=lambda: False)
         # Finishing aggregates every step, so ranks that go on must first reach the same one.
         self._empty_rings(self._rank_wait)
-        self._ledger.defers_new_steps = True
-        self._wait_for_ranks(until=self._ledger.ranks_are_level)
+        self._builder.defers_new_steps = True
+        self._wait_for_ranks(until=self._builder.ranks_have_caught_up)
         self.finish(silence=_STOP_WAIT - HEARTBEAT)
 
     def finish(self, silence: float = -1) -> None:
@@ -105,12 +102,12 @@ class Server:
         self._empty_rings(silence)
         members = [stream.member for stream in self._streams if stream.is_open]
         if ranks := sorted({member.rank for member in members if member}):
-            self._ledger.event(EventKind.SIDECAR_STOPPED, {"ranks_still_running": ranks})
+            self._builder.event(EventKind.SIDECAR_STOPPED, {"ranks_still_running": ranks})
         if self._receiver is not None and (silent := self._receiver.silent_connections()):
             error = ProtocolError(
                 "no whole message came: a frame over 16 MiB?", RefusalReason.CONNECTION
             )
-            self._ledger.refuse(error, silent)
+            self._builder.refuse(error, silent)
         durable = self._committer.commit(last=True)
         try:
             self._committer.finish()
@@ -122,16 +119,16 @@ class Server:
             if durable:
                 self._acknowledge()
             for stream in self._streams:
-                if stream.ring is not None and self._committer.trouble:
+                if stream.ring is not None and self._committer.write_error:
                     stream.ring.keep_for_recovery()
             self._streams.close_rings()
 
     def _turn_ranks_away(self, reason: str) -> None:
         """Answers every rank with a refusal for a short time, so that none waits in vain."""
-        self._refusal = self._committer.trouble = reason
+        self._refusal = self._committer.write_error = reason
         self._streams.close_rings(remove=True)
         deadline = time.monotonic() + _STOP_WAIT
-        while self._receiver is not None and not self.stopping and time.monotonic() < deadline:
+        while self._receiver is not None and not self._signals and time.monotonic() < deadline:
             self._listen(self._receiver, _TICK)
         self._streams.close_rings(remove=True)
 
@@ -144,7 +141,7 @@ class Server:
 
     def _is_full(self) -> bool:
         """Whether the batch must be written before more is received."""
-        return bool(self._committer.trouble) or self._ledger.weight >= self._committer.room
+        return bool(self._committer.write_error) or self._builder.weight >= self._committer.room
 
     def _receive_batch(self, seconds: float) -> bool:
         """Reads the socket for this long, then the rings. Returns whether the batch filled."""
@@ -152,10 +149,11 @@ class Server:
             self._listen(self._receiver, seconds)
         # Time in which the sidecar was stopped or stalled does not count as its ranks' silence.
         elapsed, self._clock = time.monotonic() - self._clock, time.monotonic()
-        self._ledger.now += 0 if self._committer.trouble else min(elapsed, HEARTBEAT)
+        self._builder.now += 0 if self._committer.write_error else min(elapsed, HEARTBEAT)
+        self._builder.is_job_stopped = self._is_private and signal.SIGTERM in self._signals
         self._streams.scan_if_due()
         self._streams.read_rings(self._is_full, self._rank_wait)
-        return self._is_full() and not self._committer.trouble
+        return self._is_full() and not self._committer.write_error
 
     def _store(self) -> None:
         """Commits the batch, acknowledges it, and writes files if they are due."""
@@ -173,24 +171,28 @@ class Server:
         deadline = time.monotonic() + seconds
         latest = deadline + _TICK  # a flood must not keep the rings waiting
         while True:
-            receiver.wait(deadline - time.monotonic(), self._ledger.refuse)
-            while time.monotonic() < latest and (self._committer.trouble or not self._is_full()):
+            receiver.wait(deadline - time.monotonic(), self._builder.refuse)
+            while time.monotonic() < latest and (
+                self._committer.write_error or not self._is_full()
+            ):
                 try:
                     if (received := receiver.receive()) is None:
                         break
                     if self._handle(receiver, *received):
                         deadline = 0.0
                 except ProtocolError as error:
-                    self._ledger.refuse(error)
-            if time.monotonic() >= deadline or (self._is_full() and not self._committer.trouble):
+                    self._builder.refuse(error)
+            if time.monotonic() >= deadline or (
+                self._is_full() and not self._committer.write_error
+            ):
                 return
 
-    def _handle(self, receiver: Receiver, route: bytes, message: Request) -> bool:
+    def _handle(self, receiver: Receiver, route: bytes, message: ToSidecar) -> bool:
         """Passes a message to its stream. Returns whether the rank is waiting for a commit."""
         if isinstance(message, Ending):
-            known = (member.process for member in self._ledger.roster.members.values())
+            known = (member.process for member in self._builder.registry.members.values())
             if self._is_private or not set(message.processes).isdisjoint(known):
-                self._ledger.take_ending(message)
+                self._builder.take_ending(message)
             receiver.send(route, Status(0, 0, 0, 0, False))
             return True
         name = stream_name(message.stream)
@@ -199,15 +201,15 @@ class Server:
             if not isinstance(message, Hello):
                 return False  # from before a restart; its Hello will follow
             stream = self._streams.admit(name)
-        stream.route, stream.heard = route, self._ledger.now
+        stream.route, stream.heard = route, self._builder.now
         if stream.member is not None and not stream.ended:
-            self._ledger.mark_returned(stream.member)
+            self._builder.mark_returned(stream.member)
         if isinstance(message, Hello):
             stream.skip_to(message.acked)
             stream.is_awaited |= message.urgent
             self._reply(receiver, stream, message.serial)
             return message.urgent
-        if self._committer.trouble:
+        if self._committer.write_error:
             return False
         if isinstance(message, Frames):
             for part in message.parts():
@@ -222,7 +224,7 @@ class Server:
         if stream.route is not None:
             wanted = stream.position, len(stream.partial)
             status = Status(
-                serial, *wanted, stream.acked, bool(stream.ring), self._committer.trouble
+                serial, *wanted, stream.acked, bool(stream.ring), self._committer.write_error
             )
             refusal = stream.refusal or self._refusal
             receiver.send(stream.route, Refusal(refusal) if refusal else status)
@@ -233,13 +235,13 @@ class Server:
         deadline = time.monotonic() + _STOP_WAIT
         while True:
             self._streams.read_rings(self._is_full, silence, is_last=True)
-            dying = [s for s in self._streams if s.is_open and s.ring and s.is_orphaned]
+            dying = [s for s in self._streams if s.is_open and s.ring and s.is_dead]
             if not dying and (not self._is_full() or time.monotonic() > deadline):
                 return
             if not self._committer.commit(last=True):
                 return
             self._committer.checkpoint_if_due()
-            if self._committer.trouble:
+            if self._committer.write_error:
                 return
 
     def _acknowledge(self) -> None:
@@ -248,6 +250,6 @@ class Server:
             stream.acknowledge()
             if stream.reply_due and self._receiver is not None:
                 self._reply(self._receiver, stream)
-            is_silent = self._ledger.now - stream.heard > self._rank_wait
+            is_silent = self._builder.now - stream.heard > self._rank_wait
             if is_silent and not stream.is_open and stream.ring is None:
                 self._streams.forget(stream)

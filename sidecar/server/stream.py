@@ -4,8 +4,8 @@ from sidecar.protocol import notes
 from sidecar.protocol.messages import Part
 from sidecar.protocol.notes import FramedNote, ProtocolError
 from sidecar.protocol.ring import ACKED, HEAD
-from sidecar.server.ledger import Ledger
-from sidecar.server.rings import Ring
+from sidecar.server.batch import BatchBuilder
+from sidecar.server.rings import RingReader
 from sidecar.store.entries import Bytes
 from sidecar.terms.events import EventKind
 from sidecar.terms.reasons import DropReason, RefusalReason
@@ -14,16 +14,16 @@ _LAUNCHER_WAIT = 1.5
 
 
 class IncomingStream:
-    """Gives each note to the ledger once and in order, whether it comes by ring or by socket."""
+    """Gives each note to the builder once and in order, whether it comes by ring or by socket."""
 
-    def __init__(self, name: str, ledger: Ledger, ring: Ring | None) -> None:
-        self.name, self.ring, self._ledger = name, ring, ledger
-        self.member = ledger.roster.members.get(name)
+    def __init__(self, name: str, builder: BatchBuilder, ring: RingReader | None) -> None:
+        self.name, self.ring, self._builder = name, ring, builder
+        self.member = builder.registry.members.get(name)
         self.position = self.acked = self.member.position if self.member else 0
         self.ended = self.member is not None and self.member.status == "closed"
         self.refusal: str | None = None
         self.route: bytes | None = None
-        self.heard = self._last_alive = ledger.now
+        self.heard = self._last_alive = builder.now
         self.reply_due = False
         self.is_awaited = False
         """The rank has asked for a commit, and is told of the next one."""
@@ -31,7 +31,7 @@ class IncomingStream:
         """The attempt and model of the last record that was taken, and its step."""
         self.partial = bytearray()
         """What has come of the data at `position`."""
-        self.is_orphaned = False
+        self.is_dead = False
         """The process that owned the ring has died."""
         if ring is not None:
             self.skip_to(ring.words[ACKED])
@@ -55,7 +55,7 @@ class IncomingStream:
             )
             return
         detail = {"reason": "acknowledged, but not in the journal", "after": self.member.last}
-        self._ledger.event(EventKind.RECORDS_LOST, detail, self.member)
+        self._builder.event(EventKind.RECORDS_LOST, detail, self.member)
         self._advance(acked)
 
     def read_ring(self) -> bool:
@@ -64,13 +64,13 @@ class IncomingStream:
             return False
         try:
             frame = self.ring.frame_at(self.position)
-            if not self.is_orphaned and self._ledger.defers(self.member, frame.note):
+            if not self.is_dead and self._builder.defers(self.member, frame.note):
                 return False
             data: Bytes | DropReason = b""
             if frame.data_size and frame.data_offset is not None:
                 data = self.ring.data_of(frame, frame.data_offset) or DropReason.TORN
             elif frame.data_size or frame.state == notes.OPEN:
-                if not self.is_orphaned:
+                if not self.is_dead:
                     return False  # still being filled, or to come by the socket
                 data = DropReason.RANK_LOST
         except ProtocolError as error:
@@ -91,7 +91,7 @@ class IncomingStream:
         except ProtocolError as error:
             self._refuse(error)
             return
-        if self._ledger.defers(self.member, frame.note):
+        if self._builder.defers(self.member, frame.note):
             return
         if len(part.data) == frame.data_size:
             self._take(frame, part.data)
@@ -105,21 +105,21 @@ class IncomingStream:
         if self.ended:
             return
         if self.ring is None:
-            if self._ledger.now - self.heard > silence:
+            if self._builder.now - self.heard > silence:
                 self._mark_lost("it stopped answering")
-        elif not self.is_orphaned:
-            self.is_orphaned, self._last_alive = not self.ring.has_owner(), self._ledger.now
+        elif not self.is_dead:
+            self.is_dead, self._last_alive = not self.ring.has_owner(), self._builder.now
         # The owner was found dead before the head was read, so no more notes can come.
-        if self.is_orphaned and not self.has_unread and (is_last_check or self._is_cause_known()):
+        if self.is_dead and not self.has_unread and (is_last_check or self._is_cause_known()):
             self._mark_lost("its process ended without closing")
             self.ended = True
 
     def _is_cause_known(self) -> bool:
         """Whether a dead rank's launcher has said if it was stopped, or has had the time to."""
-        ledger = self._ledger
-        if self.member is None or ledger.is_job_stopped or self.member.process in ledger.endings:
+        builder = self._builder
+        if self.member is None or builder.is_job_stopped or self.member.process in builder.endings:
             return True
-        return ledger.now - self._last_alive > _LAUNCHER_WAIT
+        return builder.now - self._last_alive > _LAUNCHER_WAIT
 
     def acknowledge(self) -> None:
         """Marks all that was taken as durable, and closes the ring of a stream that has ended."""
@@ -133,32 +133,32 @@ class IncomingStream:
                 self.ring, self.reply_due = None, True
 
     def _take(self, frame: FramedNote, data: Bytes | DropReason) -> None:
-        """Gives one whole note to the ledger, and moves past it even if it is refused."""
+        """Gives one whole note to the builder, and moves past it even if it is refused."""
         try:
             if self.member is not None:
-                self._ledger.take(self.member, frame, data)
-                if isinstance(frame.note, notes.Slot):
+                self._builder.take(self.member, frame, data)
+                if isinstance(frame.note, notes.SlotNote):
                     self.latest = (self.member.attempt, frame.note.model), frame.note.step
             elif isinstance(frame.note, notes.Identity):
-                self.member = self._ledger.join(self.name, frame.note)
+                self.member = self._builder.join(self.name, frame.note)
             elif not isinstance(frame.note, notes.Close):
                 raise ProtocolError("a stream did not say who it is")
         except ProtocolError as error:
             if self.member is None:
                 self._refuse(error)
                 return
-            self._ledger.refuse(error)
+            self._builder.refuse(error)
         self.ended = isinstance(frame.note, notes.Close)
         self._advance(self.position + len(frame.raw))
 
     def _advance(self, position: int) -> None:
         self.position, self.partial = position, bytearray()
         if self.member is not None:
-            self._ledger.advance(self.member, position)
+            self._builder.advance(self.member, position)
 
     def _refuse(self, error: ProtocolError) -> None:
         """Ends the stream, because nothing after this error can be trusted."""
-        self._ledger.refuse(error)
+        self._builder.refuse(error)
         self._mark_lost(f"it was refused: {error}")
         self.refusal, self.ended, self.reply_due = str(error), True, True
 
@@ -167,4 +167,4 @@ class IncomingStream:
         if self.member is None:
             self.ended = True
         else:
-            self._ledger.mark_lost(self.member, why)
+            self._builder.mark_lost(self.member, why)

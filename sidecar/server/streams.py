@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from sidecar.protocol.notes import MAX_RECORD, ProtocolError
 from sidecar.protocol.ring import BEAT
 from sidecar.server import rings
-from sidecar.server.ledger import Ledger
+from sidecar.server.batch import BatchBuilder
 from sidecar.server.stream import IncomingStream
 from sidecar.terms.reasons import RefusalReason
 
@@ -16,13 +16,13 @@ _SCAN_EVERY = 5.0
 class Streams:
     """The streams by name, in the order in which their rings are next read."""
 
-    def __init__(self, ledger: Ledger, tag: bytes, shared_since: float | None) -> None:
+    def __init__(self, builder: BatchBuilder, tag: bytes, shared_since: float | None) -> None:
         """`shared_since` is when the run began, if earlier runs may have used its address."""
         self.has_had_rank = False
-        self._ledger, self._tag, self._shared_since = ledger, tag, shared_since
+        self._builder, self._tag, self._shared_since = builder, tag, shared_since
         self._streams: dict[str, IncomingStream] = {}
         self._next_scan = 0.0
-        for name, member in ledger.roster.members.items():
+        for name, member in builder.registry.members.items():
             if member.status == "open":
                 self._open(name)
         self.scan()
@@ -76,12 +76,12 @@ class Streams:
             stream.check_alive(silence, is_last)
 
     def scan_if_due(self) -> None:
-        if self._ledger.now >= self._next_scan:
+        if self._builder.now >= self._next_scan:
             self.scan()
 
     def scan(self) -> None:
         """Opens the rings that are meant for this run, oldest first, and removes stale ones."""
-        self._next_scan = self._ledger.now + _SCAN_EVERY
+        self._next_scan = self._builder.now + _SCAN_EVERY
         found = []
         for name in set(rings.names()) - set(self._streams):
             if ring := rings.attach(name):
@@ -107,12 +107,12 @@ class Streams:
         self._streams[stream.name] = self._streams.pop(stream.name)
         return True
 
-    def _open(self, name: str, ring: rings.Ring | None = None) -> IncomingStream:
-        stream = IncomingStream(name, self._ledger, ring or rings.attach(name))
+    def _open(self, name: str, ring: rings.RingReader | None = None) -> IncomingStream:
+        stream = IncomingStream(name, self._builder, ring or rings.attach(name))
         self._streams[name], self.has_had_rank = stream, True
         return stream
 
-    def _is_ours(self, ring: rings.Ring) -> bool:
+    def _is_ours(self, ring: rings.RingReader) -> bool:
         """Whether to read a ring whose rank has not said Hello."""
         if ring.tag != self._tag:
             return False

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sidecar.protocol.record import Layout, Values
-from sidecar.store.entries import Bytes, Held
+from sidecar.store.entries import Bytes, RecordItem
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -22,7 +22,7 @@ class Columns:
     `measures` have one for each row.
     """
 
-    def __init__(self, records: Sequence[Held], layout: Layout) -> None:
+    def __init__(self, records: Sequence[RecordItem], layout: Layout) -> None:
         self.records = records
         per_record = [held.entry.record.blocks_of(layout) for held in records]
         self.blocks = [block for blocks in per_record for block in blocks]

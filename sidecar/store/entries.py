@@ -130,7 +130,7 @@ class Item(NamedTuple):
     payload: Bytes = b""
 
 
-class Held(NamedTuple):
+class RecordItem(NamedTuple):
     """An item that is known to be a record."""
 
     entry: Stored

@@ -1,7 +1,7 @@
-"""A run's folder, held open and locked. It is never found by its name again.
+"""A run's folder, locked, and written through its file descriptor and never through its name.
 
 The name may come to mean another run, when a user moves or deletes the folder and starts anew.
-Every file is drafted in journal/ and then renamed, so nothing can be written once that has gone.
+Every file is written in journal/ as a draft and then renamed, so a deleted run takes no writes.
 """
 
 import contextlib

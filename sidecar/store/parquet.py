@@ -38,7 +38,7 @@ def write_files(
     paths: Mapping[str, Path],
     name: str,
     even_empty: Container[str],
-    tightly: bool = False,
+    compress_more: bool = False,
 ) -> tuple[File, ...]:
     """Writes each table's rows to its path, durably. `name` is what the files will be called.
 
@@ -46,7 +46,7 @@ def write_files(
     """
     with contextlib.ExitStack() as stack:
         drafts = {
-            table: stack.enter_context(_Draft(table, path, tightly))
+            table: stack.enter_context(_Draft(table, path, compress_more))
             for table, path in paths.items()
         }
         for table, piece in pieces:
@@ -81,7 +81,7 @@ def measure(pieces: Iterable[Piece]) -> Counter[str]:
     for table, piece in pieces:
         if piece.num_rows:
             counter = pa.MockOutputStream()
-            with _open(counter, table, tightly=False) as writer:
+            with _open(counter, table, compress_more=False) as writer:
                 writer.write_table(piece)
                 sizes[table] += counter.size()  # before the footer
     return sizes
@@ -100,8 +100,8 @@ def checksum(path: Path) -> tuple[int, int]:
 class _Draft:
     """One file. A thread encodes it, without the GIL, while the next rows are being made."""
 
-    def __init__(self, table: str, path: Path, tightly: bool) -> None:
-        self.rows, self._tightly = 0, tightly
+    def __init__(self, table: str, path: Path, compress_more: bool) -> None:
+        self.rows, self._tightly = 0, compress_more
         self._table, self._path, self._schema = table, path, TABLES[table].schema
         self._pieces: list[pa.Table] = []
         self._steps: list[int] = []
@@ -156,7 +156,7 @@ class _Draft:
         ]
 
 
-def _open(place: Path | pa.NativeFile, table: str, tightly: bool) -> pq.ParquetWriter:
+def _open(place: Path | pa.NativeFile, table: str, compress_more: bool) -> pq.ParquetWriter:
     """A writer that gives each of a table's columns the encoding that suits it."""
     schema = TABLES[table].schema
     plain = [field.name for field in schema if not pa.types.is_list(field.type)]
@@ -168,7 +168,7 @@ def _open(place: Path | pa.NativeFile, table: str, tightly: bool) -> pq.ParquetW
         place,
         schema,
         compression="zstd",
-        compression_level=_TIGHT if tightly and not has_gradients else _QUICK,
+        compression_level=_TIGHT if compress_more and not has_gradients else _QUICK,
         use_dictionary=[column for column in plain if column not in encodings],
         column_encoding=encodings,
         # DuckDB misses the NaNs in a column that has statistics.

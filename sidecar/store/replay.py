@@ -11,15 +11,7 @@ from sidecar.protocol.folder import JOURNAL, read_replaced
 from sidecar.protocol.record import Layout
 from sidecar.store import journal
 from sidecar.store.columns import Columns
-from sidecar.store.entries import (
-    Checkpoint,
-    Entry,
-    Held,
-    Item,
-    Sealed,
-    State,
-    Stored,
-)
+from sidecar.store.entries import Checkpoint, Entry, Item, RecordItem, Sealed, State, Stored
 from sidecar.store.tables import TABLES
 from sidecar.terms.errors import UsageError
 
@@ -44,13 +36,13 @@ class Replay:
     def __init__(self, items: Iterable[Item]) -> None:
         self.state: dict[str, bytes] = {}
         self.sealed: dict[tuple[int, str], int] = {}
-        self._waiting: dict[tuple[int, str], dict[int, list[Held]]] = defaultdict(dict)
-        self._steps: list[list[Held]] = []
-        self._late: list[Held] = []
+        self._waiting: dict[tuple[int, str], dict[int, list[RecordItem]]] = defaultdict(dict)
+        self._steps: list[list[RecordItem]] = []
+        self._late: list[RecordItem] = []
         self._others: dict[type, list[Entry]] = defaultdict(list)
         for entry, payload in items:
             if isinstance(entry, Stored):
-                self._add(Held(entry, payload))
+                self._add(RecordItem(entry, payload))
             elif isinstance(entry, Sealed):
                 self._seal((entry.attempt, entry.model), entry.step)
             elif isinstance(entry, State):
@@ -58,7 +50,7 @@ class Replay:
             else:
                 self._others[type(entry)].append(entry)
 
-    def waiting(self) -> list[Held]:
+    def waiting(self) -> list[RecordItem]:
         """The records whose steps are not sealed yet."""
         return [
             each for steps in self._waiting.values() for step in steps.values() for each in step
@@ -96,7 +88,7 @@ class Replay:
             parts[name].append(piece)
         return {name: pa.concat_tables(tables) for name, tables in parts.items()}
 
-    def _add(self, held: Held) -> None:
+    def _add(self, held: RecordItem) -> None:
         entry = held.entry
         if entry.late:
             self._late.append(held)
@@ -119,9 +111,9 @@ def _rank_rows(columns_of: Callable[[Layout], Columns]) -> Iterator[tuple[str, p
             yield table.name, table.from_records(columns_of(table.layout))
 
 
-def _batches(groups: Iterable[Sequence[Held]]) -> Iterator[list[Held]]:
+def _batches(groups: Iterable[Sequence[RecordItem]]) -> Iterator[list[RecordItem]]:
     """Joins groups of records into batches of some thousands of rows, and splits no group."""
-    batch: list[Held] = []
+    batch: list[RecordItem] = []
     count = 0
     for group in groups:
         batch += group

@@ -6,21 +6,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from sidecar.protocol.folder import JOURNAL
 from sidecar.store import saved
+from sidecar.store.counts import events, read_columns
 from sidecar.store.entries import File
 from sidecar.store.parquet import checksum, file_name
 from sidecar.store.snapshot import Snapshot
 from sidecar.store.tables import TABLES
-from sidecar.store.tally import events, pieces
-from sidecar.store.verify_rows import miscounts, row_problems
 from sidecar.terms.events import EventKind
 from sidecar.terms.reasons import StepStatus
 
 _STEP = ["attempt", "model", "step"]
 _RANK_STEP = [*_STEP, "rank"]
+_SERIES = ["attempt", "model", "rank"]
 _LITTER = ("Thumbs.db", "desktop.ini", "@eaDir", "Icon\r")
 
 
@@ -98,7 +99,7 @@ def _is_litter(name: str) -> bool:
 
 def _account_problems(snapshot: Snapshot, progress: Callable[[], None]) -> Iterator[str]:
     """Rows that are doubled, and steps on which the tables and the ranks' own counts disagree."""
-    steps = pa.concat_tables(pieces(snapshot, "steps", [*_RANK_STEP, "status"]))
+    steps = pa.concat_tables(read_columns(snapshot, "steps", [*_RANK_STEP, "status"]))
     stored = steps.join(pa.table({"status": [StepStatus.STORED]}), "status", join_type="left semi")
 
     steps_in = {}
@@ -107,7 +108,7 @@ def _account_problems(snapshot: Snapshot, progress: Callable[[], None]) -> Itera
             continue
         step_key = [column for column in _RANK_STEP if column in table.key]
         distinct = []
-        for piece in pieces(snapshot, name, list(table.key)):
+        for piece in read_columns(snapshot, name, list(table.key)):
             yield from _repeats(name, piece, list(table.key))
             distinct.append(piece.group_by(step_key).aggregate([]))
             progress()
@@ -117,20 +118,31 @@ def _account_problems(snapshot: Snapshot, progress: Callable[[], None]) -> Itera
             what = f"has rows in {name}, but is not stored"
             yield from _unmatched(steps_in[name], stored, step_key, what)
 
-    happened = list(events(snapshot))
+    event_rows = list(events(snapshot))
     if snapshot.state != "live":
-        yield from _unaggregated(steps_in["stats"], steps_in["aggregate"], happened)
-    yield from _count_problems(steps, happened)
-    yield from row_problems(snapshot, happened, saved.listed(snapshot.journal.items))
+        yield from _unaggregated(steps_in["stats"], steps_in["aggregate"], event_rows)
+    for event in event_rows:
+        if event["kind"] in (EventKind.RECORDS_LOST, EventKind.JOURNAL_DAMAGED):
+            yield f"acknowledged records were lost: {event['kind']} {event['detail']}"
+    for rank, claimed, found in _miscounts(snapshot, "steps", "chosen", event_rows):
+        yield f"rank {rank} chose {claimed} steps, but {found} are stored or dropped"
+    yield from _doubled_metrics(snapshot)
+    for name in ("metrics", "incidents"):
+        for rank, claimed, found in _miscounts(snapshot, name, name, event_rows):
+            yield f"rank {rank} had {claimed} rows of {name}, but {found} are stored or omitted"
+    known = {file.name for file in saved.listed(snapshot.journal.items)}
+    for piece in read_columns(snapshot, "incidents", ["file"]):
+        for name in sorted(set(piece["file"].drop_null().to_pylist()) - known):
+            yield f"an incident names the file {name}, which the journal does not list"
 
 
 def _unaggregated(
-    stats: pa.Table, aggregate: pa.Table, happened: list[dict[str, Any]]
+    stats: pa.Table, aggregate: pa.Table, event_rows: list[dict[str, Any]]
 ) -> Iterator[str]:
     """Steps that came in time for their aggregate, and have none."""
     late = [
         {**event, "model": json.loads(event["detail"]).get("model")}
-        for event in happened
+        for event in event_rows
         if event["kind"] == EventKind.LATE
     ]
     on_time = stats.join(
@@ -139,15 +151,43 @@ def _unaggregated(
     yield from _unmatched(on_time, aggregate, _STEP, "is in stats but not in aggregate")
 
 
-def _count_problems(steps: pa.Table, happened: list[dict[str, Any]]) -> Iterator[str]:
-    """Reported losses, and ranks whose own count of chosen steps differs from their rows."""
-    rows = steps.group_by("rank").aggregate([([], "count_all")]).to_pydict()
-    counts = Counter(dict(zip(rows["rank"], rows["count_all"], strict=True)))
-    for event in happened:
-        if event["kind"] in (EventKind.RECORDS_LOST, EventKind.JOURNAL_DAMAGED):
-            yield f"acknowledged records were lost: {event['kind']} {event['detail']}"
-    for rank, count in miscounts(counts, happened, "chosen"):
-        yield f"rank {rank} chose {count} steps, but {counts[rank]} are stored or dropped"
+def _miscounts(
+    snapshot: Snapshot, table: str, field: str, event_rows: list[dict[str, Any]]
+) -> Iterator[tuple[int, int, int]]:
+    """Each rank whose own count, a `field` of `rank_closed`, is not that of its rows; and both."""
+    found: Counter[int] = Counter()
+    claimed: Counter[int] = Counter()
+    unclosed: Counter[int] = Counter()
+    for piece in read_columns(snapshot, table, ["rank"]):
+        found.update({n["values"]: n["counts"] for n in piece["rank"].value_counts().to_pylist()})
+    for event in event_rows:
+        kind, rank, detail = event["kind"], event["rank"], json.loads(event["detail"])
+        if kind == EventKind.ROWS_OMITTED and detail.get("table") == table:
+            found[rank] += detail.get("count", 0)
+        elif kind == EventKind.RANK_JOINED:
+            unclosed[rank] += 1
+        elif kind == EventKind.RANK_CLOSED:
+            unclosed[rank] -= 1
+            claimed[rank] += detail.get(field, 0)
+    for rank, count in sorted(claimed.items()):
+        if found[rank] < count or (found[rank] > count and not unclosed[rank]):
+            yield rank, count, found[rank]
+
+
+def _doubled_metrics(snapshot: Snapshot) -> Iterator[str]:
+    """Compares each file's steps with the file before only, to bound the memory."""
+    before: dict[tuple[Any, ...], Any] = {}
+    for piece in read_columns(snapshot, "metrics", _RANK_STEP):
+        groups = piece.group_by(_SERIES).aggregate([("step", "list")])
+        for key, listed in zip(
+            groups.select(_SERIES).to_pylist(), groups["step_list"], strict=True
+        ):
+            series, steps = tuple(key.values()), listed.values.to_numpy()
+            both = np.sort(np.append(before.get(series, steps[:0]), steps))
+            before[series] = steps
+            if len(doubled := both[1:][np.diff(both) == 0]):
+                where = "attempt {attempt}, model {model}, step {step}, rank {rank}"
+                yield f"metrics holds {where.format(**key, step=doubled[0])} more than once"
 
 
 def _repeats(name: str, table: pa.Table, keys: list[str]) -> Iterator[str]:

@@ -20,7 +20,7 @@ from sidecar.protocol.folder import JOURNAL, MANIFEST, make_writable
 from sidecar.protocol.record import SCALE_BYTES
 from sidecar.store import journal
 from sidecar.store.columns import read_values
-from sidecar.store.entries import Bytes, Checkpoint, File, Held, Item, Sealed, State
+from sidecar.store.entries import Bytes, Checkpoint, File, Item, RecordItem, Sealed, State
 from sidecar.store.manifest import new_manifest, read_manifest
 from sidecar.store.open_folder import OpenFolder
 from sidecar.store.parquet import (
@@ -91,17 +91,17 @@ class Writer:
         self._items += items
 
     def checkpoint(
-        self, finished: bool = False, more: Sequence[Item] = (), tightly: bool = False
+        self, finished: bool = False, more: Sequence[Item] = (), compress_more: bool = False
     ) -> None:
         """Moves the journal's rows, and those of `more`, to files.
 
-        Finishing also seals the steps that still wait. `tightly` spends time on smaller files.
+        Finishing also aggregates the steps that still wait for a rank.
         """
         replay = Replay([*self._items, *more])
         if finished:
             replay.seal_all()
         number = self._checkpoint.number + 1
-        files = self._write_tables(replay.pieces(), number, self._missing_tables(), tightly)
+        files = self._write_tables(replay.pieces(), number, self._missing_tables(), compress_more)
         self._start_journal(
             Checkpoint(number if files else number - 1, self._checkpoint.files + files, finished),
             [
@@ -170,7 +170,7 @@ class Writer:
         return set(TABLES) - {file.table for file in self._checkpoint.files}
 
     def _write_tables(
-        self, pieces: Iterable[Piece], number: int, new: set[str], tightly: bool = False
+        self, pieces: Iterable[Piece], number: int, new: set[str], compress_more: bool = False
     ) -> tuple[File, ...]:
         """Writes one file for each table that has rows or is `new`, and moves it into place."""
         name, folder = file_name(number), self.folder
@@ -182,7 +182,7 @@ class Writer:
                 table: Path(f"/dev/fd/{stack.enter_context(folder.draft(f'scratch-{table}'))}")
                 for table in TABLES
             }
-            files = write_files(pieces, drafts, name, even_empty=new, tightly=tightly)
+            files = write_files(pieces, drafts, name, even_empty=new, compress_more=compress_more)
             for table in TABLES:
                 if any(file.table == table for file in files):
                     folder.publish(f"scratch-{table}", f"{table}/{name}")
@@ -212,7 +212,7 @@ class Writer:
         self.manifest = manifest
 
 
-def _carry(held: Held) -> Item:
+def _carry(held: RecordItem) -> Item:
     """A record cut down to what its aggregate needs: statistics, and the values of shares."""
     record, source = held.entry.record, memoryview(held.payload)
     payload = bytearray(source[:SCALE_BYTES])

@@ -151,7 +151,10 @@ def carry_out(link, order, *numbers):
     if order == "reserve":
         return send(link, numbers[0], commit=False) is not None
     if order == "ring":
-        return {"path": str(ring_path(stream_name(link._outbox.secret))), "size": len(link.ring)}
+        return {
+            "path": str(ring_path(stream_name(link._ring_writer.secret))),
+            "size": len(link.ring),
+        }
     if order == "fork":  # as a DataLoader does; the child outlives this process
         pid = os.fork()
         if not pid:

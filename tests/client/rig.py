@@ -18,9 +18,9 @@ import pytest
 from click.testing import CliRunner
 
 from sidecar.cli.main import main
+from sidecar.store.counts import read_columns
 from sidecar.store.snapshot import open_snapshot
 from sidecar.store.tables import TABLES
-from sidecar.store.tally import pieces
 from sidecar.store.verify import problems
 
 ROOT = Path(__file__).parents[2]
@@ -51,7 +51,7 @@ def free_port():
 def read(run, table):
     """Files and tail, in key order."""
     snapshot = open_snapshot(run)
-    whole = pa.concat_tables(pieces(snapshot, table, TABLES[table].schema.names))
+    whole = pa.concat_tables(read_columns(snapshot, table, TABLES[table].schema.names))
     keys = [(key, "ascending") for key in _KEYS if key in whole.column_names]
     return whole if table == "events" else whole.sort_by(keys)
 

@@ -122,11 +122,11 @@ def test_a_waiting_rank_polls_less_and_less(rig, monkeypatch):
     def sleep(timeout):
         naps.append(timeout)
         if sum(naps) > 60:
-            link._pump.refusal = "enough"
+            link._sender.refusal = "enough"
 
-    link._pump._news = SimpleNamespace(get=sleep)
+    link._sender._replies = SimpleNamespace(get=sleep)
     clock = SimpleNamespace(monotonic=lambda: sum(naps), time=time.time)
-    for module in ("link", "pump"):
+    for module in ("link", "sender"):
         monkeypatch.setattr(f"sidecar.client.{module}.time", clock)
     assert send(link, 0, pad=500_000) and not naps
     assert send(link, 1, pad=500_000) is None
@@ -135,15 +135,15 @@ def test_a_waiting_rank_polls_less_and_less(rig, monkeypatch):
 
 
 def test_a_waiting_rank_is_woken_by_its_acknowledgement(rig, monkeypatch):
-    monkeypatch.setattr("sidecar.client.pump.HEARTBEAT", 3600)
+    monkeypatch.setattr("sidecar.client.sender.HEARTBEAT", 3600)
     link = link_to(rig.run, on_full="block")
-    nap = link._pump.nap
-    monkeypatch.setattr("sidecar.client.pump._LONGEST_NAP", 60)
-    link._pump.nap = lambda started: nap(started - 3600)
+    nap = link._sender.sleep
+    monkeypatch.setattr("sidecar.client.sender._LONGEST_SLEEP", 60)
+    link._sender.sleep = lambda started: nap(started - 3600)
     started = time.monotonic()
     assert all(send(link, step, pad=500_000) for step in range(5))
     assert time.monotonic() - started < 60
-    link._pump.nap = nap
+    link._sender.sleep = nap
     link.close()
 
 

@@ -19,12 +19,12 @@ from tests.client.fakes import gradients, make_record
 quick = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 SECRET = bytes(range(16))
 RECORD, PAYLOAD = make_record(3, gradients(0, 3), tensors=True)
-SLOT = notes.Slot("Net", 3, RECORD.time, 3, 0, 4096, RECORD.size, 100)
+SLOT = notes.SlotNote("Net", 3, RECORD.time, 3, 0, 4096, RECORD.size, 100)
 NOTES = [
     notes.Identity("job", 1, 2, "host", "host:1:2", "0/29500", "{}"),
     SLOT,
-    notes.Drop("Net", 10, 10, 5, None, None, None, "ring_full"),
-    notes.Notice(1.0, None, "sites", '{"sites": ["<é>"]}'),
+    notes.DropNote("Net", 10, 10, 5, None, None, None, "ring_full"),
+    notes.EventNote(1.0, None, "sites", '{"sites": ["<é>"]}'),
     notes.Close(7),
 ]
 REQUESTS = [messages.Hello(SECRET, 1, 0), messages.Part(SECRET, 8, b"frame", 0, b"data")]
@@ -49,7 +49,7 @@ def test_round_trips():
 
 def test_the_bytes_are_as_documented():
     assert messages.encode(REPLIES[1]) == b"GS\x03\x92\xa7Refusal\xa2no"
-    assert notes.decode_frame(b"\x0e\0\0\0\x01\x00\x92\xa5Close\x07").note == notes.Close(7)
+    assert notes.decode_frame(b"\x12\0\0\0\x01\x00\x92\xa5Close\x07CRC.").note == notes.Close(7)
 
 
 @quick

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from sidecar.server.forecast import Pace, forecast
+from sidecar.server.forecast import RecordRate, forecast
 from sidecar.store.entries import Item, Sealed
 from sidecar.store.writer import Writer
 from tests.client.fakes import make_record
@@ -29,7 +29,7 @@ def test_advice_is_given_if_a_week_would_fill_the_disk(table, free, rest):
 
 
 def test_the_pace_is_one_ranks_once_it_has_run_a_while():
-    pace = Pace()
+    pace = RecordRate()
     pace.note(usual(rank, 2, step) for step in range(3) for rank in range(2))
     assert pace.seconds() is None
     pace.note(usual(rank, 2, step) for step in range(3, 10) for rank in range(2))

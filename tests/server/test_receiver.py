@@ -10,7 +10,7 @@ import msgspec
 import pytest
 import zmq
 
-from sidecar.client.pump import new_socket
+from sidecar.client.sender import new_socket
 from sidecar.protocol import messages, notes
 from sidecar.protocol.address import Endpoint, parse_endpoint, read_key
 from sidecar.protocol.ring import ring_path, stream_name
@@ -76,12 +76,12 @@ def test_bad_messages_are_counted_and_the_sidecar_goes_on(rig, peer):
 
 def test_a_record_that_lies_is_a_dropped_step_and_a_repeated_part_is_taken_once(rig, peer):
     sidecar, socket, secret = rig.serve(), peer(), secrets.token_bytes(16)
-    slot = bytearray(notes.encode_frame(notes.Slot("Net", 0, 1.0, 0, 0, None, 8, 3)))
+    slot = bytearray(notes.encode_frame(notes.SlotNote("Net", 0, 1.0, 0, 0, None, 8, 3)))
     slot[notes.STATE_AT] = notes.READY
     frames = [
         (notes.encode_frame(notes.Identity("test", 0, 1, "h", "p", "", "{}")), b""),
         (bytes(slot), bytes(8) + b"lie"),
-        (notes.encode_frame(notes.Notice(1.0, None, "odd", "not JSON")), b""),
+        (notes.encode_frame(notes.EventNote(1.0, None, "odd", "not JSON")), b""),
         (notes.encode_frame(notes.Close(1)), b""),
     ]
     position = hello(socket, secret).position

@@ -1,6 +1,6 @@
 """A weakly ordered host may show the sidecar a rank's writes in any order.
 
-x86 never does, so these tests hold back some of the bytes that a real outbox wrote.
+x86 never does, so these tests hold back some of the bytes that a real ring_writer wrote.
 """
 
 import contextlib
@@ -9,12 +9,12 @@ import msgspec
 import numpy as np
 import pytest
 
-from sidecar.client.outbox import Outbox
+from sidecar.client.ring_writer import RingWriter
 from sidecar.client.stream import OutgoingStream
 from sidecar.protocol import notes, ring
-from sidecar.protocol.checksums import add_checksum, data_checksum, has_right_checksum
+from sidecar.protocol.ring import add_checksum, data_checksum
 from sidecar.server import rings
-from sidecar.server.ledger import Ledger
+from sidecar.server.batch import BatchBuilder
 from sidecar.server.stream import IncomingStream
 from sidecar.store.replay import Replay
 from tests.client.fakes import gradients, make_record
@@ -24,17 +24,22 @@ class Ends:
     """A rank's end of a real ring, and the sidecar's."""
 
     def __init__(self):
-        self.outbox = Outbox(1 << 20, bytes(16))
-        self.rank = OutgoingStream(self.outbox, lambda: notes.Identity("j", 0, 1, "", "", "", "{}"))
-        self.ledger, name = Ledger(Replay([]), 30, True), ring.stream_name(self.outbox.secret)
-        self.sidecar = IncomingStream(name, self.ledger, rings.attach(name))
+        self.ring_writer = RingWriter(1 << 20, bytes(16))
+        self.rank = OutgoingStream(
+            self.ring_writer, lambda: notes.Identity("j", 0, 1, "", "", "", "{}")
+        )
+        self.builder, name = (
+            BatchBuilder(Replay([]), 30, True),
+            ring.stream_name(self.ring_writer.secret),
+        )
+        self.sidecar = IncomingStream(name, self.builder, rings.attach(name))
 
     def send(self, step):
         """Commits a record. Returns its payload in the ring, and what lay there before."""
         record, payload = make_record(step, gradients(0, step), tensors=True)
-        place = self.rank.place(record, msgspec.msgpack.encode(record))
+        place = self.rank.open_slot(record, msgspec.msgpack.encode(record), self.rank.settle)
         before, place.payload[:] = bytes(place.payload), payload
-        self.rank.settle(place.position, None)
+        place.commit()
         return place.payload, before
 
     def read(self):
@@ -42,13 +47,13 @@ class Ends:
         while self.sidecar.read_ring():
             pass
         self.sidecar.acknowledge()
-        self.ledger.save_files(lambda name, data: None)
-        return Replay(self.ledger.batch(last=True)).tables()
+        self.builder.save_files(lambda name, data: None)
+        return Replay(self.builder.batch(last=True)).tables()
 
     def close(self):
         if self.sidecar.ring is not None:
             self.sidecar.ring.close()
-        self.outbox.release(remove=True)
+        self.ring_writer.release(remove=True)
 
 
 @pytest.fixture
@@ -79,17 +84,19 @@ def test_a_record_whose_bytes_arrive_late_is_stored(ends, monkeypatch):
 
 
 def test_a_torn_file_is_not_saved_and_its_row_says_so(ends):
-    note = notes.Incident("Net", 0, 1.0, 0, 0, "spike", 11.0, "full", None, "{}")
+    note = notes.IncidentNote("Net", 0, 1.0, 0, 0, "spike", 11.0, "full", None, "{}")
     assert ends.rank.add_incident_and_file(note, b"\1" * 1000)
-    ends.outbox.memory[ends.outbox.memory.find(b"\1" * 1000) + 500] = 0
+    ends.ring_writer.memory[ends.ring_writer.memory.find(b"\1" * 1000) + 500] = 0
     [row] = ends.read()["incidents"].to_pylist()
     assert (row["file"], row["reason"]) == (None, "not saved: it did not arrive (torn)")
 
 
 def test_a_frame_that_stays_wrong_ends_the_stream_and_is_counted(ends):
-    ends.rank.add_metrics(notes.Metrics("Net", 0, 1.0, 0, 0, 1.0, 1.0))
-    ends.rank.add_metrics(notes.Metrics("Net", 1, 1.0, 0, 0, 1.0, 1.0))
-    ends.outbox.memory[ring.HEADER_BYTES + ends.outbox.head - 6] ^= 1  # within its grad_norm
+    ends.rank.add_metrics(notes.MetricsNote("Net", 0, 1.0, 0, 0, 1.0, 1.0))
+    ends.rank.add_metrics(notes.MetricsNote("Net", 1, 1.0, 0, 0, 1.0, 1.0))
+    ends.ring_writer.memory[ring.HEADER_BYTES + ends.ring_writer.head - 6] ^= (
+        1  # within its grad_norm
+    )
     tables = ends.read()
     assert tables["metrics"]["step"].to_pylist() == [0]
     assert tables["events"]["kind"].to_pylist() == ["rank_joined", "rank_lost", "refused"]
@@ -97,7 +104,7 @@ def test_a_frame_that_stays_wrong_ends_the_stream_and_is_counted(ends):
 
 def test_a_frame_from_an_earlier_lap_does_not_pass():
     frame = add_checksum(notes.encode_frame(notes.Close(7)), 100)
-    assert has_right_checksum(frame, 100) and not has_right_checksum(frame, 100 + (2 << 20))
+    assert add_checksum(frame, 100) == frame != add_checksum(frame, 100 + (2 << 20))
 
 
 def test_any_stale_cache_line_of_a_large_record_shows():

@@ -4,10 +4,8 @@ The writer, snapshots, recovery and `sidecar verify` all follow this list.
 """
 
 from sidecar.store.tables.aggregate import AGGREGATE
-from sidecar.store.tables.events import EVENTS
 from sidecar.store.tables.health import HEALTH
-from sidecar.store.tables.incidents import INCIDENTS
-from sidecar.store.tables.metrics import METRICS
+from sidecar.store.tables.logs import EVENTS, INCIDENTS, METRICS
 from sidecar.store.tables.stats import STATS
 from sidecar.store.tables.steps import STEPS
 from sidecar.store.tables.table import Table

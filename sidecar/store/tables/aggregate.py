@@ -13,13 +13,7 @@ from numpy.typing import NDArray
 
 from sidecar.store.columns import Columns, Floats, Ints
 from sidecar.store.tables.shares import exact_shares
-from sidecar.store.tables.table import (
-    MEASURES,
-    STEP,
-    TIMESTEP,
-    Table,
-    to_table,
-)
+from sidecar.store.tables.table import MEASURES, STEP, TIMESTEP, Table, to_table
 from sidecar.terms.signals import is_gradient, is_share
 
 _SCHEMA = pa.schema(

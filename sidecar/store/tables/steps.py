@@ -8,14 +8,7 @@ import pyarrow as pa
 
 from sidecar.store.columns import Columns
 from sidecar.store.entries import Dropped
-from sidecar.store.tables.table import (
-    RANK_STEP,
-    TIME,
-    Table,
-    attributes,
-    microseconds,
-    to_table,
-)
+from sidecar.store.tables.table import RANK_STEP, TIME, Table, attributes, to_table
 from sidecar.terms.reasons import StepStatus
 
 _SCHEMA = pa.schema(
@@ -45,8 +38,7 @@ def _stored_rows(columns: Columns) -> pa.Table:
         _SCHEMA,
         {
             **attributes(entries, "attempt", "rank", "world_size"),
-            **attributes(headers, "model", "step", "update", "micro", "approximate"),
-            "time": [microseconds(header.time) for header in headers],
+            **attributes(headers, "model", "step", "time", "update", "micro", "approximate"),
             "loss_scale": np.array(scales, np.float64),
             "overflow": pa.array(overflow),
             "status": [StepStatus.STORED] * len(entries),
@@ -60,8 +52,7 @@ def _dropped_rows(drops: Sequence[Dropped]) -> pa.Table:
     ranges = to_table(
         _SCHEMA,
         {
-            **attributes(drops, *fields),
-            "time": [microseconds(drop.time) for drop in drops],
+            **attributes(drops, *fields, "time"),
             "loss_scale": [None] * len(drops),
             "overflow": [None] * len(drops),
             "status": [StepStatus.DROPPED] * len(drops),

@@ -58,7 +58,10 @@ class Table:
 
 
 def to_table(schema: pa.Schema, columns: Mapping[str, Any]) -> pa.Table:
-    """A table from lists, numpy arrays or Arrow arrays. In a float array, NaN stands for null."""
+    """A table from lists, numpy arrays or Arrow arrays.
+
+    NaN is a value in a list, and null in a numpy array. Times are given in Unix seconds.
+    """
     arrays = [_to_array(columns[column.name], column.type) for column in schema]
     return pa.Table.from_arrays(arrays, schema=schema)
 
@@ -68,14 +71,11 @@ def attributes(entries: Sequence[object], *names: str) -> dict[str, list[object]
     return {name: [getattr(entry, name) for entry in entries] for name in names}
 
 
-def microseconds(seconds: float | None) -> int | None:
-    """Unix seconds as the value of a `TIME` column."""
-    return None if seconds is None else round(seconds * 1e6)
-
-
 def _to_array(values: Any, kind: pa.DataType) -> pa.Array:
     if isinstance(values, pa.Array):
         return values
+    if kind == TIME:
+        values = [None if seconds is None else round(seconds * 1e6) for seconds in values]
     if not isinstance(values, np.ndarray):
         return pa.array(values, kind)
     valid = None

@@ -10,12 +10,7 @@ from numpy.typing import NDArray
 from sidecar.protocol.record import Values
 from sidecar.store.columns import Columns, Ints, read_values
 from sidecar.store.entries import Bytes
-from sidecar.store.tables.table import (
-    RANK_STEP,
-    TIMESTEP,
-    Table,
-    to_table,
-)
+from sidecar.store.tables.table import RANK_STEP, TIMESTEP, Table, to_table
 
 _SCHEMA = pa.schema(
     {

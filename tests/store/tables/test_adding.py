@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from sidecar.protocol.check import decode_record
-from sidecar.protocol.notes import ProtocolError, Slot
+from sidecar.protocol.notes import ProtocolError, SlotNote
 from sidecar.protocol.record import LAYOUTS, Block, Layout
 from sidecar.store import manifest, writer
 from sidecar.store.entries import Item, Sealed
@@ -47,7 +47,7 @@ def declare(monkeypatch):
 
 
 def received(record):
-    slot = Slot("Net", record.step, record.time, record.update, 0, None, record.size, 1)
+    slot = SlotNote("Net", record.step, record.time, record.update, 0, None, record.size, 1)
     return decode_record(slot, msgspec.msgpack.encode(record))
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from sidecar.client.outbox import Outbox
+from sidecar.client.ring_writer import RingWriter
 from sidecar.protocol import messages, notes
 from sidecar.protocol.address import Endpoint
 from sidecar.protocol.messages import CHUNK, HEARTBEAT, Frames, Hello, Part, Refusal, Status
@@ -22,7 +22,7 @@ from sidecar.protocol.notes import ProtocolError
 
 _QUIET = 3 * HEARTBEAT
 _RECONNECT = 10.0  # TCP backs off for minutes in a partition; a new connection does not
-_LONGEST_NAP = 0.25
+_LONGEST_SLEEP = 0.25
 _QUEUED_MESSAGES = 64
 _FRAMES_BYTES = 16 << 10
 _FAILED = (
@@ -47,13 +47,13 @@ def new_socket(context: "zmq.Context[zmq.Socket[bytes]]", endpoint: Endpoint) ->
     return socket
 
 
-class Pump:
+class SenderThread:
     """Sends heartbeats and notes to the sidecar, and applies its acknowledgements to the ring."""
 
     def __init__(
         self,
         endpoint: Endpoint,
-        outbox: Outbox,
+        ring_writer: RingWriter,
         warn: Callable[[str, str], None],
         on_beat: Callable[[bool], None],
     ) -> None:
@@ -63,7 +63,12 @@ class Pump:
         """Why nothing will ever be stored."""
         self.progress = time.monotonic()
         """When the sidecar last took something."""
-        self._endpoint, self._outbox, self._warn, self._on_beat = endpoint, outbox, warn, on_beat
+        self._endpoint, self._ring_writer, self._warn, self._on_beat = (
+            endpoint,
+            ring_writer,
+            warn,
+            on_beat,
+        )
         self._status: Status | None = None
         self._heard = self._connected = time.monotonic()
         self._answered = True
@@ -73,7 +78,7 @@ class Pump:
         self._cursor_at_hello: dict[int, tuple[int, int]] = {}
         self._hello_due = self._urgent = self._stopping = False
         # Not an Event, whose lock a signal handler that closes the link could find taken.
-        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._context = zmq.Context()
         self._wake_reader, self._wake_writer = os.pipe()
         os.set_blocking(self._wake_writer, False)
@@ -88,13 +93,13 @@ class Pump:
             with contextlib.suppress(BlockingIOError):
                 os.write(self._wake_writer, b"!")
 
-    def nap(self, started: float) -> None:
+    def sleep(self, started: float) -> None:
         """Sleeps until the sidecar answers, or for a time that grows as a wait goes on.
 
         Many ranks that poll eagerly starve the sidecar that they wait for.
         """
         with contextlib.suppress(queue.Empty):
-            self._news.get(timeout=min(0.001 + (time.monotonic() - started) / 8, _LONGEST_NAP))
+            self._replies.get(timeout=min(0.001 + (time.monotonic() - started) / 8, _LONGEST_SLEEP))
 
     def stop(self) -> bool:
         """Ends the thread. Returns whether it ended in time, and so no longer reads the ring."""
@@ -108,7 +113,7 @@ class Pump:
         os.close(self._wake_writer)
         return True
 
-    def obstacle(self) -> str:
+    def why_stuck(self) -> str:
         """Why records are not being acknowledged, as far as this end can tell."""
         sidecar = f"the sidecar at {self._endpoint.address}"
         if self.refusal is not None:
@@ -118,8 +123,8 @@ class Pump:
             return f"{sidecar} turned the connection down: the key is wrong or missing. {fix}"
         if self._status is None or time.monotonic() - self._heard > _QUIET:
             return f"{sidecar} does not answer"
-        if self._status.trouble:
-            return f"{sidecar} cannot write: {self._status.trouble}"
+        if self._status.write_error:
+            return f"{sidecar} cannot write: {self._status.write_error}"
         return f"{sidecar} is not keeping up"
 
     def _connect(self) -> None:
@@ -152,8 +157,8 @@ class Pump:
 
     def _beat(self) -> None:
         """Once a second: schedules a Hello, and reconnects after a long silence."""
-        self._outbox.beat()
-        self._outbox.forget_outside()
+        self._ring_writer.beat()
+        self._ring_writer.forget_outside()
         if self.refusal is not None:
             return
         self._on_beat(self._answered)
@@ -165,7 +170,7 @@ class Pump:
 
     def _wait(self, seconds: float, blocked: bool) -> None:
         """Sleeps until there is a reply, a wake-up or, if `blocked`, room in the socket's queue."""
-        if self._outbox.outside and self.mapped and time.monotonic() - self._heard < _QUIET:
+        if self._ring_writer.outside and self.mapped and time.monotonic() - self._heard < _QUIET:
             seconds = min(seconds, 0.02)  # its turn is told through the ring, which cannot wake us
         poller = zmq.Poller()
         poller.register(self._socket, zmq.POLLIN | (zmq.POLLOUT if blocked else 0))
@@ -178,7 +183,7 @@ class Pump:
             recv_monitor_message(self._monitor)
             self._failures += 1
             if self._failures == _FAILURES_TO_BLAME_KEY:
-                self._warn("key", self.obstacle())
+                self._warn("key", self.why_stuck())
         with contextlib.suppress(zmq.Again):
             while ready.get(self._socket, 0) & zmq.POLLIN:
                 self._receive(self._socket.recv(zmq.NOBLOCK))
@@ -205,9 +210,9 @@ class Pump:
             self._cursor_at_hello.clear()
         self._status, self.mapped = reply, reply.mapped
         if not reply.mapped:
-            self._outbox.acknowledge(reply.acked)
-        if self._news.empty():
-            self._news.put(None)
+            self._ring_writer.acknowledge(reply.acked)
+        if self._replies.empty():
+            self._replies.put(None)
 
     def _refuse(self, reason: str) -> None:
         """Stops sending for good, and tells the user why."""
@@ -237,7 +242,7 @@ class Pump:
         try:
             self._send_parts(limit=4)
             self._serial += 1
-            hello = Hello(self._outbox.secret, self._serial, self._outbox.acked, urgent)
+            hello = Hello(self._ring_writer.secret, self._serial, self._ring_writer.acked, urgent)
             self._socket.send(messages.encode(hello), zmq.NOBLOCK)
         except zmq.Again:
             self._urgent |= urgent
@@ -250,20 +255,20 @@ class Pump:
 
     def _send_parts(self, limit: int = _QUEUED_MESSAGES) -> None:
         """Sends up to `limit` parts from the cursor on, except what the sidecar reads itself."""
-        outbox = self._outbox
-        if self._status is None or self._status.trouble:
+        ring_writer = self._ring_writer
+        if self._status is None or self._status.write_error:
             return
         for _ in range(limit):
-            position, offset = self._cursor = max(self._cursor, (outbox.acked, 0))
-            outside = outbox.outside.get(position)
-            if position >= outbox.head or (
-                self.mapped and (not outside or position > outbox.acked)
+            position, offset = self._cursor = max(self._cursor, (ring_writer.acked, 0))
+            outside = ring_writer.outside.get(position)
+            if position >= ring_writer.head or (
+                self.mapped and (not outside or position > ring_writer.acked)
             ):
                 return
             try:
-                frame = outbox.frame_at(position)
+                frame = ring_writer.frame_at(position)
             except ProtocolError:
-                if position < outbox.acked:  # acknowledged and written over as we read it
+                if position < ring_writer.acked:  # acknowledged and written over as we read it
                     continue
                 raise
             if frame.state == notes.OPEN:
@@ -274,8 +279,8 @@ class Pump:
                 self._cursor = (position + sum(map(len, frames.frames)), 0)
                 continue
             start, end = frame.data_offset or 0, min(offset + CHUNK, frame.data_size)
-            data = (outside or outbox.memory)[start + offset : start + end]
-            part = Part(outbox.secret, position, frame.raw, offset, data)
+            data = (outside or ring_writer.memory)[start + offset : start + end]
+            part = Part(ring_writer.secret, position, frame.raw, offset, data)
             self._socket.send(messages.encode(part), zmq.NOBLOCK)
             done = end == frame.data_size
             self._cursor = (position + len(frame.raw), 0) if done else (position, end)
@@ -285,10 +290,10 @@ class Pump:
         """One message for a frame that has no data, and those like it that follow."""
         frames, end = [first], position + len(first)
         with contextlib.suppress(ProtocolError):  # acknowledged and written over meanwhile
-            while end < min(self._outbox.head, position + _FRAMES_BYTES):
-                frame = self._outbox.frame_at(end)
+            while end < min(self._ring_writer.head, position + _FRAMES_BYTES):
+                frame = self._ring_writer.frame_at(end)
                 if frame.state == notes.OPEN or frame.data_size:
                     break
                 frames.append(frame.raw)
                 end += len(frame.raw)
-        return Frames(self._outbox.secret, position, frames)
+        return Frames(self._ring_writer.secret, position, frames)

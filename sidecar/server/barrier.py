@@ -1,11 +1,11 @@
-"""Sealing a step: deciding that no rank will add to it, so that its aggregate can be written."""
+"""Holds each step until all ranks have sent it. It is then *sealed*: its aggregate is written."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from math import inf
 
 from sidecar.protocol.record import Record
-from sidecar.server.roster import Member, Roster
+from sidecar.server.ranks import RankRegistry, RankState
 from sidecar.store.entries import Sealed
 from sidecar.store.replay import Replay
 from sidecar.terms.signals import is_share
@@ -17,8 +17,8 @@ _RECORD_LAG = 16  # steps by which a record may come after a row of its rank
 _Series = tuple[int, str]
 
 
-class Sealer:
-    """Keeps the steps that wait for other ranks' records, by attempt and model."""
+class StepBarrier:
+    """The steps that wait for other ranks' records, by attempt and model. No rank waits for it."""
 
     def __init__(self, replay: Replay, wait: float) -> None:
         self._wait = wait
@@ -42,21 +42,21 @@ class Sealer:
         series = attempt, model
         return max(self._since.get(series, ()), default=self._sealed.get(series, -1))
 
-    def awaits_a_running_rank(self, roster: Roster) -> bool:
+    def awaits_a_running_rank(self, registry: RankRegistry) -> bool:
         """Whether a waiting step has yet to be reported by a rank whose stream is open."""
         for (attempt, model), since in self._since.items():
-            members = roster.sharing(attempt, model)
+            members = registry.sharing(attempt, model)
             if _passed_by_those(members, model, lambda m: m.status != "open") < max(since):
                 return True
         return False
 
     def due(
-        self, roster: Roster, has_left: Callable[[Member], bool], now: float
+        self, registry: RankRegistry, has_left: Callable[[RankState], bool], now: float
     ) -> Iterator[Sealed]:
         """Seals the steps that all ranks have passed, that waited too long, or that overfill."""
         excess = sum(self._bytes.values()) - _WAITING_BYTES
         for series, since in list(self._since.items()):
-            passed = _passed_by_all(roster.sharing(*series), series[1], has_left)
+            passed = _passed_by_all(registry.sharing(*series), series[1], has_left)
             ready = [s for s, first in since.items() if s <= passed or now - first > self._wait]
             last = max(ready, default=-1)
             steps = sorted(since)
@@ -73,15 +73,17 @@ class Sealer:
                 yield Sealed(*series, last)
 
 
-def _passed_by_all(members: list[Member], model: str, has_left: Callable[[Member], bool]) -> float:
+def _passed_by_all(
+    members: list[RankState], model: str, has_left: Callable[[RankState], bool]
+) -> float:
     """The highest step that every rank has reported, as stored or dropped, or never will."""
-    if members and len({member.rank for member in members}) < members[0].place(model).world_size:
+    if members and len({member.rank for member in members}) < members[0].sharing(model):
         return -1
     return _passed_by_those(members, model, has_left)
 
 
 def _passed_by_those(
-    members: list[Member], model: str, has_left: Callable[[Member], bool]
+    members: list[RankState], model: str, has_left: Callable[[RankState], bool]
 ) -> float:
     """The highest step that every rank which has joined and not left has reported."""
     reported: dict[int, int] = {}

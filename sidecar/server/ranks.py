@@ -1,7 +1,7 @@
 """Which job a run holds, and to which attempt each of its ranks belongs."""
 
 from collections import defaultdict
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
@@ -10,15 +10,7 @@ from sidecar.store.entries import State
 from sidecar.terms.reasons import RefusalReason
 
 
-class Place(NamedTuple):
-    """The first fields of a stored or dropped step."""
-
-    attempt: int
-    rank: int
-    world_size: int
-
-
-class Member(msgspec.Struct, array_like=True):
+class RankState(msgspec.Struct, array_like=True):
     """One stream of one rank, and how far it has been read. It is journalled with its records."""
 
     name: str
@@ -37,9 +29,9 @@ class Member(msgspec.Struct, array_like=True):
     subgroups: dict[str, int] = {}
     """For each model that only some ranks share, their number."""
 
-    def place(self, model: str) -> Place:
-        """Where this member's steps of a model belong."""
-        return Place(self.attempt, self.rank, self.subgroups.get(model, self.world_size))
+    def sharing(self, model: str) -> int:
+        """The number of ranks that share a model."""
+        return self.subgroups.get(model, self.world_size)
 
     def highest(self, model: str) -> int:
         """The highest step of a model in any table, or -1."""
@@ -51,27 +43,27 @@ class Member(msgspec.Struct, array_like=True):
 
 
 class _Run(msgspec.Struct, array_like=True):
-    """What the roster remembers of the run as a whole."""
+    """What the registry remembers of the run as a whole."""
 
     job: str | None = None
     first_open_attempt: int = 0
 
 
-class Roster:
+class RankRegistry:
     """The run's members, by name and by attempt."""
 
     def __init__(self, state: dict[str, bytes], any_job: bool) -> None:
-        """Restores the roster from the journal's state.
+        """Restores the registry from the journal's state.
 
         `any_job` is for a private sidecar, whose ranks were checked when they found it.
         """
         self._any_job = any_job
         self._run = msgspec.msgpack.decode(state["run"], type=_Run) if "run" in state else _Run()
-        self.members: dict[str, Member] = {}
-        self.attempts: dict[int, list[Member]] = defaultdict(list)
+        self.members: dict[str, RankState] = {}
+        self.attempts: dict[int, list[RankState]] = defaultdict(list)
         for key, value in state.items():
             if key.startswith("stream/"):
-                member = msgspec.msgpack.decode(value, type=Member)
+                member = msgspec.msgpack.decode(value, type=RankState)
                 self.members[member.name] = member
                 self.attempts[member.attempt].append(member)
 
@@ -83,7 +75,7 @@ class Roster:
         """The journal entry from which a later sidecar restores the job and first open attempt."""
         return State("run", msgspec.msgpack.encode(self._run))
 
-    def sharing(self, attempt: int, model: str) -> list[Member]:
+    def sharing(self, attempt: int, model: str) -> list[RankState]:
         """The members whose steps of a model are aggregated together."""
         members = self.attempts[attempt]
         return [member for member in members if model in member.subgroups] or members
@@ -92,7 +84,7 @@ class Roster:
         """Whoever comes next begins a new attempt, of a job that may have a new name."""
         self._run = _Run(None, max(self.attempts, default=-1) + 1)
 
-    def admit(self, name: str, who: Identity) -> Member:
+    def admit(self, name: str, who: Identity) -> RankState:
         """Adds a stream to an attempt. Raises ProtocolError for a wrong rank or another job."""
         if who.rank >= who.world_size:
             raise ProtocolError(f"rank {who.rank} in a world of {who.world_size}")
@@ -103,12 +95,12 @@ class Roster:
                 RefusalReason.JOB,
             )
         self._run.job = self.job or who.job
-        member = Member(name, who.rank, who.world_size, who.host, who.process, who.generation)
+        member = RankState(name, who.rank, who.world_size, who.host, who.process, who.generation)
         self.members[name] = member
         self._assign(member, self._run.first_open_attempt)
         return member
 
-    def move_if_repeating(self, member: Member, model: str, step: int) -> bool:
+    def move_if_repeating(self, member: RankState, model: str, step: int) -> bool:
         """Moves a member to a later attempt if it repeats its rank's steps. Returns if it did.
 
         That happens when a process watches a model again, and so counts its steps afresh. `step`
@@ -124,7 +116,7 @@ class Roster:
             moved = True
         return moved
 
-    def _assign(self, member: Member, least: int) -> None:
+    def _assign(self, member: RankState, least: int) -> None:
         """Puts a member in its process's attempt, the latest or a new one, from `least` on."""
         latest = max(self.attempts, default=-1)
         own = [
@@ -141,7 +133,7 @@ class Roster:
         self.attempts[attempt].append(member)
 
 
-def _agree(one: Member, other: Member) -> bool:
+def _agree(one: RankState, other: RankState) -> bool:
     """Whether two streams can be of the same attempt."""
     if one.world_size != other.world_size:
         return False

@@ -1,4 +1,4 @@
-"""From streams' notes to journal entries. No files and no sockets."""
+"""Turns the ranks' notes into journal entries. It touches no file and no socket."""
 
 import signal
 import time
@@ -12,9 +12,8 @@ from sidecar.protocol import notes
 from sidecar.protocol.check import decode_record
 from sidecar.protocol.messages import Ending
 from sidecar.protocol.notes import FramedNote, ProtocolError
-from sidecar.server.about import About
-from sidecar.server.roster import Member, Roster
-from sidecar.server.sealing import Sealer
+from sidecar.server.barrier import StepBarrier
+from sidecar.server.ranks import RankRegistry, RankState
 from sidecar.store import saved
 from sidecar.store.entries import (
     Bytes,
@@ -36,26 +35,40 @@ _SIGNALS = {int(each): each.name for each in signal.Signals}
 _REOPEN_WAIT = 2.0  # a rank that has closed may be about to watch again
 
 
+class About(msgspec.Struct):
+    """What a rank says of its job, for run.json."""
+
+    command: list[str] | None = None
+    settings: dict[str, Any] = {}
+    versions: dict[str, Any] = {}
+
+
+_about_decoder = msgspec.json.Decoder(About)
+
+
 class _File(NamedTuple):
     """An incident whose file is still to be saved."""
 
     place: tuple[int, int]
     """The attempt and the rank."""
-    note: notes.Incident
+    note: notes.IncidentNote
     name: str
     data: Bytes
 
 
-class Ledger:
+class BatchBuilder:
     """Gathers the next batch of journal entries. None is acknowledged before it is written."""
 
     def __init__(self, replay: Replay, rank_wait: float, any_job: bool) -> None:
-        self.roster = Roster(replay.state, any_job)
+        self.registry = RankRegistry(replay.state, any_job)
         self.now = 0.0
         """Seconds for which the sidecar has been able to receive. Every wait is timed by it."""
         self.weight = 0
         """The batch's size in bytes, with an allowance for the rows that it becomes."""
-        self.about = About()
+        self.about: About | None = None
+        """From the first rank to join this sidecar."""
+        self.rules: list[dict[str, Any]] = []
+        """The steering rules that this batch announces."""
         self.defers_new_steps = False
         """No new step is begun, so that a sidecar which stops leaves none half received."""
         self.is_job_stopped = False
@@ -63,10 +76,10 @@ class Ledger:
         self.endings: dict[str, bool] = {}
         """For each process whose launcher has reported its end, whether that was by SIGTERM."""
         self._last_endings: dict[str, Ending] = {}
-        self._sealer = Sealer(replay, rank_wait)
+        self._barrier = StepBarrier(replay, rank_wait)
         self._items: list[Item] = []
         self._files: list[_File] = []
-        self._changed: dict[str, Member] = {}
+        self._changed: dict[str, RankState] = {}
         self._closed_at: dict[str, float] = {}
         self._refused: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
@@ -74,31 +87,31 @@ class Ledger:
 
     def resume(self) -> None:
         """Makes the next rank to join begin a new attempt."""
-        self.roster.resume()
-        self._add(self.roster.state())
+        self.registry.resume()
+        self._add(self.registry.state())
 
-    def join(self, name: str, who: notes.Identity) -> Member:
+    def join(self, name: str, who: notes.Identity) -> RankState:
         """Admits the stream `name` to the run. Raises ProtocolError if it does not belong."""
-        about = notes.decode_object(who.about)
-        member = self.roster.admit(name, who)
-        self.about.add_job(about)
-        self._add(self.roster.state())
+        about = notes.decode_with(_about_decoder, who.about)
+        member = self.registry.admit(name, who)
+        self.about = self.about or about
+        self._add(self.registry.state())
         detail = {"job": who.job, "host": who.host, "world_size": who.world_size}
         self.event(EventKind.RANK_JOINED, detail, member)
         return member
 
-    def take(self, member: Member, frame: FramedNote, data: Bytes | DropReason) -> None:
+    def take(self, member: RankState, frame: FramedNote, data: Bytes | DropReason) -> None:
         """Adds a note's entries to the batch. `data` is its data, or the reason why it has none."""
         note = frame.note
         self.weight += len(frame.raw)
-        if isinstance(note, notes.Metrics):
+        if isinstance(note, notes.MetricsNote):
             self._advance_rows(member, note.model, note.step)
             self._add(MetricsRow(member.attempt, member.rank, *msgspec.structs.astuple(note)))
-        elif isinstance(note, notes.Slot):
+        elif isinstance(note, notes.SlotNote):
             self._take_slot(member, note, frame, data)
-        elif isinstance(note, notes.Incident):
+        elif isinstance(note, notes.IncidentNote):
             self._take_incident(member, note, data)
-        elif isinstance(note, notes.Drop):
+        elif isinstance(note, notes.DropNote):
             if note.repeated > notes.MAX_DROP_NAMES:
                 raise ProtocolError(
                     "too many dropped steps for such long names", RefusalReason.OVERSIZED
@@ -106,13 +119,14 @@ class Ledger:
             self._advance_steps(
                 member, note.model, note.step, note.step + (note.count - 1) * note.stride
             )
-            place = member.place(note.model)
+            place = member.attempt, member.rank, member.sharing(note.model)
             self._add(Dropped(*place, *msgspec.structs.astuple(note)), rows=note.count)
             self.weight += note.repeated
-        elif isinstance(note, notes.Notice):
+        elif isinstance(note, notes.EventNote):
             detail = notes.decode_object(note.detail)
-            if note.kind == EventKind.RULES:
-                self.about.add_rules(detail)
+            if note.kind == EventKind.RULES and isinstance(rules := detail.get("rules"), list):
+                model = {"model": detail.get("model")}
+                self.rules += [model | rule for rule in rules if isinstance(rule, dict)]
             self._add(
                 Event(note.time, member.attempt, member.rank, note.step, note.kind, note.detail)
             )
@@ -127,22 +141,22 @@ class Ledger:
         else:
             raise ProtocolError("a stream said twice who it is")
 
-    def defers(self, member: Member | None, note: notes.Note) -> bool:
+    def defers(self, member: RankState | None, note: notes.Note) -> bool:
         """Whether a note is to stay with its rank, for the next sidecar."""
-        if not self.defers_new_steps or member is None or not isinstance(note, notes.Slot):
+        if not self.defers_new_steps or member is None or not isinstance(note, notes.SlotNote):
             return False
-        return note.step > self._sealer.newest(member.attempt, note.model)
+        return note.step > self._barrier.newest(member.attempt, note.model)
 
-    def ranks_are_level(self) -> bool:
+    def ranks_have_caught_up(self) -> bool:
         """Whether every running rank has reported the newest step that waits for its aggregate."""
-        return not self._sealer.awaits_a_running_rank(self.roster)
+        return not self._barrier.awaits_a_running_rank(self.registry)
 
-    def advance(self, member: Member, position: int) -> None:
+    def advance(self, member: RankState, position: int) -> None:
         """Notes how far a stream has been read. That is journalled with the batch."""
         member.position = position
         self._changed[member.name] = member
 
-    def mark_lost(self, member: Member, why: str) -> None:
+    def mark_lost(self, member: RankState, why: str) -> None:
         """Stops waiting for a rank that died or fell silent."""
         if member.status == "open":
             member.status = "lost"
@@ -165,7 +179,7 @@ class Ledger:
             detail |= {"stopped": ending.is_stopped, "host": ending.host}
             self.event(EventKind.COMMAND_ENDED, detail)
 
-    def mark_returned(self, member: Member) -> None:
+    def mark_returned(self, member: RankState) -> None:
         """Waits again for a lost rank that has been heard from."""
         if member.status == "lost":
             member.status = "open"
@@ -176,7 +190,7 @@ class Ledger:
         self,
         kind: EventKind,
         detail: dict[str, Any],
-        of: Member | None = None,
+        of: RankState | None = None,
         step: int | None = None,
     ) -> None:
         """Adds an event of the sidecar's own, about the rank `of` if one is given."""
@@ -204,7 +218,7 @@ class Ledger:
 
     def batch(self, last: bool = False) -> list[Item]:
         """The items to write. They stay until `written` is called."""
-        for sealed in self._sealer.due(self.roster, self._has_left, self.now):
+        for sealed in self._barrier.due(self.registry, self._has_left, self.now):
             self._add(sealed)
         if self._refused and (last or self.now >= self._next_refusals):
             for kind, count in self._refused.items():
@@ -216,14 +230,14 @@ class Ledger:
 
     def written(self) -> None:
         """Starts a new batch, now that the last one is durable."""
-        self._items, self._changed, self.weight = [], {}, 0
+        self._items, self._changed, self.rules, self.weight = [], {}, [], 0
 
     def _take_slot(
-        self, member: Member, slot: notes.Slot, frame: FramedNote, data: Bytes | DropReason
+        self, member: RankState, slot: notes.SlotNote, frame: FramedNote, data: Bytes | DropReason
     ) -> None:
         """Adds a slot's record, or a dropped step if the record is missing or wrong."""
         self._advance_steps(member, slot.model, slot.step, slot.step)
-        place = member.place(slot.model)
+        place = member.attempt, member.rank, member.sharing(slot.model)
         if frame.state == notes.ABANDONED:
             reason = frame.reason
         elif isinstance(data, DropReason):
@@ -239,7 +253,7 @@ class Ledger:
                 oversized = error.kind == RefusalReason.OVERSIZED
                 reason = DropReason.TOO_LARGE if oversized else DropReason.MALFORMED
             else:
-                late = not self._sealer.expect(member.attempt, record, self.now)
+                late = not self._barrier.expect(member.attempt, record, self.now)
                 self._add(Stored(*place, record, late), view[: slot.size])
                 self.weight += slot.header_size
                 if late:
@@ -249,7 +263,7 @@ class Ledger:
         self._add(Dropped(*place, slot.model, slot.step, 1, 1, *when, reason))
 
     def _take_incident(
-        self, member: Member, note: notes.Incident, data: Bytes | DropReason
+        self, member: RankState, note: notes.IncidentNote, data: Bytes | DropReason
     ) -> None:
         """Adds an incident's row, or keeps it until its file is saved."""
         notes.decode_object(note.detail)
@@ -264,27 +278,27 @@ class Ledger:
             self._files.append(_File(place, note, name, data))
             self.weight += len(data)
 
-    def _advance_steps(self, member: Member, model: str, first: int, last: int) -> None:
+    def _advance_steps(self, member: RankState, model: str, first: int, last: int) -> None:
         """Notes that a rank has reported these steps. Raises ProtocolError unless they rise."""
         if first <= member.last.get(model, -1):
             raise ProtocolError(f"step {first} of {model} came after step {member.last[model]}")
         if model in member.last or self._begin(member, member.last, model, first):
             member.last[model] = last
 
-    def _advance_rows(self, member: Member, model: str, step: int) -> None:
+    def _advance_rows(self, member: RankState, model: str, step: int) -> None:
         """Notes that a rank has sent a row of this step."""
         if model in member.reached or self._begin(member, member.reached, model, step):
             member.reached[model] = max(step, member.reached.get(model, -1))
 
-    def _begin(self, member: Member, followed: dict[str, int], model: str, step: int) -> bool:
+    def _begin(self, member: RankState, followed: dict[str, int], model: str, step: int) -> bool:
         """Takes a model's first step. Returns False if too many models are followed already."""
         if len(followed) >= notes.MAX_MODELS:
             return False
-        if self.roster.move_if_repeating(member, model, step):
+        if self.registry.move_if_repeating(member, model, step):
             self.event(EventKind.WATCHED_AGAIN, {"model": model}, member)
         return True
 
-    def _has_left(self, member: Member) -> bool:
+    def _has_left(self, member: RankState) -> bool:
         """Whether aggregates need no longer wait for this rank."""
         if member.status == "closed":
             return self.now - self._closed_at.get(member.name, 0.0) >= _REOPEN_WAIT
@@ -296,7 +310,7 @@ class Ledger:
 
 
 def _incident_row(
-    place: tuple[int, int], note: notes.Incident, file: str | None = None
+    place: tuple[int, int], note: notes.IncidentNote, file: str | None = None
 ) -> IncidentRow:
     """The journal entry for an incident of this attempt and rank."""
     shared = {name: getattr(note, name) for name in IncidentRow.__struct_fields__[2:-1]}

@@ -2,7 +2,8 @@
 
 The command stays in our process group, so that the terminal and job control treat it as they would
 without us. A signal sent to the whole group, as Ctrl-C is, has therefore reached it already, and a
-second one could interrupt its clean-up. A witness in the group tells the two cases apart.
+second one could interrupt its clean-up. So a small *witness* process in the group reports the
+signals that it gets: one that it did not get was sent to the launcher alone.
 """
 
 import os
@@ -25,7 +26,7 @@ _WITNESS = (
 )
 
 
-class Relay:
+class SignalRelay:
     """Catches the launcher's signals, and tells whether each went to its whole process group."""
 
     def __init__(self, temporary_file: str) -> None:

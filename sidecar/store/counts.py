@@ -1,4 +1,4 @@
-"""A run's accounts: the steps that were stored and dropped, and the ranks that vanished."""
+"""Counts the steps that were stored and dropped, and the ranks that vanished."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from sidecar.terms.reasons import StepStatus
 
 
 @dataclass
-class Tally:
+class RunCounts:
     """The counts that commands print.
 
     A step counts once as stored if any rank stored it, and once for each reason to drop it.
@@ -35,7 +35,7 @@ class Tally:
     first_incident: int | None = None
 
 
-def pieces(snapshot: Snapshot, table: str, columns: list[str]) -> Iterator[pa.Table]:
+def read_columns(snapshot: Snapshot, table: str, columns: list[str]) -> Iterator[pa.Table]:
     """Some columns of a table, a file at a time, and then the tail."""
     empty = TABLES[table].schema.empty_table().select(columns)
     for path in snapshot.files[table]:
@@ -43,11 +43,11 @@ def pieces(snapshot: Snapshot, table: str, columns: list[str]) -> Iterator[pa.Ta
     yield snapshot.tail[table].select(columns)
 
 
-def tally(snapshot: Snapshot, first_attempt: int = 0) -> Tally:
+def count_run(snapshot: Snapshot, first_attempt: int = 0) -> RunCounts:
     """Counts the steps and ranks of the attempts from `first_attempt` on."""
-    found, ranks, outcomes = Tally(), set(), []
+    found, ranks, outcomes = RunCounts(), set(), []
     keys = ["attempt", "model", "step", "status", "reason"]
-    for piece in pieces(snapshot, "steps", [*keys, "rank"]):
+    for piece in read_columns(snapshot, "steps", [*keys, "rank"]):
         piece = piece.filter(piece["attempt"].to_numpy() >= first_attempt)
         found.rows += piece.num_rows
         ranks.update(piece["rank"].unique().to_pylist())
@@ -67,14 +67,13 @@ def tally(snapshot: Snapshot, first_attempt: int = 0) -> Tally:
                 lost[event["attempt"], event["rank"]] += change
                 found.is_stopped |= event["kind"] == EventKind.RANK_STOPPED
     found.ranks, found.lost = len(ranks), sorted({rank for _, rank in +lost})
-    if "incidents" in snapshot.files:
-        _count_incidents(found, snapshot, first_attempt)
+    _count_incidents(found, snapshot, first_attempt)
     return found
 
 
-def _count_incidents(found: Tally, snapshot: Snapshot, first_attempt: int) -> None:
+def _count_incidents(found: RunCounts, snapshot: Snapshot, first_attempt: int) -> None:
     kinds: dict[tuple[int, int, str], str] = {}
-    for piece in pieces(snapshot, "incidents", ["attempt", "step", "model", "kind"]):
+    for piece in read_columns(snapshot, "incidents", ["attempt", "step", "model", "kind"]):
         for row in piece.to_pylist():
             step = row["attempt"], row["step"], row["model"]
             if row["attempt"] >= first_attempt and kinds.get(step) != IncidentKind.NONFINITE:
@@ -86,5 +85,5 @@ def _count_incidents(found: Tally, snapshot: Snapshot, first_attempt: int) -> No
 
 def events(snapshot: Snapshot) -> Iterator[dict[str, Any]]:
     """Each row of `events`, without its time."""
-    for piece in pieces(snapshot, "events", ["attempt", "rank", "step", "kind", "detail"]):
+    for piece in read_columns(snapshot, "events", ["attempt", "rank", "step", "kind", "detail"]):
         yield from piece.to_pylist()

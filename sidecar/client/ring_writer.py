@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Iterator
 
 from sidecar.protocol import notes, ring
-from sidecar.protocol.checksums import add_checksum
 from sidecar.protocol.notes import FramedNote
+from sidecar.protocol.ring import add_checksum
 
-# How full the circle of notes may be: metrics give way first, and incidents last.
+# How full the buffer of notes may be: metrics give way first, and incidents last.
 METRICS_SHARE, USUAL_SHARE, INCIDENT_SHARE = 0.625, 0.875, 1.0
 
 _ALIGN = 64
@@ -23,15 +23,15 @@ _OUTSIDE_BYTES = 256 << 20  # for records too large for the ring; one is allowed
 _SHARE_OF_FREE = 8  # the other ranks and the DataLoader workers need shared memory too
 
 
-class Outbox:
-    """A rank's ring: a circle of notes, and room for records' data, in shared memory if it can be.
+class RingWriter:
+    """A rank's ring: a circular buffer of notes, and room for their data, in shared memory.
 
     One thread at a time may write. Any may read what is not acknowledged yet.
     """
 
     def __init__(self, size: int, tag: bytes) -> None:
         self.secret = secrets.token_bytes(16)
-        self.unshared: str | None = None
+        self.shared_memory_error: str | None = None
         """Why the ring is in private memory, if it is."""
         self.outside: dict[int, mmap.mmap | bytes] = {}
         """The records and files that are too large for the ring, by position."""
@@ -43,7 +43,7 @@ class Outbox:
         try:
             self.memory = self._share(size)
         except OSError as error:
-            self.unshared = f"{ring.ring_folder()}: {error.strerror}"
+            self.shared_memory_error = f"{ring.ring_folder()}: {error.strerror}"
             self.release(remove=True)
             self.memory = mmap.mmap(-1, size - size % mmap.PAGESIZE)
         self.view = memoryview(self.memory)
@@ -73,7 +73,7 @@ class Outbox:
 
     def has_room(self, size: int, share: float) -> bool:
         """Whether a frame of this size leaves the notes within a share of their room."""
-        taken = self.head + size + notes.CHECKSUM.size - self.acked
+        taken = self.head + size - self.acked
         return taken <= share * self._notes_bytes
 
     def append(self, frame: bytes, share: float = USUAL_SHARE) -> int | None:
@@ -171,7 +171,7 @@ class Outbox:
         return mmap.mmap(self._descriptor, size)
 
     def _write(self, position: int, data: bytes) -> None:
-        """Writes into the circle of notes, wrapping at its end."""
+        """Writes into the buffer of notes, wrapping at its end."""
         start = position % self._notes_bytes
         first = min(len(data), self._notes_bytes - start)
         self.view[ring.HEADER_BYTES + start : ring.HEADER_BYTES + start + first] = data[:first]
