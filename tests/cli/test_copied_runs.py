@@ -50,15 +50,31 @@ def test_recover_names_what_a_partial_copy_lacks_and_changes_nothing(run, has_cr
     assert status == 1 and lost in output and contents(run) == before
 
 
+ALLOWED = {  # of the values below, those that each field of run.json may have
+    "format_version": [],
+    "id": ["text"],
+    "created": ["text"],
+    "job": [None, "text"],
+    "command": [None],
+    "settings": [{"a": [1]}],
+    "versions": [{"a": [1]}],
+    "started_by": [None, {"a": [1]}],
+    "rules": [None, [1], {"a": [1]}],
+}
+
+
 @pytest.mark.parametrize("value", [[1], 5, None, "text", {"a": [1]}])
-def test_no_wrong_type_in_the_manifest_gives_a_traceback(run, value):
-    Writer(run).close()
+def test_a_wrong_type_in_the_manifest_is_named(run, value):
     manifest = json.loads((run / "run.json").read_text())
-    for field in {*manifest, "job", "command", "settings", "started_by", "rules"}:
+    assert set(manifest) <= set(ALLOWED)
+    for field, allowed in ALLOWED.items():
         (run / "run.json").write_text(json.dumps(manifest | {field: value}))
         for command in ("verify", "inspect"):
             status, output = sidecar(command, run)
-            assert status == 0 or "run.json" in output or "format version" in output
+            if value in allowed:
+                assert status == 0 and "2 steps" in output, (field, output)
+            else:
+                assert status == 1 and field in output.replace("format v", "format_v"), output
 
 
 def test_a_copy_of_a_live_run_is_not_called_crashed(rig):  # noqa: F811

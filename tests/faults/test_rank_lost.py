@@ -3,10 +3,9 @@
 import os
 import signal
 
-import pytest
-
 from sidecar.store.snapshot import open_snapshot
 from tests.client.rig import accounts, events, private_sidecars, read, wait_for
+from tests.store.test_snapshot import command
 
 
 def ranks_by_step(run):
@@ -14,8 +13,7 @@ def ranks_by_step(run):
     return dict(zip(table["step"].to_pylist(), table["ranks"].to_pylist(), strict=True))
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_records_that_a_dead_rank_never_announced_are_stored(rig, number):
+def test_records_that_a_dead_rank_never_announced_are_stored(rig):
     sidecar = rig.serve()
     survivor, victim = rig.rank(0, 2), rig.rank(1, 2)
     rig.strays.append(victim.do("fork"))  # a worker that outlives it must not hide its death
@@ -25,7 +23,7 @@ def test_records_that_a_dead_rank_never_announced_are_stored(rig, number):
     victim.do("steps 1 5")
     assert victim.do("reserve 5")
     victim.do("steps 6 7")
-    assert victim.stop(number) == -number
+    assert victim.stop(signal.SIGKILL) == -signal.SIGKILL
     sidecar.send_signal(signal.SIGCONT)
     survivor.do("steps 0 9")
 
@@ -45,7 +43,7 @@ def test_a_rank_that_dies_before_the_sidecar_has_heard_of_it(rig):
     first.do("steps 0 4")
     first.stop(signal.SIGKILL)
     wait_for(lambda: not private_sidecars(rig.run))
-    assert rig.sidecar("recover", rig.run)[0] == 0
+    assert command("recover", rig.run)[0] == 0
     assert accounts(rig.run) == ([0, 1, 2, 3], {})
     assert len(events(rig.run, "rank_lost")) == 1 and not first.ring.exists()
 

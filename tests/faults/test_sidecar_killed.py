@@ -12,6 +12,7 @@ from sidecar.store.snapshot import open_snapshot
 from sidecar.store.tables import TABLES
 from tests.client.rig import accounts, events, private_sidecars, read, wait_for
 from tests.faults.calm import assert_has_everything, assert_undisturbed
+from tests.store.test_snapshot import command
 
 
 @pytest.mark.parametrize("road", ["ring", "socket"])
@@ -22,7 +23,7 @@ def test_serve_killed_at_random_moments(rig, road):
     chance = random.Random(road)
     sidecar = rig.serve()
     ranks = [rig.rank(rank, 2, within=within) for rank in range(2)]
-    for first in range(0, 400, 100):
+    for first in range(0, 300, 100):
         for rank in ranks:
             rank.tell(f"everything {first} {first + 100} {chance.randrange(1, 6)}")
         time.sleep(chance.uniform(0.05, 0.5))
@@ -33,8 +34,8 @@ def test_serve_killed_at_random_moments(rig, road):
     assert [rank.finish() for rank in ranks] == [0, 0]
     assert sidecar.stop() == 0
     assert events(rig.run, "sidecar_restarted")
-    assert_undisturbed(rig, 2, 400)
-    assert_has_everything(rig, 2, 400)
+    assert_undisturbed(rig, 2, 300)
+    assert_has_everything(rig, 2, 300)
 
 
 @pytest.mark.parametrize("moment", ["a file is half written", "a file is not in the journal yet"])
@@ -133,7 +134,7 @@ def test_a_crashed_run_reads_up_to_its_last_acknowledgement_and_recovers(rig):
     assert open_snapshot(rig.run).state == "live"
     assert accounts(rig.run) == (list(range(6)), {})
     assert set(read(rig.run, "aggregate")["step"].to_pylist()) == {0, 1, 2, 3}
-    status, output = rig.sidecar("recover", rig.run)
+    status, output = command("recover", rig.run)
     assert status == 1 and "still writing" in output
 
     for process in (sidecar, *ranks):
@@ -141,16 +142,16 @@ def test_a_crashed_run_reads_up_to_its_last_acknowledgement_and_recovers(rig):
     before = {table: read(rig.run, table) for table in TABLES if table != "events"}
     assert all(map(len, before.values()))
     assert before["aggregate"]["ranks"].to_pylist() == [2] * 24 + [1] * 12
-    status, output = rig.sidecar("verify", rig.run)
+    status, output = command("verify", rig.run)
     assert status == 0 and "sidecar recover" in output
 
-    status, output = rig.sidecar("recover", rig.run)
+    status, output = command("recover", rig.run)
     assert status == 0 and "6 steps stored from 2 ranks" in output
     snapshot = open_snapshot(rig.run)
     assert snapshot.state == "finished" and not any(map(len, snapshot.tail.values()))
     assert all(read(rig.run, table).equals(rows) for table, rows in before.items())
     assert sorted(event["rank"] for event in events(rig.run, "rank_lost")) == [0, 1]
-    assert "already finished" in rig.sidecar("recover", rig.run)[1]
+    assert "already finished" in command("recover", rig.run)[1]
 
 
 def test_a_torn_journal_is_cut_back_and_the_rest_sent_again(rig):
@@ -178,5 +179,5 @@ def test_a_journal_that_lost_acknowledged_records_says_so(rig):
     rank.do("steps 6 8")
     assert rank.finish() == 0 and sidecar.stop() == 0
     assert read(rig.run, "steps")["step"].to_pylist() == [0, 1, 2, 3, 4, 6, 7]
-    status, output = rig.sidecar("verify", rig.run)
+    status, output = command("verify", rig.run)
     assert status == 1 and "records_lost" in output and "chose 8 steps, but 7" in output

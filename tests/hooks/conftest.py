@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sidecar.hooks._intercept.process import TRACER
+from tests.client.in_process import serve_in_threads
 
 
 @pytest.fixture(autouse=True)
@@ -32,3 +33,10 @@ def device(request):
     tf32, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     yield torch.device(request.param)
     torch.backends.cudnn.allow_tf32 = tf32
+
+
+@pytest.fixture(autouse=True)
+def sidecar_in_process(request, monkeypatch):
+    """A test of faults uses the `rig`, and gets real processes."""
+    if "rig" not in request.fixturenames:
+        serve_in_threads(monkeypatch)

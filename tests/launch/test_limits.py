@@ -37,26 +37,30 @@ def test_the_summary_of_very_many_models_is_short_and_adds_up(rig):
 
 
 NEAR_THE_LIMIT = """
-import os, resource, torch
-from sidecar.hooks import watch
-rnn = torch.nn.LSTM(2, 3)
-rnn(torch.ones(4, 1, 2))[0].sum().backward()
+import os, resource, sys
+from sidecar.client import open_link
+from sidecar.protocol.descriptors import TooManyOpenFiles
+from sidecar.protocol.launch import Choice, Destination
+from tests.client.fakes import send
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 held = []
 while len(held) < 128 and (not held or held[-1] < 127):
     held.append(os.open(os.devnull, os.O_RDONLY))
 for free in range(25):
-    with watch(rnn, out="run", every=1):
-        rnn(torch.ones(4, 1, 2))[0].sum().backward()
+    try:
+        send(open_link(Destination(out="run"), Choice()), 0)
+        break
+    except TooManyOpenFiles as error:
+        print(error, file=sys.stderr)
     os.close(held.pop())
 """
 
 
-def test_near_the_limit_of_open_files_training_goes_on_unrecorded(rig):
+def test_near_the_limit_of_open_files_a_link_is_refused_or_works(rig):
     trainer = rig.start(sys.executable, "-c", NEAR_THE_LIMIT)
     assert trainer.wait(120) == 0, trainer.said
     lines = trainer.said.splitlines()
-    assert len(lines) == 24 and all("ulimit -n" in x and "unrecorded" in x for x in lines)
+    assert len(lines) == 24 and all("ulimit -n" in x for x in lines)
     wait_for(lambda: not private_sidecars(rig.run))
     assert accounts(rig.run) == ([0], {})
 

@@ -6,11 +6,15 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from sidecar.hooks import watch
+from sidecar.protocol import descriptors
 from sidecar.store.snapshot import open_snapshot
 from tests.client.rig import accounts, events, free_port, private_sidecars, read, wait_for
+from tests.launch.train import Net, train
 
 TRAIN = Path(__file__).with_name("train.py")
-EVERYTHING = ("--every", "1", "--signals", "state,gates,params", "--tensors")
+SIGNALS = "state,gates,params"
+EVERYTHING = ("--every", "1", "--signals", SIGNALS, "--tensors")
 
 
 def torchrun(*options):
@@ -37,7 +41,8 @@ def assert_two_whole_ranks(run):
 
 
 def test_two_ranks_of_16_give_the_aggregate_of_one_process_with_32(rig):
-    launch(rig, sys.executable, "-m", "tests.launch.train", "ddp", options=EVERYTHING, out="one")
+    with watch(model := Net(), out=rig.folder / "one", every=1, signals=SIGNALS, tensors=True):
+        train(model)
     output = launch(rig, *torchrun("-m"), "tests.launch.train", "ddp", options=EVERYTHING)
     assert "3 steps stored from 2 ranks in run, 0 dropped" in output
     assert "sites of Net: rnn.l0, rnn.l1" in output
@@ -59,8 +64,10 @@ def test_ranks_that_the_script_starts_itself(rig, how):
     assert_two_whole_ranks(rig.run)
 
 
-def test_data_loader_workers_are_left_alone(rig):
-    output = launch(rig, sys.executable, TRAIN, "loaders")
+def test_data_loader_workers_are_left_alone_and_an_unknown_site_is_an_error(rig):
+    options = "--out", "run", "--every", "1", "--sites", "rnn,lstm"
+    status, output = rig.sidecar("run", *options, "--", sys.executable, TRAIN, "loaders")
+    assert status == 1 and "--sites 'lstm' matched nothing" in output and "rnn.l1" in output
     assert accounts(rig.run) == (list(range(6)), {})
     assert len(events(rig.run, "rank_joined")) == 1 and output.count("grad-sidecar:") == 1
 
@@ -68,11 +75,6 @@ def test_data_loader_workers_are_left_alone(rig):
 def test_a_script_that_watches_by_itself_is_recorded_once(rig):
     launch(rig, sys.executable, TRAIN, "watched", "run")
     assert read(rig.run, "steps")["step"].to_pylist() == [0, 2]
-
-
-def test_an_unknown_site_is_an_error_that_lists_those_that_exist(rig):
-    status, output = rig.sidecar("run", "--sites", "lstm", "--", sys.executable, TRAIN, "ddp")
-    assert status == 1 and "--sites 'lstm' matched nothing" in output and "rnn.l1" in output
 
 
 def test_watch_under_plain_torchrun_through_an_elastic_restart(rig):
@@ -87,3 +89,13 @@ def test_watch_under_plain_torchrun_through_an_elastic_restart(rig):
     assert lost == [(0, 0), (0, 1)]
     assert set(read(rig.run, "aggregate")["ranks"].to_pylist()) == {2}
     wait_for(lambda: not private_sidecars(rig.run))
+
+
+def test_with_too_few_files_training_goes_on_unrecorded(tmp_path, monkeypatch, capsys):
+    def refuse(count):
+        raise descriptors.TooManyOpenFiles("Raise it with `ulimit -n`")
+
+    monkeypatch.setattr(descriptors, "check_free", refuse)
+    with watch(model := Net(), out=tmp_path):
+        train(model)
+    assert "`ulimit -n`. Training goes on, unrecorded" in capsys.readouterr().err

@@ -114,17 +114,5 @@ def watched(out):
         train(model)
 
 
-def paced():
-    """Each step waits for the test to make a file."""
-
-    def wait(step):
-        print(step, flush=True)
-        while not Path(f"go-{step}").exists():
-            time.sleep(0.02)
-
-    dist.init_process_group("gloo")
-    train(Net(), wait)
-
-
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])
