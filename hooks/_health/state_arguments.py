@@ -119,7 +119,7 @@ class StateArguments:
     def _classify(self, name: str, value: Any, tensors: list[Tensor]) -> Given | None:
         """What is wrong with one argument, if it should have been the last call's state."""
         constants = _detached(value, lambda tensor: not tensor.requires_grad)
-        if any(_same_storage(x, output) for x in constants for output in self._last_outputs):
+        if any(_is_copy(x, output) for x in constants for output in self._last_outputs):
             return "detached"
         if name not in self._states:
             return None
@@ -160,5 +160,8 @@ def _detached(value: Any, keep: Callable[[Tensor], bool] = lambda _: True) -> li
     ]
 
 
-def _same_storage(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() != 0
+def _is_copy(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors share their memory or, where reading is free, values that are not 0."""
+    if a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr() != 0:
+        return True
+    return readable(a) and readable(b) and torch.equal(a, b) and bool(a.any())

@@ -41,6 +41,7 @@ from .modules import Kind, LiveModules, holders, is_functional, live_roots, weig
 from .origins import Origins
 
 _MOST_DORMANT = 16  # models with no module alive, of which another copy may yet come
+_MOST_WITHOUT_SITE = 16
 
 
 def activate(launch: Launch) -> None:
@@ -82,6 +83,7 @@ class Launcher(Listener):
         self._modules, self._copies = LiveModules(origins), Copies(origins, self._models)
         self._matches = Matches(launch.choice, self._rules)
         self._names: set[str] = set()
+        self._outlets: weakref.WeakKeyDictionary[Watcher, Outlet] = weakref.WeakKeyDictionary()
         self._connection: tuple[Link, Courier] | None = None
         self._pid: int | None = None
         """Set when the process becomes a rank, at its first backward pass."""
@@ -112,14 +114,22 @@ class Launcher(Listener):
         return owner is watcher
 
     def outlet_for(self, watcher: Watcher) -> Outlet | None:
-        """Names a model, once it turns out to hold a site."""
-        if self._connection is None or not (watcher.site_names() or watcher.problems.not_captured):
+        """A model with no site sends its steps only if no other has one. It may be their head."""
+        if _has_site(watcher) or not any(map(_has_site, self._watchers())):
+            return self.named_outlet(watcher)
+        return None
+
+    def named_outlet(self, watcher: Watcher) -> Outlet | None:
+        """Names a model. A script may make any number that have no site, so only a few get one."""
+        if watcher in self._outlets or self._connection is None:
+            return self._outlets.get(watcher)
+        if len(self._names) >= _MOST_WITHOUT_SITE and not _has_site(watcher):
             return None
         destination = self._launch.destination
         name = numbered(watcher.class_name, self._names | names_in_use(destination))
         self._names.add(name)
         self._note_matches()
-        return Outlet(name, destination, *self._connection)
+        return self._outlets.setdefault(watcher, Outlet(name, destination, *self._connection))
 
     def on_error(self, error: Exception) -> None:
         if self._rules:
@@ -240,7 +250,8 @@ class Launcher(Listener):
         held, dormant = set(map(id, root.modules())), []
         for model in list(self._models):
             parts = model.watcher.index.roots()
-            is_replaced = model.watcher.outlet is None and any(id(p) in held for p in model.roots())
+            is_recorded = model.watcher.outlet is not None and _has_site(model.watcher)
+            is_replaced = not is_recorded and any(id(p) in held for p in model.roots())
             if is_replaced and self._is_mere_wrapper(root):
                 is_replaced = not any(member.awaits_backward for member in model.members)
             if is_replaced:
@@ -323,6 +334,11 @@ class Launcher(Listener):
         idle = (model.watcher for model in self._models if not model.has_stepped)
         if sites := [f"{site.name} of {each.class_name}" for each in idle for site in each.sites()]:
             report(IDLE_SITES, {"sites": sites})
+
+
+def _has_site(watcher: Watcher) -> bool:
+    """Whether a model has a site, or would have one if it could be captured."""
+    return bool(watcher.site_names() or watcher.problems.not_captured)
 
 
 def _has_found_model(target: Target) -> bool:

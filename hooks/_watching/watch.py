@@ -46,6 +46,8 @@ class _OwnLink:
         name = self.name or numbered(watcher.class_name, taken)
         return Outlet(name, self.destination, link, Courier(link))
 
+    named_outlet = outlet_for
+
 
 class Recording(Handle):
     """What `watch` returns. Closing it waits until the sidecar has stored every step."""

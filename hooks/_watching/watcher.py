@@ -26,6 +26,7 @@ from .._incidents.flight import FinishedStep
 from .._incidents.gauge import Gauge
 from .._incidents.lookout import Lookout
 from .._intercept.process import TRACER
+from .._learning.checks import LearningChecks
 from .._recording.connection import Connection
 from .._recording.outlet import IN_GROUP, Outlet
 from .._recording.payload import Payload, Reducing
@@ -52,6 +53,9 @@ class Host(Protocol):
 
     def outlet_for(self, watcher: "Watcher") -> Outlet | None:
         """The watcher's outlet, or None if it is to stay silent for now."""
+
+    def named_outlet(self, watcher: "Watcher") -> Outlet | None:
+        """For the findings of a model that stays silent otherwise."""
 
 
 @dataclass(slots=True)
@@ -97,6 +101,9 @@ class Watcher(Recorder[Reducing]):
         self.connect = self._connection.connect
         self._lookout = Lookout(self, choice, self.counter, self.connect)
         self._wiring = WiringWatch(self, choice.health)
+        self._learning = LearningChecks(
+            self, self.counter, self._lookout.readback, self._emit_check, choice.health
+        )
         self._peers = Peers(
             self.index.parameter_ids, self._connection, self.emit_event, host.is_explicit
         )
@@ -119,6 +126,10 @@ class Watcher(Recorder[Reducing]):
 
     def emit_event(self, kind: EventKind, detail: dict[str, Any]) -> None:
         self._connection.emit_event(kind, detail, self.counter.now.step)
+
+    def _emit_check(self, detail: dict[str, Any], step: int) -> None:
+        if (outlet := self.connect() or self._host.named_outlet(self)) is not None:
+            outlet.emit_event(EventKind.LEARNING, detail, step)
 
     def accepts(self, target: Target) -> bool:
         return self._host.accepts(self, target)
@@ -152,7 +163,7 @@ class Watcher(Recorder[Reducing]):
         is_site = bool(self.sites_of(target))
         needs = self._mode.narrow(super().needs(target), target, is_site)
         hooks = self._lookout.hooks(target) if self._mode.sees_boundary else ()
-        hooks += self._wiring.hooks(target)
+        hooks += self._wiring.hooks(target) + self._learning.hooks(target)
         if is_site or any(loop.owner is target for loop in self.index.loops()):
             hooks += (self.index.steps.before_call,)
         return replace(needs, hooks=hooks)
@@ -165,6 +176,8 @@ class Watcher(Recorder[Reducing]):
         if isinstance(event, LoopCalled) and self.is_explicit and event.loop in self.index.paths:
             TRACER.registry.claim([event.loop])
         if isinstance(event, OptimizerStepped):
+            if self.counter.now.step >= self._learning.next_step:
+                self._learning.on_optimizer_step(event.optimizer)
             update = self.counter.now.update
             self.counter.count_update(event.optimizer, self._lookout.parameters)
             if self.counter.now.update != update and self.outlet is not None:
@@ -178,6 +191,8 @@ class Watcher(Recorder[Reducing]):
     def on_backward(self, backward: BackwardPass) -> PassListener:
         self._poll()
         self._wiring.before_pass(backward)
+        if self.counter.now.step >= self._learning.next_step:
+            self._learning.before_pass(backward)
         mode, part = self._mode, _Pass(self, backward)
         try:
             if not self.prepare(backward, mode.is_due) or not (self.is_active() or self.outlet):
@@ -227,10 +242,15 @@ class Watcher(Recorder[Reducing]):
         """Counts a pass if it was a step of the model, and hands it to the flight recorder."""
         backward = part.backward
         crossings = self._lookout.end(backward)
-        if self.index.is_closed or not self._is_step(backward):
+        is_step = not self.index.is_closed and self._is_step(backward)
+        if not is_step and self.counter.now.step >= self._learning.next_step:
+            self._learning.after_pass(backward, is_step=False)
+        if not is_step:
             return
         try:
             self._peers.before_step()
+            if self.counter.now.step >= self._learning.next_step:
+                self._learning.after_pass(backward, is_step=True)
             step = self._finished_step(part)
             step.crossings = crossings
             if (outlet := self.connect()) is not None:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from sidecar.readers._data.select import Patterns, Where
 from sidecar.readers._data.source import Source
+from sidecar.terms.events import EventKind
 
 _KEPT_PER_KIND = 20
 
@@ -42,6 +43,8 @@ def read_events(source: Source, where: Where) -> EventLog:
     for batch in _scan(source, where):
         batch = batch.filter(pa.array(map(source.shows, batch["step"].to_pylist()), pa.bool_()))
         for row, kind in enumerate(batch["kind"].to_pylist()):
+            if kind == EventKind.LEARNING:  # measurements, and no news
+                continue
             log.counts[kind] += 1
             if log.counts[kind] <= _KEPT_PER_KIND:
                 (fields,) = batch.slice(row, 1).to_pylist()

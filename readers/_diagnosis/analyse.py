@@ -7,12 +7,14 @@ from sidecar.readers._data.select import Where
 from sidecar.readers._data.source import Source
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.checks import run_checks
+from sidecar.readers._diagnosis.measures.learning import is_adversarial, judge, read_checks
 from sidecar.readers._diagnosis.measures.nonfinite import find_first_nonfinite
 from sidecar.readers._diagnosis.measures.ranks import find_odd_ranks
 from sidecar.readers._diagnosis.measures.sites import analyse_sites
 from sidecar.readers._diagnosis.measures.spikes import find_spikes
 from sidecar.readers._diagnosis.measures.stats import summarise_stats
 from sidecar.readers._diagnosis.result import Diagnosis
+from sidecar.readers._diagnosis.status import status_and_headline
 
 _NEEDS_MORE_REACH = ("vanishing", "truncated", "padding")
 
@@ -27,6 +29,8 @@ def analyse(source: Source, where: Where) -> Analysis:
     ]
     results = tuple(site.result for site in sites)
     diagnosis = replace(measured.diagnosis, sites=results, findings=findings)
+    status, headline = status_and_headline(measured, findings)
+    diagnosis = replace(diagnosis, status=status, headline=headline)
     return replace(measured, diagnosis=diagnosis, sites=sites)
 
 
@@ -38,6 +42,8 @@ def _measure(source: Source, where: Where) -> Analysis:
     sites = [site for stats in models for site in analyse_sites(source, stats, site_count)]
     world_sizes = [size for timeline in timelines for size in timeline.world_sizes.values()]
     events = read_events(source, where)
+    checks = read_checks(source, where)
+    has_rival = any(map(is_adversarial, checks.values()))
     diagnosis = Diagnosis(
         state=source.snapshot.state,
         steps=sum(len(timeline.stored) for timeline in timelines),
@@ -50,5 +56,6 @@ def _measure(source: Source, where: Where) -> Analysis:
         clipped=tuple(clipped for stats in models for clipped in stats.clipped()),
         drops=tuple(drop for timeline in timelines for drop in timeline.drops),
         events=dict(events.counts),
+        learning=tuple(judge(source, t, checks.get(t.model, []), has_rival) for t in timelines),
     )
-    return Analysis(source, where, diagnosis, sites, events)
+    return Analysis(source, where, diagnosis, sites, events, checks)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from sidecar.readers._data.events import EventLog, StoredEvent, events_of_kind
 from sidecar.readers._data.select import Where, select
 from sidecar.readers._data.source import Source
+from sidecar.readers._diagnosis.measures.learning import Check
 from sidecar.readers._diagnosis.measures.losses import LossCurve, read_losses
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._diagnosis.result import Diagnosis
@@ -30,6 +31,8 @@ class Analysis:
     sites: list[SiteAnalysis]
     """One for each of `diagnosis.sites`."""
     events: EventLog
+    checks: dict[str, list[Check]]
+    """By model, the checks of its loss and its parameters."""
     _results: dict[object, Any] = field(default_factory=dict, repr=False)
 
     @cached_property

@@ -5,12 +5,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from sidecar.readers._data.timeline import Drop
+from sidecar.readers._diagnosis.measures.learning import Learning
 from sidecar.readers._diagnosis.measures.nonfinite import Nonfinite
 from sidecar.readers._diagnosis.measures.ranks import OddRank
 from sidecar.readers._diagnosis.measures.sites import Site
 from sidecar.readers._diagnosis.measures.spikes import Spike
 from sidecar.readers._diagnosis.measures.stats import Clipped
 
+Status = Literal["problems", "healthy", "unknown"]
 Level = Literal["fault", "warning", "note"]
 
 LEVELS: tuple[Level, ...] = ("fault", "warning", "note")
@@ -53,6 +55,11 @@ class Diagnosis:
     drops: tuple[Drop, ...]
     events: dict[str, int]
     findings: tuple[Finding, ...] = ()
+    learning: tuple[Learning, ...] = ()
+    status: Status = "unknown"
+    """`healthy` only if there is no warning, every model learns, and every site was checked."""
+    headline: str = ""
+    """The status in a few words."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain dicts and lists, as `sidecar inspect --json` prints them."""

@@ -1,11 +1,10 @@
 """Names and numbers as people read them."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from sidecar.readers._diagnosis.measures.sites import Site
-from sidecar.readers._diagnosis.result import LEVELS, Diagnosis, Level
-from sidecar.terms.words import counted, shortlist
+from sidecar.readers._diagnosis.result import Diagnosis, Level
+from sidecar.terms.words import shortlist
 
 MAX_LISTED = 8
 """The most items of one kind that findings name one by one."""
@@ -78,11 +77,4 @@ def gravest(diagnosis: Diagnosis) -> Level:
 
 def judgement(diagnosis: Diagnosis, is_checked: bool) -> str:
     """Whether a run is healthy, in a few words. `is_checked`: it has had a health check."""
-    levels = Counter(finding.level for finding in diagnosis.findings)
-    if counts := [counted(levels[level], level) for level in LEVELS[:-1] if levels[level]]:
-        return ", ".join(counts)
-    if not diagnosis.sites:
-        return "nothing to judge yet"
-    if all(site.verdict == "unknown" for site in diagnosis.sites):
-        return "no problem found, but no site has a verdict"
-    return HEALTHY if is_checked else "no problem found, but no health check ran"
+    return diagnosis.headline

@@ -1,4 +1,4 @@
-"""The data of the trainings. Each public function takes a task and gives its `Problem`."""
+"""The data of the tasks. Each function that takes a task gives its `Problem`."""
 
 import itertools
 import math
@@ -47,7 +47,7 @@ def _manual() -> str:
     return " ".join(" ".join(topics.values()).split())
 
 
-def _character_codes() -> tuple[Tensor, int]:
+def character_codes() -> tuple[Tensor, int]:
     text = torch.frombuffer(bytearray(_manual(), "ascii", "ignore"), dtype=torch.uint8)
     alphabet, codes = text.unique(return_inverse=True)
     return codes, len(alphabet)
@@ -66,12 +66,12 @@ def _next_symbol(task: Task, codes: Tensor, count: int, is_stream: bool) -> Prob
 
 def characters(task: Task) -> Problem:
     """The next character, in windows drawn at random."""
-    return _next_symbol(task, *_character_codes(), is_stream=False)
+    return _next_symbol(task, *character_codes(), is_stream=False)
 
 
 def character_stream(task: Task) -> Problem:
     """The next character, with the state carried from window to window."""
-    return _next_symbol(task, *_character_codes(), is_stream=True)
+    return _next_symbol(task, *character_codes(), is_stream=True)
 
 
 def sine(task: Task) -> Problem:
@@ -151,7 +151,7 @@ def _lengths(task: Task, shortest: int) -> Tensor:
 
 def word_ends(task: Task) -> Problem:
     """Whether a character of real text is within two of a space, in lines of any length."""
-    codes, count = _character_codes()
+    codes, count = character_codes()
     is_space = codes == codes.mode().values
     labels = sum(is_space.roll(shift) for shift in range(-2, 3)).bool().long()
 
@@ -174,7 +174,7 @@ def first_word(task: Task) -> Problem:
     return Problem(12, 4, math.log(4), _endless(draw), has_symbols=True)
 
 
-def _load_curve(steps: int) -> Tensor:
+def load_curve(steps: int) -> Tensor:
     """Hourly demand: a daily and a weekly cycle, and weather that drifts."""
     hours = torch.arange(steps) * math.tau
     weather = nn.functional.avg_pool1d(torch.randn(1, steps + 47), 48, 1)[0] * 3
@@ -184,7 +184,7 @@ def _load_curve(steps: int) -> Tensor:
 
 def demand(task: Task) -> Problem:
     """Demand three hours ahead, from windows of one series."""
-    series = _load_curve(20_000)
+    series = load_curve(20_000)
 
     def draw() -> Batch:
         starts = torch.randint(len(series) - task.length - 3, (task.batch,))
@@ -202,7 +202,7 @@ def _windows(task: Task, x: Tensor, y: Tensor) -> Iterator[Batch]:
 def demand_stream(task: Task) -> Problem:
     """The same at every hour, with the state carried. Inputs before a window are like its own."""
     total = task.length * task.steps + 3
-    series = _load_curve(total + 5000)
+    series = load_curve(total + 5000)
     streams = series[torch.randint(5000, (task.batch,)) + torch.arange(total)[:, None], None]
     return Problem(1, 1, 1.0, _windows(task, streams[:-3], streams[3:]))
 

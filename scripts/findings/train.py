@@ -1,9 +1,5 @@
-"""Trains one task, and prints its score. It knows nothing of the sidecar.
+"""Trains one task. It knows nothing of the sidecar."""
 
-python scripts/findings/train.py latch --seed 1
-"""
-
-import argparse
 import itertools
 import os
 import statistics
@@ -14,7 +10,6 @@ import torch.distributed as dist
 from networks import Net
 from remedy import Remedy
 from task import Task
-from tasks import TASKS
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -50,23 +45,3 @@ def train(task: Task, seed: int, fix: str = "") -> float:
         optimizer.step()
         losses.append(loss.item())
     return statistics.fmean(losses[-30:]) / problem.chance
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=TASKS)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--fix", default="", help="the text of a finding's fix, to apply")
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    if "RANK" in os.environ:
-        dist.init_process_group("gloo")
-    score = train(TASKS[options.task], options.seed, options.fix)
-    if int(os.environ.get("RANK", 0)) == 0:
-        print(f"score {score}")
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()

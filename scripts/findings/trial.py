@@ -1,112 +1,123 @@
-"""One training under `sidecar run`, what `sidecar inspect` says of it, and what its fix does."""
+"""One training as `sidecar run` records it, what `sidecar inspect` says, and what its fix does.
 
-import contextlib
+Importing torch takes longer than most of these trainings. So each rank is a fork of this process,
+and starts recording as the command's own ranks do.
+"""
+
 import hashlib
-import io
-import json
+import multiprocessing
 import os
 import shutil
-import socket
-import subprocess
-import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
-from task import Task
+import torch.distributed as dist
+from everyday import TRAININGS
 from tasks import TASKS
 from train import train
 
-from sidecar.cli.main import main as sidecar
+from sidecar.hooks._launched import activate
+from sidecar.protocol.launch import Choice, Destination, Launch
+from sidecar.readers import open_run
 
-CAUSES = ("exploding", "vanishing", "truncated", "saturated", "learning_rate", "dead")
+FIXED = ("exploding", "vanishing", "truncated", "saturated", "learning_rate", "dead")
+STATUSES = ("healthy", "unknown")
 _INCIDENTS = ("spike", "nonfinite")  # true of a sick run, whatever its cause
+_PATIENCE = 600  # seconds
 
 
 @dataclass(frozen=True)
 class Trial:
     name: str
     seed: int
-    score: float
+    status: str
     alarms: tuple[str, ...]
     """The codes of its warnings and faults."""
-    fixed_score: float | None
-    """After the fix of its first cause. None if it got no such finding."""
+    score: float | None = None
+    """Of a task: its final loss, as a share of that of a model which ignores its input."""
+    fixed_score: float | None = None
+    """The same after the fix of its first cause, if it got one of `FIXED`."""
 
     @property
-    def task(self) -> Task:
-        return TASKS[self.name]
+    def truth(self) -> str:
+        return (TASKS | TRAININGS)[self.name].truth
 
     @property
-    def is_healthy(self) -> bool:
-        return self.task.truth == "healthy"
+    def is_sound(self) -> bool:
+        return self.truth in STATUSES
 
     @property
     def counts(self) -> bool:
-        """False if a healthy task did not learn with this seed, or a sick one did."""
-        return self.is_healthy == (self.score < self.task.goal)
+        """False if a sound task did not learn with this seed, or a sick one did."""
+        return self.score is None or self.is_sound == (self.score < TASKS[self.name].goal)
 
     @property
     def is_right(self) -> bool:
-        if self.is_healthy:
+        if self.is_sound:
             return not self.alarms
-        return set(self.alarms).difference(_INCIDENTS) == {self.task.truth}
+        return set(self.alarms).difference(_INCIDENTS) == {self.truth}
 
     @property
     def is_rescued(self) -> bool:
-        return self.fixed_score is not None and self.fixed_score < self.task.goal
+        return self.fixed_score is not None and self.fixed_score < TASKS[self.name].goal
 
 
-def try_task(name: str, seed: int, folder: Path) -> Trial:
+def prepare() -> None:
+    """Does once, before any fork, what torch would do at each process's first optimizer step."""
+    torch.set_num_threads(1)
+    torch.optim.SGD([torch.zeros(1, requires_grad=True)]).step()
+
+
+def try_one(name: str, seed: int, folder: Path) -> Trial:
     """Trainings that `folder` already has are used again. The diagnosis is always made anew."""
     run = folder / f"{name}-{seed}"
-    score = _remembered(folder / f"{run.name}.score", lambda: _record(name, seed, run))
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        sidecar(["inspect", "--json", str(run)], standalone_mode=False)
-    findings = json.loads(printed.getvalue())["findings"]
-    alarms = [finding for finding in findings if finding["level"] != "note"]
-    fix = next((alarm["fix"] for alarm in alarms if alarm["code"] in CAUSES), None)
-    fixed_score = None
-    if fix is not None:
+    score = _score(name, seed, folder / f"{run.name}.score", run=run)
+    deadline = time.monotonic() + _PATIENCE
+    while (diagnosis := open_run(run).diagnose()).state == "live" and time.monotonic() < deadline:
+        time.sleep(0.5)
+    alarms = [finding for finding in diagnosis.findings if finding.level != "note"]
+    fix, fixed_score = next((alarm.fix for alarm in alarms if alarm.code in FIXED), None), None
+    if fix is not None and name in TASKS:
         key = hashlib.sha256(fix.encode()).hexdigest()[:8]
-        fixed_score = _remembered(folder / f"{run.name}.{key}", lambda: _fixed(name, seed, fix))
-    codes = dict.fromkeys(str(alarm["code"]) for alarm in alarms)
-    return Trial(name, seed, score, tuple(codes), fixed_score)
+        fixed_score = _score(name, seed, folder / f"{run.name}.{key}", fix=fix)
+    codes = tuple(dict.fromkeys(str(alarm.code) for alarm in alarms))
+    return Trial(name, seed, diagnosis.status, codes, score, fixed_score)
 
 
-def _remembered(file: Path, compute: Callable[[], float]) -> float:
+def _score(
+    name: str, seed: int, file: Path, run: Path | None = None, fix: str = ""
+) -> float | None:
+    """Trains, unless `file` has the score already. Records into `run`, if that is given."""
     if not file.exists():
-        file.write_text(str(compute()))
-    return float(file.read_text())
+        if run is not None:
+            shutil.rmtree(run, ignore_errors=True)  # what an interrupted training left
+        work = partial(train, TASKS[name], seed, fix) if name in TASKS else TRAININGS[name].run
+        size, fork = (TASKS | TRAININGS)[name].ranks, multiprocessing.get_context("fork")
+        Path(f"{file}.ranks").unlink(missing_ok=True)
+        arguments = [(work, seed, rank, size, file, run) for rank in range(size)]
+        ranks = [fork.Process(target=_rank, args=each, daemon=True) for each in arguments]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join(_PATIENCE)
+        if any(rank.exitcode != 0 for rank in ranks):
+            raise SystemExit(f"{name} failed with seed {seed}")
+    return float(file.read_text()) if name in TASKS else None
 
 
-def _record(name: str, seed: int, run: Path) -> float:
-    shutil.rmtree(run, ignore_errors=True)  # what an interrupted training left
-    launcher = [sys.executable, "-m", "sidecar", "run", "--out", str(run), "--"]
-    return _score([*launcher, *_command(name, seed)])
-
-
-def _fixed(name: str, seed: int, fix: str) -> float:
-    if TASKS[name].ranks > 1:
-        return _score([*_command(name, seed), "--fix", fix])
-    torch.set_num_threads(1)
-    return train(TASKS[name], seed, fix)
-
-
-def _command(name: str, seed: int) -> list[str]:
-    python = [sys.executable]
-    if (ranks := TASKS[name].ranks) > 1:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        python += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-        python += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"]
-    return [*python, str(Path(__file__).with_name("train.py")), name, "--seed", str(seed)]
-
-
-def _score(command: list[str]) -> float:
-    env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr}")
-    return float(done.stdout.split()[-1])
+def _rank(
+    work: Callable[[], object], seed: int, rank: int, size: int, file: Path, run: Path | None
+) -> None:
+    if size > 1:
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
+        dist.init_process_group("gloo", f"file://{file}.ranks", rank=rank, world_size=size)
+    if run is not None:
+        activate(Launch(destination=Destination(out=str(run), job=run.name), choice=Choice()))
+    torch.manual_seed(seed)
+    score = work()
+    if rank == 0:
+        file.write_text(str(score))

@@ -17,6 +17,7 @@ class EventKind(StrEnum):
     INCIDENTS_OMITTED = "incidents_omitted"
     CHAINED_PASSES = "chained_passes"
     WIRING = "wiring"
+    LEARNING = "learning"
     READS_FUTURE = "reads_future"
     SUBGROUP = "subgroup"
     JOINED_EARLY = "joined_early"

@@ -7,6 +7,7 @@ from typing import Any
 
 from sidecar.readers._data.select import select
 from sidecar.readers._diagnosis.analysis import Analysis
+from sidecar.readers._diagnosis.checks.learning import explain_nonfinite_loss
 from sidecar.readers._diagnosis.measures.decay import NoVerdictReason
 from sidecar.readers._diagnosis.measures.incidents import count_omitted
 from sidecar.readers._diagnosis.measures.nonfinite import Nonfinite
@@ -49,6 +50,10 @@ def check_nonfinite(analysis: Analysis) -> Iterator[Finding]:
         value = "forward pass" if nan.site is None else "forward state"
     sentences = [f"The first NaN or infinity is in the {value} at {_place(analysis, nan)}."]
     sentences.append(_nonfinite_cause(nan))
+    fix = _NONFINITE_FIXES.get(nan.source)
+    if (explained := explain_nonfinite_loss(analysis, nan)) is not None:
+        sentence, fix = explained
+        sentences.append(sentence)
     if not nan.backward_ran:
         sentences.append("Backward never reached that forward pass.")
     if others := [rank for rank in nan.ranks if rank != nan.rank]:
@@ -62,7 +67,7 @@ def check_nonfinite(analysis: Analysis) -> Iterator[Finding]:
     if more := count_omitted(analysis.source, where, IncidentKind.NONFINITE):
         sentences.append(f"Counted, and not stored: {counted(more, 'more non-finite step')}.")
     text = " ".join([*sentences, *_storage(analysis, nan)])
-    fix, evidence = _NONFINITE_FIXES.get(nan.source), {**asdict(nan), "omitted": more}
+    evidence = {**asdict(nan), "omitted": more}
     yield Finding("fault", text, "nonfinite", fix, nan.model, nan.site, nan.step, evidence)
 
 

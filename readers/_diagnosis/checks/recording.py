@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from sidecar.readers._data.events import StoredEvent
+from sidecar.readers._data.events import StoredEvent, parse_detail
+from sidecar.readers._data.select import Patterns
+from sidecar.readers._data.timeline import Drop
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.result import Finding
 from sidecar.readers._diagnosis.wording import MAX_LISTED, detail_text, plain, ranks_text
@@ -15,6 +17,7 @@ from sidecar.terms.words import LOOKED_FOR, counted, shortlist
 # The health checks say for themselves what they had too few steps for.
 _STEPS_NEEDED = {"state_not_detached": 4, "spike": WARM_UP_STEPS + 1}
 _DETAILS = 3
+_INTERRUPTED = 130  # the status after Ctrl-C
 _WARNINGS: dict[str, str] = {
     EventKind.NOT_CAPTURED: "A site could not be captured",
     EventKind.CAPTURE_ERROR: "Capturing failed",
@@ -33,6 +36,26 @@ _WARNINGS: dict[str, str] = {
 }
 
 
+def check_command(analysis: Analysis) -> Iterator[Finding]:
+    """Says that the command of `sidecar run` failed, unless a rank has joined since."""
+    kinds = Patterns("kind", (EventKind.COMMAND_ENDED, EventKind.RANK_JOINED), exact=True)
+    where = {name: chosen for name, chosen in analysis.where.items() if name == "attempt"}
+    rows = analysis.source.read("events", where | {"kind": kinds}, ["kind", "detail"])
+    for row in rows.slice(max(len(rows) - 1, 0)).to_pylist():
+        ended = parse_detail(row["detail"])
+        status, signal = ended.get("status"), ended.get("signal")
+        is_asked_for = ended.get("stopped") or status == _INTERRUPTED
+        if row["kind"] == EventKind.COMMAND_ENDED and status and not is_asked_for:
+            how = (
+                f"was killed by {plain(signal)}" if signal else f"ended with status {plain(status)}"
+            )
+            fix = "Its own output says why."
+            if signal == "SIGKILL":
+                fix = "Look for a lack of memory, or a scheduler's time limit."
+            evidence = {"status": status, "signal": signal}
+            yield Finding("fault", f"The command {how}.", "command_failed", fix, evidence=evidence)
+
+
 def check_empty(analysis: Analysis) -> Iterator[Finding]:
     """Says why a run has no stored step."""
     diagnosis = analysis.diagnosis
@@ -43,7 +66,10 @@ def check_empty(analysis: Analysis) -> Iterator[Finding]:
         fix += " For a module that takes a whole sequence, such as a scan, use --signals influence."
     if not analysis.setting("sites"):
         fix += " Name any other module with --sites."
-    if reasons := [drop.reason for drop in diagnosis.drops]:
+    if diagnosis.drops and all(_has_no_site(analysis, drop) for drop in diagnosis.drops):
+        text = "No recurrent site was found, so only the loss and the parameters were checked."
+        yield Finding("note", text, "empty_run", fix)
+    elif reasons := [drop.reason for drop in diagnosis.drops]:
         text = f"No step was stored: {shortlist(map(plain, reasons), _DETAILS)}."
         has_no_site = set(reasons) == {DropReason.UNREACHED}
         yield Finding("warning", text, "empty_run", fix if has_no_site else None)
@@ -55,9 +81,15 @@ def check_empty(analysis: Analysis) -> Iterator[Finding]:
         yield Finding("warning", text, "empty_run", fix)
 
 
+def _has_no_site(analysis: Analysis, drop: Drop) -> bool:
+    """Whether steps were dropped only because their model has nothing to record by timestep."""
+    is_checked = drop.model in analysis.checks and drop.model not in analysis.sites_by_model
+    return is_checked and drop.reason == DropReason.UNREACHED
+
+
 def check_drops(analysis: Analysis) -> Iterator[Finding]:
     """Counts the chosen steps that were dropped, by reason."""
-    drops = analysis.diagnosis.drops
+    drops = [drop for drop in analysis.diagnosis.drops if not _has_no_site(analysis, drop)]
     for drop in drops[:MAX_LISTED]:
         steps = counted(drop.count, "chosen step")
         if analysis.naming.shows_model:

@@ -20,6 +20,8 @@ class _NoOutlet:
     def outlet_for(self, watcher):
         return None
 
+    named_outlet = outlet_for
+
 
 class Check(dict):
     """The `[lags, 2]` rows of one check, by site and measure."""

@@ -1,0 +1,196 @@
+"""Compares a term of the loss with what the best constant prediction would get.
+
+The gradient that arrives at a term gives the weight of each of its elements. So masks, reductions,
+`ignore_index`, label smoothing and a division for accumulation need no case of their own.
+The targets of recent checks are pooled in memory, as one batch is too few. None is stored.
+"""
+
+from collections import deque
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._base.private_saved import saved_tensor, saved_value
+from .._graph.nodes import Edge
+from .loss_graph import RESHAPES, Term, edges_of, name_of, shape_at, skip
+
+Array: TypeAlias = np.ndarray[Any, Any]
+_ROWS, _COLUMNS = 256, 64  # of a term's elements are read
+_POOLED = 32  # terms
+_FEWEST_ROWS = 16  # for each column to get a constant of its own
+_TINY = 1e-7
+
+
+class Score(NamedTuple):
+    """What a term adds to the loss, and what it would add with a constant prediction."""
+
+    part: float
+    baseline: float
+    target_size: float | None = None
+    prediction_size: float | None = None
+    targets_are_ones: bool = False
+
+
+class NoTargets(Exception):
+    """The elements of a term have weights of their own, as in a policy's loss."""
+
+
+class Form(NamedTuple):
+    """What the host needs to know of a term, when the graph has gone."""
+
+    name: str
+    elements: int
+    threshold: float
+    """Where a Huber loss turns from a square to a line."""
+    has_class_weights: bool
+
+    @classmethod
+    def of(cls, term: Term) -> "Form":
+        node = term.node
+        shape = shape_at((node, 0) if term.is_by_hand else term.prediction)
+        threshold = saved_value(node, "beta", saved_value(node, "delta", 0.0))
+        is_weighted = term.nll is not None and saved_tensor(term.nll, "weight") is not None
+        return cls(name_of(node), int(np.prod(shape)), threshold, is_weighted)
+
+
+def measure(term: Term, grad: Tensor) -> list[Tensor]:
+    """The arguments of `TargetPool.score`, on the term's device. Empty if they cannot be had."""
+    node = term.node
+    if name_of(node) == "LogSoftmax":
+        # Its gradient is minus the weighted, one-hot targets.
+        if (log_probabilities := saved_tensor(node, "result")) is None or not grad.dim():
+            return []
+        by_class = grad.movedim(term.class_axis, -1)[None]
+        mass = by_class.sum(tuple(range(grad.dim())), dtype=torch.float32)
+        part = (grad * log_probabilities).nansum(dtype=torch.float32)
+        return [part, mass, by_class.sum(-1, dtype=torch.float32)]
+    pair = prediction_and_target(term) if term.kind in ("binary", "regression") else None
+    if pair is None or not pair[0].numel():
+        return []
+    if saved_value(node, "reduction") == 1:  # the mean
+        grad = grad / pair[0].numel()
+    factors = [saved_tensor(node, name) for name in ("weight", "pos_weight")]
+    one = grad.new_ones(())
+    tensors = torch.broadcast_tensors(*pair, grad, *(one if x is None else x for x in factors))
+    return [torch.stack([_sample(each) for each in tensors]).float()]
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    table = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() > 1 else 1)
+    return table[:: 1 + (len(table) - 1) // _ROWS, :: 1 + (table.shape[1] - 1) // _COLUMNS]
+
+
+def prediction_and_target(term: Term) -> tuple[Tensor, Tensor] | None:
+    """The two tensors that an elementwise loss compares."""
+    is_swapped = term.comparison.next_functions[0][0] is None
+    first = saved_tensor(term.node, "self")
+    second = (
+        _linear_output(term.prediction) if term.is_by_hand else saved_tensor(term.node, "target")
+    )
+    if first is None or second is None or first.is_complex():
+        return None
+    if not term.is_by_hand:
+        return (second, first) if is_swapped else (first, second)
+    return second, second + first if is_swapped else second - first
+
+
+def _linear_output(edge: Edge) -> Tensor | None:
+    """Computes a linear layer's output again: a subtraction saves neither of its operands."""
+    node = skip(edge, RESHAPES)[0]
+    name, edges = name_of(node), edges_of(node)
+    sources = [skip(each, {"ToCopy"})[0] for each in edges]
+    bias = next((each.variable.detach() for each in sources if hasattr(each, "variable")), None)
+    product = None
+    if name == "Add" and bias is not None:
+        product = _linear_output(edges[0])
+    elif name == "Mm" or (name == "Addmm" and bias is not None):
+        x, weight = (
+            saved_tensor(node, "self" if name == "Mm" else "mat1"),
+            saved_tensor(node, "mat2"),
+        )
+        product = None if x is None or weight is None else x @ weight
+    if product is None:
+        return None
+    return (product if name == "Mm" else product + bias).reshape(shape_at(edge))
+
+
+class TargetPool:
+    """The targets of one model's recent checks."""
+
+    def __init__(self) -> None:
+        self._counts: deque[Array] = deque(maxlen=_POOLED)
+        self._values: deque[tuple[Array, Array]] = deque(maxlen=_POOLED)
+
+    def score(self, form: Form, arrays: list[Array]) -> Score | None:
+        """Adds a term's targets to the pool, and scores it. None if it is empty or not finite."""
+        if not all(np.isfinite(each).all() for each in arrays):
+            return None
+        if form.name == "LogSoftmax":
+            return self._score_classes(form, float(arrays[0]), -arrays[1], -arrays[2])
+        return self._score_elements(form, *arrays[0])
+
+    def _score_classes(self, form: Form, part: float, mass: Array, rows: Array) -> Score | None:
+        if not (count := _counted(rows, may_differ=form.has_class_weights)):
+            return None
+        self._counts.append(np.maximum(mass, 0) * count / mass.sum())
+        counts = np.sum([each for each in self._counts if len(each) == len(mass)], axis=0)
+        surprise = -np.log(np.maximum(counts / counts.sum(), _TINY))
+        # An entropy from few targets is too low. This is Miller and Madow's correction.
+        bias = max(int((counts > 0.5).sum()) - 1, 0) / (2 * counts.sum())
+        return Score(part, float(mass @ (surprise + bias)))
+
+    def _score_elements(
+        self, form: Form, guess: Array, target: Array, grad: Array, weight: Array, positive: Array
+    ) -> Score | None:
+        if not _counted(grad, may_differ=False):
+            return None
+        used, guessed = target[grad > 0], guess[grad > 0]
+        are_ones = used.size > 1 and used[0] > 0 and np.ptp(used) < 1e-4 * used[0]
+        sizes = [float(np.sqrt(np.mean(each**2))) for each in (used, guessed)]
+        # A weight on the positives is the same as a weight on the element, with a softer target.
+        boost = 1 + (positive - 1) * target
+        target, weight = (
+            positive * target / boost,
+            grad * weight * boost * form.elements / grad.size,
+        )
+        if form.name.endswith("WithLogits"):
+            guess = 1 / (1 + np.exp(-guess))
+        constant = self._best_constant(form, target, weight)
+        part, baseline = (float((weight * _loss(form, x, target)).sum()) for x in (guess, constant))
+        return Score(part, baseline, sizes[0], sizes[1], bool(are_ones))
+
+    def _best_constant(self, form: Form, target: Array, weight: Array) -> Array:
+        """One for each column: the mean of the pooled targets, or for an L1 loss their median."""
+        self._values.append((target, weight / weight.max()))
+        alike = [pair for pair in self._values if pair[0].shape[1] == target.shape[1]]
+        targets, weights = (np.concatenate(each) for each in zip(*alike, strict=True))
+        if len(targets) < _FEWEST_ROWS:
+            targets, weights = targets.reshape(-1, 1), weights.reshape(-1, 1)
+        # Each round of this reweighting brings the mean closer to the best of a Huber or L1 loss.
+        pull, is_mean = weights, form.name.startswith(("Mse", "Pow", "Binary"))
+        for _ in range(1 if is_mean else 12):
+            constant = (targets * pull).sum(0) / np.maximum(pull.sum(0), 1e-300)
+            pull = weights / np.maximum(np.abs(targets - constant), form.threshold or _TINY)
+        return np.asarray(constant)
+
+
+def _counted(weights: Array, may_differ: bool) -> int:
+    """How many elements count. Raises NoTargets unless they are weighted as targets are."""
+    used = weights[weights != 0]
+    if used.size and (used.min() < 0 or not (may_differ or used.max() < 1.05 * used.min())):
+        raise NoTargets
+    return int(used.size)
+
+
+def _loss(form: Form, guess: Array, target: Array) -> Array:
+    """The loss of each element."""
+    if form.name.startswith("BinaryCrossEntropy"):
+        guess = np.clip(guess, _TINY, 1 - _TINY)
+        return np.asarray(-target * np.log(guess) - (1 - target) * np.log1p(-guess))
+    error, bend = np.abs(guess - target), form.threshold
+    if form.name in ("MseLoss", "Pow"):
+        return np.asarray(error**2)
+    smooth = np.where(error < bend, error**2 / (2 * bend or 1), error - bend / 2)
+    return smooth * bend if form.name == "HuberLoss" else smooth

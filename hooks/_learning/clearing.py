@@ -1,0 +1,75 @@
+"""Tells whether gradients are cleared between one step of an optimizer and its next.
+
+`.grad` is looked at before every pass in between, since accumulation, or another model's loss, may
+add to it before it is cleared. Its values count, so any way of clearing it is seen.
+"""
+
+import weakref
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._recording.readback import Readback
+from .parameters import Weight, norms
+
+
+class ClearingWatch:
+    """Follows each optimizer of one model for one update in each check."""
+
+    def __init__(self, readback: Readback) -> None:
+        self._readback = readback
+        self._uncleared: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+        """By optimizer, the parameters not yet seen to be cleared since its step."""
+        self._missed: Counter[str] = Counter()
+        self._followed: Counter[str] = Counter()
+
+    def restart(self) -> None:
+        """Stops following. An update that was not seen to its end counts for nothing."""
+        for uncleared in self._uncleared.values():
+            self._followed.subtract(uncleared)
+        self._uncleared.clear()
+
+    @property
+    def is_following(self) -> bool:
+        """Some gradient has not been seen to be cleared since its optimizer's step."""
+        return any(self._uncleared.values())
+
+    @property
+    def is_done(self) -> bool:
+        """An optimizer has stepped in this check, and nothing is left to see of any."""
+        return bool(self._uncleared) and not self.is_following
+
+    def on_optimizer_step(self, optimizer: Any, names: set[str]) -> None:
+        """Called before the next pass. `names` are the model's parameters that it holds."""
+        if optimizer not in self._uncleared:
+            self._uncleared[optimizer] = names
+            self._followed.update(names)
+        else:
+            uncleared = self._uncleared[optimizer]
+            self._uncleared[optimizer] = set()
+            # The norms may still be on their way, and answers come in the order of asking.
+            self._readback.ask([], lambda _: self._missed.update(uncleared))
+
+    def before_pass(self, found: dict[Weight, Tensor], is_complete: bool) -> None:
+        """After `autograd.grad`, which is not complete, a script sets `.grad` by hand."""
+        for uncleared in self._uncleared.values():
+            grads = {
+                w.name: x.grad for w, x in found.items() if w.name in uncleared and is_complete
+            }
+            kept = {name: grad for name, grad in grads.items() if grad is not None}
+            uncleared.intersection_update(kept)
+            if kept:
+                self._readback.ask(norms(kept.values()), partial(_drop_zeros, uncleared, [*kept]))
+
+    def not_cleared(self, weights: list[Weight]) -> list[Weight]:
+        """The parameters whose gradient was left in half of the updates or more."""
+        missed, followed = self._missed, self._followed
+        return [w for w in weights if missed[w.name] >= max(2, followed[w.name] / 2)]
+
+
+def _drop_zeros(uncleared: set[str], names: list[str], parts: list[Tensor]) -> None:
+    sizes = torch.cat(parts).tolist()
+    uncleared.difference_update(name for name, size in zip(names, sizes, strict=True) if not size)
