@@ -12,11 +12,12 @@ from torch import Tensor
 
 from sidecar.terms.health import Measured
 
-from .._base.devices import send
+from .._base.devices import send, widest_float
 from .._base.private import Node, function_of, gradient_metadata, node_id
 from .._graph.nodes import Key, key_at
+from .._replay.kernel import replay_of
 from .._replay.layout import Layout
-from .._replay.scan import Incoming, LayerTape, Replay, joined
+from .._replay.scan import Incoming, LayerTape, joined
 from .._signals.masks import resized
 from .._signals.reach import Reach
 from .._signals.safe_nodes import Refusal, is_function, why_not_twice
@@ -66,7 +67,7 @@ class ReachNorms(Reach):
 def _norms(values: Tensor) -> Tensor:
     """Over all but the first two axes. The squares of float32 would leave its range."""
     rows = (values.abs() if values.is_complex() else values).unsqueeze(-1).flatten(2)
-    norms: Tensor = torch.linalg.vector_norm(rows, dim=2, dtype=torch.float64)
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=2, dtype=widest_float(rows.device))
     return norms
 
 
@@ -165,9 +166,9 @@ def replay_few(reach: Reach, tape: LayerTape, incoming: Incoming, samples: slice
         ):
             part, _ = _part(tape, np.sort(some), samples, initial)
             last = part.layout.final_rows(tape.reverse)
-            initial = [state.index_select(0, last) for state in Replay(part).states]
+            initial = [state.index_select(0, last) for state in replay_of(part).states]
     elif samples.step == 1:
-        reach.advance(Replay(tape), incoming)
+        reach.advance(replay_of(tape), incoming)
         return
     part, rows = _part(tape, np.sort(times), samples, initial)
     entering = Incoming(
@@ -175,7 +176,7 @@ def replay_few(reach: Reach, tape: LayerTape, incoming: Incoming, samples: slice
         [None if grad is None else grad[samples] for grad in incoming.final],
         incoming.c_is_total,
     )
-    reach.advance(Replay(part), entering)
+    reach.advance(replay_of(part), entering)
 
 
 def _part(

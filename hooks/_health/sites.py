@@ -14,7 +14,6 @@ from .._graph.backward import Graph
 from .._graph.builtin_call import FusedCall
 from .._graph.sequences import Sequence
 from .._graph.targets import Builtin, Custom
-from .._replay.scan import Replay
 from .._signals.collector import Reached, SitePass
 from .._signals.graph_reach import SequenceReach, sequence_reaches
 from .._signals.stretches import Stretch, stretches_of
@@ -208,7 +207,7 @@ class SiteHealth(HealthCollector):
             if is_measuring and is_first and not done:
                 measure_layer(self, tape)
             if is_replayed and len(calls) == 1 and _is_cheap_whole(tape.h):
-                reach.advance(Replay(tape), incoming)
+                reach.advance(stretch.replay(), incoming)
             elif is_replayed:
                 turn = self.check.memory.checks
                 few = few or few_samples(tape, min(timesteps, MOST_TIMESTEPS), turn)

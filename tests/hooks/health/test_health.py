@@ -4,6 +4,7 @@ import copy
 import random
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -58,8 +59,6 @@ def train(model, steps, device, batch=6):
 @pytest.mark.parametrize("kind", KINDS)
 def test_training_is_bit_identical(kind, device):
     model = Tagger(kind)
-    if device.type == "cuda":
-        model.rnn.dropout = 0.0  # cuDNN draws other masks for a recorded stack
     twin = copy.deepcopy(model).to(device)
     with checked(model.to(device)) as checks:
         found = train(model, 21, device)
@@ -198,3 +197,40 @@ def test_a_check_never_waits_for_the_device(tmp_path):
     assert not table.measure.str.startswith("skipped").any()
     for measure in ("reach", "dependence", "saturated", "repeated"):
         assert table[table.measure == measure].site.nunique() == 8
+
+
+@pytest.mark.mock_cuda
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("form", ["plain", "packed", "dropout"])
+def test_a_check_takes_few_device_operations_however_long_the_sequence(kind, form, monkeypatch):
+    def counted(self):
+        with controls.counting() as kernels:
+            measures = finish(self)
+        counts.append(kernels.total())
+        return measures
+
+    finish, counts = HealthPass.finish, []
+    monkeypatch.setattr(HealthPass, "finish", counted)
+    model = kind(3, 8, 2, dropout=0.3 * (form == "dropout")).cuda()
+    for steps in (100, 400):
+        x = torch.randn(steps, 16, 3).cuda()
+        if form == "packed":
+            x = pack_padded_sequence(x, range(steps, steps - 16, -1))
+        with checked(model) as checks:
+            output = model(x)[0]
+            (output.data if form == "packed" else output).square().sum().backward()
+        assert np.isfinite(checks[0].values_of("model.l0", "reach")).sum() == steps
+    assert counts[0] <= 440 and counts[1] - counts[0] <= 16
+
+
+@pytest.mark.mock_cuda
+def test_steps_before_a_check_are_kept_only_if_a_state_is_carried():
+    for is_carried, expected in ((False, [0, 10, 20]), (True, [0, 10, 18, 19, 20])):
+        model, state, kept = nn.GRU(2, 4).cuda(), None, []
+        with checked(model), mock.patch.object(HealthPass, "discard", autospec=True) as discard:
+            for step in range(21):
+                output, last = model(torch.randn(32, 4, 2).cuda(), state)
+                output.sum().backward()
+                state = last.detach() if is_carried else None
+                kept += [step] * (discard.call_count - len(kept))
+        assert kept == expected
