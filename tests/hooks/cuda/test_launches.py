@@ -79,7 +79,7 @@ def test_the_average_at_the_defaults(tmp_path, device, kind, length, dropout, mo
     def step():
         model(x)[0][-1].square().mean().backward()
 
-    counts = added(model, step, lambda: watch(model, out=tmp_path, health=False), steps=11)
+    counts = added(model, step, lambda: watch(model, out=tmp_path), steps=11)
     assert max(counts[1:10]) <= 12 and sum(counts[1:]) <= 10 * most, counts
     assert open_run(tmp_path).steps().step.tolist() == [0, 10]
 
