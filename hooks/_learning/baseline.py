@@ -113,7 +113,7 @@ def _linear_output(edge: Edge) -> Tensor | None:
         product = None if x is None or weight is None else x @ weight
     if product is None:
         return None
-    return (product if name == "Mm" else product + bias).reshape(shape_at(edge))
+    return (product if bias is None or name == "Mm" else product + bias).reshape(shape_at(edge))
 
 
 class TargetPool:
@@ -193,4 +193,4 @@ def _loss(form: Form, guess: Array, target: Array) -> Array:
     if form.name in ("MseLoss", "Pow"):
         return np.asarray(error**2)
     smooth = np.where(error < bend, error**2 / (2 * bend or 1), error - bend / 2)
-    return smooth * bend if form.name == "HuberLoss" else smooth
+    return np.asarray(smooth * bend if form.name == "HuberLoss" else smooth)
