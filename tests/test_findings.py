@@ -144,6 +144,24 @@ def test_labels_that_mean_nothing_leave_the_loss_at_their_entropy(run):
     assert diagnosis.learning[0].baseline == pytest.approx(math.log(10), rel=0.02)
 
 
+def test_a_failed_command_is_said_first_and_a_model_with_no_site_is_recorded(tmp_path):
+    script = (
+        "import torch; model = torch.jit.trace(torch.nn.Linear(2, 1), torch.ones(2))\n"
+        "for x in (1, 2, torch.nan): model(torch.full((2,), float(x))).sum().backward()\n"
+        "exit(3)"
+    )
+    command = [sys.executable, "-m", "sidecar", "run", "--out", tmp_path, "--", sys.executable]
+    done = subprocess.run([*command, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 3 and "no recurrent site was found" in done.stderr
+    assert done.stderr.endswith(f"next: sidecar inspect {tmp_path}\n")
+    run = open_run(tmp_path)
+    diagnosis = run.diagnose()
+    assert [alarm.code for alarm in alarms(diagnosis)] == ["command_failed", "nonfinite"]
+    assert diagnosis.findings[0].text == "The command ended with status 3."
+    assert diagnosis.headline == "the command failed, 2 faults"
+    assert run.metrics().loss.isna().tolist() == [False, False, True]
+
+
 def test_the_script_prints_truth_against_finding():
     """Each needs the launcher: it has several ranks, several models, or no site."""
     names = ["ddp_bypassed", "local_sgd", "head_left_out", "digits_mlp", "new_leaf", "low_bias"]

@@ -43,10 +43,10 @@ class WiringWatch:
     def before_pass(self, backward: BackwardPass) -> None:
         """Called before the recorder chooses the pass's sites, as it may add one."""
         try:
-            self._forget_dead()
             self._rules.announce()
             if self._finds_mistakes and not backward.creates_graph:
                 if self._is_looking():
+                    self._forget_dead()
                     self._find_unlinked(backward)
                 if backward.retains_graph and backward.is_complete:
                     self._growth.before_pass()

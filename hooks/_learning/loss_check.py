@@ -30,6 +30,7 @@ from .loss_graph import (
     name_of,
     nodes_near,
     shape_at,
+    skip,
 )
 
 _MOST_TERMS = 3
@@ -58,6 +59,9 @@ class LossCheck:
             return
         terms, self._loss.is_whole = find_terms(root.grad_fn)
         if terms:
+            self._loss.is_sampled = len(terms) > _MOST_TERMS
+            top = skip((root.grad_fn, 0), {"Mul", "Div", "Mean", "Sum", "ToCopy"})[0]
+            self._loss.has_square_root = name_of(top) == "Sqrt"
             self._read_terms(terms[:: 1 + (len(terms) - 1) // _MOST_TERMS])
         if inputs is not None:
             self._read_model(root.grad_fn, terms[0] if terms else None, inputs)

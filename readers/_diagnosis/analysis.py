@@ -13,6 +13,7 @@ from sidecar.readers._diagnosis.measures.losses import LossCurve, read_losses
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._diagnosis.result import Diagnosis
 from sidecar.readers._diagnosis.wording import Naming
+from sidecar.terms.events import EventKind
 from sidecar.terms.signals import groups_of, split
 
 T = TypeVar("T")
@@ -46,6 +47,12 @@ class Analysis:
         for site in self.sites:
             found.setdefault(site.model, []).append(site)
         return found
+
+    @cached_property
+    def models_with_sites(self) -> set[str]:
+        """The models in which a rank found a site, whether or not a gradient ever reached it."""
+        events = self.events_of_kind(EventKind.SITES)
+        return {str(event.detail["model"]) for event in events if event.detail.get("sites")}
 
     @cached_property
     def is_checked(self) -> bool:

@@ -36,6 +36,8 @@ def _doubt(analysis: Analysis) -> str | None:
             return "it does not learn yet, though its loss is falling"
         if each.verdict != "learns":
             return each.reason or "it has not learnt so far"
+    if analysis.models_with_sites - analysis.sites_by_model.keys():
+        return "no gradient reached its recurrent layers"
     for site in sites:
         if not len(site.health.checked) or any(map(site.health.recent, Skipped)):
             return "not every site could be checked"

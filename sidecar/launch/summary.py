@@ -11,6 +11,7 @@ from sidecar.launch.accounts import LISTED, describe, first_lines, steps_text
 from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Clamp, Destination, Report
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
+from sidecar.terms.reasons import NO_SITE_REASONS
 from sidecar.terms.reports import ATTACHED, IDLE_SITES, UNRECORDED
 from sidecar.terms.words import LOOKED_FOR, counted, shortlist
 
@@ -30,6 +31,7 @@ _NOT_REACHED = (
     "PYTHONPATH=src:$PYTHONPATH"
 )
 _NO_BACKWARD = "no backward pass ran. Gradients are recorded when the script calls backward()"
+_ONLY_METRICS = "no recurrent site was found. The loss and the gradient's norm are stored in"
 _NO_SITE = [
     "no backward pass reached a site",
     f"looked for: {LOOKED_FOR}",
@@ -67,7 +69,7 @@ def show(
     elsewhere = _unique(detail["to"] for detail in _details(reports, LINK_OPENED))
     elsewhere = [place for place in elsewhere if place not in (where.out, where.connect)]
 
-    lines, stored = [], 0
+    lines, has_results = [], False
     if path is None:
         lines = _sent(reports, str(where.connect or where.out), is_folder=where.connect is None)
     else:
@@ -77,10 +79,13 @@ def show(
             errors = errors or [str(error)]
             lines = _sent(reports, str(where.out), is_folder=True)
         else:
-            stored = counts.stored
+            has_results = bool(counts.rows)
             causes = _add_unwritten(counts, _closed(reports, str(where.out)))
             if counts.stored or counts.dropped or counts.lost:
                 lines = [*describe(counts, path), *causes]
+            has_no_site = not (counts.stored or _details(reports, EventKind.SITES))
+            if has_no_site and counts.dropped and set(counts.dropped) <= NO_SITE_REASONS:
+                lines[:1] = [f"{_ONLY_METRICS} {path}", *_NO_SITE[1:]]
     if not lines and elsewhere:
         lines = [f"nothing was recorded in {path or where.out or where.connect}"]
     elif not lines and status:
@@ -100,7 +105,7 @@ def show(
     lines += first_lines(watched, "runs")
     lines += _missed(reports)
     lines += [f"Error: {error}" for error in errors]
-    if stored:
+    if has_results:
         lines.append(f"next: sidecar inspect {shlex.quote(str(path))}")
     _say_lines(lines)
 

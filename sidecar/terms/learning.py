@@ -19,6 +19,10 @@ class Loss(Struct, omit_defaults=True):
     """What the terms that were measured add to `value`."""
     baseline: float | None = None
     """What they would add if the model predicted the best constant."""
+    is_sampled: bool = False
+    """Only a few of many terms were measured, as when each timestep has its own."""
+    has_square_root: bool = False
+    """`value` is the root of the terms."""
     target_size: float | None = None
     prediction_size: float | None = None
     """Root mean squares, of a regression."""

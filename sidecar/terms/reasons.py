@@ -32,6 +32,10 @@ class DropReason(StrEnum):
     """Followed by a colon and the error."""
 
 
+NO_SITE_REASONS = {DropReason.UNREACHED, DropReason.EARLY}
+"""What a model with no site gives for each step. A scripted or compiled one gives the second."""
+
+
 class RefusalReason(StrEnum):
     """Why a message or a peer was turned away: the `reason` in a `refused` event."""
 

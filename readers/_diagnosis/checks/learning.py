@@ -112,13 +112,18 @@ class _Model:
         return self.checks[-1].step - self.checks[0].step
 
     @property
+    def speeds(self) -> list[tuple[int, float]]:
+        """By step: the share of their size by which an update moved the weights."""
+        per_update = self.steps / (self.checks[-1].seen.update or self.steps or 1)
+        pairs = ((check.step, check.seen.parameters.speed) for check in self.checks)
+        return [(step, speed * per_update) for step, speed in pairs if speed is not None]
+
+    @property
     def label(self) -> str:
         return plain(self.learning.model) if self.is_one_of_several else "the model"
 
     def names(self, names: Names) -> str:
-        listed = ", ".join(
-            self.label if x in ("model", "(model)") else plain(x) for x in names.first
-        )
+        listed = ", ".join(map(self._name, names.first))
         if more := names.count - len(names.first):
             listed += f" and {more} more"
         return (
@@ -126,6 +131,11 @@ class _Model:
             if self.is_one_of_several and listed != self.label
             else listed
         )
+
+    def _name(self, path: str) -> str:
+        if path in ("model", "(model)"):
+            return self.label
+        return f"layer {plain(path)}" if path.isdigit() else plain(path)
 
     def warn(self, code: str, text: str, fix: str, **evidence: Any) -> Finding:
         step = evidence.pop("step", self.checks[-1].step)
@@ -167,7 +177,8 @@ def _no_gradient(at: _Model) -> Finding | None:
         return None
     text = f"These modules {what}: {at.names(names)}."
     if seen.reached is not None:
-        text += f" The gradient gets as far back as {plain(seen.reached)}, and stops there."
+        reached = at.names(Names([seen.reached], 1))
+        text += f" The gradient gets as far back as {reached}, and stops there."
     return at.warn("no_gradient", text, fix, names=names.first, reached=seen.reached)
 
 
@@ -190,10 +201,7 @@ def _rate_low(at: _Model) -> Finding | None:
         return None
     if not (at.has_fixed_targets and rates and checks[-1].seen.update):
         return None
-    per_update = at.steps / checks[-1].seen.update
-    speeds = [
-        (c.step, x * per_update) for c in checks if (x := c.seen.parameters.speed) is not None
-    ]
+    speeds = at.speeds
     fastest = max((speed for _, speed in speeds), default=math.inf)
     moving = [step for step, speed in speeds if speed > _STILL]
     text = f"The learning rate of {at.label} is too low, at {rates[-1]:.2g}: "
@@ -339,6 +347,8 @@ def _not_learning(at: _Model) -> Finding | None:
         "No cause was found. Check that inputs and targets are still paired after shuffling, and "
         "that the model can fit one small batch."
     )
+    if max((speed for _, speed in at.speeds), default=1) < 10 * _SLOW:
+        fix += " Its updates are small, so try a learning rate ten times higher too."
     return at.warn("not_learning", text, fix, baseline=learning.baseline, loss=learning.recent_loss)
 
 

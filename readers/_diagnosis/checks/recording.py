@@ -9,7 +9,7 @@ from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.result import Finding
 from sidecar.readers._diagnosis.wording import MAX_LISTED, detail_text, plain, ranks_text
 from sidecar.terms.events import EventKind
-from sidecar.terms.reasons import DropReason
+from sidecar.terms.reasons import NO_SITE_REASONS, DropReason
 from sidecar.terms.signals import Group
 from sidecar.terms.spikes import WARM_UP_STEPS
 from sidecar.terms.words import LOOKED_FOR, counted, shortlist
@@ -66,9 +66,9 @@ def check_empty(analysis: Analysis) -> Iterator[Finding]:
         fix += " For a module that takes a whole sequence, such as a scan, use --signals influence."
     if not analysis.setting("sites"):
         fix += " Name any other module with --sites."
-    if diagnosis.drops and all(_has_no_site(analysis, drop) for drop in diagnosis.drops):
-        text = "No recurrent site was found, so only the loss and the parameters were checked."
-        yield Finding("note", text, "empty_run", fix)
+    if diagnosis.drops and all(_lost_nothing(analysis, drop) for drop in diagnosis.drops):
+        text = "No gradient reached a recurrent site. Only the loss and parameters were checked."
+        yield Finding("note", text, "empty_run", None if analysis.models_with_sites else fix)
     elif reasons := [drop.reason for drop in diagnosis.drops]:
         text = f"No step was stored: {shortlist(map(plain, reasons), _DETAILS)}."
         has_no_site = set(reasons) == {DropReason.UNREACHED}
@@ -81,15 +81,16 @@ def check_empty(analysis: Analysis) -> Iterator[Finding]:
         yield Finding("warning", text, "empty_run", fix)
 
 
-def _has_no_site(analysis: Analysis, drop: Drop) -> bool:
-    """Whether steps were dropped only because their model has nothing to record by timestep."""
-    is_checked = drop.model in analysis.checks and drop.model not in analysis.sites_by_model
-    return is_checked and drop.reason == DropReason.UNREACHED
+def _lost_nothing(analysis: Analysis, drop: Drop) -> bool:
+    """Whether steps were dropped only because no site had a gradient: it is frozen, or absent."""
+    if drop.model not in analysis.checks or drop.reason not in NO_SITE_REASONS:
+        return False
+    return drop.reason == DropReason.UNREACHED or drop.model not in analysis.models_with_sites
 
 
 def check_drops(analysis: Analysis) -> Iterator[Finding]:
     """Counts the chosen steps that were dropped, by reason."""
-    drops = [drop for drop in analysis.diagnosis.drops if not _has_no_site(analysis, drop)]
+    drops = [drop for drop in analysis.diagnosis.drops if not _lost_nothing(analysis, drop)]
     for drop in drops[:MAX_LISTED]:
         steps = counted(drop.count, "chosen step")
         if analysis.naming.shows_model:

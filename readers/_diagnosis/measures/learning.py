@@ -74,8 +74,8 @@ def has_fixed_targets(checks: list[Check]) -> bool:
 
 
 def is_adversarial(checks: list[Check]) -> bool:
-    """Whether the targets are often all ones, as where a generator's output is to pass for real."""
-    return 3 * sum(check.seen.loss.targets_are_ones for check in checks) > len(checks)
+    """Whether the targets are nearly always all ones, as a GAN's generator's are."""
+    return sum(check.seen.loss.targets_are_ones for check in checks) > 0.8 * len(checks)
 
 
 class _Mean(NamedTuple):
@@ -162,8 +162,13 @@ def _baseline(checks: list[Check]) -> tuple[_Mean, _Mean] | tuple[None, None]:
         return None, None
     share = parts.sum() / bases.sum()
     error = _Mean.of((parts - share * bases) / bases.mean()).error
-    # Only a few of many terms are measured, and the loss may hold others.
-    return _Mean.of(bases * values.sum() / parts.sum()), _Mean(float(share), error)
+    if losses[-1].has_square_root:
+        baselines = values * np.sqrt(bases / np.maximum(parts, 1e-300))
+    elif losses[-1].is_sampled:
+        baselines = bases * values.sum() / parts.sum()
+    else:  # any other terms stay as they are
+        baselines = values - parts + bases
+    return _Mean.of(baselines), _Mean(float(share), error)
 
 
 def _has_baseline(loss: Loss) -> bool:
