@@ -1,22 +1,27 @@
 """Follows each guide as a reader would: its `console` and `python` blocks, in order.
 
 In a `console` block, the lines after `$ command` must be in that command's output. `...` stands for
-lines left out. Numbers and sparklines vary with the processor, so any will do.
+lines left out. Whole numbers must be exact. Others vary with the processor, and must be close.
 """
 
+import math
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 
 from tests.client.rig import free_port, without_forecast
+from tests.readers.commands import sidecar
 
 ROOT = Path(__file__).parents[1]
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
+INEXACT = r"(?<![\w.])\d+(?:\.\d+(?:e[-+]?\d+)?|e[-+]?\d+)(?!\.?\d)"
 LOCAL_RANKS = {  # on loopback, on any number of cores, and in a container
     "GLOO_SOCKET_IFNAME": "lo",
     "OMPI_MCA_oob_tcp_if_include": "lo",
@@ -26,15 +31,35 @@ LOCAL_RANKS = {  # on loopback, on any number of cores, and in a container
 }
 
 
-def words(text):
-    text = re.sub(r"\d(?:[\d.,]*\d)?(?:e[-+]?\d+)?\+?|[▁-█]+|─+", "#", text)
-    return " ".join(text.split())
+def is_close(shown, printed):
+    """Within a quarter, or for a very large or small number within a tenth of its exponent."""
+    if abs(shown - printed) <= 0.005 and shown >= 0.001:
+        return True
+    if not (shown and printed):
+        return shown == printed
+    return abs(math.log10(printed / shown)) <= 0.1 * max(1, abs(math.log10(shown)))
+
+
+def is_in(shown, output):
+    shown, output = (" ".join(re.sub("[▁-█]+|─+", "", text).split()) for text in (shown, output))
+    parts = re.split(f"({INEXACT})", shown)
+    pattern = f"({INEXACT})".join(map(re.escape, parts[::2]))
+    return any(
+        all(map(is_close, map(float, parts[1::2]), map(float, found.groups())))
+        for found in re.finditer(rf"(?<!\S){pattern}(?!\S)" if shown else "", output)
+    )
 
 
 def run(command, folder):
+    if command.startswith("sidecar inspect"):  # a process of its own would add a second
+        result = sidecar(*shlex.split(command)[1:], columns=100)
+        assert result.exit_code == 0, result.output
+        return result.stdout
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     env = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1", "COLUMNS": "100"} | LOCAL_RANKS
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=240)
+    done = subprocess.run(
+        ["bash", "-c", command], cwd=folder, env=env, capture_output=True, text=True, timeout=240
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + without_forecast(done.stderr)
 
@@ -45,17 +70,27 @@ def follow(page, folder):
     blocks = re.findall(r"^```(console|python)\n(.*?)^```", text, re.S | re.M)
     for kind, block in blocks:
         if kind == "python":
-            assert "Warning: grad-sidecar" not in run([sys.executable, "-c", block], folder)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "grad-sidecar")
+                exec(block, {})
             continue
         for command, shown in re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", block, re.M):
-            output = words(run(["bash", "-c", command], folder))
+            output = run(command, folder)
             for part in re.split(r"^\s*\.\.\.$", shown, flags=re.M):
-                assert words(part) in output, command
+                assert is_in(part, output), f"{command} printed:\n{output}"
     return len(blocks)
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
-def test_a_guide_shows_what_its_commands_print(page, tmp_path):
+def test_a_guide_shows_what_its_commands_print(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     if "mpirun" in page.read_text() and not shutil.which("mpirun"):
         pytest.skip("needs Open MPI")
     assert follow(page, tmp_path)
+
+
+def test_a_wrong_number_in_a_guide_is_noticed():
+    output = "x at step 137, timestep 12: loss 1.384, where 5e-30 arrives"
+    assert is_in("step 137, timestep 12: loss 1.39,\n  where 2e-29 arrives", output)
+    for wrong in ("timestep 13:", "at step 13", "loss 0.384,", "where 5e-03"):
+        assert not is_in(wrong, output)

@@ -60,36 +60,43 @@ class Linearish(nn.Module):
         return (output * torch.randn_like(output)).sum()
 
 
-def diagnose_linearish(path, loss, signals, health=False):
-    torch.manual_seed(0)
-    model = Linearish(loss)
-    with watch(model, out=path, signals=signals, on_full="block", health=health):
-        model(1e-7 * torch.randn(LENGTH, BATCH, 3)).backward()
-    sites = open_run(path).diagnose().sites
-    assert len(sites) == (3 if loss == "loop" else 6)
-    return sites
+@pytest.fixture(scope="module")
+def linearish(tmp_path_factory):
+    """The sites of `Linearish` under each loss, by what could give their curves."""
+    out = tmp_path_factory.mktemp("linearish")
+
+    def record(loss, signals, health=False):
+        torch.manual_seed(0)
+        model, name = Linearish(loss), f"{loss} {signals} {health}"
+        with watch(model, out=out, name=name, signals=signals, on_full="block", health=health):
+            model(1e-7 * torch.randn(LENGTH, BATCH, 3)).backward()
+        return name
+
+    losses = ["every", "packed", "loop"]
+    with watch(nn.GRU(1, 1), out=out):  # keeps the sidecar alive
+        names = {
+            "reach": [
+                record("last", "state"),
+                *(record(x, "state,reach") for x in [*losses, "masked"]),
+            ],
+            "health check": [record(loss, "state", health=True) for loss in losses],
+            "neither": [record(loss, "state") for loss in losses],
+        }
+    found = open_run(out).diagnose().sites
+    return {way: [site for site in found if site.model in names[way]] for way in names}
 
 
-@pytest.mark.parametrize(
-    ("loss", "signals"),
-    [("last", "state"), *((loss, "state,reach") for loss in ("every", "packed", "masked", "loop"))],
-)
-def test_an_orthogonal_rnn_decays_by_its_gain_in_both_directions(tmp_path, loss, signals):
-    for site in diagnose_linearish(tmp_path, loss, signals):
+@pytest.mark.parametrize(("way", "count"), [("reach", 27), ("health check", 15)])
+def test_an_orthogonal_rnn_decays_by_its_gain_in_both_directions(linearish, way, count):
+    assert len(linearish[way]) == count
+    for site in linearish[way]:
         gain, verdict = GAINS[site.site.partition(".")[0]]
-        assert (site.decay, site.verdict) == (pytest.approx(gain, rel=0.01), verdict), site.site
+        assert (site.decay, site.verdict) == (pytest.approx(gain, rel=0.01), verdict), site
 
 
-@pytest.mark.parametrize("loss", ["every", "packed", "loop"])
-def test_a_health_check_gives_that_decay_with_no_option(tmp_path, loss):
-    for site in diagnose_linearish(tmp_path, loss, "state", health=True):
-        gain, verdict = GAINS[site.site.partition(".")[0]]
-        assert (site.decay, site.verdict) == (pytest.approx(gain, rel=0.01), verdict), site.site
-
-
-@pytest.mark.parametrize("loss", ["every", "packed", "loop"])
-def test_without_reach_a_loss_at_every_step_is_never_called_healthy(tmp_path, loss):
-    for site in diagnose_linearish(tmp_path, loss, "state"):
+def test_without_reach_a_loss_at_every_step_is_never_called_healthy(linearish):
+    assert len(linearish["neither"]) == 15
+    for site in linearish["neither"]:
         assert site.verdict == "unknown" and "--signals state,reach" in site.reason
 
 
