@@ -33,7 +33,7 @@ LOCAL_RANKS = {  # on loopback, on any number of cores, and in a container
 
 def is_close(shown, printed):
     """Within a quarter, or for a very large or small number within a tenth of its exponent."""
-    if abs(shown - printed) <= 0.005 and shown >= 0.001:
+    if 0.001 <= shown <= 0.02 and abs(shown - printed) <= 0.003:  # a loss that is nearly gone
         return True
     if not (shown and printed):
         return shown == printed

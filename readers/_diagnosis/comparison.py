@@ -9,6 +9,7 @@ from sidecar.readers._diagnosis.measures.losses import LossCurve
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._diagnosis.result import LEVELS, Finding, Level
 from sidecar.readers._diagnosis.wording import plain
+from sidecar.terms.events import EventKind
 
 Change = Literal["new", "stays", "between", "gone"]
 
@@ -124,12 +125,19 @@ def _match_findings(
 def _settings(analysis: Analysis) -> dict[str, Any]:
     """What is known of how a run was made."""
     manifest = analysis.source.snapshot.manifest
-    found = {"ranks": analysis.diagnosis.world_size or None}
+    found: dict[str, Any] = {"ranks": analysis.diagnosis.world_size or None}
     for site in analysis.sites[:1]:
         found |= {"timesteps": site.shape.timesteps, "samples": site.shape.samples}
     for curve in list(analysis.losses.values())[:1]:
         found |= {"passes per update": round(curve.passes)}
-    rules = "; ".join(str(rule.get("rule")) for rule in manifest.get("rules") or ())
+    for checks in list(analysis.checks.values())[:1]:
+        rates = [rate for check in checks if (rate := check.seen.parameters.rate) is not None]
+        found["highest learning rate"] = max(rates, default=None)
+    rules = "; ".join(
+        each["rule"]
+        for event in analysis.events_of_kind(EventKind.RULES)[-1:]
+        for each in event.detail["rules"]
+    )
     known = (manifest.get("settings") or {}) | (manifest.get("versions") or {})
     return {**found, "rules": rules or None, **known}
 

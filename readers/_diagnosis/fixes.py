@@ -18,6 +18,22 @@ NORMALISE = (
 )
 
 
+def keep_rate(rate: float) -> str:
+    """For a learning rate that was raised beyond what the model bears."""
+    return (
+        "Resume from before that step, look at what the scheduler sets, and keep the rate that "
+        f'worked: `for group in optimizer.param_groups: group["lr"] = {rate:.2g}`.'
+    )
+
+
+def clip(norm: float | None) -> str:
+    """`norm` is the run's own usual gradient norm, if that is known."""
+    return (
+        "Clip the gradient at its usual norm, between `backward()` and `optimizer.step()`: "
+        f"`nn.utils.clip_grad_norm_(model.parameters(), {norm or 1.0})`."
+    )
+
+
 class ModuleFixes:
     """Fixes for the module of one site. It is a built-in if the checks have counted its gates."""
 
@@ -47,8 +63,8 @@ class ModuleFixes:
     def smaller_recurrence(self) -> str:
         if self._gates is None:
             return (
-                "Start with smaller recurrent weights, as nn.init.orthogonal_(weight, gain=0.9) "
-                "gives, so that no timestep enlarges the state."
+                "Start with smaller recurrent weights, so that no timestep enlarges the state. For "
+                "the matrix that multiplies it, run: `nn.init.orthogonal_(weight, gain=0.9)`."
             )
         code = self._for_each_layer("nn.init.orthogonal_({weight_hh}, gain=0.9)")
         return f"Start with smaller recurrent weights. Before training, run: {code}."

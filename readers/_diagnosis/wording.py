@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 from sidecar.readers._diagnosis.measures.sites import Site
-from sidecar.readers._diagnosis.result import Diagnosis, Level
+from sidecar.readers._diagnosis.result import Diagnosis
 from sidecar.terms.words import shortlist
 
 MAX_LISTED = 8
 """The most items of one kind that findings name one by one."""
-HEALTHY = "healthy"
 
 
 class Naming:
@@ -68,13 +67,3 @@ def detail_text(detail: dict[str, object]) -> str:
             value = shortlist(value)
         parts.append(f"{key}: {value}")
     return plain("; ".join(parts), 400)
-
-
-def gravest(diagnosis: Diagnosis) -> Level:
-    """The level of the first finding."""
-    return diagnosis.findings[0].level if diagnosis.findings else "note"
-
-
-def judgement(diagnosis: Diagnosis, is_checked: bool) -> str:
-    """Whether a run is healthy, in a few words. `is_checked`: it has had a health check."""
-    return diagnosis.headline

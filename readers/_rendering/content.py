@@ -10,7 +10,7 @@ from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.comparison import Compared, MatchedFinding
 from sidecar.readers._diagnosis.measures.losses import LossCurve
 from sidecar.readers._diagnosis.measures.sites import Site, SiteAnalysis
-from sidecar.readers._diagnosis.wording import HEALTHY, decay_text, gravest, judgement, plain
+from sidecar.readers._diagnosis.wording import decay_text, plain
 from sidecar.terms.words import counted
 
 LEGEND = (
@@ -32,8 +32,10 @@ class Table(NamedTuple):
 
 def headline(analysis: Analysis) -> tuple[str, str]:
     """Whether the run is healthy in a few words, and "healthy" or the level that colours them."""
-    words = judgement(analysis.diagnosis, analysis.is_checked)
-    return words, "healthy" if words == HEALTHY else gravest(analysis.diagnosis)
+    diagnosis = analysis.diagnosis
+    if diagnosis.status == "problems":
+        return diagnosis.headline, diagnosis.findings[0].level
+    return diagnosis.headline, "healthy" if diagnosis.status == "healthy" else "note"
 
 
 def overview(analysis: Analysis) -> str:

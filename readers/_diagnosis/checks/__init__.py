@@ -47,7 +47,7 @@ CHECKS: tuple[Callable[[Analysis], Iterable[Finding]], ...] = (
 )
 
 # The fix for a symptom would be wrong where a cause explains it.
-_FADING = {"vanishing", "truncated", "memory"}
+_FADING = {"vanishing", "truncated", "memory", "window"}
 _STUCK = {"learning_rate", "exploding", "saturated", "dead"}
 _SLOW = {"not_learning", "learning_rate_low"}
 _WIRING = ("state_not_passed", "axes_swapped", "reverse_unused", "padding")

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from statistics import median_high
 from typing import Any
 
 from sidecar.readers._diagnosis import fixes
 from sidecar.readers._diagnosis.analysis import Analysis
+from sidecar.readers._diagnosis.measures.curves import fit_check
 from sidecar.readers._diagnosis.measures.decay import GROWTH
 from sidecar.readers._diagnosis.measures.dependence import (
     FEWEST_TESTS,
@@ -14,9 +16,10 @@ from sidecar.readers._diagnosis.measures.dependence import (
     find_unreached,
 )
 from sidecar.readers._diagnosis.measures.loss_trend import LossTrend, loss_trend
+from sidecar.readers._diagnosis.measures.onset import find_onset
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._diagnosis.result import Finding, Level
-from sidecar.readers._diagnosis.wording import MAX_LISTED, rounded
+from sidecar.readers._diagnosis.wording import MAX_LISTED, plain, rounded
 from sidecar.terms.health import Measured
 from sidecar.terms.signals import is_hypothetical
 from sidecar.terms.words import counted, shortlist
@@ -27,6 +30,8 @@ DEAD = 0.9
 _HALF_SATURATED, SATURATED, _ALL_SATURATED = 0.5, 0.8, 0.95
 _FROM_THE_START = 0.5  # of those that are stuck now were so at the first check
 _LARGE_INPUTS = 3.0
+_RATE_JUMP = 2.0
+_FEWEST_CHECKS = 3  # for a window: one check's horizon is noisy
 _LITTLE_PROGRESS = 0.5  # of the first loss is left
 
 
@@ -42,17 +47,51 @@ def check_health(analysis: Analysis) -> Iterator[Finding]:
         found = [each.stuck_or_exploding() for each in rules]
         if not any(found):  # those would make the gradient vanish too, and have another fix
             found = [each.out_of_reach() for each in rules]
-        # The layers of a module share their fix, so the lowest speaks for them.
+        if not any(found):
+            yield from _window(analysis, sites)
+        # The layers of a module share their fix, and all modules of a model share their window.
         by_module: dict[tuple[str | None, str], list[Finding]] = {}
         for site, finding in zip(sites, found, strict=True):
             if finding is not None:
-                by_module.setdefault((finding.code, site.structure.path), []).append(finding)
-        for alike in list(by_module.values())[:MAX_LISTED]:
-            evidence = {**alike[0].evidence, "sites": [each.site for each in alike]}
-            yield replace(alike[0], evidence=evidence)
+                path = "" if finding.code == "truncated" else site.structure.path
+                by_module.setdefault((finding.code, path), []).append(finding)
+        for (code, _), alike in list(by_module.items())[:MAX_LISTED]:
+            first = max(alike, key=lambda each: each.evidence["lag"] if code == "truncated" else 0)
+            yield replace(
+                first, evidence={**first.evidence, "sites": [each.site for each in alike]}
+            )
         if (rest := len(by_module) - MAX_LISTED) > 0:
             text = f"Findings like these hold for {counted(rest, 'more module')}."
             yield Finding("note", text, "more", model=model)
+
+
+def _window(analysis: Analysis, sites: list[SiteAnalysis]) -> Iterator[Finding]:
+    """One range of windows for a model, from its longest horizon at each of the last checks."""
+    longest: dict[int, tuple[int, bool]] = {}
+    for site in sites:
+        for check in site.health.recent(Measured.REACH) if site.carries else ():
+            if (fit := fit_check(check)).horizon is not None:
+                own = fit.horizon, not fit.reached
+                longest[check.attempt_step] = max(own, longest.get(check.attempt_step, own))
+    if len(longest) < _FEWEST_CHECKS:
+        return
+    (least, _), (most, is_cut_short) = min(longest.values()), max(longest.values())
+    # A timestep in the middle of a window sees only half of it.
+    low, high = 2 * median_high(horizon for horizon, _ in longest.values()), 2 * most
+    window = max(site.shape.timesteps for site in sites)
+    model = sites[0].model
+    whose = plain(model) if analysis.naming.shows_model else "the model"
+    text = (
+        f"A window of {_between(low, high)} timesteps{' or more' * is_cut_short} would suit "
+        f"{whose}, which has {window:,} now. In the last {len(longest)} checks its longest horizon "
+        f"was {_between(least, most)}{'+' * is_cut_short}."
+    )
+    evidence = {"low": low, "high": high, "window": window, "sites": [site.name for site in sites]}
+    yield Finding("note", text, "window", None, model, evidence=evidence)
+
+
+def _between(low: int, high: int) -> str:
+    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
 
 
 @dataclass(frozen=True)
@@ -80,8 +119,8 @@ class _SiteRules:
         evidence = {**more, "checks": len(site.health.recent(Measured.WINDOW))}
         if self.loss is not None:
             evidence |= {"first_loss": self.loss.start, "recent_loss": self.loss.recent}
-        text = f"{self.analysis.label(site)} {text}"
-        return Finding(level, text, code, fix, site.model, site.name, site.last_check, evidence)
+        text, step = f"{self.analysis.label(site)} {text}", more.get("began", site.last_check)
+        return Finding(level, text, code, fix, site.model, site.name, step, evidence)
 
     def never_fires(self, later: list[SiteAnalysis]) -> Finding:
         """`dead`, for the first silent layer of spiking neurons. It starves the `later` ones."""
@@ -94,6 +133,24 @@ class _SiteRules:
         )
         sites = [each.name for each in (self.site, *later)]
         return self._finding("warning", "dead", text, fix, sites=sites)
+
+    def _training_did_it(self, measure: Measured, limit: float) -> tuple[str, str, dict[str, Any]]:
+        """Sentences on when a measure passed a limit, the fix, and the evidence."""
+        analysis, model = self.analysis, self.site.model
+        onset = find_onset(analysis.source, self.site, measure, limit)
+        last = analysis.naming.step(onset.attempt, onset.last)
+        text = f" It began at {last}."
+        if onset.first < onset.last:
+            text = f" It began between step {onset.first} and {last}."
+        checks = [each for each in analysis.checks.get(model, []) if each.seen.parameters.rate]
+        before = [each.seen.parameters for each in checks if each.step <= onset.first][-1:]
+        after = [each.seen.parameters for each in checks if each.step > onset.last][:1]
+        rates = [each.rate or 0.0 for each in before + after]
+        fix = fixes.LOWER_RATE
+        if len(rates) == 2 and rates[1] >= _RATE_JUMP * rates[0]:
+            text += f" The learning rate rose from {rates[0]:.2g} to {rates[1]:.2g} around then."
+            fix = fixes.keep_rate(rates[0])
+        return text, fix, {"began": onset.first, "began_by": onset.last}
 
     def stuck_or_exploding(self) -> Finding | None:
         """The earliest cause. Recurrent weights that explode at first also saturate the gates."""
@@ -113,10 +170,10 @@ class _SiteRules:
         """A fault, or a warning where rules already bound the gradient."""
         peak = min(peak, 1e36)
         growth = f"its gradient grows {rounded(peak)} times on its way back"
-        fix = self._fixes.smaller_recurrence()
+        fix, began, when = self._fixes.smaller_recurrence(), "", {}
         if first_peak is not None and first_peak < _STABLE:
             growth += ", which it did not at the first check"
-            fix = fixes.LOWER_RATE
+            began, fix, when = self._training_did_it(Measured.REACH, GROWTH)
         level: Level = "warning"
         if all(each.site != self.site.name for each in self.site.stats.clipped()):
             level, text = "fault", f"explodes: {growth}."
@@ -124,20 +181,22 @@ class _SiteRules:
             text = f"would explode without its rules: {growth}."
         else:
             text = f"explodes despite its rules: {growth}."
-        return self._finding(level, "exploding", text, fix, peak=peak, first_peak=first_peak)
+        return self._finding(
+            level, "exploding", text + began, fix, peak=peak, first_peak=first_peak, **when
+        )
 
     def _dead(self) -> Finding | None:
         share, first = self.site.health.now(Measured.DEAD), self.site.health.at_first(Measured.DEAD)
         if share is None or share < DEAD:
             return None
         text = f"is dead: {share:.0%} of its ReLUs never fire, so no gradient passes them."
-        fix = self._fixes.zero_biases()
+        fix, when = self._fixes.zero_biases(), {}
         if first is not None and first < _FROM_THE_START * share:
             if self.makes_progress:
                 return None
-            text += f" At the first check it was {first:.0%}, so training did it."
-            fix = fixes.LOWER_RATE
-        return self._finding("warning", "dead", text, fix, dead=share, first_dead=first)
+            began, fix, when = self._training_did_it(Measured.DEAD, (first + share) / 2)
+            text += f" At the first check it was {first:.0%}, so training did it.{began}"
+        return self._finding("warning", "dead", text, fix, dead=share, first_dead=first, **when)
 
     def _saturated(self, limit: float) -> Finding | None:
         """`saturated` or `learning_rate`, if at least the share `limit` of the gates is stuck."""
@@ -153,7 +212,8 @@ class _SiteRules:
             if self.makes_progress and (share < _ALL_SATURATED or self._is_learning):
                 return None
             text = f"was driven into saturation by training: {stuck}, against {first:.0%} at first."
-            return self._finding("warning", "learning_rate", text, fixes.LOWER_RATE, **evidence)
+            began, fix, when = self._training_did_it(Measured.SATURATED, (first + share) / 2)
+            return self._finding("warning", "learning_rate", text + began, fix, **evidence, **when)
         text = f"is saturated: {stuck}, and most were from the start."
         fix = self._fixes.smaller_weights()
         if size is not None and size >= _LARGE_INPUTS:

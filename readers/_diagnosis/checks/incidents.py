@@ -6,11 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 from sidecar.readers._data.select import select
+from sidecar.readers._diagnosis import fixes
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.checks.learning import explain_nonfinite_loss
 from sidecar.readers._diagnosis.measures.decay import NoVerdictReason
 from sidecar.readers._diagnosis.measures.incidents import count_omitted
 from sidecar.readers._diagnosis.measures.nonfinite import Nonfinite
+from sidecar.readers._diagnosis.measures.onset import calm_norm
 from sidecar.readers._diagnosis.measures.spikes import Spike
 from sidecar.readers._diagnosis.result import Finding
 from sidecar.readers._diagnosis.wording import plain, ranks_text, rounded
@@ -32,11 +34,9 @@ _NONFINITE_FIXES: dict[str | None, str] = {
         "finite and whose slope is not. torch.autograd.detect_anomaly() names the operation."
     ),
 }
-_CLIP = "torch.nn.utils.clip_grad_norm_ keeps one such batch from undoing the training."
 _SPIKE_FIXES: dict[str | None, str] = {
-    Cause.INPUT: f"Find that sample in your data, and drop or rescale it. {_CLIP}",
-    Cause.LOSS: f"Look at that sample's target. {_CLIP}",
-    Cause.BACKWARD: _CLIP,
+    Cause.INPUT: "Find that sample in your data, and drop or rescale it. ",
+    Cause.LOSS: "Look at that sample's target. ",
 }
 
 
@@ -140,8 +140,10 @@ def check_spikes(analysis: Analysis) -> Iterator[Finding]:
     if more := count_omitted(analysis.source, analysis.where, IncidentKind.SPIKE):
         sentences.append(f"Counted, and not stored: {counted(more, 'more spike')}.")
     text = " ".join([*sentences, *_storage(analysis, spike)])
-    fix = _SPIKE_FIXES.get(spike.source)
-    evidence = {**asdict(spike), "spikes": len(spikes), "omitted": more}
+    first = next(each for each in spikes if each.model == spike.model)
+    norm = calm_norm(analysis.source, first.model, first.attempt, first.step)
+    fix = _SPIKE_FIXES.get(spike.source, "") + fixes.clip(norm)
+    evidence = {**asdict(spike), "spikes": len(spikes), "omitted": more, "clip_norm": norm}
     yield Finding("warning", text, "spike", fix, spike.model, spike.site, spike.step, evidence)
 
 

@@ -18,7 +18,8 @@ from sidecar.terms.health import POOL_BELOW, Measured, Skipped
 from sidecar.terms.signals import Group, group_of
 from sidecar.terms.words import counted, shortlist
 
-_WORST_FIRST = ("exploding", "vanishing", "stable")
+_VERBS = {"exploding": "grew", "vanishing": "faded", "stable": "was stable"}
+_WORST_FIRST = tuple(_VERBS)
 _UNTESTED = "`exploding`, `vanishing`, `saturated` and `dead` may be missed"
 _WEAKLY_TESTED = "`vanishing` and `truncated` are found only if they are strong"
 
@@ -33,8 +34,8 @@ def check_memory(analysis: Analysis) -> Iterator[Finding]:
         evidence = {"decay": site.decay, "horizon": site.horizon}
         yield Finding("note", text, "memory", None, site.model, site.site, site.step, evidence)
     if rest := [site.verdict for site in judged[MAX_LISTED:]]:
-        counts = [f"{rest.count(verdict)} {verdict}" for verdict in _WORST_FIRST if verdict in rest]
-        yield Finding("note", f"The other sites: {', '.join(counts)}.", "memory")
+        counts = [f"{rest.count(each)} {_VERBS[each]}" for each in _WORST_FIRST if each in rest]
+        yield Finding("note", f"Of the other gradients, {', '.join(counts)}.", "memory")
 
 
 def _course(site: Site) -> str:
@@ -56,7 +57,7 @@ def _trend(site: Site, naming: Naming) -> str:
         return ""
     step = naming.step(first.attempt, first.step)
     if first.verdict != site.verdict:
-        return f" At {step} it was {first.verdict}."
+        return f" At {step} it {_VERBS[first.verdict]}."
     if site.horizon_reached and first.horizon != site.horizon:
         return f" At {step} its horizon was {first.horizon}."
     return ""

@@ -114,12 +114,12 @@ def fit_checks(
 ) -> Iterator[tuple[str, SiteStep]]:
     """Yields (site, its fit at a health check). Each site's come in order of time."""
     for reach in read_measurements(source, model, attempt_steps, [Measured.REACH]):
-        yield reach.site, SiteStep.of(reach.attempt_step, _fit_check(reach))
+        yield reach.site, SiteStep.of(reach.attempt_step, fit_check(reach))
 
 
 def fit_median(checks: list[Measurement]) -> SiteStep | None:
     """Fits the median curve of some checks, since one step's is noisy. None if none has a curve."""
-    sound = [(check, fit.curve) for check in checks if (fit := _fit_check(check)).reason is None]
+    sound = [(check, fit.curve) for check in checks if (fit := fit_check(check)).reason is None]
     if not sound:
         return None
     curves = [curve for _, curve in sound]
@@ -133,7 +133,8 @@ def fit_median(checks: list[Measurement]) -> SiteStep | None:
     return SiteStep.of(sound[-1][0].attempt_step, fit)
 
 
-def _fit_check(reach: Measurement) -> Fit:
+def fit_check(reach: Measurement) -> Fit:
+    """Fits the reach that one health check measured."""
     norms, samples = np.zeros((2, reach.lags[-1] + 1))
     norms[reach.lags], samples[reach.lags] = reach.values, reach.samples
     end = int(np.flatnonzero(~np.isfinite(norms)).min(initial=len(norms)))

@@ -14,7 +14,8 @@ from sidecar.readers._data.updates import Axis, natural_axis
 
 _POINTS = 1000
 _MOST_INCIDENTS = 200
-_END_SHARE = 0.05  # one batch's loss is noise, so each end of training is a mean over this share
+_END_SHARE = 0.05  # one batch's loss is noise, so the final loss is a mean over this share
+_FIRST_POINTS = 3  # and the first over only these, as it falls quickly
 _COLUMNS = ["step", "update", "micro", "loss", "grad_norm"]
 _POOLING = {"x": "min", "loss": "sum", "count": "sum", "grad_norm": "max", "nonfinite": "max"}
 
@@ -50,7 +51,7 @@ class LossCurve:
         """The loss at the start and at the end. Either is NaN if a loss there was not finite."""
         loss = self.kept["loss"].to_numpy()
         count = math.ceil(len(loss) * _END_SHARE)
-        return float(loss[:count].mean()), float(loss[-count:].mean())
+        return float(loss[: min(count, _FIRST_POINTS)].mean()), float(loss[-count:].mean())
 
 
 def read_losses(source: Source, where: Where) -> LossCurve | None:

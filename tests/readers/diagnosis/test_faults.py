@@ -236,3 +236,15 @@ def test_metrics_give_the_spikes_that_a_rank_would_have_found(tmp_path, seed):
             run.record(step, Signal("rnn", "h", CALM.grad * (1000 if step == 15 else 1)))
     assert len(expected) > 3
     assert {spike.step: spike.factor for spike in open_run(tmp_path).diagnose().spikes} == expected
+
+
+@pytest.mark.parametrize("passes", [1, 4])
+def test_a_spikes_fix_clips_at_the_usual_norm_of_a_whole_update(tmp_path, passes):
+    with Builder(tmp_path) as run:
+        run.record(0, CALM)
+        for step in range(120):
+            update, micro = divmod(step, passes)
+            norm = 0.25 * (micro + 1) / passes * (1000 if step == 100 else 1)
+            run.metrics(step, 1.0, update, micro, grad_norm=norm)
+    (finding,) = [each for each in open_run(tmp_path).diagnose().findings if each.code == "spike"]
+    assert finding.fix.endswith(": `nn.utils.clip_grad_norm_(model.parameters(), 0.25)`.")

@@ -207,3 +207,47 @@ def test_the_fix_for_saturation_depends_on_the_size_of_the_inputs(tmp_path):
 )
 def test_a_fix_fits_the_cause_and_the_module(options, words, tmp_path):
     assert words in diagnose(tmp_path, 3, **options)[0].fix
+
+
+def varying(path, measures, loss=lambda step: 1.0, sites=("rnn.l0",)):
+    """400 steps with a check at every tenth. `measures` and `loss` are functions of the step."""
+    usual = {"reach": 0.5**LAGS, "window": 40, "length": 40, "gates": 4, "saturated": 0.1}
+    with Checked(path) as run:
+        for step in range(400):
+            run.metrics(step, loss(step) + 0.01 * (step % 3))
+            if step % 10 == 0:
+                rows = [Signal(site, "h", decaying(0.5, 40)) for site in sites]
+                for site in sites:
+                    rows += [Measure(site, *m, 32) for m in (usual | measures(step, site)).items()]
+                run.record(step, *rows)
+    return open_run(path).diagnose().findings
+
+
+@pytest.mark.parametrize(
+    ("jump", "words", "step"),
+    [(1, "at step 253.", 253), (0, "between step 260 and step 270.", 260)],
+)
+def test_a_learning_rate_finding_says_when_it_began(tmp_path, jump, words, step):
+    def measures(step, site):  # one odd check long before does not count
+        return {"saturated": 0.99 if step >= 270 or step == 100 else 0.1}
+
+    finding, *_ = varying(tmp_path, measures, lambda step: 1.0 + jump * (step > 253))
+    assert (finding.code, finding.step) == ("learning_rate", step) and words in finding.text
+
+
+def test_a_model_gets_one_window_from_its_longest_horizon_at_each_check(tmp_path):
+    def measures(step, site):  # horizons of 7 and 4, and at one check 13
+        decay = {"a": 0.5, "b": 0.7 if step == 350 else 0.3}[site]
+        return {"reach": decay**LAGS}
+
+    findings = varying(tmp_path, measures, sites=("a", "b"))
+    (note,) = [finding for finding in findings if finding.code == "window"]
+    assert note.text.startswith("A window of 14 to 26 timesteps would suit the model, which has 40")
+
+
+def test_the_module_that_needs_the_longest_window_speaks_for_the_model(tmp_path):
+    def measures(step, site):
+        return {"dependence": at({"a": 50, "b": 70}[site], 0.8, 80)}
+
+    (finding,) = [each for each in varying(tmp_path, measures, sites=("a", "b")) if each.fix]
+    assert "at least 140 timesteps" in finding.fix and finding.evidence["sites"] == ["a", "b"]

@@ -129,14 +129,15 @@ def test_only_a_custom_cells_sample_has_a_caveat(run):
 def test_the_terminal_and_the_report_lead_with_the_judgement_and_the_fix(run, tmp_path):
     lines = sidecar("inspect", run.path, "--model", "padding: loop").stdout.splitlines()
     assert lines[0].startswith(f"{run.path}: 1 warning (finished")
-    assert "dies in the padding" in lines[2] and lines[3].split()[0] == "Fix:"
-    assert lines[5].split()[4:7] == ["timesteps", "samples", "sequences"]
+    assert lines[1].startswith("Loss: ") and "dies in the padding" in lines[3]
+    assert lines[4].split()[0] == "Fix:" and lines[5] == "    states[lengths - 1, range(B)]"
+    assert lines[7].split()[4:7] == ["timesteps", "samples", "sequences"]
     bypassed = sidecar("inspect", run.path, "--model", "leak").stdout
     assert "no site has a verdict" in bypassed.splitlines()[0]
-    healthy = sidecar("inspect", run.path, "--model", "batch_first").stdout
-    assert healthy.startswith(f"{run.path}: healthy (")
+    sound = sidecar("inspect", run.path, "--model", "batch_first").stdout
+    assert sound.startswith(f"{run.path}: no problem found, but there are too few steps")
     page = run.report(tmp_path / "report.html", model="padding: loop").read_text()
-    marks = ["dies in the padding", "Fix:", "How far back", "</li>", '"Loss"', "<h2>Sites"]
+    marks = ['"Loss"', "dies in the padding", "Fix:", "How far back", "</li>", "<h2>Sites"]
     assert sorted(marks, key=page.index) == marks
 
 

@@ -1,0 +1,69 @@
+"""When training went wrong, and how large the gradient was while it still went well."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from sidecar.readers._data.select import select
+from sidecar.readers._data.source import Source
+from sidecar.readers._data.timeline import spread, unpack_step
+from sidecar.readers._diagnosis.measures.health import read_measurements
+from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
+
+_MOST_CHECKS = 200
+_CALM_STEPS = 200
+_USUAL_STEPS, _FEWEST_STEPS = 20, 5
+_JUMP = 4.0  # standard deviations of the steps before
+
+
+class Onset(NamedTuple):
+    """It went wrong after the step `first`, and by the step `last`."""
+
+    attempt: int
+    first: int
+    last: int
+    norm_ratio: float
+    """The greatest gradient norm from there on, over the calm one."""
+
+
+def find_onset(source: Source, site: SiteAnalysis, measure: str, limit: float) -> Onset:
+    """The health checks between which a measure passed a limit, or where the loss jumped."""
+    checks = spread(site.health.checked, _MOST_CHECKS)
+    found = list(read_measurements(source, site.model, checks, [measure], site.name))
+    bad = [each.values.max() >= limit for each in found]
+    # The split that leaves the fewest checks on the wrong side of it.
+    at = min(int(np.argmin(np.cumsum([0, *(1 if each else -1 for each in bad)]))), len(found) - 1)
+    attempt, last = unpack_step(found[at].attempt_step)
+    earlier, first = unpack_step(found[max(at - 1, 0)].attempt_step)
+    first = first if earlier == attempt else last
+    steps = _metrics(source, site.model, attempt, range(max(first - _CALM_STEPS, 0), last + 1))
+    before = steps["loss"].rolling(_USUAL_STEPS, min_periods=_FEWEST_STEPS)
+    mean, spread_of_loss = before.mean().shift(), before.std().shift()
+    from_there = steps["loss"][::-1].expanding().median()[::-1]
+    has_jumped = (steps["loss"] > mean + _JUMP * spread_of_loss) & (
+        from_there > mean + spread_of_loss
+    )
+    if has_jumped.any():
+        first = last = int(has_jumped.idxmax()) - 1  # the update before the first bad loss
+    calm = calm_norm(source, site.model, attempt, first + 1)
+    highest = steps["grad_norm"][steps.index >= first].max()
+    return Onset(attempt, first, last, float(highest / calm) if calm and highest > 0 else 1.0)
+
+
+def calm_norm(source: Source, model: str, attempt: int, step: int) -> float | None:
+    """The median gradient norm of the updates before a step, to two digits: a norm to clip at."""
+    steps = _metrics(source, model, attempt, range(max(step - _CALM_STEPS, 0), step))
+    # With accumulation, clipping sees the gradient after an update's last pass.
+    is_last = steps["update"].diff(-1) < 0
+    norms = steps["grad_norm"][is_last] if is_last.any() else steps["grad_norm"]
+    norms = norms[np.isfinite(norms) & (norms > 0)]
+    return float(f"{norms.median():.2g}") if len(norms) else None
+
+
+def _metrics(source: Source, model: str, attempt: int, steps: range) -> pd.DataFrame:
+    """By step, the mean over the ranks."""
+    where = select(model=model, attempt=attempt, step=steps)
+    rows = source.read("metrics", where, ["step", "update", "loss", "grad_norm"])
+    means: pd.DataFrame = rows.to_pandas().astype(float).groupby("step").mean()
+    return means
