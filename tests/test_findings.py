@@ -146,7 +146,7 @@ def test_labels_that_mean_nothing_leave_the_loss_at_their_entropy(run):
 
 def test_a_failed_command_is_said_first_and_a_model_with_no_site_is_recorded(tmp_path):
     script = (
-        "import torch; model = torch.jit.script(torch.nn.Linear(2, 1))\n"
+        "import torch; model = torch.jit.trace(torch.nn.Linear(2, 1), torch.ones(2))\n"
         "for x in (1, 2, torch.nan): model(torch.full((2,), float(x))).sum().backward()\n"
         "exit(3)"
     )

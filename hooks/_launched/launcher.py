@@ -123,8 +123,12 @@ class Launcher(Listener):
         """Names a model. A script may make any number that have no site, so only a few get one."""
         if watcher in self._outlets or self._connection is None:
             return self._outlets.get(watcher)
-        if len(self._names) >= _MOST_WITHOUT_SITE and not _has_site(watcher):
-            return None
+        if not _has_site(watcher):
+            named = {key for each in self._outlets for key in each.index.parameter_ids()}
+            own = watcher.index.parameter_ids()
+            is_twin = bool(own) and own <= named  # as a traced module and its original are
+            if is_twin or len(self._names) >= _MOST_WITHOUT_SITE:
+                return None
         destination = self._launch.destination
         name = numbered(watcher.class_name, self._names | names_in_use(destination))
         self._names.add(name)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sidecar.terms.learning import Names, Parameters
 
+from .._base.devices import widest_float
 from .._base.private import children, is_plain, local_part, norms_of
 from .._sites.index import SiteIndex
 from .._sites.steps import parameters_of
@@ -60,7 +61,7 @@ def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Each tensor's norm, in order. In float64, a change of any element changes it."""
     values = (local_part(x.coalesce().values() if x.is_sparse else x) for x in tensors)
     return [
-        torch.stack(norms_of(list(some), torch.float32 if device.type == "mps" else torch.float64))
+        torch.stack(norms_of(list(some), widest_float(device)))
         for device, some in itertools.groupby(values, lambda tensor: tensor.device)
     ]
 

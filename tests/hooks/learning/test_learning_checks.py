@@ -22,7 +22,7 @@ from tests.mock_cuda import controls, loading
 
 
 @contextmanager
-def checked(model):
+def checked(model, health=True):
     """Gives a dict, to which each check is added under its step."""
     checks = {}
 
@@ -31,7 +31,7 @@ def checked(model):
 
     host = mock.Mock(is_explicit=True, **{"outlet_for.return_value": None})
     host.named_outlet.return_value.emit_event = emit_event
-    watcher = Watcher(model, Choice(), Options.of(None, None, None, True), host)
+    watcher = Watcher(model, Choice(health=health), Options.of(None, None, None, True), host)
     watcher.open()
     try:
         yield checks
@@ -182,11 +182,32 @@ def test_no_check_waits_for_the_device():
     behind = nullcontext() if loading.native is None else controls.lagging()
     with checked(model) as checks:
         with behind, no_waiting(device):
-            train(model, 21, device, lambda x: model(x).softmax(0))
+            train(
+                model, 21, device, lambda x: model(x).sum((1, 2), True).softmax(0).repeat(1, 5, 3)
+            )
         torch.cuda.synchronize()
         train(model, 1, device)
     assert list(checks) == [0, 10, 20] and "softmax" in checks[0].loss.mixed_by
     assert checks[20].parameters.speed > 0 and not checks[20].parameters.not_cleared.count
+
+
+@pytest.mark.mock_cuda
+@pytest.mark.parametrize("name", ["cross_entropy", "by hand", "bce"])
+def test_a_check_takes_few_device_operations(name):
+    def launches(health):
+        (draw, loss_of), model = LOSSES[name], nn.Sequential(nn.Linear(2, 8), nn.Linear(8, 3))
+        x, y = torch.randn(60, 4, 2).cuda(), draw().cuda()
+        optimizer = torch.optim.SGD(model.cuda().parameters(), 0.1)
+        with checked(model, health):
+            for _ in range(11):
+                with controls.counting() as counts:
+                    optimizer.zero_grad(set_to_none=False)
+                    loss_of(model(x), y).backward()
+                    optimizer.step()
+        return counts
+
+    added = launches(True) - launches(False)
+    assert 0 < added.total() <= 30, added
 
 
 def test_a_node_shows_what_it_saved_unless_a_hook_packed_it():
