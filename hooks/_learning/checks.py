@@ -24,6 +24,7 @@ from .._recording.schedule import StepCounter, StepNumber
 from .._replay.scan import plain_maths
 from .baseline import Array, TargetPool
 from .clearing import ClearingWatch
+from .clipping import ClippingWatch
 from .first_inputs import FirstInputs
 from .loss_check import LossCheck
 from .parameters import ParameterHistory, Snapshot, Weight, shorten, trainable
@@ -57,7 +58,8 @@ class LearningChecks:
         self._loss: LossCheck | None = None
         self._inputs = FirstInputs(recorder.index) if is_on else None
         self._targets, self._history = TargetPool(), ParameterHistory()
-        self._clearing = ClearingWatch(readback)
+        self._clearing, self._clipping = ClearingWatch(readback), ClippingWatch()
+        self._optimizer: str | None = None
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         """The optimizers that have stepped since the last pass."""
 
@@ -79,6 +81,7 @@ class LearningChecks:
     def on_optimizer_step(self, optimizer: Any) -> None:
         """Called after any optimizer's step."""
         self._stepped.add(optimizer)
+        self._guarded(self._clipping.on_optimizer_step)
 
     def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -101,6 +104,7 @@ class LearningChecks:
             self._rest_if_done()
 
     def _after_pass(self, backward: BackwardPass, is_step: bool) -> None:
+        self._clipping.after_pass()
         if self._loss is None:
             return
         self._tries += 1
@@ -109,7 +113,9 @@ class LearningChecks:
         now, index = self._counter.now, self._recorder.index
         steps = now.step - self._first_step
         if is_step:
-            self._send(now, self._loss, Snapshot(trainable(index), backward.is_complete, steps))
+            found = trainable(index)
+            self._clipping.follow(found.values())
+            self._send(now, self._loss, Snapshot(found, backward.is_complete, steps))
         elif not steps and self._history.rates and any(t.last_called >= 0 for t in index.paths):
             # It runs and is optimised, yet no pass reaches it: the loss may be cut off from it.
             self._send(now, None, Snapshot(trainable(index), backward.is_complete, steps))
@@ -127,6 +133,7 @@ class LearningChecks:
     def _rest_if_done(self) -> None:
         if self._passes_to_follow <= 0 or self._clearing.is_done:
             self._clearing.restart()
+            self._clipping.follow(())
             self.next_step = self._due
 
     def _note_step(self, optimizer: Any, found: dict[Weight, Tensor]) -> None:
@@ -139,6 +146,7 @@ class LearningChecks:
         }
         if rates:
             self._history.rates |= rates
+            self._optimizer = type(optimizer).__name__
             self._clearing.on_optimizer_step(optimizer, set(rates))
 
     def _send(self, now: StepNumber, loss: LossCheck | None, snapshot: Snapshot) -> None:
@@ -161,6 +169,7 @@ class LearningChecks:
         parameters = self._history.add(snapshot, arrays["parameters"], has_peers)
         weights = snapshot.weights
         parameters.not_cleared = shorten(self._clearing.not_cleared(weights), weights)
+        parameters.optimizer, parameters.is_rescaled = self._optimizer, self._clipping.is_seen
         parameters.has_ddp = bool(TRACER.replicas)
         result = Loss() if loss is None else loss.result(arrays, self._targets)
         check = LearningCheck(now.update, result, parameters)

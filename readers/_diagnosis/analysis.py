@@ -68,7 +68,9 @@ class Analysis:
 
     def baseline(self, model: str) -> float | None:
         """The loss of the best constant prediction, in the unit of `losses`."""
-        return None
+        known = (each.baseline for each in self.diagnosis.learning if each.model == model)
+        baseline = next(known, None)
+        return None if baseline is None else baseline * self.losses[model].passes
 
     def label(self, site: SiteAnalysis) -> str:
         """A site's name for the user."""

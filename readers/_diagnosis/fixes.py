@@ -1,5 +1,7 @@
 """The fixes of the findings on training. Their code runs as it is printed."""
 
+from sidecar.readers._data.select import select
+from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._diagnosis.wording import plain
 from sidecar.terms.health import Measured
@@ -26,12 +28,21 @@ def keep_rate(rate: float) -> str:
     )
 
 
-def clip(norm: float | None) -> str:
+def clip(analysis: Analysis, model: str, norm: float | None) -> str:
     """`norm` is the run's own usual gradient norm, if that is known."""
-    return (
-        "Clip the gradient at its usual norm, between `backward()` and `optimizer.step()`: "
-        f"`nn.utils.clip_grad_norm_(model.parameters(), {norm or 1.0})`."
-    )
+    code = f"`nn.utils.clip_grad_norm_(model.parameters(), {norm or 1.0})`"
+    scales = analysis.source.scan("steps", analysis.where | select(model=model), ["loss_scale"])
+    if any(batch["loss_scale"].null_count < batch.num_rows for batch in scales):
+        # Unscaling changes the gradients in place too, so clipping cannot be seen.
+        return f"If you do not clip yet, do so after `scaler.unscale_(optimizer)`: {code}."
+    if is_clipped(analysis, model):
+        return f"Your script seems to clip already. A bound near {norm or 1.0} makes this harmless."
+    return f"Clip the gradient at its usual norm, before `optimizer.step()`: {code}."
+
+
+def is_clipped(analysis: Analysis, model: str) -> bool:
+    """Whether the script was seen to change a model's gradients before a step."""
+    return any(check.seen.parameters.is_rescaled for check in analysis.checks.get(model, []))
 
 
 class ModuleFixes:

@@ -73,6 +73,10 @@ class Parameters(Struct, omit_defaults=True):
     checksums: list[float] | None = None
     """Sums over a sample of the weights, by which ranks are compared. Only with several ranks."""
     has_ddp: bool = False
+    optimizer: str | None = None
+    """The class of the last optimizer that stepped with them."""
+    is_rescaled: bool = False
+    """The script changes their gradients in place before a step, as clipping does."""
 
 
 class LearningCheck(Struct, omit_defaults=True):

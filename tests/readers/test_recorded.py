@@ -210,3 +210,24 @@ def test_a_nan_at_the_first_step_is_exact_whatever_that_steps_number(tmp_path):
     diagnosis = open_run(tmp_path).diagnose()
     assert (diagnosis.first_nonfinite.step, diagnosis.first_nonfinite.exact) == (100, True)
     assert "exploding" not in [finding.code for finding in diagnosis.findings]
+
+
+def test_clipping_is_advised_only_to_a_script_that_does_not_clip(tmp_path):
+    with watch(nn.GRU(1, 1), out=tmp_path):  # keeps the sidecar alive
+        for name in ("clips", "does not"):
+            torch.manual_seed(0)
+            model = nn.GRU(3, 8)
+            optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+            with watch(model, out=tmp_path, name=name, on_full="block"):
+                for step in range(25):
+                    optimizer.zero_grad(set_to_none=False)
+                    (model(torch.rand(9, 4, 3))[0].sum() * (1000 if step == 22 else 1)).backward()
+                    if name == "clips":
+                        nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+                    optimizer.step()
+    run = open_run(tmp_path)
+    for name, advises in (("clips", False), ("does not", True)):
+        (spike,) = [each for each in run.diagnose(model=name).findings if each.code == "spike"]
+        usual = run.metrics(model=name).grad_norm.median()
+        assert spike.evidence["clip_norm"] == pytest.approx(usual, rel=0.1)
+        assert ("clip_grad_norm_" in spike.fix) == advises

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from statistics import median_high
 from typing import Any
 
 from sidecar.readers._diagnosis import fixes
@@ -30,7 +29,7 @@ DEAD = 0.9
 _HALF_SATURATED, SATURATED, _ALL_SATURATED = 0.5, 0.8, 0.95
 _FROM_THE_START = 0.5  # of those that are stuck now were so at the first check
 _LARGE_INPUTS = 3.0
-_RATE_JUMP = 2.0
+_RATE_JUMP, _NORM_JUMP = 2.0, 5.0
 _FEWEST_CHECKS = 3  # for a window: one check's horizon is noisy
 _LITTLE_PROGRESS = 0.5  # of the first loss is left
 
@@ -75,19 +74,22 @@ def _window(analysis: Analysis, sites: list[SiteAnalysis]) -> Iterator[Finding]:
                 longest[check.attempt_step] = max(own, longest.get(check.attempt_step, own))
     if len(longest) < _FEWEST_CHECKS:
         return
-    (least, _), (most, is_cut_short) = min(longest.values()), max(longest.values())
-    # A timestep in the middle of a window sees only half of it.
-    low, high = 2 * median_high(horizon for horizon, _ in longest.values()), 2 * most
-    window = max(site.shape.timesteps for site in sites)
-    model = sites[0].model
+    model, window = sites[0].model, max(site.shape.timesteps for site in sites)
     whose = plain(model) if analysis.naming.shows_model else "the model"
-    text = (
-        f"A window of {_between(low, high)} timesteps{' or more' * is_cut_short} would suit "
-        f"{whose}, which has {window:,} now. In the last {len(longest)} checks its longest horizon "
-        f"was {_between(least, most)}{'+' * is_cut_short}."
+    ordered = sorted(longest.values())
+    (least, _), (usual, spans_window), (most, is_bound) = (
+        ordered[k] for k in (0, len(ordered) // 2, -1)
     )
+    low, high = 2 * usual, 2 * most  # a timestep in the middle of a window sees only half of it
+    text = f"A window of {_between(low, high)} timesteps would suit {whose}, which has {window:,}."
+    if spans_window:
+        low, high = window, max(high, window)
+        text = f"Do not shorten the window of {whose}: its gradient spans all {window:,} timesteps."
+    text += f" In the last {len(ordered)} checks its longest horizon was {_between(least, most)}"
     evidence = {"low": low, "high": high, "window": window, "sites": [site.name for site in sites]}
-    yield Finding("note", text, "window", None, model, evidence=evidence)
+    yield Finding(
+        "note", text + ("+." if is_bound else "."), "window", model=model, evidence=evidence
+    )
 
 
 def _between(low: int, high: int) -> str:
@@ -146,10 +148,14 @@ class _SiteRules:
         before = [each.seen.parameters for each in checks if each.step <= onset.first][-1:]
         after = [each.seen.parameters for each in checks if each.step > onset.last][:1]
         rates = [each.rate or 0.0 for each in before + after]
-        fix = fixes.LOWER_RATE
+        # Only SGD's step grows with the gradient. There, clipping beats a far lower rate.
+        fix, is_sgd = fixes.LOWER_RATE, any(each.optimizer == "SGD" for each in after)
         if len(rates) == 2 and rates[1] >= _RATE_JUMP * rates[0]:
             text += f" The learning rate rose from {rates[0]:.2g} to {rates[1]:.2g} around then."
             fix = fixes.keep_rate(rates[0])
+        elif is_sgd and onset.norm_ratio >= _NORM_JUMP and not fixes.is_clipped(analysis, model):
+            text += f" The gradient's norm rose {rounded(onset.norm_ratio)} times."
+            fix = fixes.clip(analysis, model, onset.calm_norm)
         return text, fix, {"began": onset.first, "began_by": onset.last}
 
     def stuck_or_exploding(self) -> Finding | None:
@@ -170,7 +176,8 @@ class _SiteRules:
         """A fault, or a warning where rules already bound the gradient."""
         peak = min(peak, 1e36)
         growth = f"its gradient grows {rounded(peak)} times on its way back"
-        fix, began, when = self._fixes.smaller_recurrence(), "", {}
+        fix, began = self._fixes.smaller_recurrence(), ""
+        when: dict[str, Any] = {}
         if first_peak is not None and first_peak < _STABLE:
             growth += ", which it did not at the first check"
             began, fix, when = self._training_did_it(Measured.REACH, GROWTH)
@@ -190,7 +197,8 @@ class _SiteRules:
         if share is None or share < DEAD:
             return None
         text = f"is dead: {share:.0%} of its ReLUs never fire, so no gradient passes them."
-        fix, when = self._fixes.zero_biases(), {}
+        fix = self._fixes.zero_biases()
+        when: dict[str, Any] = {}
         if first is not None and first < _FROM_THE_START * share:
             if self.makes_progress:
                 return None

@@ -142,7 +142,7 @@ def check_spikes(analysis: Analysis) -> Iterator[Finding]:
     text = " ".join([*sentences, *_storage(analysis, spike)])
     first = next(each for each in spikes if each.model == spike.model)
     norm = calm_norm(analysis.source, first.model, first.attempt, first.step)
-    fix = _SPIKE_FIXES.get(spike.source, "") + fixes.clip(norm)
+    fix = _SPIKE_FIXES.get(spike.source, "") + fixes.clip(analysis, spike.model, norm)
     evidence = {**asdict(spike), "spikes": len(spikes), "omitted": more, "clip_norm": norm}
     yield Finding("warning", text, "spike", fix, spike.model, spike.site, spike.step, evidence)
 

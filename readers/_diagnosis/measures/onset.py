@@ -13,6 +13,7 @@ from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 
 _MOST_CHECKS = 200
 _CALM_STEPS = 200
+_CALM_QUANTILE = 0.25  # under the median, as the norm often creeps up before it jumps
 _USUAL_STEPS, _FEWEST_STEPS = 20, 5
 _JUMP = 4.0  # standard deviations of the steps before
 
@@ -23,6 +24,7 @@ class Onset(NamedTuple):
     attempt: int
     first: int
     last: int
+    calm_norm: float | None
     norm_ratio: float
     """The greatest gradient norm from there on, over the calm one."""
 
@@ -45,20 +47,20 @@ def find_onset(source: Source, site: SiteAnalysis, measure: str, limit: float) -
         from_there > mean + spread_of_loss
     )
     if has_jumped.any():
-        first = last = int(has_jumped.idxmax()) - 1  # the update before the first bad loss
+        first = last = int(steps.index[has_jumped][0]) - 1  # the update before the first bad loss
     calm = calm_norm(source, site.model, attempt, first + 1)
     highest = steps["grad_norm"][steps.index >= first].max()
-    return Onset(attempt, first, last, float(highest / calm) if calm and highest > 0 else 1.0)
+    return Onset(attempt, first, last, calm, float(highest / calm) if calm and highest > 0 else 1.0)
 
 
 def calm_norm(source: Source, model: str, attempt: int, step: int) -> float | None:
-    """The median gradient norm of the updates before a step, to two digits: a norm to clip at."""
+    """The usual gradient norm of the updates before a step, to two digits: a norm to clip at."""
     steps = _metrics(source, model, attempt, range(max(step - _CALM_STEPS, 0), step))
     # With accumulation, clipping sees the gradient after an update's last pass.
     is_last = steps["update"].diff(-1) < 0
     norms = steps["grad_norm"][is_last] if is_last.any() else steps["grad_norm"]
     norms = norms[np.isfinite(norms) & (norms > 0)]
-    return float(f"{norms.median():.2g}") if len(norms) else None
+    return float(f"{norms.quantile(_CALM_QUANTILE):.2g}") if len(norms) else None
 
 
 def _metrics(source: Source, model: str, attempt: int, steps: range) -> pd.DataFrame:
