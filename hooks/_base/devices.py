@@ -3,10 +3,13 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+from .private import is_cuda_initialized
 
 
 class Event(Protocol):
@@ -107,9 +110,13 @@ DEVICES: dict[str, Callable[[torch.device], Device]] = {"cuda": Cuda}
 """The `Device` of each device type. Tensors of any other type of device are copied at once."""
 
 
+uses_cuda: Callable[[], bool] = partial(is_cuda_initialized, torch.cuda)
+"""Runs no Python, so code that runs at every step asks this before `capturing`."""
+
+
 def capturing() -> bool:
     """Whether a CUDA graph is being captured, which our copies and event queries would break."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return uses_cuda() and torch.cuda.is_current_stream_capturing()
 
 
 def send(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

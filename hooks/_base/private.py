@@ -5,6 +5,7 @@ import operator
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -38,6 +39,12 @@ CHECKPOINT_NODE: Any = torch.utils.checkpoint.CheckpointFunction._backward_cls
 FRAME_INIT = (torch.utils.checkpoint._CheckpointFrame, "__init__")
 """Makes the object that stands for one non-reentrant checkpoint. It has a `recompute_fn`."""
 
+TENSOR_HOOKS, TAKE_HOOKS = "_backward_hooks", "_register_hook_dict"
+"""A tensor's attribute with its dict of hooks, and the method by which its node takes that dict."""
+
+is_compiling = functools.cache(torch.compiler.is_dynamo_compiling)
+"""True under `torch.compile`, which looks through the cache. Elsewhere it runs no Python."""
+
 next_node_id: Callable[[], int] = _C._autograd._get_sequence_nr
 """The number that this thread's next autograd node will get."""
 node_id: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
@@ -46,9 +53,23 @@ version: Callable[[Tensor], int] = operator.attrgetter("_version")
 """Counts the in-place changes to a tensor and its views."""
 
 
+identity: Callable[[Tensor], int] = operator.attrgetter("_cdata")
+"""Unlike `id`, it changes with `swap_tensors`."""
+
+parameter_table: Callable[[nn.Module], Any] = operator.attrgetter("_parameters")
+"""`own_parameters` for code that runs at every step. Under TorchScript it is only like a dict."""
+
+is_cuda_initialized: Callable[[Any], bool] = operator.attrgetter("_initialized")
+"""Takes `torch.cuda`. It is `torch.cuda.is_initialized` with no Python."""
+
+norms_of: Callable[..., Sequence[Tensor]] = partial(torch._foreach_norm, ord=2)
+"""The norm of each tensor, in an optional `dtype`. On a GPU they share a few kernels."""
+
 graph_task_id: Callable[[], int] = _C._current_graph_task_id
 """The run of autograd's engine that this thread works for, or -1. A later run has a higher id."""
 
+
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 
 count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 """How many `TorchDispatchMode`s, such as a FLOP counter, see this thread's operations."""
@@ -90,7 +111,7 @@ def transforming() -> bool:
         or _C._are_functorch_transforms_active()
         or _C._dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS)
         or (count_dispatch_modes() and any(map(_C._get_dispatch_mode, _TRACING_MODES)))
-        or torch.compiler.is_compiling()
+        or torch.compiler._is_compiling_flag
     )
 
 
@@ -121,11 +142,6 @@ def revive_hooks(tensor: Tensor) -> dict[int, Any]:
     if hooks:
         tensor._backward_hooks = hooks
     return hooks or {}
-
-
-def identity(tensor: Tensor) -> int:
-    """Unlike `id`, it changes with `swap_tensors`."""
-    return tensor._cdata
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
@@ -287,11 +303,6 @@ def has_compiled() -> bool:
 def is_replica(module: nn.Module) -> bool:
     """One of the short-lived copies that nn.DataParallel runs on each GPU."""
     return bool(vars(module).get("_is_replica"))
-
-
-def norms_of(tensors: list[Tensor], dtype: torch.dtype | None) -> list[Tensor]:
-    """The norm of each tensor. On a GPU they share a few kernels."""
-    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
 
 
 def local_part(tensor: Tensor) -> Tensor:

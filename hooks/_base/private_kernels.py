@@ -19,7 +19,8 @@ from .private import Node, gradient_metadata
 _C: Any = torch._C
 _task_id, _saved_hooks = _C._current_graph_task_id, _C._autograd._top_saved_tensors_default_hooks
 _is_tracing, _is_transforming = _C._is_tracing, _C._are_functorch_transforms_active
-_is_compiling = torch.compiler.is_compiling
+
+_has_key, _BATCHED = _C._dispatch_tls_is_dispatch_key_included, _C._parse_dispatch_key("VmapMode")
 
 ONEDNN_NODE = "MkldnnRnnLayerBackward0"
 """The node of one direction of one LSTM layer that oneDNN ran."""
@@ -38,7 +39,7 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def is_ordinary() -> bool:
-    """Whether a call runs in no backward pass, checkpoint, `jit.trace` or transform.
+    """Whether a call runs in no backward pass, checkpoint, dispatch mode or transform.
 
     It asks in one frame what `in_backward`, `checkpoint_frame` and `transforming` ask in several.
     """
@@ -47,7 +48,9 @@ def is_ordinary() -> bool:
         or _saved_hooks(False)
         or _is_tracing()
         or _is_transforming()
-        or _is_compiling()
+        or _has_key(_BATCHED)
+        or _C._len_torch_dispatch_stack()
+        or torch.compiler._is_compiling_flag
     )
 
 

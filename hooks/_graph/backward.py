@@ -23,7 +23,7 @@ Arrival: TypeAlias = tuple[Call, Any, Tensor]
 """A call, the slot of one of its states, and that state's gradient."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Graph:
     """What one run of the engine goes through: a whole pass, or a recomputed checkpoint."""
 
@@ -45,27 +45,27 @@ class Graph:
         return self.recomputed[target]
 
 
-@dataclass(frozen=True, slots=True)
-class BackwardRequest:
-    """What the user asked of `backward` or `grad`."""
-
-    outputs: tuple[Any, ...]
-    """The tensors, or gradient edges, that it was called on."""
-    retains_graph: bool
-    creates_graph: bool
-    inputs: tuple[Any, ...]
-    """If not empty, only the gradients that lead to these are computed."""
+NO_GRAPH = Graph([])
 
 
 class BackwardPass:
     """What the hooks gather during one call of `backward` or `grad`."""
 
-    def __init__(self, graph: Graph, request: BackwardRequest, capturing: bool) -> None:
-        self.graph = graph
-        self.outputs = request.outputs
-        self.retains_graph, self.creates_graph = request.retains_graph, request.creates_graph
-        self.is_complete = not request.inputs
-        """It computes every gradient."""
+    def __init__(self, arguments: tuple[Any, ...], capturing: bool) -> None:
+        """`arguments` are the engine's: outputs, gradients, retain, create_graph and inputs."""
+        outputs, grads, retains_graph, creates_graph, *rest = arguments
+        roots: list[tuple[Edge, Tensor | None]] = []
+        for root, grad in zip(outputs, grads, strict=False):
+            node = root.grad_fn if isinstance(root, Tensor) else root.node
+            if node is not None:
+                roots.append(((node, root.output_nr), grad))
+        self.graph = Graph(roots)
+        self.outputs = tuple(outputs)
+        """The tensors, or gradient edges, that it was called on."""
+        self.retains_graph, self.creates_graph = bool(retains_graph), bool(creates_graph)
+        self.inputs = tuple(rest[0] or ()) if rest else ()
+        self.is_complete = not self.inputs
+        """It computes every gradient, and not only those that lead to `inputs`."""
         self.capturing = capturing
         """It runs inside a CUDA graph capture."""
         self.raised = False
@@ -80,18 +80,24 @@ class BackwardPass:
         """By model: the modules whose parameters got a gradient."""
         self.gauges: dict[object, Callable[[Tensor], None]] = {}
         """By model: what is to be shown each parameter's gradient, before it is accumulated."""
+        self.output_grads: dict[object, dict[Any, dict[int, Tensor]]] = {}
+        """By model and outermost call: the gradient of each output."""
         self.failure: Exception | None = None
         """What went wrong in a hook that was added by `listen`."""
         self.checkpoints: tuple[int, ...] = ()
         """The node ids of the checkpoints being recomputed, outermost first."""
-        self._handles: list[Any] = []
-        self._holders = 1  # the engine
+        self.handles: list[Any] = []
+        self.holders = 1  # the engine
         self.nested_in: list[int] = []
         """The runs of the engine from which a nested pass has been started, outermost first."""
-        self.heap = HeapTrimmer()
+        self.logged: dict[Any, Any] = {}
+        """The gradients that reached logged calls, as `Passes.arrived` had them."""
+        self.logged_weights: dict[Any, Any] = {}
+        self.why_log_is_incomplete: str | None = None
+        self._heap: HeapTrimmer | None = None
         self.consumers: list[Callable[[list[Arrival]], None]] = []
         """They take the gradients of summarised calls in chunks, as those are not kept."""
-        self._chunk: dict[Call, None] = {}
+        self.chunk: dict[Call, None] = {}
         self._chunk_bytes = 0
         self._samples: dict[Call, dict[Any, Tensor]] = {}
 
@@ -100,26 +106,27 @@ class BackwardPass:
         if self.failure is None:
             try:
                 hidden_from_modes(work, *args)
-                self.heap.tend()
+                self._heap = self._heap or HeapTrimmer()
+                self._heap.tend()
             except own_errors() as error:
                 self.failure = error
 
     def stream(self, call: Call, grad: Tensor) -> None:
         """Notes that a summarised call has been given a gradient, and hands on a full chunk."""
-        if self._chunk_bytes >= CHUNK_BYTES and call not in self._chunk:
+        if self._chunk_bytes >= CHUNK_BYTES and call not in self.chunk:
             self._hand_on_chunk()
-        self._chunk[call] = None
+        self.chunk[call] = None
         self._chunk_bytes += grad.nbytes
 
     def end_stream(self) -> None:
         """Hands on the last chunk. Summarised calls are left with samples of their gradients."""
-        if self._chunk:
+        if self.chunk:
             self._hand_on_chunk()
             for call, samples in self._samples.items():
                 self.reached[call].grads = samples
 
     def _hand_on_chunk(self) -> None:
-        calls, self._chunk, self._chunk_bytes = self._chunk, {}, 0
+        calls, self.chunk, self._chunk_bytes = self.chunk, {}, 0
         arrivals = [(call, *item) for call in calls for item in self.reached[call].grads.items()]
         for call in calls:
             self.attempt(call.saved.check)
@@ -145,27 +152,30 @@ class BackwardPass:
 
     def remove_later(self, handle: Any) -> None:
         """Has a hook removed when the engine returns."""
-        self._handles.append(handle)
+        self.handles.append(handle)
 
     def remove_hooks(self) -> None:
         """Removes the hooks that were for this pass alone."""
-        while self._handles:
-            self._handles.pop().remove()
-
-    def drop_graph(self) -> None:
-        """Lets go of the user's graph, as whoever holds the pass must not keep that alive."""
-        self.graph, self.outputs, self.consumers = Graph([]), (), []
+        while self.handles:
+            self.handles.pop().remove()
 
     def hold(self) -> None:
         """Keeps the tensors of the reached calls until a matching `let_go`."""
-        self._holders += 1
+        self.holders += 1
 
     def let_go(self) -> None:
         """Ends one hold. The last frees the calls' tensors, unless the graph is retained."""
-        self._holders -= 1
-        if not self._holders and not self.retains_graph:
+        self.holders -= 1
+        if not self.holders and not self.retains_graph:
             for call in self.reached:
                 call.release()
+            self.release_logged()
+
+    def release_logged(self) -> None:
+        """Frees the tensors of the logged calls, which the user's spent graph would keep."""
+        logged, self.logged = self.logged, {}
+        for call, _ in () if self.retains_graph else logged:
+            call.args = call.outputs = ()
 
     @contextmanager
     def nested_pass(self) -> Iterator[None]:
@@ -195,52 +205,40 @@ class Passes:
         """Not counting those with `create_graph`, which belong to a forward pass."""
         self.kept_bytes = 0
         """The size of the states that have been made since the last pass."""
-        self._thread = _ThreadPasses()
-        self._running: list[BackwardPass] = []
+        self.arrived: dict[Any, Any] = {}
+        """The hooks of logged calls put gradients here, by the call and the slots of its node."""
+        self.why_log_is_incomplete: str | None = None
+        """Set if a call since the last pass could not be logged."""
+        self.thread = _ThreadPasses()
+        self.running: list[BackwardPass] = []
+        """Those of all threads."""
 
     def current(self) -> BackwardPass | None:
         """The pass that a hook is running in. None when paused, or in a nested pass."""
         # A device's hooks run on autograd's own thread, which has no stack.
-        stack = self._thread.stack or self._running
+        stack = self.thread.stack or self.running
         backward = stack[-1] if stack else None
         if backward is not None and (not backward.nested_in or backward.owns_this_thread()):
             return backward
         return None
+
+    def is_paused(self) -> bool:
+        """Whether this thread is inside `paused`."""
+        return self.thread.stack[-1:] == (None,)
 
     def has_room_for(self, size: int) -> bool:
         """Counts the bytes of some states, and tells whether they may still be kept whole."""
         self.kept_bytes += size
         return self.kept_bytes <= MOST_KEPT_BYTES
 
-    def forget_this_thread(self) -> None:
-        """Ends this thread's passes and pauses, of which an exception may have left some open."""
-        for backward in set(self._thread.stack).intersection(self._running):
-            self._running.remove(backward)
-        self._thread.stack = ()
-
-    def is_paused(self) -> bool:
-        """Whether this thread is inside `paused`."""
-        return self._thread.stack[-1:] == (None,)
-
-    @contextmanager
-    def running(self, backward: BackwardPass) -> Iterator[None]:
-        """Makes a pass the current one."""
-        self._thread.stack += (backward,)
-        self._running.append(backward)
-        try:
-            yield
-        finally:
-            self._running.remove(backward)
-            self._thread.stack = self._thread.stack[:-1]
-
     @contextmanager
     def paused(self) -> Iterator[None]:
         """No gradient that this thread computes in here is recorded or steered."""
-        self._thread.stack += (None,)
+        self.thread.stack += (None,)
         try:
             yield
         finally:
-            self._thread.stack = self._thread.stack[:-1]
+            self.thread.stack = self.thread.stack[:-1]
 
     def listen(
         self, backward: BackwardPass, register: Callable[[Any], Any], hook: Callable[..., None]

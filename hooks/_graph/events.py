@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
 
 from torch import nn
 
@@ -21,13 +20,6 @@ class Event:
 @dataclass(frozen=True, slots=True)
 class ModelChanged(Event):
     """One of the listener's modules has gained or swapped a module or a parameter."""
-
-
-@dataclass(frozen=True, slots=True)
-class OptimizerStepped(Event):
-    """Some optimizer has stepped, or a GradScaler has skipped its step."""
-
-    optimizer: Any
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,14 +9,14 @@ class ForwardCall:
 
     __slots__ = ("args", "in_checkpoint", "kwargs", "on_exit", "target")
 
-    def __init__(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.target = target
-        self.args, self.kwargs = args, kwargs
-        """What `forward` will be given, after `self`. A hook may replace them before the call."""
-        self.in_checkpoint = False
-        """A checkpoint with `use_reentrant=False` holds the tensors that it saves."""
-        self.on_exit: tuple[Callable[[], None], ...] = ()
-        """Functions to call when it returns or raises. A hook may add some."""
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    """What `forward` will be given, after `self`. A hook may replace them before the call."""
+    in_checkpoint: bool
+    """A checkpoint with `use_reentrant=False` holds the tensors that it saves."""
+    on_exit: tuple[Callable[[], None], ...]
+    """Functions to call when it returns or raises. A hook may add some."""
 
 
 AfterForward: TypeAlias = Callable[[ForwardCall, Any], Any]

@@ -18,6 +18,7 @@ from .._base.trees import tensors_in
 from .backward import Graph
 
 _SCALE = "sidecar.scale"
+_SCALING = ("MulBackward0", "MulBackward1", "DivBackward0", "ToCopyBackward0")
 _SEARCH = 64  # nodes from the loss: `scaler.scale(loss)` may be divided or summed afterwards
 _SEARCH_FLOAT16 = 256  # the loss itself is often computed in float32
 _LEAST_ODD_SCALE = 100  # below this, a factor that is no power of two is a weight of the loss
@@ -35,7 +36,7 @@ class LossScales:
     """Follows a scaler's factor from `scaler.scale(loss)` to the passes that carry it."""
 
     def __init__(self) -> None:
-        self._has_seen_scale = False
+        self.has_seen_scale = False
         self._warnings: set[str] = set()
         self._handed_out: Any = WeakIdKeyDictionary()
         """The scale of each gradient, not a parameter's, given since the scaler's last update."""
@@ -46,7 +47,7 @@ class LossScales:
             node: Any = tensor.grad_fn
             if node is not None:
                 node.metadata[_SCALE] = scale
-                self._has_seen_scale = True
+                self.has_seen_scale = True
 
     def note_pass(self, graph: Graph, inputs: tuple[Any, ...], result: Any) -> None:
         """Notes the gradients that a pass has given, from which a second stage may start."""
@@ -72,6 +73,10 @@ class LossScales:
 
     def of(self, graph: Graph) -> Scale:
         """The scale of a pass, which may be on its device. Warns once if it cannot be told."""
+        if not self.has_seen_scale and not (
+            graph.roots and graph.roots[0][0][0].name() in _SCALING
+        ):
+            return None
         if (scale := self._of_scaler(graph)) is not None:
             return scale
         if self._handed_out:
@@ -79,7 +84,7 @@ class LossScales:
         return self._by_hand(graph)
 
     def _of_scaler(self, graph: Graph) -> Tensor | None:
-        if not self._has_seen_scale:
+        if not self.has_seen_scale:
             return None
         for node in islice(_from_the_loss(graph), _SEARCH):
             if _SCALE in node.metadata:

@@ -29,10 +29,15 @@ def limit_recursion(node: Node) -> None:
     tuples, which ends the recursion there. Choosing them at random suits any shape of graph.
     """
     if _coin() < _CHANCE:
-        held: object = node.next_functions
-        for _ in range(_NESTING):
-            held = (held,)
-        node.metadata[_SOURCES] = held
+        hold_sources(node)
+
+
+def hold_sources(node: Node) -> None:
+    """Makes a node one of those at which `limit_recursion` ends the recursion."""
+    held: object = node.next_functions
+    for _ in range(_NESTING):
+        held = (held,)
+    node.metadata[_SOURCES] = held
 
 
 def key_of(tensor: Tensor) -> Key:

@@ -133,6 +133,11 @@ class Listener(ABC):
     is_explicit = True
     """The user made it, and not `sidecar run`."""
 
+    follows_passes = True
+    """Whether `on_backward` is to be called."""
+    follows_optimizers = False
+    """Whether `on_optimizer_step` is to be called."""
+
     def is_active(self) -> bool:
         """Whether it may record or steer the next backward pass."""
         return True
@@ -151,6 +156,10 @@ class Listener(ABC):
 
     def on_backward(self, backward: BackwardPass) -> PassListener | None:
         """Called before the engine starts on any outermost backward pass."""
+        return None
+
+    def on_optimizer_step(self, optimizer: Any) -> None:
+        """Called when any optimizer has stepped, or a GradScaler has skipped its step."""
         return None
 
     @abstractmethod

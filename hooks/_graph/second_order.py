@@ -29,23 +29,23 @@ class Differentiated:
     """The calls that `create_graph` passes went through."""
 
     def __init__(self) -> None:
-        self._passes: list[_CreateGraphPass] = []
+        self.passes: list[_CreateGraphPass] = []
 
     def add(self, made: range, calls: Iterable[Call]) -> None:
         """Notes the ids of the nodes that such a pass made, and the calls that it reached."""
         alive = weakref.WeakSet(calls)
         one_each = {call.target: call for call in alive}.values()
         stand_ins = [Call(c.target, c.position, c.needs, c.recorders, None) for c in one_each]
-        self._passes.append(_CreateGraphPass(made, alive, stand_ins))
+        self.passes.append(_CreateGraphPass(made, alive, stand_ins))
 
     def entered_by(self, graph: Graph) -> set[Call]:
         """The calls whose backward nodes are part of a graph. Call it once for each pass."""
-        self._passes = [each for each in self._passes if each.calls or each.stand_ins]
+        self.passes = [each for each in self.passes if each.calls or each.stand_ins]
         entered: set[Call] = set()
-        if not self._passes:
+        if not self.passes:
             return entered
         ids = sorted(map(node_id, graph.nodes))
-        for each in self._passes:
+        for each in self.passes:
             if bisect_left(ids, each.made.start) < bisect_left(ids, each.made.stop):
                 entered.update(each.calls, each.stand_ins)
             each.age += 1

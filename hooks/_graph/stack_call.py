@@ -1,4 +1,4 @@
-"""A call of `nn.LSTM`, `nn.GRU` or `nn.RNN` that ran whole, as it does off the CPU.
+"""A call of `nn.LSTM`, `nn.GRU` or `nn.RNN` that ran whole: off the CPU, or between records.
 
 Only its input, its output and their gradients are seen. If its step is recorded, `unstack` rebuilds
 what passed between the layers, after which it looks like a call that ran one layer at a time.
@@ -15,7 +15,7 @@ from sidecar.terms.guards import own_errors
 
 from .._replay.backends.interface import StateGradients
 from .._replay.dropout import Dropout
-from .._replay.kernel import run_kernel
+from .._replay.kernel import KernelReplay, run_kernel
 from .._replay.layout import Layout
 from .._replay.scan import Replay, joined_or_zeros, plain_maths, precise, summed
 from .._replay.weights import input_gradient
@@ -90,14 +90,14 @@ class StackCall(FusedCall):
 
     def _unstack(self, gradients: CallGradients) -> None:
         """Runs the layers forwards, and then takes the gradient down from the top one."""
-        masks = self._rebuild_layers(gradients)
+        masks = self.rebuild_layers(gradients)
         gradients.unstacked = unstacked = Unstacked()
         for layer in range(len(self.layers) - 1, self.lowest, -1):
             to_input = None
             for site in self._sites(layer):
                 if (incoming := self.incoming(site, gradients.grads)) is not None:
                     replay = self.replay(site, gradients)
-                    found = replay.backward(incoming, keep=self.layout.steps == 1)
+                    found = replay.backward(incoming, keep=not isinstance(replay, KernelReplay))
                     unstacked.states[site] = StateGradients(found.states, replay.states)
                     to_input = summed(to_input, input_gradient(found))
             if to_input is not None:
@@ -105,7 +105,7 @@ class StackCall(FusedCall):
                     to_input = self._dropout.apply(to_input, masks[layer - 1])
                 gradients.grads[layer - 1, OUTPUT] = self._like_output(to_input)
 
-    def _rebuild_layers(self, gradients: CallGradients) -> list[Tensor]:
+    def rebuild_layers(self, gradients: CallGradients) -> list[Tensor]:
         """Fills in each layer's input and output. Returns the masks between the layers."""
         assert self.weights is not None
         family, dropout, layers = self.target.family, self._dropout, list(self.layers)

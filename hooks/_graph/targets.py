@@ -30,9 +30,11 @@ class Target:
     def __init__(self, key: Hashable, module: nn.Module | None) -> None:
         self.key = key
         """Identifies it to the tracer: a module's `id`, for instance."""
-        self._module = None if module is None else weakref.ref(module)
+        self.module_ref = None if module is None else weakref.ref(module)
         self.history = History()
         self.habit = Habit()
+        self.must_be_traced = False
+        """It has run in some way that a log of its calls cannot follow, as under a checkpoint."""
         self.undoes_checkpoint = False
         """It runs under a checkpoint, and keeping its calls would take much of what that saves."""
         self.last_called = -1
@@ -41,12 +43,12 @@ class Target:
     @property
     def module(self) -> Any:
         """The module, or None if it is no module or has died."""
-        return self._module and self._module()
+        return self.module_ref and self.module_ref()
 
     @property
     def has_died(self) -> bool:
         """Whether it had a module, which is gone."""
-        return self._module is not None and self._module() is None
+        return self.module_ref is not None and self.module_ref() is None
 
     def site_suffixes(self) -> list[str]:
         """What each of its sites adds to its path."""

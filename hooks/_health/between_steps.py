@@ -11,21 +11,25 @@ from .._graph.forward_hooks import BeforeForward
 from .._graph.node_hooks import ports_of
 from .._graph.targets import Builtin, Fused, Target
 from .._recording.recorder import Recorder
-from .._recording.rule_list import RuleList
 from .growth import GrowthWatch
 from .state_arguments import StateArguments, may_take_state
 
-# The passes before which calls' arguments are looked at.
-_FIRST_PASSES, _EARLY_GAP, _LATER_GAP = 8, 10, 100
+# The steps in which calls' arguments are looked at.
+_FIRST_STEPS, _EARLY_GAP, _LATER_GAP = 8, 10, 100
+
+
+def looks_at_arguments(age: int, is_due: bool) -> bool:
+    """Whether the arguments of calls are looked at, so many steps into a run."""
+    return age < _FIRST_STEPS or (
+        is_due and age % (_EARLY_GAP if age < _LATER_GAP else _LATER_GAP) == 0
+    )
 
 
 class WiringWatch:
-    """Reports a recorder's wiring mistakes, and the rules that act on its model, as events."""
+    """Reports a recorder's wiring mistakes as events."""
 
     def __init__(self, recorder: Recorder[Any], finds_mistakes: bool) -> None:
         self._recorder, self._finds_mistakes = recorder, finds_mistakes
-        self._rules = RuleList(recorder)
-        self._passes = 0
         self._arguments: dict[Target, StateArguments] = {}
         self._growth = GrowthWatch(recorder)
         self._unlinked: set[Target] = set()
@@ -37,20 +41,18 @@ class WiringWatch:
         if target not in self._arguments:
             if not (may_take_state(target) and self._recorder.candidates(target)):
                 return ()
-            self._arguments[target] = StateArguments(target, self._is_looking)
+            self._arguments[target] = StateArguments(target)
         return (self._arguments[target].before_call,)
 
-    def before_pass(self, backward: BackwardPass) -> None:
+    def before_pass(self, backward: BackwardPass, is_looking: bool) -> None:
         """Called before the recorder chooses the pass's sites, as it may add one."""
         try:
-            self._rules.announce()
+            self._forget_dead()
             if self._finds_mistakes and not backward.creates_graph:
-                if self._is_looking():
-                    self._forget_dead()
+                if is_looking:
                     self._find_unlinked(backward)
                 if backward.retains_graph and backward.is_complete:
                     self._growth.before_pass()
-                self._passes += 1
         except own_errors() as error:
             self._recorder.problems.fail(error)
 
@@ -59,10 +61,6 @@ class WiringWatch:
         for target in [each for each in self._arguments if each.has_died]:
             del self._arguments[target]
         self._unlinked = {each for each in self._unlinked if not each.has_died}
-
-    def _is_looking(self) -> bool:
-        gap = _EARLY_GAP if self._passes < _LATER_GAP else _LATER_GAP
-        return self._passes < _FIRST_PASSES or self._passes % gap == 0
 
     def _find_unlinked(self, backward: BackwardPass) -> None:
         """Reports each cell that was not handed its state, and makes it a site."""

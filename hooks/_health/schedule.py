@@ -46,6 +46,7 @@ class HealthChecks:
     def __init__(self, recorder: object, every: int) -> None:
         self._recorder, self._every = recorder, every
         self._first_step: int | None = None
+        self._next_check = -1
         self._memory = ModelMemory()
 
     def _steps_to_check(self, step: int) -> int:
@@ -61,14 +62,16 @@ class HealthChecks:
 
         Where a state is carried from step to step, the steps just before a check are kept too.
         """
-        is_kept = self._steps_to_check(step) <= self._memory.steps_before.host[0]
+        if step > self._next_check:
+            self._next_check = step + self._steps_to_check(step)
+        is_kept = self._next_check - step <= self._memory.steps_before.host[0]
         return _CHECK_NEEDS if is_kept else None
 
     def begin(
         self, backward: BackwardPass, step: int, sites: list[Site], scale: Scale
     ) -> HealthPass | None:
         """Called before the engine starts, if `needs` gave something for this step."""
-        check = ModelCheck(scale, step, not self._steps_to_check(step), self._memory)
+        check = ModelCheck(scale, step, step == self._next_check, self._memory)
         collectors = HEALTH_COLLECTORS if check.is_measuring else (SiteHealth,)
         tape = Tape(self._recorder, backward, sites, _SIGNALS, check, collectors)
         return HealthPass(tape, check)

@@ -64,8 +64,8 @@ def _parameters(target: Target) -> dict[str, Any]:
 class StateArguments:
     """Looks at the first few calls of one module before a pass."""
 
-    def __init__(self, target: Target, is_looking: Callable[[], bool]) -> None:
-        self._is_looking, self._is_builtin = is_looking, isinstance(target, Builtin)
+    def __init__(self, target: Target) -> None:
+        self._is_builtin = isinstance(target, Builtin)
         self._class_name = type(target.module).__name__
         self._is_named_as_cell = self._is_builtin or bool(_CELL.search(self._class_name))
         self._defaults = _parameters(target)
@@ -81,7 +81,7 @@ class StateArguments:
 
     def before_call(self, call: ForwardCall) -> AfterForward | None:
         """The module's `BeforeForward` hook."""
-        return self._after_call if self._is_looking() else None
+        return self._after_call
 
     def _after_call(self, call: ForwardCall, output: Any) -> None:
         args, kwargs = call.args, call.kwargs

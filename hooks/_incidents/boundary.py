@@ -4,20 +4,22 @@ It can be kept for any model, even one whose insides are hidden.
 """
 
 import math
-import weakref
 from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._base.devices import capturing
-from .._base.private import Node, hidden_from_modes, in_backward, is_plain, version
+from .._base.devices import capturing, uses_cuda
+from .._base.private import Node, graph_task_id, is_plain, version
 from .._base.trees import outputs_in, tensors_in
 from .._graph.backward import BackwardPass
-from .._graph.forward_hooks import AfterForward, ForwardCall
+from .._graph.forward_hooks import AfterForward, BeforeForward, ForwardCall
 from .._graph.memory import MOST_KEPT_BYTES
+from .._graph.targets import Target
 from .._intercept.process import TRACER
-from .._recording.readback import host_float
 from .._sites.index import SiteIndex
 from .snapshot import CallSnapshot, Snapshots
 
@@ -25,35 +27,24 @@ from .snapshot import CallSnapshot, Snapshots
 class BoundaryCall:
     """One call of a module that no other module of the model made. It holds no graph."""
 
-    def __init__(
-        self,
-        path: str,
-        serial: int,
-        inputs: dict[int, Tensor],
-        peaks: list[Tensor],
-        snapshot: CallSnapshot | None,
-    ) -> None:
-        self.path, self.serial, self.snapshot = path, serial, snapshot
-        self._inputs = {k: (tensor, version(tensor)) for k, tensor in inputs.items()}
-        self.peaks = peaks
+    __slots__ = ("__weakref__", "given", "is_reached", "path", "peaks", "serial", "snapshot")
+
+    def __init__(self, path: str, serial: int) -> None:
+        self.path, self.serial = path, serial
+        self.given: dict[int, tuple[Tensor, int]] = {}
+        """By number: each input, and its version when the call returned."""
+        self.peaks: list[Tensor] = []
         """The largest element of each output, which is NaN if any is."""
+        self.snapshot: CallSnapshot | None = None
         self.is_reached = False
 
     def inputs(self) -> dict[int, Tensor]:
         """By number, the inputs that have not been overwritten since."""
-        numbered = self._inputs.items()
-        return {k: tensor for k, (tensor, then) in numbered if version(tensor) == then}
-
-    def handed_over(self) -> "BoundaryCall":
-        """A twin that takes over the tensors, as the user's spent graph may keep this one alive."""
-        twin = BoundaryCall(self.path, self.serial, {}, self.peaks, self.snapshot)
-        twin._inputs, twin.is_reached = self._inputs, self.is_reached
-        self._inputs, self.snapshot = {}, None
-        return twin
+        return {k: tensor for k, (tensor, then) in self.given.items() if version(tensor) == then}
 
 
-class Crossing(NamedTuple):
-    """A boundary call that a pass reached."""
+class ReachedCall(NamedTuple):
+    """A boundary call, and the gradients that a pass gave its outputs."""
 
     call: BoundaryCall
     grads: dict[int, Tensor]
@@ -62,90 +53,97 @@ class Crossing(NamedTuple):
 
 def is_bad_peak(peak: Tensor) -> bool:
     """True for NaN and +inf, on the host. Masked logits are -inf on purpose."""
-    return not host_float(peak) < math.inf
-
-
-class _OutputHook:
-    """On the node of one output. The graph owns it, and it owns the call."""
-
-    def __init__(self, boundary: "Boundary", call: BoundaryCall, number: int, output: int) -> None:
-        self._boundary, self._call = weakref.ref(boundary), call
-        self._number, self._output = number, output
-
-    def __call__(self, grads: tuple[Tensor | None, ...]) -> None:
-        boundary, backward, grad = self._boundary(), TRACER.passes.current(), grads[self._output]
-        if boundary is None or backward is None or grad is None:
-            return
-        self._call.is_reached = True
-        crossings = boundary.crossings.get(backward)
-        if crossings is None:
-            return
-        kept = crossings.setdefault(self._call, {})
-        if boundary.gradient_bytes < MOST_KEPT_BYTES and is_plain(grad):  # those nearest the loss
-            boundary.gradient_bytes += grad.nbytes
-            kept[self._number] = hidden_from_modes(grad.detach)
+    return not peak.tolist() < math.inf  # type: ignore[operator]
 
 
 class Boundary:
-    """Observes the outermost calls of one model."""
+    """Hooks the outermost calls of one model."""
 
     def __init__(
         self,
         index: SiteIndex,
         snapshots: Snapshots | None,
-        on_call: Callable[[BoundaryCall, list[Tensor], object], None],
+        check_output: Callable[[BoundaryCall, list[Tensor], object], None],
     ) -> None:
-        """`on_call` is given each call, its outputs, and something that dies with its graph."""
-        self._index, self._snapshots = index, snapshots
-        self._on_call = on_call
-        self._calls = self._input_bytes = self.gradient_bytes = 0
-        self.crossings: dict[BackwardPass, dict[BoundaryCall, dict[int, Tensor]]] = {}
+        """`check_output` is given each call that is not known to be finite, with its outputs and
+        an object that dies with its graph.
+        """
+        self._index, self._snapshots, self._check_output = index, snapshots, check_output
+        self.calls = self._input_bytes = self._gradient_bytes = 0
+        self._is_outermost: dict[str, bool] = {}
+        """By path: whether a module has ever been called with no other of the model around it."""
 
-    def begin(self, backward: BackwardPass) -> None:
-        """Starts to keep the output gradients of a pass."""
-        self.crossings[backward], self.gradient_bytes = {}, 0
+    def hooks(self, target: Target, is_due: bool) -> tuple[BeforeForward, ...]:
+        """Between recorded steps, a module that has only run inside others needs no hook."""
+        is_needed = is_due or self._is_outermost.get(self._index.paths[target], True)
+        return (self._before_call,) if is_needed and target.module is not None else ()
 
-    def end(self, backward: BackwardPass) -> list[Crossing]:
+    def end(self, backward: BackwardPass) -> list[tuple[BoundaryCall, dict[int, Tensor]]]:
         """The calls that the pass reached, in the order in which they were made."""
-        self._input_bytes = 0
-        reached = sorted(self.crossings.pop(backward, {}).items(), key=lambda pair: pair[0].serial)
-        if backward.retains_graph:
-            return [Crossing(call, grads) for call, grads in reached]
-        return [Crossing(call.handed_over(), grads) for call, grads in reached]
+        grads, reached = backward.output_grads.pop(self, {}), []
+        self._input_bytes = self._gradient_bytes = 0
+        for call in sorted(grads, key=attrgetter("serial")):
+            kept = call
+            if not backward.retains_graph:  # the spent graph keeps `call`, but not its tensors
+                kept = BoundaryCall(call.path, call.serial)
+                kept.given, kept.peaks, kept.snapshot = call.given, call.peaks, call.snapshot
+                call.given, call.snapshot = {}, None
+            reached.append((kept, grads[call]))
+        return reached
 
-    def before_call(self, call: ForwardCall) -> AfterForward | None:
-        """The `BeforeForward` hook of each of the model's modules."""
-        paths = self._index.paths
-        for running in TRACER.thread.calls:
+    def _before_call(self, call: ForwardCall) -> AfterForward | None:
+        paths, thread = self._index.paths, TRACER.thread
+        if (path := paths.get(call.target)) is None:
+            return None
+        for running in thread.calls:
             if running.target in paths:
+                self._is_outermost.setdefault(path, False)
                 return None
-        if (in_backward() and TRACER.thread.recomputation is None) or capturing():
-            return None  # a checkpoint's repeat, which no gradient reaches
+        is_repeat = graph_task_id() != -1 and thread.recomputation is None  # of a checkpoint
+        if is_repeat or (uses_cuda() and capturing()):
+            return None
+        self._is_outermost[path] = True
         if self._snapshots is not None:
             self._snapshots.before_call()
-        return self._keep
+        return self._after_call
 
-    def _keep(self, forward: ForwardCall, output: Any) -> None:
-        target, args, kwargs = forward.target, forward.args, forward.kwargs
-        outputs = [tensor for _, tensor in outputs_in(output)]
-        in_graph = {k: each for k, each in enumerate(outputs) if is_plain(each) and each.grad_fn}
-        if not in_graph or target not in self._index.paths:
+    def _after_call(self, forward: ForwardCall, output: Any) -> None:
+        path = self._index.paths.get(forward.target)
+        found = [((), output)] if type(output) is Tensor else outputs_in(output)
+        outputs: dict[int, Tensor] = {}
+        for number, (_, tensor) in enumerate(found):
+            if tensor.grad_fn is not None and is_plain(tensor):
+                outputs[number] = tensor
+        if path is None or not outputs:
             return
-        path, given = self._index.paths[target], (*args, *kwargs.values())
-        inputs = [each for arg in given for _, each in tensors_in(arg) if is_plain(each)]
-        # In a loop, these are the states of all timesteps, which autograd may not be holding.
+        self.calls += 1
+        call = BoundaryCall(path, self.calls)
+        # In a loop the inputs are the states of all timesteps, which autograd may not be holding.
         has_room = self._input_bytes < MOST_KEPT_BYTES
-        self._input_bytes += sum(each.nbytes for each in inputs if each.requires_grad)
-        kept = {k: x.detach() for k, x in enumerate(inputs) if has_room or not x.requires_grad}
-        real = (each for each in in_graph.values() if each.is_floating_point() and each.numel())
-        peaks = [each.detach().amax() for each in real]
-        snapshot = None
+        for number, (_, tensor) in enumerate(tensors_in((*forward.args, *forward.kwargs.values()))):
+            if is_plain(tensor) and (has_room or not tensor.requires_grad):
+                call.given[number] = tensor.detach(), version(tensor)
+                self._input_bytes += tensor.nbytes * tensor.requires_grad
         if self._snapshots is not None:
-            snapshot = self._snapshots.after_call(path, target.module, args, kwargs, outputs)
-        self._calls += 1
-        call = BoundaryCall(path, self._calls, kept, peaks, snapshot)
-        for number, tensor in in_graph.items():
+            given = forward.target.module, forward.args, forward.kwargs
+            call.snapshot = self._snapshots.after_call(path, *given, [each for _, each in found])
+        is_finite = True
+        for number, tensor in outputs.items():
+            hook = partial(self._note_gradient, call, number, tensor.output_nr)
             node: Node = tensor.grad_fn
-            hook = _OutputHook(self, call, number, tensor.output_nr)
             node.register_prehook(hook)
-        self._on_call(call, list(in_graph.values()), hook)
+            if tensor.is_floating_point() and tensor.numel():
+                call.peaks.append(peak := tensor.detach().amax())
+                is_finite = is_finite and peak.is_cpu and peak.tolist() < math.inf  # type: ignore[operator]
+        if not is_finite:
+            self._check_output(call, list(outputs.values()), hook)
+
+    def _note_gradient(self, call: BoundaryCall, number: int, output: int, grads: Any) -> None:
+        grad = grads[output]
+        if grad is None or (backward := TRACER.passes.current()) is None:
+            return
+        call.is_reached = True
+        kept = backward.output_grads.setdefault(self, {}).setdefault(call, {})
+        if self._gradient_bytes < MOST_KEPT_BYTES and grad.layout is torch.strided:
+            self._gradient_bytes += grad.nbytes  # those nearest the loss come first
+            kept[number] = grad.detach() if grad.requires_grad else grad

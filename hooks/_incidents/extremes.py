@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base.devices import with_float64
-from .boundary import Crossing
+from .boundary import ReachedCall
 
 _MOST_LISTED = 32
 
@@ -29,7 +29,7 @@ class _Searched(NamedTuple):
 class Extremes:
     """Searches on the tensors' own devices. `describe` takes the `results` on the host."""
 
-    def __init__(self, crossings: Iterable[Crossing]) -> None:
+    def __init__(self, crossings: Iterable[ReachedCall]) -> None:
         self._searched: list[_Searched] = []
         self.results: list[Tensor] = []
         calls: dict[str, int] = {}

@@ -16,7 +16,7 @@ from .._recording.outlet import Outlet
 from .._recording.readback import Readback
 from .._recording.schedule import StepNumber
 from .arguments import CannotSave
-from .boundary import Crossing, is_bad_peak
+from .boundary import ReachedCall, is_bad_peak
 from .extremes import Extremes
 from .saved_file import Contents
 from .snapshot import Snapshots
@@ -32,7 +32,7 @@ class Incident:
 
     number: StepNumber
     trip: Trip
-    crossings: list[Crossing]
+    crossings: list[ReachedCall]
     why_not_full: str | None
     loss_is_finite: bool = True
     scale: float | None = None

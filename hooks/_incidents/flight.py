@@ -13,22 +13,20 @@ from typing import Any
 from torch import Tensor
 
 from sidecar.terms.events import EventKind
-from sidecar.terms.guards import own_errors
 from sidecar.terms.incidents import IncidentKind
 from sidecar.terms.reasons import DropReason
 
-from .._graph.saved import ChangedInPlace
 from .._recording.outlet import Outlet
-from .._recording.payload import Payload, Reducing
+from .._recording.payload import Payload
 from .._recording.problems import Problems
 from .._recording.readback import Readback, host_float
-from .._recording.recorder import KeptPass
 from .._recording.schedule import StepNumber
-from .boundary import Crossing
+from .boundary import ReachedCall
 from .budget import Budget
 from .filing import Filing, Incident
 from .forward_states import first_bad_state
 from .gauge import Reading
+from .standby import StandbyPass
 from .trigger import Circumstances, Trigger, Trip
 from .unreached import BadForward
 
@@ -49,15 +47,15 @@ class FinishedStep:
     """Of a step that was due."""
     dropped: str | None
     """Why a step that was due has no record, if that is to be stored."""
-    kept: KeptPass[Reducing] | None
-    """Of a step that is to be reduced only if it trips. The flight recorder discards it."""
+    kept: StandbyPass | None
+    """Of a step that is to be reduced only if it is an incident."""
     why_not_full: str | None
-    crossings: list[Crossing]
+    crossings: list[Any]
 
     def drop_tape(self) -> None:
         """Lets go of what was kept of the sites."""
         if self.kept is not None:
-            self.kept.tape.discard()
+            self.kept.discard()
             self.kept = None
 
 
@@ -74,14 +72,23 @@ class FlightRecorder:
         self._unsent: deque[FinishedStep] = deque()
         self._asked_about: FinishedStep | None = None
         self._last_record = self._last_incident = -1
-        self._bad_forwards: deque[BadForward] = deque()
+        self.bad_forwards: deque[BadForward] = deque()
         """Until it is known whether backward reaches them. Only the first may be stored."""
         self._bad_forwards_told = 0
+        self.has_stored = False
+        """An incident has been handed to the outlet, which must be polled to commit it."""
         self.last_boundary_only: int | None = None
         """The latest incident of which the sites were not all kept."""
 
-    def add(self, outlet: Outlet, step: FinishedStep, numbers: list[Any]) -> None:
-        """Takes a step, with the numbers that its `Gauge` gave."""
+    def add(self, outlet: Outlet, step: FinishedStep, numbers: Reading | list[Any]) -> None:
+        """Takes a step, with the numbers that `Lookout.read` gave."""
+        if isinstance(numbers, Reading) and not self._unjudged:
+            if step.record is not None or step.dropped is not None or self._unsent:
+                self._unsent.append(step)
+            self._judge(outlet, step, numbers)
+            return
+        if step.kept is not None:
+            step.kept.hold()
         self._unjudged.append(step)
         self._unsent.append(step)
         for old in list(self._unjudged)[:-_HELD_TAPES]:
@@ -90,19 +97,25 @@ class FlightRecorder:
                 old.why_not_full = _TOO_LATE
         if len(self._unjudged) > _HELD_BOUNDARIES:
             self._unjudged[-_HELD_BOUNDARIES - 1].crossings = []
-        self._readback.ask(numbers, partial(self._judge, outlet))
+        self._readback.ask(numbers, partial(self._judge_oldest, outlet, type(numbers) is Reading))
         self._send_ready(outlet)
 
-    def _judge(self, outlet: Outlet, numbers: list[Any]) -> None:
-        step, reading = self._unjudged.popleft(), Reading.of(numbers)
+    def _judge_oldest(self, outlet: Outlet, is_read: bool, numbers: list[Any]) -> None:
+        reading = Reading(*numbers) if is_read else Reading.of(numbers)
+        self._judge(outlet, self._unjudged.popleft(), reading)
+
+    def _judge(self, outlet: Outlet, step: FinishedStep, reading: Reading) -> None:
         try:
             outlet.link.metrics(outlet.name, *step.number, reading.loss, reading.total_norm)
             trip = self._trigger.judge(reading, step.circumstances) if self._trigger else None
             if trip is not None and self._admits(outlet, step.number, trip):
                 self._store(outlet, step, trip, reading)
         finally:
-            step.drop_tape()
-            self._send_ready(outlet)
+            if step.kept is not None and (step.kept.is_held or step.kept.kept is not None):
+                step.kept.discard()
+            step.kept = None
+            if self._unsent:
+                self._send_ready(outlet)
 
     def _admits(self, outlet: Outlet, number: StepNumber, trip: Trip) -> bool:
         budget = self._budgets[trip.kind]
@@ -115,26 +128,27 @@ class FlightRecorder:
         return False
 
     def _store(self, outlet: Outlet, step: FinishedStep, trip: Trip, reading: Reading) -> None:
-        why_not_full = step.why_not_full
+        why_not_full, self.has_stored = step.why_not_full, True
         if step.record is None and step.kept is not None:
-            try:
-                step.kept.tape.reduce()
-                if step.kept.sink.size.is_too_large:
-                    why_not_full = DropReason.TOO_LARGE
-                elif step.kept.sink.is_empty:
-                    why_not_full = why_not_full or DropReason.UNREACHED
-                else:
-                    step.record, step.dropped = step.kept.sink.lay_out(), None
-            except ChangedInPlace:
-                why_not_full = DropReason.CHANGED_IN_PLACE
-            except own_errors() as error:
-                why_not_full = self._problems.fail(error)
+            if isinstance(result := step.kept.reduce(), Payload):
+                step.record, step.dropped = result, None
+                if not self._unsent:
+                    self._unsent.append(step)
+            elif why_not_full is None or result is not DropReason.UNREACHED:
+                why_not_full = result
         if why_not_full is not None:
             self.last_boundary_only = step.number.step
         step.drop_tape()
         self._send_ready(outlet)
         loss_is_finite = reading.loss is None or math.isfinite(reading.loss)
-        known = step.number, trip, step.crossings, why_not_full, loss_is_finite, reading.scale
+        known = (
+            step.number,
+            trip,
+            [ReachedCall(*each) for each in step.crossings],
+            why_not_full,
+            loss_is_finite,
+            reading.scale,
+        )
         self._filing.file(outlet, Incident(*known, more={"backward_ran": True}))
 
     def _send_ready(self, outlet: Outlet) -> None:
@@ -171,17 +185,17 @@ class FlightRecorder:
     def would_store_forward(self, step: int) -> bool:
         """Whether a bad forward pass is worth reducing. In a run that stays NaN, it is not."""
         budget = self._budgets[IncidentKind.NONFINITE]
-        if self._bad_forwards or self._bad_forwards_told >= _MOST_TOLD:
+        if self.bad_forwards or self._bad_forwards_told >= _MOST_TOLD:
             return False
         return budget.may_admit(step)
 
     def note_bad_forward(self, outlet: Outlet, bad: BadForward) -> None:
         """Says at once that an output is not finite, in case the process does not live on."""
         is_news = self.would_store_forward(bad.number.step)
-        self._bad_forwards.append(bad)
-        while len(self._bad_forwards) > 2 and not self._bad_forwards[1].may_be_reached():
-            self._count_if_unreached(outlet, self._bad_forwards[1])
-            del self._bad_forwards[1]
+        self.bad_forwards.append(bad)
+        while len(self.bad_forwards) > 2 and not self.bad_forwards[1].may_be_reached():
+            self._count_if_unreached(outlet, self.bad_forwards[1])
+            del self.bad_forwards[1]
         if not is_news:
             return
         self._bad_forwards_told += 1
@@ -201,7 +215,7 @@ class FlightRecorder:
 
     def settle_bad_forwards(self, outlet: Outlet, is_last_chance: bool) -> None:
         """Stores those as incidents that backward has not reached, and no longer may."""
-        waiting, trip = self._bad_forwards, Trip(IncidentKind.NONFINITE)
+        waiting, trip = self.bad_forwards, Trip(IncidentKind.NONFINITE)
         while waiting:
             bad = waiting[0]
             if bad.may_be_reached() and not (is_last_chance or bad.call.is_reached):
@@ -225,7 +239,7 @@ class FlightRecorder:
 
     def _unreached_incident(self, bad: BadForward, why_not_full: str | None) -> Incident:
         more = {"backward_ran": False, "place": bad.states and first_bad_state(bad.states)}
-        trip, crossings = Trip(IncidentKind.NONFINITE), [Crossing(bad.call, {})]
+        trip, crossings = Trip(IncidentKind.NONFINITE), [ReachedCall(bad.call, {})]
         return Incident(bad.number, trip, crossings, why_not_full, more=more)
 
     def finish(self, outlet: Outlet) -> None:

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from sidecar.protocol.record import COLUMNS
 
-from .._graph.builtin_call import CellCall, FusedCall, direction_rows
-from .._graph.calls import Call
+from .._graph.builtin_call import FINAL_H, CellCall, FusedCall, direction_rows
+from .._graph.calls import Call, CallGradients
 from .._graph.module_call import ModuleCall
 from .._graph.node_hooks import ports_of
 from .._graph.nodes import walk
 from .._graph.sequences import Sequence
+from .._graph.stack_call import StackCall
 from .._graph.targets import Target
+from .._intercept.call_log import logged_calls_at
 from .._recording.payload import Reducing
 from .._signals.blocks import SampleRows, SignalBlock
 from .._sites.site import Site
@@ -23,14 +26,20 @@ _COUNT, _SAMPLE = COLUMNS.index("forward_nonfinite"), COLUMNS.index("forward_sam
 def add_forward_states(sink: Reducing, sites: list[Site], outputs: list[Tensor]) -> None:
     """Gives the sink a block for each state behind `outputs`, with a gradient of no elements."""
     calls: dict[Target, dict[Call, None]] = {site.target: {} for site in sites}
-    for node in walk(output.grad_fn for output in outputs):
-        for call, _, _ in ports_of(node):
-            calls.get(call.target, {})[call] = None
+    nodes = walk(output.grad_fn for output in outputs)
+    for call in (*(port[0] for node in nodes for port in ports_of(node)), *logged_calls_at(nodes)):
+        if (
+            isinstance(call, StackCall)
+            and call.layers
+            and call not in calls.get(call.target, [call])
+        ):
+            call.rebuild_layers(CallGradients(is_recorded=False))
+        calls.get(call.target, {})[call] = None
     for site in sites:
         streams: dict[tuple[Sequence, str], SampleRows] = {}
         for call in calls[site.target]:
             timesteps = site.locate(call.position)
-            if type(call) is FusedCall and call.layers:  # a whole stack shows no inner layer
+            if isinstance(call, FusedCall) and call.layers:
                 sink.add(_fused_block(site, call))
             for signal, state in _states(site, call):
                 key = timesteps.sequence, signal
@@ -42,7 +51,16 @@ def add_forward_states(sink: Reducing, sites: list[Site], outputs: list[Tensor])
 
 
 def _states(site: Site, call: Call) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(call, CellCall):
+    if call.position.summaries is not None:
+        for slot, summary in call.position.summaries.items():
+            if summary.nonfinite is not None:  # only which samples are affected is known
+                marks = torch.where(summary.nonfinite[:, None] > 0, torch.nan, 0.0)
+                is_cell = isinstance(call, CellCall)
+                yield (
+                    ("hc"[slot[1] - FINAL_H] if is_cell else site.names.name("output", slot)),
+                    marks,
+                )
+    elif isinstance(call, CellCall):
         yield from zip(call.target.family.states, call.values, strict=False)
     elif isinstance(call, ModuleCall):
         yield from ((site.names.name("output", path), each) for path, each in call.values.items())

@@ -1,7 +1,6 @@
 """The few numbers that are taken at every step: the loss, and the norm of the gradient."""
 
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -11,7 +10,6 @@ from .._base.devices import widest_float
 from .._base.options import Scale
 from .._base.private import local_part, norms_of
 from .._base.private_kernels import when_engine_is_done
-from .._graph.backward import BackwardPass
 from .._recording.readback import host_float
 
 Norms: TypeAlias = list[float | Tensor]
@@ -65,8 +63,6 @@ class Gauge:
     def __init__(self, scale: Scale, can_hold: bool) -> None:
         """`can_hold`: nothing changes or frees a gradient before the engine has run every node."""
         self.scale, self._can_hold = scale, can_hold
-        self.has_total = False
-        """`read` found a gradient in some `.grad`."""
         self._own: Norms = []
         self._held: list[Tensor] = []
         self._elements_held = 0
@@ -88,42 +84,28 @@ class Gauge:
         held, self._held, self._elements_held = self._held, [], 0
         self._own += norms(held)
 
-    def read(self, backward: BackwardPass, parameters: Iterable[Tensor]) -> list[Any]:
+    def read(self, loss: Tensor | None, grads: list[Tensor]) -> list[Any]:
         """The argument of `Reading.of`: the loss, the scale, and then two items for each device.
 
         Those are which of its norms belong to `own_norm`, and the norms, to be copied at once.
         """
-        total: Norms = []
-        if backward.is_complete:  # `autograd.grad` leaves `.grad` as it was
-            grads = [each.grad for each in parameters if each.is_leaf]
-            total = norms([grad for grad in grads if grad is not None])
-        self.has_total = bool(total)
+        total = norms(grads)
         by_device: dict[torch.device | None, tuple[list[bool], list[Any]]] = {}
         for is_own, parts in ((False, total), (True, self._own)):
             for part in parts:
                 kinds, values = by_device.setdefault(getattr(part, "device", None), ([], []))
                 kinds.append(is_own)
                 values.append(part)
-        numbers = [_loss(backward), self.scale]
+        numbers = [loss, self.scale]
         for device, (kinds, values) in by_device.items():
             if device is None or device.type != "meta":
                 numbers += [kinds, values if device is None else torch.stack(values)]  # type: ignore[list-item]
         return numbers
 
 
-def _loss(backward: BackwardPass) -> Tensor | None:
-    """The scalar that backward was called on, if it was called on one."""
-    if len(backward.outputs) != 1:
-        return None
-    root = backward.outputs[0]
-    if not isinstance(root, Tensor) or root.numel() != 1 or not root.is_floating_point():
-        return None
-    return local_part(root.detach())
-
-
 def norms(grads: list[Tensor]) -> Norms:
     """Norms whose own norm is that of all the gradients together. They are right at any size."""
-    if (quick := _quick_norm(grads)) is not None:
+    if (quick := host_norm(grads)) is not None:
         return [quick]
     by_device: dict[torch.device, list[Tensor]] = {}
     for grad in map(_dense_values, map(Tensor.detach, grads)):
@@ -131,14 +113,14 @@ def norms(grads: list[Tensor]) -> Norms:
     found: Norms = []
     for device, some in by_device.items():
         if device.type == "cpu":
-            quick = _quick_norm(some)
+            quick = host_norm(some)
             found += map(_careful_norm, some) if quick is None else [quick]
         else:
-            found += norms_of(some, widest_float(device))
+            found += norms_of(some, dtype=widest_float(device))
     return found
 
 
-def _quick_norm(grads: list[Tensor]) -> float | None:
+def host_norm(grads: list[Tensor]) -> float | None:
     """The norm of ordinary float32 gradients on the CPU, unless their squares leave its range."""
     for grad in grads:
         is_plain = type(grad) is Tensor and grad.layout is torch.strided and not grad.requires_grad
@@ -146,7 +128,7 @@ def _quick_norm(grads: list[Tensor]) -> float | None:
             return None
     if not grads:
         return None
-    quick = math.hypot(*map(host_float, norms_of(grads, None)))
+    quick = math.hypot(*map(Tensor.tolist, norms_of(grads)))  # type: ignore[arg-type]
     if _SAFE_IN_FLOAT32[0] < quick < _SAFE_IN_FLOAT32[1] or math.isnan(quick):
         return quick
     return None

@@ -1,7 +1,7 @@
-"""A watcher's part in every step: it measures the pass, and feeds the flight recorder."""
+"""Measures the loss and gradient norm of each backward pass, and looks for NaNs and spikes."""
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -9,22 +9,20 @@ from torch import Tensor
 from sidecar.protocol.launch import Choice
 
 from .._base.options import Scale
+from .._base.private import local_part
 from .._graph.backward import BackwardPass
-from .._graph.forward_hooks import BeforeForward
 from .._graph.nodes import leaves_of
-from .._graph.targets import Target
 from .._intercept.process import TRACER
 from .._recording.outlet import Outlet
 from .._recording.payload import Reducing
 from .._recording.readback import Readback
 from .._recording.recorder import Recorder
 from .._recording.schedule import StepCounter
-from .._sites.steps import parameters_of
-from .boundary import Boundary, BoundaryCall, Crossing
+from .boundary import Boundary, BoundaryCall
 from .filing import Filing
 from .flight import FlightRecorder
 from .forward_states import add_forward_states
-from .gauge import Gauge
+from .gauge import Gauge, Reading, host_norm
 from .snapshot import Snapshots
 from .trigger import Circumstances
 from .unreached import BadForward, ForwardMonitor
@@ -47,61 +45,56 @@ class Lookout:
         self.readback = Readback()
         filing = Filing(self.readback, snapshots)
         self.flight = FlightRecorder(recorder.problems, self.readback, filing, judges=self.is_on)
-        self._monitor = ForwardMonitor(self.readback, self._reduce_states, self._on_bad_forward)
-        self._boundary = Boundary(recorder.index, snapshots, self._on_call)
-        self._needs_own_norm = False
+        self.outputs = ForwardMonitor(self.readback, self._reduce_states, self._on_bad_forward)
+        self.boundary = Boundary(recorder.index, snapshots, self._on_call)
+        self._context = Circumstances(0, False, False, False)
+        self._needs_own_norm = self._is_distributed = self._has_looked = False
         self._may_accumulate = False
         """There has been more than one step to an update."""
         self._has_had_loss = False
         """A pass since the last update started from a scalar."""
 
-    def hooks(self, target: Target) -> tuple[BeforeForward, ...]:
-        """What must see a target's calls."""
-        if not self.is_on or target.module is None:
-            return ()
-        return (self._boundary.before_call,)
-
-    def begin(self, backward: BackwardPass, scale: Scale) -> Gauge:
-        """Called before the engine starts on any pass."""
-        self._needs_own_norm |= _is_distributed()
+    def begin(self, backward: BackwardPass, scale: Scale, is_due: bool) -> Gauge | None:
+        """Called before any pass. Returns a meter if the pass's own gradient must be measured."""
+        self._may_accumulate |= bool(self._counter.now.micro)
+        if is_due or not self._has_looked:
+            self._is_distributed, self._has_looked = _is_distributed(), True
+            self._needs_own_norm |= self._is_distributed
+        is_grad_enough = backward.is_complete and not self._needs_own_norm
+        if is_grad_enough and not (self._may_accumulate and self._has_gradients()):
+            return None
         # FSDP, or an optimizer in a hook, changes gradients while the pass runs. DDP does not.
         gauge = Gauge(scale, can_hold=bool(TRACER.replicas) or not self._needs_own_norm)
-        self._may_accumulate |= bool(self._counter.now.micro)
-        if self._needs_own_norm or not backward.is_complete or self._adds_to_grads():
-            backward.gauges[self._recorder.index.steps] = gauge
-        self._boundary.begin(backward)
+        backward.gauges[self._recorder.index.steps] = gauge
         return gauge
 
-    def _adds_to_grads(self) -> bool:
-        """Whether `.grad` may come to hold more than this pass's gradient."""
-        if self._may_accumulate:
-            for each in self.parameters():
-                if each.is_leaf and each.grad is not None:
-                    return True
+    def _has_gradients(self) -> bool:
+        """Whether `.grad` will come to hold more than this pass's gradient."""
+        for each in self._recorder.index.parameters():
+            if each.is_leaf and each.grad is not None:
+                return True
         return False
 
-    def parameters(self) -> Collection[Tensor]:
-        """The model's parameters and bare tensors, each once."""
-        index = self._recorder.index
-        found = {id(bare.tensor): bare.tensor for bare in index.tensors.values()}
-        for target in index.paths:
-            for each in parameters_of(target).values():
-                if each is not None:
-                    found[id(each)] = each
-        return found.values()
-
-    def end(self, backward: BackwardPass) -> list[Crossing]:
-        """Called after every pass that `begin` was. Gives the boundary."""
-        return self._boundary.end(backward)
-
-    def read(self, backward: BackwardPass, gauge: Gauge) -> list[Any]:
-        """The numbers of a pass that was a step."""
-        parameters: Collection[Tensor] = ()
-        if self._recorder.index.steps.trained_in(backward):  # a frozen model's `.grad` is stale
-            parameters = self.parameters() or leaves_of(backward.graph.nodes)
-        numbers = gauge.read(backward, parameters)
-        if parameters and not gauge.has_total:  # an optimizer in a hook has freed `.grad`
-            self._needs_own_norm = True
+    def read(
+        self, backward: BackwardPass, scale: Scale, gauge: Gauge | None
+    ) -> Reading | list[Any]:
+        """The numbers of a step. If some are on a device, it is the argument of `Reading.of`."""
+        index, outputs, loss = self._recorder.index, backward.outputs, None
+        root: Any = outputs[0] if len(outputs) == 1 else None
+        is_scalar = isinstance(root, Tensor) and root.numel() == 1
+        if is_scalar and root.is_floating_point() and not root.is_meta:
+            loss = root.detach() if type(root) is Tensor else local_part(root.detach())
+        grads = []
+        # `autograd.grad` leaves `.grad` as it was, and that of a frozen model is stale.
+        if backward.is_complete and index.steps in backward.trained:
+            for each in index.parameters() or leaves_of(backward.graph.nodes):
+                if each.is_leaf and each.grad is not None:
+                    grads.append(each.grad)
+            self._needs_own_norm |= not grads  # an optimizer in a hook has freed `.grad`
+        is_on_host = gauge is None and scale is None and loss is not None and loss.is_cpu
+        if is_on_host and (norm := host_norm(grads)) is not None:
+            return Reading(loss.item(), norm, norm, None)  # type: ignore[union-attr]
+        numbers = (gauge or Gauge(scale, can_hold=False)).read(loss, grads)
         return [None if isinstance(each, Tensor) and each.is_meta else each for each in numbers]
 
     def circumstances(self, backward: BackwardPass, scale: Scale) -> Circumstances:
@@ -111,25 +104,26 @@ class Lookout:
         is_chained = bool(micro) and self._has_had_loss and not has_loss
         self._has_had_loss = has_loss or is_chained
         is_fixed = isinstance(self._recorder.index.options.loss_scale, float)
-        return Circumstances(
-            micro, scale is not None and not is_fixed, _is_distributed(), is_chained
-        )
+        now = micro, scale is not None and not is_fixed, self._is_distributed, is_chained
+        if now != self._context:
+            self._context = Circumstances(*now)
+        return self._context
 
     def settle(self, outlet: Outlet, is_last_chance: bool) -> None:
         """Deals with the forward passes that backward has not reached."""
         if is_last_chance:
-            self._monitor.check_all()
+            self.outputs.check_all()
         else:
-            self._monitor.check_dead()
+            self.outputs.check_dead()
         self.flight.settle_bad_forwards(outlet, is_last_chance)
 
     def finish(self, outlet: Outlet) -> None:
         """Waits for the device, and stores all that is left."""
-        self._monitor.check_all()
+        self.outputs.check_all()
         self.flight.finish(outlet)
 
     def _on_call(self, call: BoundaryCall, outputs: list[Tensor], graph: Any) -> None:
-        self._monitor.note(self._counter.now, call, outputs, graph)
+        self.outputs.note(self._counter.now, call, outputs, graph)
 
     def _reduce_states(self, outputs: list[Tensor]) -> Reducing | None:
         if not self.flight.would_store_forward(self._counter.now.step):

@@ -17,7 +17,7 @@ from sidecar.terms.errors import UsageError
 from .._base.devices import bytes_of
 from .._graph.nodes import Key
 from .arguments import CannotSave
-from .boundary import Crossing
+from .boundary import ReachedCall
 from .snapshot import MOST_BYTES, TOO_LARGE, CallSnapshot
 
 _VERSION = 1
@@ -61,7 +61,7 @@ class Contents:
     calls: list[SavedCall]
 
     @classmethod
-    def of(cls, crossings: list[Crossing]) -> "Contents":
+    def of(cls, crossings: list[ReachedCall]) -> "Contents":
         """Raises CannotSave if the step cannot be saved."""
         snapshots = [each.call.snapshot for each in crossings if each.call.snapshot is not None]
         if not snapshots or len(snapshots) < len(crossings):

@@ -1,54 +1,99 @@
-"""What is kept of a step that is not chosen, in case it turns out to be an incident."""
+"""What is kept of a step that is not recorded, in case it turns out to be an incident."""
 
 from dataclasses import replace
 
+from sidecar.terms.guards import own_errors
+from sidecar.terms.reasons import DropReason
 from sidecar.terms.signals import Group
 
+from .._base.options import Scale
 from .._graph.backward import BackwardPass
 from .._graph.needs import Needs
+from .._graph.saved import ChangedInPlace
 from .._graph.targets import Builtin, Fused, Target
-from .._recording.payload import Reducing
+from .._intercept.call_log import link_logged
+from .._recording.payload import Payload, Reducing
 from .._recording.recorder import KeptPass, Recorder
 from .._signals.builtin import BuiltinSignals
 from .._signals.outputs import Outputs
+from .._signals.streamed import StreamedStates
 from .._signals.tape import Tape
 from .._sites.site import Site
 from .._sites.steps import parameters_of
 
-# The others do their work while the pass runs, so keeping a step for them would not be cheap.
-_COLLECTORS = (BuiltinSignals, Outputs)
+# The others hook the graph, so keeping a step for them would not be cheap.
+_COLLECTORS = (BuiltinSignals, Outputs, StreamedStates)
 
 
-def why_not_kept(target: Target) -> str | None:
-    """Why a site is not kept on standby, if it is not."""
-    if not target.kept_on_standby:
+def why_not_kept(target: Target, after_incident: bool) -> str | None:
+    """Why a site is not kept on standby, if it is not. Just after an incident, more are."""
+    if not (target.kept_on_standby or after_incident):
         return "following a loop without a module at every step would slow training"
-    return why_keeping_changes_training(target)
-
-
-def why_keeping_changes_training(target: Target) -> str | None:
-    """Some built-ins on a GPU are recorded only at the steps that the user chose."""
-    if not isinstance(target, Builtin):
-        return None
-    if not any(each is not None and not each.is_cpu for each in parameters_of(target).values()):
-        return None
-    if target.matches_builtin and not target.has_torch_forward:
-        return "comparing it with LSTMCell would wait for the GPU at every call"
+    if target.undoes_checkpoint:
+        return "keeping its calls at every step would take the memory that its checkpoint saves"
+    is_subclass = isinstance(target, Builtin) and not target.has_torch_forward
+    if is_subclass and target.matches_builtin:  # type: ignore[attr-defined]
+        weights = parameters_of(target).values()
+        if any(each is not None and not each.is_cpu for each in weights):
+            return "comparing it with LSTMCell would wait for the GPU at every call"
     return None
 
 
 def standby_needs(target: Target, needs: Needs) -> Needs:
-    """The cheap part of what a chosen step needs of a site."""
+    """The cheap part of what a recorded step needs of a site."""
     if isinstance(target, Builtin):
         return replace(needs, is_standby=True)
     return replace(needs, is_standby=True, groups=needs.groups & {Group.STATE})
 
 
-def keep_on_standby(
-    recorder: Recorder[Reducing], backward: BackwardPass, sites: list[Site], sink: Reducing
-) -> KeptPass[Reducing]:
-    """Starts a tape that adds no hook to the pass."""
-    sink.entering = all(
-        isinstance(site.target, Fused) and site.target.history.longest == 1 for site in sites
-    )
-    return KeptPass(Tape(recorder, backward, sites, recorder.signals, sink, _COLLECTORS), sink)
+class StandbyPass:
+    """The calls of a backward pass that is not recorded. Nothing is computed before `reduce`."""
+
+    __slots__ = ("_backward", "_recorder", "_scale", "_sites", "is_held", "kept")
+
+    def __init__(
+        self, recorder: Recorder[Reducing], backward: BackwardPass, sites: list[Site], scale: Scale
+    ) -> None:
+        self._recorder, self._backward, self._sites, self._scale = recorder, backward, sites, scale
+        self.kept: KeptPass[Reducing] | None = None
+        self.is_held = False
+
+    def hold(self) -> None:
+        """Keeps the calls' tensors after the pass has ended, for a device's numbers to arrive."""
+        self.is_held = True
+        self._backward.hold()
+
+    def start_tape(self) -> KeptPass[Reducing]:
+        """Call it before the pass, unless the calls of all sites are logged."""
+        if self.kept is None:
+            recorder, sites = self._recorder, self._sites
+            sink = recorder.new_sink(self._scale)
+            sink.entering = all(
+                isinstance(site.target, Fused) and site.target.history.longest == 1
+                for site in sites
+            )
+            tape = Tape(recorder, self._backward, sites, recorder.signals, sink, _COLLECTORS)
+            self.kept = KeptPass(tape, sink)
+        return self.kept
+
+    def reduce(self) -> Payload | str:
+        """The step's record, or the reason why it has none."""
+        try:
+            if (reason := link_logged(self._backward)) is not None:
+                return reason
+            kept = self.start_tape()
+            kept.tape.reduce()
+            if kept.sink.size.is_too_large:
+                return DropReason.TOO_LARGE
+            return DropReason.UNREACHED if kept.sink.is_empty else kept.sink.lay_out()
+        except ChangedInPlace:
+            return DropReason.CHANGED_IN_PLACE
+        except own_errors() as error:
+            return self._recorder.problems.fail(error)
+
+    def discard(self) -> None:
+        """Lets go of the tensors. Call it once."""
+        if self.kept is not None:
+            self.kept.tape.discard()
+        if self.is_held:
+            self._backward.let_go()

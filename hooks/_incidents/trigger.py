@@ -40,10 +40,10 @@ class Trigger:
         """None for an ordinary step."""
         own, total = reading.own_norm, reading.total_norm
         total_was_finite = self._total_was_finite or not step.micro
-        self._total_was_finite = _is_finite(total)
+        self._total_was_finite = total is None or math.isfinite(total)
         if own is None:  # no parameter is trained, so the loss is all that there is
             return None if _is_finite(reading.loss) else Trip(IncidentKind.NONFINITE)
-        if not (_is_finite(own) and _is_finite(total)):
+        if not (math.isfinite(own) and self._total_was_finite):
             if _is_routine_overflow(reading, step):
                 return None
             if not _is_finite(own):

@@ -41,7 +41,7 @@ class ForwardMonitor:
         on_bad: Callable[[BadForward], None],
     ) -> None:
         self._readback, self._reduce_states, self._on_bad = readback, reduce_states, on_bad
-        self._on_device: dict[weakref.ref[Any], tuple[StepNumber, BoundaryCall]] = {}
+        self.on_device: dict[weakref.ref[Any], tuple[StepNumber, BoundaryCall]] = {}
         self._dead: list[weakref.ref[Any]] = []
 
     def note(
@@ -50,7 +50,7 @@ class ForwardMonitor:
         """Takes a call that has just returned. `graph` dies with the call's graph."""
         if not all(peak.is_cpu for peak in call.peaks):
             self.check_dead()
-            self._on_device[weakref.ref(graph, self._dead.append)] = number, call
+            self.on_device[weakref.ref(graph, self._dead.append)] = number, call
         elif any(map(is_bad_peak, call.peaks)):
             self._on_bad(BadForward(number, call, self._reduce_states(outputs), weakref.ref(graph)))
 
@@ -61,12 +61,12 @@ class ForwardMonitor:
 
     def check_all(self) -> None:
         """Asks the device about every call so far: an update, or the run, is over."""
-        for graph in list(self._on_device):
+        for graph in list(self.on_device):
             self._check(graph)
         self._dead.clear()
 
     def _check(self, graph: "weakref.ref[Any]") -> None:
-        number, call = self._on_device.pop(graph, (None, None))
+        number, call = self.on_device.pop(graph, (None, None))
         if number is not None and call is not None and not call.is_reached:
             self._readback.ask(call.peaks, partial(self._judge, number, call))
 

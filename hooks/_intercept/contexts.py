@@ -35,7 +35,7 @@ def context_for(tracer: Tracer, entry: Entry) -> CallContext | None:
             first_pass.skipped.add(target)
         return None
     last_called, target.last_called = target.last_called, tracer.passes.begun
-    if not plan.is_active and graph_task_id() == -1:
+    if (not plan.is_active or entry.log is not None) and graph_task_id() == -1:
         return None
     is_plain = plan.is_active and first_pass is None and recomputation is None and is_ordinary()
     if is_plain and not (plan.recorders and capturing()):
@@ -69,6 +69,7 @@ def context_for(tracer: Tracer, entry: Entry) -> CallContext | None:
     elif frame is None and first_pass is None:
         return entry.context
 
+    target.must_be_traced |= frame is not None or first_pass is not None
     if frame is not None:
         remember_plan(tracer, frame, target, plan)
     return CallContext(target, plan, first_pass, recomputation, in_frame=frame is not None)

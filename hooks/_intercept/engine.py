@@ -1,26 +1,30 @@
 """What happens around each run of autograd's engine."""
 
-from contextlib import ExitStack
+import operator
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from .._base.devices import capturing
+from sidecar.terms.guards import own_errors
+
+from .._base.devices import capturing, uses_cuda
 from .._base.private import (
+    count_dispatch_modes,
     eager,
     eager_shell,
+    graph_task_id,
     hidden_from_modes,
-    in_backward,
     next_node_id,
+    set_grad_enabled,
     transforming,
 )
-from .._graph.backward import BackwardPass, BackwardRequest, Graph
+from .._graph.backward import NO_GRAPH, BackwardPass, Graph
 from .._graph.call_order import leave_out_other_passes
-from .._graph.nodes import Edge
 from .._graph.protocols import Listener, PassListener, guarded
 from .patches import Function
 from .tracer import Tracer
+
+_Parts = list[tuple[Listener, PassListener]]
 
 
 def wrap_engine(tracer: Tracer, engine: Function) -> Function:
@@ -39,87 +43,124 @@ class _Engine:
 
     def __init__(self, tracer: Tracer, engine: Function) -> None:
         self._tracer, self._engine = tracer, engine
-        self._parts: dict[BackwardPass, list[tuple[Listener, PassListener]]] = {}
+        self._parts: dict[BackwardPass, _Parts] = {}
 
     @eager
     def run(self, args: Any, kwargs: Any) -> Any:
-        if in_backward():
+        tracer = self._tracer
+        passes = tracer.passes
+        if graph_task_id() != -1:
             return self._run_nested(args, kwargs)
-        tracer = self._tracer
-        if len(args) < 4 or transforming() or tracer.passes.is_paused():
+        outer = passes.thread.stack
+        if len(args) < 4 or outer[-1:] == (None,) or transforming():  # None stands for a pause
             return self._engine(*args, **kwargs)
+        backward = BackwardPass(args, uses_cuda() and capturing())
         had_gradients = torch.is_grad_enabled()
+        run = hidden_from_modes if count_dispatch_modes() else operator.call
+        parts = self._parts[backward] = []
         try:
-            return self._run_with_listeners(args, kwargs)
-        except BaseException:
-            # A signal handler may have raised while we were entering or leaving a `with` block.
-            torch.set_grad_enabled(had_gradients)
-            tracer.passes.forget_this_thread()
-            raise
-
-    def _run_with_listeners(self, args: Any, kwargs: Any) -> Any:
-        tracer = self._tracer
-        inputs = tuple(args[4]) if len(args) > 4 and args[4] else ()
-        request = BackwardRequest(tuple(args[0]), bool(args[2]), bool(args[3]), inputs)
-        backward = BackwardPass(Graph(_roots(args)), request, capturing())
-        with ExitStack() as afterwards:
-            afterwards.callback(tracer.loops.after_pass)
-            afterwards.callback(self._end, backward)
-            hidden_from_modes(tracer.loops.before_pass, backward)
-            parts = self._parts[backward] = hidden_from_modes(self._begin, backward)
-            for listener, part in reversed(parts):  # each is finished, even if another raises
-                afterwards.callback(hidden_from_modes, guarded, listener, part.finish)
-            result = self._run_outermost(backward, args, kwargs)
-            for listener in tracer.active_listeners()[:1]:
-                guarded(listener, tracer.scales.note_pass, backward.graph, inputs, result)
-        return result
-
-    def _begin(self, backward: BackwardPass) -> list[tuple[Listener, PassListener]]:
-        tracer = self._tracer
-        if tracer.discoverer is not None:  # it may attach listeners
-            guarded(tracer.discoverer, tracer.discoverer.on_backward, backward)
-        tracer.refresh()
-        tracer.passes.begun += 1
-        for target in list(tracer.called_again):
-            if target.history.owners.starts:
-                leave_out_other_passes(target.history, backward.graph.nodes)
-        backward.second_order = tracer.differentiated.entered_by(backward.graph)
-        parts = [(each, guarded(each, each.on_backward, backward)) for each in [*tracer.listeners]]
-        return [(listener, part) for listener, part in parts if part is not None]
-
-    def _run_outermost(self, backward: BackwardPass, args: Any, kwargs: Any) -> Any:
-        tracer, first_node = self._tracer, next_node_id()
-        try:
-            with tracer.passes.running(backward):
-                if not (backward.creates_graph and tracer.active_listeners()):
-                    return self._engine(*args, **kwargs)
-                # A device's thread would number the new nodes from 0, like the forward pass's.
-                with torch.autograd.set_multithreading_enabled(False):
-                    return self._engine(*args, **kwargs)
+            run(self._begin, backward, parts)
+            first_node = next_node_id()
+            passes.thread.stack = (*outer, backward)
+            passes.running.append(backward)
+            if backward.creates_graph and tracer.active_listeners():
+                return self._run_on_this_thread(backward, first_node, args, kwargs)
+            result = self._engine(*args, **kwargs)
+            if tracer.scales.has_seen_scale:
+                self._note_scale(backward, result)
+            return result
         except BaseException:
             backward.raised = True
             raise
         finally:
-            backward.remove_hooks()
-            backward.end_stream()
-            if backward.creates_graph:
-                tracer.differentiated.add(range(first_node, next_node_id()), backward.reached)
-            else:
-                tracer.passes.completed += 1
+            try:
+                run(self._end, backward, outer)
+            finally:
+                # A signal handler may have raised while we entered or left a `with` block.
+                passes.thread.stack = outer
+                set_grad_enabled(had_gradients)
 
-    def _end(self, backward: BackwardPass) -> None:
-        self._parts.pop(backward, None)
-        backward.remove_hooks()
-        backward.drop_graph()
-        if not backward.retains_graph:
+    def _begin(self, backward: BackwardPass, parts: _Parts) -> None:
+        tracer = self._tracer
+        tracer.loops.before_pass(backward)
+        if tracer.discoverer is not None:  # it may attach listeners
+            guarded(tracer.discoverer, tracer.discoverer.on_backward, backward)
+        if tracer.outdated:
+            tracer.refresh()
+        tracer.passes.begun += 1
+        tracer.passes.arrived.clear()
+        for target in list(tracer.called_again) if tracer.has_called_again else ():
+            if target.history.owners.starts:
+                leave_out_other_passes(target.history, backward.graph.nodes)
+        if tracer.differentiated.passes:
+            backward.second_order = tracer.differentiated.entered_by(backward.graph)
+        for listener in [*tracer.listeners]:
+            try:
+                if listener.follows_passes and (part := listener.on_backward(backward)) is not None:
+                    parts.append((listener, part))
+            except own_errors() as error:
+                listener.on_error(error)
+
+    def _run_on_this_thread(
+        self, backward: BackwardPass, first_node: int, args: Any, kwargs: Any
+    ) -> Any:
+        """For `create_graph`: a device's thread would number the new nodes from 0 again."""
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                result = self._engine(*args, **kwargs)
+        finally:
+            self._tracer.differentiated.add(range(first_node, next_node_id()), backward.reached)
+        self._note_scale(backward, result)
+        return result
+
+    def _note_scale(self, backward: BackwardPass, result: Any) -> None:
+        tracer = self._tracer
+        for listener in tracer.active_listeners()[:1]:
+            guarded(listener, tracer.scales.note_pass, backward.graph, backward.inputs, result)
+
+    def _end(self, backward: BackwardPass, outer: Any) -> None:
+        """Lets each listener finish, even if another raises."""
+        passes, errors = self._tracer.passes, []
+        if backward in passes.running:
+            passes.running.remove(backward)
+        passes.thread.stack = outer
+        passes.completed += not backward.creates_graph
+        backward.logged, backward.why_log_is_incomplete = (
+            passes.arrived.copy(),
+            passes.why_log_is_incomplete,
+        )
+        passes.arrived.clear()
+        passes.why_log_is_incomplete, passes.kept_bytes = None, 0
+        if backward.handles:
+            backward.remove_hooks()
+        if backward.chunk:
+            backward.end_stream()
+        for listener, part in self._parts.pop(backward):
+            try:
+                try:
+                    part.finish()
+                except own_errors() as error:
+                    listener.on_error(error)
+            except BaseException as error:
+                errors.append(error)
+        if backward.reached or backward.retains_graph:
+            self._end_sequences(backward)
+        # Whoever holds the pass must not keep the user's graph alive.
+        backward.graph, backward.outputs, backward.inputs, backward.consumers = NO_GRAPH, (), (), []
+        backward.let_go()
+        self._tracer.loops.after_pass()
+        if errors:
+            raise errors.pop()
+
+    def _end_sequences(self, backward: BackwardPass) -> None:
+        if backward.retains_graph:  # a later call may go on with a sequence, which a log would miss
+            self._tracer.stop_logging()
+        else:
             for call in backward.reached:
-                position = call.position
-                if position.index + 1 == len(position.sequence.shapes):
-                    position.sequence.ended = True
+                if call.position.index + 1 == len(call.position.sequence.shapes):
+                    call.position.sequence.ended = True
         for target in {call.target for call in backward.reached}:
             target.history.drop_ended()
-        self._tracer.passes.kept_bytes = 0
-        backward.let_go()
 
     def _run_nested(self, args: Any, kwargs: Any) -> Any:
         """A reentrant checkpoint's own pass is part of the step. Any other, a DEQ's say, is not."""
@@ -133,19 +174,13 @@ class _Engine:
         outer = backward.checkpoints
         thread.recomputation, backward.checkpoints = None, (*outer, recomputation.checkpoint)
         try:
-            graph = Graph(_roots(args), recomputation.checkpoint, recomputation.owners)
+            graph = Graph(
+                BackwardPass(args, False).graph.roots,
+                recomputation.checkpoint,
+                recomputation.owners,
+            )
             for listener, part in self._parts.get(backward, ()):
                 hidden_from_modes(guarded, listener, part.extend, graph)
             return self._engine(*args, **kwargs)
         finally:
             thread.recomputation, backward.checkpoints = recomputation, outer
-
-
-def _roots(args: Any) -> list[tuple[Edge, Tensor | None]]:
-    """Each node that the engine starts from, with its gradient."""
-    roots: list[tuple[Edge, Tensor | None]] = []
-    for root, grad in zip(args[0], args[1], strict=False):
-        node = root.grad_fn if isinstance(root, Tensor) else root.node
-        if node is not None:
-            roots.append(((node, root.output_nr), grad))
-    return roots

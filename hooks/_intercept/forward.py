@@ -11,20 +11,20 @@ from sidecar.terms.guards import own_errors
 
 from .._base.private import (
     checkpoint_frame,
+    count_dispatch_modes,
     eager,
     eager_shell,
     hidden_from_modes,
     in_backward,
+    is_compiling,
     transforming,
 )
-from .._graph.protocols import guarded
 from .._graph.targets import Builtin, CustomModule
 from .contexts import context_for, plan_for
 from .custom import CustomForward, is_part_of_cell, ordered_arguments
 from .forward_proxy import proxy_of
 from .patches import Function
-from .plans import Hooks
-from .registry import Entry
+from .plans import Hooks, Plan
 from .running import CallContext, RunningCall
 from .tracer import Tracer
 
@@ -40,7 +40,7 @@ def wrap_forward(tracer: Tracer, original: Function) -> Function:
 
 def wrap_scripted_call(tracer: Tracer, original: Function) -> Function:
     """A scripted module has no `forward` that could be replaced, but its call can be."""
-    handler = _ScriptedHandler(tracer, original)
+    handler = _ForwardHandler(tracer, original, is_scripted=True)
 
     @eager_shell
     def call_scripted(*args: Any, **kwargs: Any) -> Any:
@@ -49,35 +49,43 @@ def wrap_scripted_call(tracer: Tracer, original: Function) -> Function:
     return call_scripted
 
 
-def start_hooks(tracer: Tracer, entry: Entry, call: RunningCall) -> None:
+def start_hooks(tracer: Tracer, plan: Plan, call: RunningCall) -> None:
     """Runs the hooks that come before a call, and notes those that are to come after it."""
     if tracer.loops.is_wanted and (after := tracer.loops.note_call(call)) is not None:
         call.after += ((None, after),)
-    plan = entry.plan
-    if plan is not None and plan.hooks and torch.is_grad_enabled() and not transforming():
+    if plan.hooks and torch.is_grad_enabled() and not transforming():
         _run_before(plan.hooks, call)
 
 
 def _run_before(hooks: Hooks, call: RunningCall) -> None:
     for listener, before in hooks:
-        if (after := guarded(listener, before, call)) is not None:
-            call.after += ((listener, after),)
+        try:
+            if (after := before(call)) is not None:
+                call.after += ((listener, after),)
+        except own_errors() as error:
+            listener.on_error(error)
 
 
+@eager
 def finish_hooks(call: RunningCall, output: Any) -> Any:
     """Runs the hooks that come after a call, latest first. Returns what the caller gets."""
     for listener, after in reversed(call.after):
-        new = after(call, output) if listener is None else guarded(listener, after, call, output)
-        if new is not None:
-            output = new
+        try:
+            if (new := after(call, output)) is not None:
+                output = new
+        except own_errors() as error:
+            if listener is None:
+                raise
+            listener.on_error(error)
     return output
 
 
 class _ForwardHandler:
     """Calls one class's `forward` between our hooks."""
 
-    def __init__(self, tracer: Tracer, function: Function) -> None:
-        self._tracer, self._function = tracer, function
+    def __init__(self, tracer: Tracer, function: Function, is_scripted: bool = False) -> None:
+        self._tracer, self._function, self._is_scripted = tracer, function, is_scripted
+        self.routes, self.is_compiling = tracer.registry.routes, is_compiling
 
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle stores a script's classes whole, with our proxy. This loads as None."""
@@ -94,11 +102,12 @@ class _ForwardHandler:
             if depth and not depth % _LEVELS:
                 headroom = _FRAMES_PER_CALL * _LEVELS + _FRAMES_OF_HOOKS * (depth == _LEVELS)
                 sys.setrecursionlimit(sys.getrecursionlimit() + headroom)
-            call = hidden_from_modes(self._begin, module, args, kwargs)
+            run = hidden_from_modes if count_dispatch_modes() else operator.call
+            call = run(self._begin, module, args, kwargs)
             if call is None:
                 return self._function(module, *args, **kwargs)
-            output = self._function(module, *call.args, **call.kwargs)
-            return hidden_from_modes(finish_hooks, call, output) if call.after else output
+            output = (call.log or self._function)(module, *call.args, **call.kwargs)
+            return run(finish_hooks, call, output) if call.after else output
         finally:  # a signal handler may have raised at any point above
             thread.depth = depth
             del calls[count:]
@@ -107,6 +116,7 @@ class _ForwardHandler:
             if call is not None and call.on_exit:
                 clean_up(call)
 
+    @eager
     def _begin(self, module: Any, args: Any, kwargs: Any) -> RunningCall | None:
         """Runs the hooks before a call. Returns None if nobody needs to know of it."""
         tracer = self._tracer
@@ -118,8 +128,19 @@ class _ForwardHandler:
         if calls and calls[-1].target is target and calls[-1].function is not self._function:
             return None  # `super().forward()`
         call = RunningCall(target, args, kwargs, self._function, next(thread.serials))
-        call.context, inner_hooks = self._decide(entry)
-        start_hooks(tracer, entry, call)
+        plan = entry.plan or plan_for(tracer, entry)
+        if plan.hooks or tracer.loops.is_wanted:
+            start_hooks(tracer, plan, call)
+        if self._is_scripted:  # it is never a site itself
+            makes_graph = torch.is_grad_enabled() and not (in_backward() or transforming())
+        else:
+            context = call.context = context_for(tracer, entry)
+            # Of a checkpoint's two calls, only one makes the graph that backward goes through.
+            makes_graph = bool(context and context.first_pass is None and not context.is_repeat)
+            call.log = entry.log if context is None else None
+        inner_hooks = (
+            (call.context.plan if call.context else plan).inner_hooks if makes_graph else ()
+        )
         if call.context is not None:
             try:
                 self._trace(call, call.context)
@@ -133,14 +154,6 @@ class _ForwardHandler:
             return None  # a built-in's call is noted anyway, so that its kernel knows the module
         calls.append(call)
         return call
-
-    def _decide(self, entry: Entry) -> tuple[CallContext | None, Hooks]:
-        """How the call is traced, and the inner hooks that are to run."""
-        context = context_for(self._tracer, entry)
-        # Of a checkpoint's two calls, only one makes the graph that backward goes through.
-        if context is None or context.first_pass is not None or context.is_repeat:
-            return context, ()
-        return context, context.plan.inner_hooks
 
     def _trace(self, call: RunningCall, context: CallContext) -> None:
         """Adds the hooks that apply rules, and that link a custom module's call to its sequence."""
@@ -160,15 +173,6 @@ class _ForwardHandler:
             for outer in calls:
                 if outer.target is target:
                     target.note_recursion()
-
-
-class _ScriptedHandler(_ForwardHandler):
-    """Runs the listeners' hooks around a scripted module, which is never a site itself."""
-
-    def _decide(self, entry: Entry) -> tuple[CallContext | None, Hooks]:
-        plan = plan_for(self._tracer, entry)
-        makes_graph = torch.is_grad_enabled() and not (in_backward() or transforming())
-        return None, plan.inner_hooks if makes_graph else ()
 
 
 @eager

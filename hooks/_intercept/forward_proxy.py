@@ -10,22 +10,22 @@ import inspect
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from torch.compiler import is_dynamo_compiling
-
 from .._base.private import eager_shell
 from .patches import Function
 
 # The body is one line, so that a traceback points at the user's `def`. The assignment is never
 # reached: it only declares as many variables as the user's function has.
 _TEMPLATE = """
-def make(_original_, _is_compiling_, _handler_):
-    def forward({parameters}): return (_original_ if _is_compiling_() or _handler_ is None else _handler_.call)({arguments}); {variables} = None
+def make(_original_, _handler_, _id_):
+    def forward({parameters}): return (_original_ if _handler_ is None or _handler_.is_compiling() else _handler_.routes.get(_id_(v0), _handler_.call) or _original_)({arguments}); {variables} = None
     return forward
 """  # noqa: E501
 
 
 def proxy_of(original: Any, handler: object) -> Function:
     """A function like `original` that calls `handler.call`, with any defaults filled in.
+
+    `handler.routes` may name another function for some instances.
 
     Under `torch.compile`, or if `handler` has been unpickled as None, it calls `original`.
     """
@@ -44,7 +44,7 @@ def proxy_of(original: Any, handler: object) -> Function:
         co_filename=theirs.co_filename,
         co_firstlineno=theirs.co_firstlineno,
     )
-    values = {"_original_": original, "_is_compiling_": is_dynamo_compiling, "_handler_": handler}
+    values = {"_original_": original, "_handler_": handler, "_id_": id}
     cells = tuple(CellType(values[name]) for name in code.co_freevars)
     proxy = FunctionType(code, original.__globals__, None, original.__defaults__, cells)
     proxy.__kwdefaults__ = original.__kwdefaults__

@@ -48,7 +48,7 @@ def is_packed(args: Any) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class _Arguments:
+class KernelArguments:
     """What the kernel was given."""
 
     x: Tensor
@@ -63,7 +63,7 @@ class _Arguments:
     batch_first: bool = False
 
     @classmethod
-    def of(cls, args: Any) -> "_Arguments":
+    def of(cls, args: Any) -> "KernelArguments":
         if is_packed(args):
             x, batch_sizes, state, *rest = args
         else:
@@ -126,7 +126,7 @@ def run(
     order: Tensor | None,
 ) -> Any:
     """Runs and traces the kernel. `order` has the user's number of each packed sample."""
-    given, target, plan = _Arguments.of(args), context.target, context.plan
+    given, target, plan = KernelArguments.of(args), context.target, context.plan
     assert isinstance(target, Fused)
     if not given.x.numel():
         return kernel(*args)
@@ -164,7 +164,7 @@ def _run_whole(
     context: CallContext,
     kernel: Function,
     args: Any,
-    given: _Arguments,
+    given: KernelArguments,
     layout: Layout,
 ) -> Any:
     """Makes the user's own call, and keeps references to what it took and gave."""
@@ -196,7 +196,7 @@ def _run_whole(
 
 
 def _copies_dropout_state(
-    tracer: Tracer, context: CallContext, given: _Arguments, layout: Layout
+    tracer: Tracer, context: CallContext, given: KernelArguments, layout: Layout
 ) -> bool:
     """Whether to copy cuDNN's state for this call. A copy for each timestep would cost too much."""
     if not (given.draws_dropout and layout.steps > 1 and wants_flat_weights(given.x)):
@@ -213,7 +213,7 @@ def _run_layers(
     context: CallContext,
     rewrite: CallRewrite | None,
     kernel: Function,
-    given: _Arguments,
+    given: KernelArguments,
     layout: Layout,
 ) -> list[_Layer]:
     target = context.target
@@ -249,7 +249,7 @@ def _run_layers(
     return layers
 
 
-def _joined(given: _Arguments, layers: list[_Layer]) -> tuple[Tensor, ...]:
+def _joined(given: KernelArguments, layers: list[_Layer]) -> tuple[Tensor, ...]:
     """What the kernel would have returned for the whole stack."""
     output, *finals = layers[-1].run.outputs
     if len(layers) > 1:
@@ -263,7 +263,7 @@ def _trace(
     context: CallContext,
     rewrite: CallRewrite | None,
     first_node: int,
-    given: _Arguments,
+    given: KernelArguments,
     layout: Layout,
     layers: list[_Layer],
     result: tuple[Tensor, ...],
@@ -288,7 +288,7 @@ def _new_call(
     context: CallContext,
     rewrite: CallRewrite | None,
     first_node: int,
-    given: _Arguments,
+    given: KernelArguments,
     layout: Layout,
     result: tuple[Tensor, ...],
 ) -> _Call | None:
@@ -308,7 +308,7 @@ def _new_call(
     )
 
 
-def _keep(call: FusedCall, epoch: int, given: _Arguments, layers: list[_Layer]) -> None:
+def _keep(call: FusedCall, epoch: int, given: KernelArguments, layers: list[_Layer]) -> None:
     """A step on standby is seldom reduced, so it keeps the least, and relies on the replay."""
     needs, first = call.needs, layers[0].run
     # The calls of a stepped module are replayed all at once, which is quicker than reading each.

@@ -6,11 +6,10 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from .._base.frames import first_argument, uses_locals_dict, variables_of
-from .._base.private import eager, hidden_from_modes, pytree, seen_by_modes
+from .._base.private import eager, hidden_from_modes, is_compiling, pytree, seen_by_modes
 from .._graph.protocols import CallRewrite
 from .._graph.targets import Builtin, Fused
 from . import cells, fused
@@ -25,8 +24,11 @@ def wrap_kernel(tracer: Tracer, name: str, kernel: Function) -> Function:
 
     @eager
     def run(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or kwargs:
+        if is_compiling() or kwargs:
             return kernel(*args, **kwargs)
+        if (logged := tracer.thread.kernel_call) is not None:
+            logged += (args, kernel(*args))
+            return logged[-1]
         return hidden_from_modes(_run, tracer, name, seen_by_modes(kernel), sys._getframe(1), args)
 
     return run

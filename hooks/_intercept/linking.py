@@ -93,6 +93,7 @@ def _add(
     position.order.linked |= previous is not None
     if needs.timed and position.order_index:
         tracer.called_again.add(target)
+        tracer.has_called_again = True
     return position, liveness
 
 

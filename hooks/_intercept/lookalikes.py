@@ -54,7 +54,8 @@ def demote(tracer: Tracer, target: Target) -> Entry:
     """Gives the module a `CustomModule` as its target from now on."""
     entry = tracer.registry.add(target, target.module)
     if entry.target is target:
-        entry.target, entry.plan = CustomModule(target.module), None
+        entry.target = CustomModule(target.module)
+        tracer.registry.invalidate([target])
         tracer.note_changed(entry)
         tracer.refresh()
     return entry

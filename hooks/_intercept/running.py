@@ -95,18 +95,30 @@ class CallContext:
 class RunningCall(ForwardCall):
     """A `ForwardCall`, with what the tracer has decided about it."""
 
-    __slots__ = ("after", "context", "function", "is_part", "ran_kernel", "rewrite", "serial")
+    __slots__ = (
+        "after",
+        "context",
+        "function",
+        "is_part",
+        "log",
+        "ran_kernel",
+        "rewrite",
+        "serial",
+    )
 
     def __init__(
         self, target: Target, args: Any, kwargs: Any, function: Callable[..., Any], serial: int
     ) -> None:
-        super().__init__(target, args, kwargs)
+        self.target, self.args, self.kwargs = target, args, kwargs
+        self.in_checkpoint, self.on_exit = False, ()
         self.function, self.serial = function, serial
         self.context: CallContext | None = None
         """None if the call is not traced."""
         self.rewrite: CallRewrite | None = None
         self.after: tuple[tuple[Listener | None, AfterForward], ...] = ()
         """The hooks to run on its output, each with the listener that is told if it fails."""
+        self.log: Callable[..., Any] | None = None
+        """What is to run `forward`, if the call is logged."""
         self.is_part = False
         """It is a part of a custom cell, and so is left untraced although it has a context."""
         self.ran_kernel = False
@@ -121,6 +133,8 @@ class ThreadState(threading.local):
         """Outermost first."""
         self.depth = 0
         """How many calls of `forward` are running, those that are not in `calls` too."""
+        self.kernel_call: list[Any] | None = None
+        """Set by a `CallLog`. The kernel that runs next adds its arguments and its result."""
         self.serials = itertools.count()
         self.first_pass: CheckpointForward | None = None
         self.recomputation: Recomputation | None = None

@@ -45,7 +45,7 @@ def _tap(tracer: Tracer, tensor: Tensor, name: str) -> Tensor:
     entry = _entry(tracer, name, [module for module, _ in modules_around(sys._getframe(1))])
     context = context_for(tracer, entry)
     call = RunningCall(entry.target, (tensor,), {}, tap, 0)
-    start_hooks(tracer, entry, call)
+    start_hooks(tracer, plan_for(tracer, entry), call)
     finish_hooks(call, tensor)
     clean_up(call)
     if context is None:

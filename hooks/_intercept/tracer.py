@@ -2,14 +2,14 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from .._base.private import is_replica, own_parameters, transforming
+from .._base.private import children, is_replica, own_parameters, transforming
 from .._graph.backward import BackwardPass, Passes
 from .._graph.events import Event, FunctionalCopyCalled, ModelChanged, Reminder, TargetFound
 from .._graph.forward_hooks import AfterForward, ForwardCall
@@ -63,9 +63,11 @@ class Tracer:
         self,
         patch_torch: Callable[["Tracer"], None],
         wrap_forward: Callable[["Tracer", Function], Function],
+        new_log: Callable[["Tracer", Target, Plan], Function | None],
         new_finder: Callable[["Tracer"], LoopFinder],
     ) -> None:
         self._patch_torch, self._wrap_forward = patch_torch, wrap_forward
+        self._new_log, self._may_log = new_log, True
         self.lock = threading.RLock()
         self.patches, self.wrappers = Patches(), WrapperCache()
         self.grad_mode_patches = Patches()
@@ -79,6 +81,7 @@ class Tracer:
         self.scales, self.differentiated = LossScales(), Differentiated()
         self.called_again: weakref.WeakSet[Target] = weakref.WeakSet()
         """The targets with a `time_dim` that have had several calls in one call order."""
+        self.has_called_again = False
         self.replicated: weakref.WeakSet[type] = weakref.WeakSet()
         """The classes of the modules that nn.DataParallel has copied."""
         self.checkpoint_frames: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -90,7 +93,7 @@ class Tracer:
         self.loops = new_finder(self)
         self._classes: weakref.WeakSet[type] = weakref.WeakSet()
         self._is_patched = False
-        self._outdated: list[Listener] = []
+        self.outdated: list[Listener] = []
         self._to_remind: list[Listener] = []
 
     @property
@@ -117,13 +120,15 @@ class Tracer:
     def detach(self, listener: Listener) -> None:
         """Removes a listener. The last one leaves torch exactly as it was found."""
         with self.lock:
-            for waiting in (self.listeners, self._outdated, self._to_remind):
+            for waiting in (self.listeners, self.outdated, self._to_remind):
                 if listener in waiting:
                     waiting.remove(listener)
             if not self.is_open:
                 self._unpatch()
                 self.wrappers.trim()
-                self.registry.entries.clear()
+                for key in list(self.registry.entries):
+                    self.registry.remove(key)
+                self._may_log = True
                 self.scales, self.differentiated = LossScales(), Differentiated()
         self.loops.update()
 
@@ -176,7 +181,7 @@ class Tracer:
 
     def find(self, module: Any) -> Entry | None:
         """The entry of a module that is being called, if anyone may want its calls."""
-        if self._outdated:
+        if self.outdated:
             self.refresh()
         if self._to_remind:
             waiting, self._to_remind = self._to_remind, []
@@ -200,9 +205,30 @@ class Tracer:
             self.tell([self.discoverer], TargetFound(target))
         plan = entry.plan = Plan.of(target, list(entry.listeners))
         entry.context = CallContext(target, plan)
-        if not plan.is_active:
+        entry.log = self._new_log(self, target, plan) if self._may_log else None
+        if entry.log is not None or not plan.is_active:
             target.history.forget()  # a sequence must not jump over calls that we did not see
+            if not plan.hooks and _is_torch_layer(target.module):
+                self.registry.add_route(entry)
         return plan
+
+    def plan_now(self, targets: Iterable[Target]) -> None:
+        """Works out the plans of the modules that have run, so that their next calls need not."""
+        for target in targets:
+            entry = self.registry.entry_of(target)
+            if (
+                entry
+                and entry.plan is None
+                and target.last_called >= 0
+                and target.module is not None
+            ):
+                self.plan(entry)
+
+    def stop_logging(self) -> None:
+        """Has all calls traced from now on, and none logged."""
+        if self._may_log:
+            self._may_log = False
+            self.registry.invalidate([entry.target for entry in self.registry.entries.values()])
 
     def tell(self, listeners: list[Listener], event: Event) -> None:
         """Sends an event."""
@@ -216,9 +242,16 @@ class Tracer:
 
     def note_changed(self, entry: Entry) -> None:
         """Has a module's listeners sent `ModelChanged`, before the next call or backward pass."""
-        self._outdated += [each for each in entry.listeners if each not in self._outdated]
+        self.outdated += [each for each in entry.listeners if each not in self.outdated]
 
     def refresh(self) -> None:
         """Sends the `ModelChanged` events that are due."""
-        while self._outdated and not transforming():
-            self.tell([self._outdated.pop()], ModelChanged())
+        while self.outdated and not transforming():
+            self.tell([self.outdated.pop()], ModelChanged())
+
+
+def _is_torch_layer(module: nn.Module | None) -> bool:
+    """Whether a module runs only torch's code and calls no other, so that it cannot recurse."""
+    if module is None or children(module):
+        return False
+    return str(type(module).__module__).startswith("torch.nn.modules.")

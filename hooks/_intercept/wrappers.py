@@ -1,6 +1,7 @@
 """The list of what the tracer patches in torch, with the wrappers that are short."""
 
 import functools
+import operator
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import CheckpointFunction
 
+from sidecar.terms.guards import own_errors
+
 from .._base import private
 from .._base.frames import being_copied
-from .._graph.events import ModuleCopied, OptimizerStepped
+from .._graph.events import ModuleCopied
 from .._replay.families import FAMILIES
 from .checkpoints import reentrant_backward, reentrant_forward
 from .data_parallel import patch_data_parallel
@@ -75,7 +78,13 @@ def _patch_checkpoints(tracer: Tracer) -> None:
 def _patch_optimizers(tracer: Tracer) -> None:
     @private.outside_graphs  # torch's optimizers break the graph around their step already
     def after_step(optimizer: Any, *_: Any) -> None:
-        private.hidden_from_modes(tracer.tell, tracer.listeners, OptimizerStepped(optimizer))
+        run = private.hidden_from_modes if private.count_dispatch_modes() else operator.call
+        for listener in [*tracer.listeners]:
+            try:
+                if listener.follows_optimizers:
+                    run(listener.on_optimizer_step, optimizer)
+            except own_errors() as error:
+                listener.on_error(error)
         if tracer.loops.is_wanted:
             tracer.loops.wake()
 

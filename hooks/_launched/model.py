@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from .._graph.backward import BackwardPass
-from .._graph.events import Event, ModelChanged, OptimizerStepped
+from .._graph.events import Event, ModelChanged
 from .._graph.protocols import Listener, PassListener
 from .._graph.targets import Target
 from .._intercept.process import TRACER
@@ -38,6 +38,7 @@ class Model(Listener):
         self._listeners: list[Watcher | Steering] = [watcher, *([steering] if steering else [])]
         self._on_parting = on_parting
         self.has_stepped = False
+        self.follows_optimizers = kin.has_copies
         self._has_real_weights = isinstance(next(weights(root), None), nn.Parameter)
         self._longest_life = 0
         """The most steps of a member that has gone."""
@@ -71,6 +72,9 @@ class Model(Listener):
 
     def add(self, root: nn.Module, kin: Kin) -> Member:
         """Takes in a copy. What was learnt about the loops of the others holds for it too."""
+        if not self.follows_passes:  # it has trained all along
+            self.members[0].steps = self.watcher.counter.now.step
+            self.members[0].last_step = TRACER.passes.begun
         if len(self.members) >= self._prune_at:
             self._remove([member for member in self.members if member.root() is None])
             self._prune_at = _FEW_MEMBERS + 2 * len(self.members)
@@ -84,6 +88,7 @@ class Model(Listener):
                 for listener in self._listeners:
                     listener.index.found.add(target)
         self.members.append(Member(root, kin, self.watcher.index.steps.mark_outputs))
+        self.follows_passes, self.follows_optimizers = True, self.kin.has_copies
         return self.members[-1]
 
     def is_active(self) -> bool:
@@ -109,6 +114,8 @@ class Model(Listener):
         for member in self.members:
             if member.steps > 1 and not (member.is_lasting or self.kin.has_copies):
                 member.settle()
+        # There is nothing to follow in the usual script, which trains one module for good.
+        self.follows_passes = len(self.members) != 1 or not self.members[0].is_lasting
 
     def _lives_apart(self, member: Member) -> bool:
         """Whether a copy has trained beside an older member for longer than any task took."""
@@ -147,7 +154,8 @@ class Model(Listener):
             listener.on_event(ModelChanged())
         for target in before:
             if target not in index.paths and (entry := TRACER.registry.entry_of(target)):
-                entry.is_discovered, entry.plan = False, None
+                entry.is_discovered = False
+                TRACER.registry.invalidate([target])
         if self.steering is not None:
             _forget_targets(self.steering)
         for member in parting:
@@ -170,13 +178,13 @@ class Model(Listener):
         ]
 
     def on_event(self, event: Event) -> None:
-        # The original may never be called, and yet its optimizer is the one that counts.
-        source = self.kin.source()
-        if isinstance(event, OptimizerStepped) and self.kin.has_copies and source is not None:
-            self.watcher.counter.count_update(event.optimizer, lambda: self._parameter_ids(source))
+        """Takes no interest."""
 
-    def _parameter_ids(self, source: nn.Module) -> set[int]:
-        return self.watcher.index.parameter_ids() | set(map(id, weights(source)))
+    def on_optimizer_step(self, optimizer: Any) -> None:
+        # The original may never be called, and yet its optimizer is the one that counts.
+        if (source := self.kin.source()) is not None:
+            own = self.watcher.index.parameters
+            self.watcher.counter.count_update(optimizer, lambda: [*own(), *weights(source)])
 
     def on_error(self, error: Exception) -> None:
         (self.steering or self.watcher).on_error(error)

@@ -61,7 +61,7 @@ def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Each tensor's norm, in order. In float64, a change of any element changes it."""
     values = (local_part(x.coalesce().values() if x.is_sparse else x) for x in tensors)
     return [
-        torch.stack(norms_of(list(some), widest_float(device)))
+        torch.stack([*norms_of(list(some), dtype=widest_float(device))])
         for device, some in itertools.groupby(values, lambda tensor: tensor.device)
     ]
 

@@ -18,7 +18,7 @@ class Problems:
         self.not_captured: dict[tuple[str, str], None] = {}
         """Each site with its reason, in the order in which they came up."""
         self._error_types: set[str] = set()
-        self._failure: str | None = None
+        self.failure: str | None = None
 
     def miss(self, site: str, reason: str) -> None:
         """Notes that a site, or some signal of it, cannot be captured."""
@@ -43,13 +43,13 @@ class Problems:
 
     def spoil_step(self, error: Exception) -> None:
         """Reports a failure that came before the step's end, and keeps it for `take_failure`."""
-        self._failure = self.fail(error)
+        self.failure = self.fail(error)
 
     def drop_step(self, reason: str) -> None:
         """Keeps a reason for `take_failure` that is no failure of ours."""
-        self._failure = reason
+        self.failure = reason
 
     def take_failure(self) -> str | None:
         """Why the step that is ending was spoilt, if it was."""
-        failure, self._failure = self._failure, None
+        failure, self.failure = self.failure, None
         return failure

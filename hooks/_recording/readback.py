@@ -20,7 +20,7 @@ class Readback:
     """Calls functions with host copies, in the order of asking. On the CPU it does so at once."""
 
     def __init__(self) -> None:
-        self._requests: deque[_Request] = deque()
+        self.pending: deque[_Request] = deque()
 
     def ask(self, values: Sequence[Any], then: Callable[[list[Any]], None]) -> None:
         """Has `then` called with `values`, each tensor among them replaced by one on the host."""
@@ -34,12 +34,12 @@ class Readback:
             for place in places
             if place.type in DEVICES
         ]
-        self._requests.append(_Request(on_host, events, then))
+        self.pending.append(_Request(on_host, events, then))
         self.poll()
 
     def poll(self) -> bool:
         """Answers the requests whose copies are done. True if others are still on their way."""
-        requests = self._requests
+        requests = self.pending
         while requests and _has_arrived(requests[0]):
             request = requests.popleft()
             request.then(request.values)
@@ -47,10 +47,10 @@ class Readback:
 
     def finish(self) -> None:
         """Waits for the devices, and answers every request. Only for the end of a run."""
-        while self._requests:
-            for event in self._requests[0].events:
+        while self.pending:
+            for event in self.pending[0].events:
                 event.synchronize()
-            request = self._requests.popleft()
+            request = self.pending.popleft()
             request.then(request.values)
 
 

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from sidecar.terms.events import EventKind
@@ -186,7 +187,7 @@ class Recorder(Listener, Generic[SinkType]):
 
     def scale_of(self, backward: BackwardPass) -> Scale:
         """The loss scale of a pass that is about to run."""
-        return self.index.options.scale(lambda: TRACER.scales.of(backward.graph))
+        return self.index.options.scale(partial(TRACER.scales.of, backward.graph))
 
     def keep(self, backward: BackwardPass, sink: SinkType) -> KeptPass[SinkType]:
         """Starts a tape of all sites and signals."""

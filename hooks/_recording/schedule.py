@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,18 +17,21 @@ class StepNumber(NamedTuple):
     micro: int
 
 
+_step_number = partial(tuple.__new__, StepNumber)  # the constructor itself is Python
+
+
 class StepCounter:
     """Numbers one model's steps, and its optimizer's updates."""
 
     def __init__(self, start_step: int) -> None:
         self.now = StepNumber(start_step, 0, 0)
         """Of the step that is in progress, or comes next."""
-        self._is_ours: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self._last_optimizer: weakref.ref[Any] | None = None
 
     def count_step(self) -> None:
         """Moves on after a step."""
         step, update, micro = self.now
-        self.now = StepNumber(step + 1, update, micro + 1)
+        self.now = _step_number((step + 1, update, micro + 1))
 
     def skip(self, steps: int) -> None:
         """Passes over the numbers of steps that only other ranks took."""
@@ -37,11 +41,12 @@ class StepCounter:
         """Notes an optimizer's step. Two optimizers, or one inside another, make one update."""
         if not self.now.micro:
             return
-        if not self._is_ours.get(optimizer):
+        if (last := self._last_optimizer) is None or last() is not optimizer:
             theirs = [each for group in optimizer.param_groups for each in group["params"]]
-            self._is_ours[optimizer] = _updates(theirs, parameters())
-        if self._is_ours[optimizer]:
-            self.now = StepNumber(self.now.step, self.now.update + 1, 0)
+            if not _updates(theirs, parameters()):
+                return
+            self._last_optimizer = weakref.ref(optimizer)
+        self.now = _step_number((self.now.step, self.now.update + 1, 0))
 
 
 def _updates(optimized: list[Tensor], ours: Collection[Tensor]) -> bool:
@@ -73,4 +78,4 @@ class Schedule:
 
     def is_due(self, step: int) -> bool:
         """Whether a step is to be recorded."""
-        return self.record_next or self.is_chosen(step)
+        return self.record_next or step % self._every == 0

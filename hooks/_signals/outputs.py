@@ -9,28 +9,21 @@ from .._base.axes import NoSuchAxis, batched, timed
 from .._base.trees import Path
 from .._graph.module_call import ModuleCall
 from .._graph.sequences import Sequence
-from .._graph.targets import Cell, Custom
+from .._graph.targets import Custom
 from .._replay.scan import plain_maths, precise
 from .blocks import SampleRows
 from .collector import Collector, Reached, SitePass
 from .shares import add_products
-from .streamed import StreamedStates
 
 
 class Outputs(Collector):
     """Also gives the shares of an nn.Linear on a whole sequence, which follow from its output's."""
 
-    def __init__(self, at: SitePass) -> None:
-        super().__init__(at)
-        StreamedStates(at)
-
     @classmethod
     def applies(cls, at: SitePass) -> bool:
-        return isinstance(at.site.target, Custom | Cell)
+        return isinstance(at.site.target, Custom)
 
     def reduce(self, calls: Reached) -> None:
-        if isinstance(self.at.site.target, Cell):
-            return
         site = self.at.site
         passed_on = {path for call, _ in calls for path in call.passed_on}
         streams: dict[tuple[Sequence, Path], SampleRows | None] = {}

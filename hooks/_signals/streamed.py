@@ -9,17 +9,25 @@ from .._graph.backward import Arrival
 from .._graph.builtin_call import FINAL_H
 from .._graph.module_call import ModuleCall
 from .._graph.sequences import Sequence
+from .._graph.targets import Cell, Custom
 from .._replay.scan import plain_maths
 from .blocks import Row, SampleRows
-from .collector import SitePass
+from .collector import Collector, Reached, SitePass
 
 
-class StreamedStates:
+class StreamedStates(Collector):
     """Takes the gradients of the calls that have `summaries`. Other collectors skip those calls."""
 
     def __init__(self, at: SitePass) -> None:
-        self.at = at
+        super().__init__(at)
         at.backward.consumers.append(self._take)
+
+    @classmethod
+    def applies(cls, at: SitePass) -> bool:
+        return at.sink.statistics and isinstance(at.site.target, Cell | Custom)
+
+    def reduce(self, calls: Reached) -> None:
+        """Does nothing: the pass has handed over its last gradients by now."""
 
     def _take(self, arrivals: list[Arrival]) -> None:
         at, site = self.at, self.at.site

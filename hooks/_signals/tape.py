@@ -17,11 +17,13 @@ from .graph_reach import ReachThroughGraph
 from .influence.collect import InfluencePass
 from .influence.sites import InfluenceSites
 from .outputs import Outputs
+from .streamed import StreamedStates
 from .uses import TensorUses
 
 COLLECTORS: tuple[type[Collector], ...] = (
     BuiltinSignals,
     Outputs,
+    StreamedStates,
     InputsAndShares,
     TensorUses,
     ReachThroughGraph,

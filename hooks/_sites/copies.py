@@ -69,7 +69,7 @@ class CopyGuard(Listener):
             is_shared = parameter is parameters_of(original).get(name)
             if type(parameter) is nn.Parameter and parameter.requires_grad and not is_shared:
                 self._steps.hook(parameter, mark)
-                self._has_copies = True
+                self._has_copies = self.follows_passes = True
 
     def _find_original(self, copy: nn.Module) -> None:
         behind = parameter_behind(next(iter(own_parameters(copy).values())))
@@ -86,8 +86,7 @@ class CopyGuard(Listener):
         return next(filter(self._concerns, (target, *self._index.ancestors(target))), None)
 
     def on_backward(self, backward: BackwardPass) -> PassListener | None:
-        if self._has_model_trained and not self._has_copies:
-            return None
+        self.follows_passes = self._has_copies or not self._has_model_trained
         return _AfterPass(self, backward)
 
     def end_pass(self, backward: BackwardPass) -> None:

@@ -2,19 +2,20 @@
 
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._base.options import Options
+from .._base.private import parameter_table
 from .._graph.events import Event, LoopCalled, ModelChanged, TapCalled
 from .._graph.loop import Loop
 from .._graph.names import SignalNames
 from .._graph.protocols import Listener
 from .._graph.targets import BareTensor, CustomModule, Tap, Target
 from .._intercept.process import TRACER
-from .steps import StepDetector, parameters_of
+from .steps import StepDetector
 from .tree import parts, tree
 
 _SHORTEST = 3  # calls in a sequence, for a module to be a site without being named
@@ -230,7 +231,18 @@ class SiteIndex:
         """Whether `outer` is the target, or holds it."""
         return target is outer or outer in self.ancestors(target)
 
+    def parameters(self) -> Collection[Tensor]:
+        """The model's parameters and bare tensors, each once."""
+        found = {}
+        for bare in self.tensors.values():
+            found[id(bare.tensor)] = bare.tensor
+        for target in self.paths:
+            if target.module_ref is not None and (module := target.module_ref()) is not None:
+                for each in parameter_table(module).values():
+                    if each is not None:
+                        found[id(each)] = each
+        return found.values()
+
     def parameter_ids(self) -> set[int]:
         """The `id` of each parameter and bare tensor."""
-        ids = {id(each) for target in self.paths for each in parameters_of(target).values()}
-        return ids | {id(bare.tensor) for bare in self.tensors.values()}
+        return set(map(id, self.parameters()))

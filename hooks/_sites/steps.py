@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._base.private import identity, own_parameters, revive_hooks
+from .._base.private import identity, own_parameters, parameter_table, revive_hooks
 from .._base.trees import tensors_in
 from .._graph.backward import BackwardPass, Passes
 from .._graph.forward_hooks import AfterForward, ForwardCall
@@ -23,7 +23,10 @@ class _MarkStep:
         self._passes, self.model, self._target = passes, model, target
 
     def __call__(self, grad: Any) -> None:
-        backward = self._passes.current()
+        stack = self._passes.thread.stack  # this runs for each parameter, so it spares a call
+        backward = stack[-1] if stack else None
+        if backward is None or backward.nested_in:
+            backward = self._passes.current()
         if backward is not None and grad is not None:
             backward.trained.setdefault(self.model, set()).add(self._target)
             if isinstance(grad, Tensor) and (gauge := backward.gauges.get(self.model)) is not None:
@@ -101,7 +104,9 @@ class StepDetector:
             return
         assert self._witness is not None
         target, name, known = self._witness
-        parameter = parameters_of(target).get(name)
+        module = None if target.module_ref is None else target.module_ref()
+        table = {} if module is None else parameter_table(module)
+        parameter = table[name] if name in table else None  # noqa: SIM401
         if isinstance(parameter, Tensor) and identity(parameter) != known:
             self._witness = target, name, identity(parameter)
             for each in self._targets():

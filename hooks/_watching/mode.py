@@ -19,6 +19,8 @@ class Mode(NamedTuple):
     """An incident came just before, so on standby even costly sites are kept."""
     health: Needs | None
     """What the health checks need of each site."""
+    checks_wiring: bool
+    """The arguments of calls are looked at, for a state that is not passed on."""
 
     @property
     def sees_boundary(self) -> bool:
@@ -35,12 +37,6 @@ class Mode(NamedTuple):
         """Whether loops without a module are traced."""
         return self.is_due or self.is_alert or self.health is not None
 
-    def why_not_on_standby(self, target: Target) -> str | None:
-        """Why a site is left out of a step on standby, if it is."""
-        if self.is_alert:
-            return standby.why_keeping_changes_training(target)
-        return standby.why_not_kept(target)
-
     def narrow(self, needs: Needs, target: Target, is_site: bool) -> Needs:
         """The needs of a target in this step, from those in a step that is due."""
         if self.health is not None and needs.groups and (self.is_due or is_site):
@@ -48,7 +44,7 @@ class Mode(NamedTuple):
             return replace(merged, may_summarise=needs.may_summarise, inner_hooks=needs.inner_hooks)
         if self.is_due:
             return needs
-        if not (is_site and self.is_on_standby) or self.why_not_on_standby(target):
+        if not (is_site and self.is_on_standby) or standby.why_not_kept(target, self.is_alert):
             return Needs()
         if not target.kept_on_standby:
             return needs

@@ -50,6 +50,8 @@ class Peers:
         self._before = {id(each): replace(each) for each in TRACER.replicas.values() if is_explicit}
         self._fewest_forwards: int | None = None
         self._is_placed = False
+        self.is_needed = True
+        """Whether `before_step` must be called on steps that are not recorded too."""
         self._said: set[str] = set()
 
     def before_step(self) -> None:
@@ -63,6 +65,7 @@ class Peers:
                 self._warn(_UNEVEN)
         if not self._is_placed and self._connection.connect() is not None:
             self._place()
+        self.is_needed = bool(TRACER.replicas) or not self._is_placed
 
     def steps_missed(self) -> int:
         """Called when a `join()` ends. The steps that other ranks took while this one waited."""

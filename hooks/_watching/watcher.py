@@ -1,7 +1,7 @@
 """The listener behind `watch` and `sidecar run`: it counts steps, and sends the chosen ones."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
@@ -15,22 +15,24 @@ from sidecar.terms.sites import SiteKind, SiteStructure
 from .._base.modules import class_name, unwrap
 from .._base.options import Options, Scale
 from .._graph.backward import BackwardPass, Graph
-from .._graph.events import Event, Joined, LoopCalled, OptimizerStepped, Reminder
+from .._graph.events import Event, Joined, LoopCalled, Reminder
 from .._graph.needs import Needs
 from .._graph.protocols import LoopDemand, PassListener, guarded
 from .._graph.targets import Target
-from .._health.between_steps import WiringWatch
+from .._health.between_steps import WiringWatch, looks_at_arguments
 from .._health.schedule import HealthChecks, HealthPass
 from .._incidents import standby
 from .._incidents.flight import FinishedStep
-from .._incidents.gauge import Gauge
+from .._incidents.gauge import Gauge, Reading
 from .._incidents.lookout import Lookout
+from .._intercept.call_log import keep_logged_weights, link_logged
 from .._intercept.process import TRACER
 from .._learning.checks import LearningChecks
 from .._recording.connection import Connection
 from .._recording.outlet import IN_GROUP, Outlet
 from .._recording.payload import Payload, Reducing
 from .._recording.recorder import KeptPass, Recorder
+from .._recording.rule_list import RuleList
 from .._recording.schedule import Schedule, StepCounter
 from .._signals.choice import SignalChoice
 from .._signals.tape import Tape
@@ -40,6 +42,7 @@ from .peers import Peers
 
 _FULL_AFTER_INCIDENT = 3  # steps, when only the boundary of an incident could be kept
 
+_NO_NUMBERS = Reading(None, None, None, None)
 _SITES_PER_EVENT = 100  # an event's size is limited
 
 
@@ -64,14 +67,18 @@ class _Pass(PassListener):
 
     watcher: "Watcher"
     backward: BackwardPass
+    is_measured: bool = False
+    scale: Scale = None
     gauge: Gauge | None = None
+    on_standby: standby.StandbyPass | None = None
     kept: KeptPass[Reducing] | None = None
     why_not_full: str | None = None
     health: HealthPass | None = None
 
     def extend(self, graph: Graph) -> None:
-        if self.kept is not None:
-            self.kept.tape.extend(graph)
+        for kept in (self.kept, self.on_standby.kept if self.on_standby else None):
+            if kept is not None:
+                kept.tape.extend(graph)
         if self.health is not None:
             self.health.extend(graph)
 
@@ -81,12 +88,25 @@ class _Pass(PassListener):
         finally:
             if self.kept is not None:
                 self.kept.tape.discard()
+            if self.on_standby is not None:
+                self.on_standby.discard()
             if self.health is not None:
                 self.health.discard()
 
 
+class _StandbySites(NamedTuple):
+    """The sites that a step on standby keeps, for as long as no plan changes."""
+
+    changes: int
+    sites: list[Site]
+    are_logged: bool
+    why_not_full: str | None
+
+
 class Watcher(Recorder[Reducing]):
     """Records one model into a run."""
+
+    follows_optimizers = True
 
     def __init__(self, model: Any, choice: Choice, options: Options, host: Host) -> None:
         needs = Needs(
@@ -110,7 +130,12 @@ class Watcher(Recorder[Reducing]):
         self._last_step_ended = self.index.since
         self._announced_sites: set[str] = set()
         self._has_announced_chain = self._has_advised_on_size = False
-        self._mode = self._next_mode()
+        self._rules, self._listeners_seen = RuleList(self), 0
+        self._is_waiting = False
+        """Something may still be on its way from a device."""
+        self._standby_sites: _StandbySites | None = None
+        self._mode = Mode(False, False, False, None, True)
+        self._update_mode()
 
     @property
     def outlet(self) -> Outlet | None:
@@ -134,18 +159,24 @@ class Watcher(Recorder[Reducing]):
     def accepts(self, target: Target) -> bool:
         return self._host.accepts(self, target)
 
-    def _next_mode(self) -> Mode:
+    def _update_mode(self) -> None:
+        """Decides what to keep of the next step."""
         step, lookout = self.counter.now.step, self._lookout
-        is_due = self._schedule.is_due(step)
-        # Under `sidecar run`, a model with no site costs nothing between chosen steps.
-        may_have_sites = (
-            self.is_explicit or self.outlet is not None or step == self._choice.start_step
-        )
-        is_on_standby = lookout.is_on and may_have_sites and not is_due
+        is_due, age = self._schedule.is_due(step), step - self._choice.start_step
+        # Under `sidecar run`, a model that sends nothing costs nothing between recorded steps.
+        may_send = self.is_explicit or self._connection.outlet is not None or not age
+        is_on_standby = lookout.is_on and may_send and not is_due
         last = lookout.flight.last_boundary_only
         is_alert = is_on_standby and last is not None and step <= last + _FULL_AFTER_INCIDENT
         health = None if self._health is None else self._health.needs(step)
-        return Mode(is_due, is_on_standby, is_alert, health)
+        is_looking = (is_due or self._mode.checks_wiring) and looks_at_arguments(age, is_due)
+        mode = is_due, is_on_standby, is_alert, health, is_looking
+        if mode != self._mode:
+            self._mode = Mode(*mode)
+            self.index.invalidate()
+            if age and not is_due and health is None and not self.index.is_closed:
+                TRACER.plan_now(self.index.paths)
+                self._find_standby_sites()
 
     def is_active(self) -> bool:
         return self._mode.traces
@@ -162,9 +193,13 @@ class Watcher(Recorder[Reducing]):
     def needs(self, target: Target) -> Needs:
         is_site = bool(self.sites_of(target))
         needs = self._mode.narrow(super().needs(target), target, is_site)
-        hooks = self._lookout.hooks(target) if self._mode.sees_boundary else ()
-        hooks += self._wiring.hooks(target) + self._learning.hooks(target)
-        if is_site or any(loop.owner is target for loop in self.index.loops()):
+        mode, hooks = self._mode, self._learning.hooks(target)
+        if self._lookout.is_on and mode.sees_boundary:
+            hooks = self._lookout.boundary.hooks(target, mode.is_due) + hooks
+        if mode.checks_wiring:
+            hooks += self._wiring.hooks(target)
+        is_recorded = is_site or any(loop.owner is target for loop in self.index.loops())
+        if is_recorded and (not needs.is_standby or self.index.steps.is_frozen()):
             hooks += (self.index.steps.before_call,)
         return replace(needs, hooks=hooks)
 
@@ -175,34 +210,53 @@ class Watcher(Recorder[Reducing]):
         super().on_event(event)
         if isinstance(event, LoopCalled) and self.is_explicit and event.loop in self.index.paths:
             TRACER.registry.claim([event.loop])
-        if isinstance(event, OptimizerStepped):
-            if self.counter.now.step >= self._learning.next_step:
-                self._learning.on_optimizer_step(event.optimizer)
-            update = self.counter.now.update
-            self.counter.count_update(event.optimizer, self._lookout.parameters)
-            if self.counter.now.update != update and self.outlet is not None:
-                self._lookout.settle(self.outlet, is_last_chance=True)
         if isinstance(event, Joined) and (missed := self._peers.steps_missed()):
             self.counter.skip(missed)
             self._update_mode()
-        if isinstance(event, OptimizerStepped | Reminder):
+        if isinstance(event, Reminder):
+            self._poll()
+
+    def on_optimizer_step(self, optimizer: Any) -> None:
+        counter, lookout, outlet = self.counter, self._lookout, self._connection.outlet
+        if counter.now.step >= self._learning.next_step:
+            self._learning.on_optimizer_step(optimizer)
+        update = counter.now.update
+        counter.count_update(optimizer, self.index.parameters)
+        has_unreached = lookout.flight.bad_forwards or lookout.outputs.on_device
+        if has_unreached and counter.now.update != update and outlet is not None:
+            lookout.settle(outlet, is_last_chance=True)
+        if self._is_waiting or has_unreached:
             self._poll()
 
     def on_backward(self, backward: BackwardPass) -> PassListener:
-        self._poll()
-        self._wiring.before_pass(backward)
+        mode, part = self._mode, _Pass(self, backward)
+        if self._is_waiting:
+            self._poll()
+        if mode.checks_wiring or backward.retains_graph:
+            self._wiring.before_pass(backward, mode.checks_wiring)
         if self.counter.now.step >= self._learning.next_step:
             self._learning.before_pass(backward)
-        mode, part = self._mode, _Pass(self, backward)
         try:
-            if not self.prepare(backward, mode.is_due) or not (self.is_active() or self.outlet):
+            if mode.is_due or len(TRACER.listeners) != self._listeners_seen:
+                self._listeners_seen = len(TRACER.listeners)
+                self._rules.announce()
+            if not self.prepare(backward, mode.is_due):
                 return part
-            scale = self.scale_of(backward)
-            part.gauge = self._lookout.begin(backward, scale)
+            if not (self._connection.outlet or mode.traces):
+                return part
+            scale = part.scale = self.scale_of(backward)
+            part.gauge, part.is_measured = self._lookout.begin(backward, scale, mode.is_due), True
             if mode.is_due:
                 self._keep_due(part, self.new_sink(scale))
             elif mode.is_on_standby:
-                self._keep_on_standby(part, scale)
+                kept = self._standby_sites
+                if kept is None or kept.changes != TRACER.registry.changes:
+                    kept = self._find_standby_sites()
+                part.why_not_full = kept.why_not_full
+                if kept.sites:
+                    part.on_standby = standby.StandbyPass(self, backward, kept.sites, scale)
+                    if not kept.are_logged:
+                        part.on_standby.start_tape()
             if self._health is not None and mode.health is not None:
                 step, sites = self.counter.now.step, self._latest_of_each_name()
                 part.health = self._health.begin(backward, step, sites, scale)
@@ -226,69 +280,72 @@ class Watcher(Recorder[Reducing]):
         else:
             part.kept = self.keep(part.backward, sink)
 
-    def _keep_on_standby(self, part: _Pass, scale: Scale) -> None:
-        sites = []
+    def _find_standby_sites(self) -> _StandbySites:
+        sites, why_not_full = [], None
         for site in self.sites():
-            if (reason := self._mode.why_not_on_standby(site.target)) is None:
+            if (reason := standby.why_not_kept(site.target, self._mode.is_alert)) is None:
                 sites.append(site)
             else:
-                part.why_not_full = part.why_not_full or f"{site.path} is not kept: {reason}"
-        if sites:
-            part.kept = standby.keep_on_standby(self, part.backward, sites, self.new_sink(scale))
-        else:
-            part.why_not_full = part.why_not_full or "the model has no site that can be kept"
+                why_not_full = why_not_full or f"{site.path} is not kept: {reason}"
+        if not sites:
+            why_not_full = why_not_full or "the model has no site that can be kept"
+        entries = [TRACER.registry.entry_of(site.target) for site in sites]
+        are_logged = all(entry is not None and entry.log is not None for entry in entries)
+        self._standby_sites = _StandbySites(
+            TRACER.registry.changes, sites, are_logged, why_not_full
+        )
+        return self._standby_sites
 
     def end_pass(self, part: _Pass) -> None:
-        """Counts a pass if it was a step of the model, and hands it to the flight recorder."""
-        backward = part.backward
-        crossings = self._lookout.end(backward)
-        is_step = not self.index.is_closed and self._is_step(backward)
-        if not is_step and self.counter.now.step >= self._learning.next_step:
-            self._learning.after_pass(backward, is_step=False)
+        """Counts a pass if it was a step of the model, and has it judged and sent."""
+        backward, index = part.backward, self.index
+        crossings = self._lookout.boundary.end(backward)
+        is_step = not index.is_closed and (
+            index.steps in backward.trained or self._is_frozen_step(backward)
+        )
+        if is_step and (self._mode.is_due or self._peers.is_needed):
+            guarded(self, self._peers.before_step)
+        if self.counter.now.step >= self._learning.next_step:
+            self._learning.after_pass(backward, is_step)
         if not is_step:
             return
         try:
-            self._peers.before_step()
-            if self.counter.now.step >= self._learning.next_step:
-                self._learning.after_pass(backward, is_step=True)
             step = self._finished_step(part)
             step.crossings = crossings
-            if (outlet := self.connect()) is not None:
+            if (outlet := self._connection.outlet or self.connect()) is not None:
                 self._hand_over(outlet, part, step)
         except own_errors() as error:
             self.problems.fail(error)
-        self.counter.count_step()
-        # A forward pass may run a step before its backward pass.
-        self.index.since, self._last_step_ended = self._last_step_ended, TRACER.passes.begun
-        self._update_mode()
+        finally:  # also if the script's exception passes through, so that ranks go on agreeing
+            self.counter.count_step()
+            # A forward pass may run a step before its backward pass.
+            index.since, self._last_step_ended = self._last_step_ended, TRACER.passes.begun
+            self._update_mode()
 
-    def _update_mode(self) -> None:
-        if (mode := self._next_mode()) != self._mode:
-            self._mode = mode
-            self.index.invalidate()
-
-    def _is_step(self, backward: BackwardPass) -> bool:
-        if self.index.steps.trained_in(backward):
-            return True
-        return self.index.steps.is_frozen() and any(
+    def _is_frozen_step(self, backward: BackwardPass) -> bool:
+        """Whether a pass reached a site of a model that has no parameter to train."""
+        if not self.index.steps.is_frozen():
+            return False
+        link_logged(backward)
+        return any(
             self in call.recorders and self.sites_of(call.target) for call in backward.reached
         )
 
     def _finished_step(self, part: _Pass) -> FinishedStep:
-        """Reduces a step that is due. Any other keeps its tape."""
-        number, schedule = self.counter.now, self._schedule
-        circumstances = self._lookout.circumstances(
-            part.backward, None if part.gauge is None else part.gauge.scale
-        )
+        """Reduces a step that is due. Any other keeps its calls."""
+        number, schedule, backward = self.counter.now, self._schedule, part.backward
+        circumstances = self._lookout.circumstances(backward, part.scale)
         step = FinishedStep(number, circumstances, None, None, None, part.why_not_full, [])
         if not self._mode.is_due:
-            failure = self.problems.take_failure()
-            if failure is None and not part.backward.raised:
-                step.kept = part.kept
-            step.why_not_full = failure or step.why_not_full
-            self._check_health(part, None)
+            if self.problems.failure is not None:
+                step.why_not_full = self.problems.take_failure()
+            elif not backward.raised:
+                step.kept = part.on_standby
+            if part.health is not None:
+                self._check_health(part, None)
             return step
         schedule.record_next = False
+        link_logged(backward)
         result = self._record(part)
         if isinstance(result, Payload):
             step.record = result
@@ -299,8 +356,10 @@ class Watcher(Recorder[Reducing]):
         )
         if schedule.is_chosen(number.step) or not schedule.record_next:
             step.dropped = result
-        if result is DropReason.EARLY and self._is_early(part.backward):
-            step.kept = part.kept  # it is as good as any step on standby
+        if result is DropReason.EARLY and self._is_early(backward):
+            # It is as good as any step on standby.
+            step.kept = part.on_standby = standby.StandbyPass(self, backward, [], part.scale)
+            step.kept.kept, part.kept = part.kept, None
         else:
             step.why_not_full = result
         return step
@@ -367,23 +426,30 @@ class Watcher(Recorder[Reducing]):
         if step.circumstances.is_chained and not self._has_announced_chain:
             self._has_announced_chain = True
             self.emit_event(EventKind.CHAINED_PASSES, {})
-        numbers: list[Any] = [None, None]
-        if part.gauge is not None and not part.backward.raised:
+        lookout, flight, backward = self._lookout, self._lookout.flight, part.backward
+        numbers: Reading | list[Any] = _NO_NUMBERS
+        if part.is_measured and not backward.raised:
             try:
-                numbers = self._lookout.read(part.backward, part.gauge)
+                numbers = lookout.read(backward, part.scale, part.gauge)
+                if step.kept is not None and not isinstance(numbers, Reading):
+                    keep_logged_weights(backward)
             except own_errors() as error:
                 self.problems.fail(error)
         if step.kept is not None:
-            part.kept = None  # the flight recorder discards it
-        self._lookout.flight.add(outlet, step, numbers)
-        self._lookout.settle(outlet, is_last_chance=False)
-        self._poll()
+            part.on_standby = None  # the flight recorder discards it
+        flight.add(outlet, step, numbers)
+        if flight.bad_forwards or lookout.outputs.on_device:
+            lookout.settle(outlet, is_last_chance=False)
+        if self._mode.is_due or self._is_waiting or flight.has_stored or lookout.readback.pending:
+            self._poll()
 
     def _poll(self) -> None:
         """Goes on with what has left its device, and asks to come back for the rest."""
         try:
-            is_waiting = self._lookout.readback.poll()
-            if (self.outlet is not None and self.outlet.courier.poll()) or is_waiting:
+            self._lookout.flight.has_stored = False
+            self._is_waiting = self._lookout.readback.poll()
+            self._is_waiting |= self.outlet is not None and self.outlet.courier.poll()
+            if self._is_waiting:
                 TRACER.remind(self)
         except own_errors() as error:
             self.problems.fail(error)

@@ -56,6 +56,8 @@ class Finder:
         self._searches, self._must_not_pause = Searches(), False
         self._demands: dict[Listener, LoopDemand] = {}
         self._orders: Orders | None = None
+        self._changes = -1
+        """The registry's count, when the listeners were last asked."""
 
     def update(self) -> None:
         """Asks the listeners what they want, and starts or stops tracing."""
@@ -63,6 +65,7 @@ class Finder:
         if not tracer.is_open:
             self._close_sessions()
             self.is_wanted = False
+            tracer.registry.pause_routes(False)
             return self._forget()
         if thread.is_in_pass or in_backward():
             return None
@@ -70,7 +73,8 @@ class Finder:
             thread.since = next_node_id()
         self._demands = {each: wish for each in tracer.everyone() if (wish := each.loop_demand())}
         self._orders = self._new_orders(max(self._demands.values(), default=LoopDemand.NONE))
-        self.is_wanted = self._orders is not None
+        self.is_wanted, self._changes = self._orders is not None, tracer.registry.changes
+        tracer.registry.pause_routes(self.is_wanted)
         if self._orders is None:
             return self._close_sessions()
         for session in self._sessions:
@@ -148,6 +152,22 @@ class Finder:
         """Stops tracing, and hooks the last iterations."""
         thread = self._thread
         own, thread.is_in_pass = thread.session, True
+        nodes = 0 if thread.since is None else next_node_id() - thread.since
+        sessions = self._end_sessions(backward) if self._sessions else ()
+        if own is not None:
+            self._memory.was_blind |= own.is_blind
+        if own is None or not own.is_searching:
+            self._searches.note_pass(nodes, was_recorded=bool(self._demands))
+        elif own.is_blind and not self._memory.has_searched_blind:
+            self._must_not_pause = self._memory.has_searched_blind = True
+        else:
+            self._must_not_pause = False
+            self._searches.note_search(nodes)
+        for session in sessions:
+            self._report(session)
+
+    def _end_sessions(self, backward: BackwardPass) -> list[Session]:
+        own = self._thread.session
         # Another thread may be in the middle of a forward pass that this pass is no part of.
         sessions = [each for each in list(self._sessions) if each is own or not each.is_busy()]
         if own is not None:
@@ -156,22 +176,7 @@ class Finder:
             except own_errors() as error:
                 own.fail(error)
         self._close_sessions(sessions)
-        self._note_forward_pass(own)
-        for session in sessions:
-            self._report(session)
-
-    def _note_forward_pass(self, session: Session | None) -> None:
-        since = self._thread.since
-        nodes = 0 if since is None else next_node_id() - since
-        is_blind = session is not None and session.is_blind
-        self._memory.was_blind |= is_blind
-        if session is None or not session.is_searching:
-            self._searches.note_pass(nodes, was_recorded=bool(self._demands))
-        elif is_blind and not self._memory.has_searched_blind:
-            self._must_not_pause = self._memory.has_searched_blind = True
-        else:
-            self._must_not_pause = False
-            self._searches.note_search(nodes)
+        return sessions
 
     def _report(self, session: Session) -> None:
         """Now, and not from inside the user's code, where a `try` could swallow it."""
@@ -186,7 +191,9 @@ class Finder:
         """Called when every listener has finished a pass."""
         thread = self._thread
         thread.is_in_pass, thread.since = False, next_node_id()
-        self.update()
+        may_have_changed = self._changes != self._tracer.registry.changes or self._must_not_pause
+        if self.is_wanted or may_have_changed or self._searches.is_due:
+            self.update()
 
 
 def _marks_in(session: Session, value: Any) -> list[Mark]:

@@ -128,7 +128,7 @@ class KnownLoops:
         known.offered_to.update(unasked)
         tracer.tell(unasked, LoopCalled(known.loop, may_have_run_unseen))
         if entry is not None and not entry.listeners:
-            tracer.registry.entries.pop(known.loop.key, None)
+            tracer.registry.remove(known.loop.key)
             self._by_code[known.code].remove(known)
             return None
         return entry

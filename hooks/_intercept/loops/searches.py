@@ -11,11 +11,8 @@ class Searches:
         self._searched: set[int] = set()
         self._noticed: set[int] = set()
         self._tries = self._wait = self._count = 0
-
-    @property
-    def is_due(self) -> bool:
-        """Whether the next forward pass that is recorded should be searched."""
-        return self._tries > 0 and self._wait <= 0
+        self.is_due = False
+        """The next forward pass that is recorded should be searched."""
 
     def note_search(self, nodes: int) -> None:
         """Notes a forward pass that was searched from end to end."""
@@ -23,6 +20,7 @@ class Searches:
         self._searched.add(nodes)
         self._count += 1
         self._wait = min((1 << min(self._count, 16)) >> 3, _LONGEST_WAIT)
+        self.is_due = self._tries > 0 and self._wait <= 0
 
     def note_pass(self, nodes: int, was_recorded: bool) -> None:
         """Notes a forward pass that was not searched, and makes a search due if its size is new.
@@ -30,10 +28,9 @@ class Searches:
         Recording adds nodes, so the new size of a pass that was not recorded gets one search only.
         """
         self._wait -= 1
-        if nodes in self._searched:
-            return
-        if was_recorded:
+        if nodes not in self._searched and was_recorded:
             self._tries = _TRIES
-        elif nodes not in self._noticed:
+        elif nodes not in self._searched and nodes not in self._noticed:
             self._noticed.add(nodes)
             self._tries = max(self._tries, 1)
+        self.is_due = self._tries > 0 and self._wait <= 0

@@ -171,7 +171,7 @@ def test_cudnn_can_be_switched_alone():
 def test_many_norms_are_taken_at_once_and_a_shard_is_found():
     from torch.distributed.tensor import DTensor
 
-    norms = private.norms_of([torch.tensor([3e30, 4e30]), torch.ones(4)], torch.float64)
+    norms = private.norms_of([torch.tensor([3e30, 4e30]), torch.ones(4)], dtype=torch.float64)
     assert [each.item() for each in norms] == pytest.approx([5e30, 2])
     assert "_local_tensor" in DTensor.__slots__
 
