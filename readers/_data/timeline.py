@@ -7,6 +7,7 @@ attempt and the step packed into one integer, which sorts in order of time.
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -29,6 +30,11 @@ def pack_steps(rows: Any) -> AttemptSteps:
     attempts: AttemptSteps = rows["attempt"].to_numpy().astype(np.int64)
     steps: AttemptSteps = rows["step"].to_numpy()
     return attempts * _STEPS_PER_ATTEMPT + steps
+
+
+def pack_step(attempt: int, step: int) -> int:
+    """The `attempt_step` of one step."""
+    return attempt * _STEPS_PER_ATTEMPT + step
 
 
 def unpack_step(attempt_step: int) -> tuple[int, int]:
@@ -68,7 +74,7 @@ class Timeline:
     """By attempt."""
     drops: tuple[Drop, ...]
 
-    @property
+    @cached_property
     def usable(self) -> AttemptSteps:
         """The stored steps without the routine overflows, or all of them if none is left."""
         found = np.setdiff1d(self.stored, self.routine)

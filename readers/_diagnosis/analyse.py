@@ -38,8 +38,7 @@ def _measure(source: Source, where: Where) -> Analysis:
     """An analysis that has everything but its findings."""
     models = summarise_stats(source, where)
     timelines = [stats.timeline for stats in models]
-    site_count = sum(len(stats.last) for stats in models)
-    sites = [site for stats in models for site in analyse_sites(source, stats, site_count)]
+    sites = [site for stats in models for site in analyse_sites(source, stats, len(models))]
     world_sizes = [size for timeline in timelines for size in timeline.world_sizes.values()]
     events = read_events(source, where)
     checks = read_checks(source, where)

@@ -1,9 +1,8 @@
 """Everything known of a run: what a check, a figure or a section is given."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from sidecar.readers._data.events import EventLog, StoredEvent, events_of_kind
 from sidecar.readers._data.select import Where, select
@@ -16,7 +15,6 @@ from sidecar.readers._diagnosis.wording import Naming
 from sidecar.terms.events import EventKind
 from sidecar.terms.signals import groups_of, split
 
-T = TypeVar("T")
 _MOST_LOSSES = 4
 
 
@@ -34,7 +32,6 @@ class Analysis:
     events: EventLog
     checks: dict[str, list[Check]]
     """By model, the checks of its loss and its parameters."""
-    _results: dict[object, Any] = field(default_factory=dict, repr=False)
 
     @cached_property
     def naming(self) -> Naming:
@@ -87,13 +84,3 @@ class Analysis:
     def asked_for(self, group: str) -> bool:
         """Whether the run's `--signals` named a group of signals."""
         return any(group in groups_of(pattern) for pattern in split(self.setting("signals") or ()))
-
-    def once(self, compute: "Callable[[Analysis], T]") -> T:
-        """Calls `compute(self)` the first time, and returns the same result from then on.
-
-        Checks and sections share a further measure this way, with no field for it here.
-        """
-        if compute not in self._results:
-            self._results[compute] = compute(self)
-        result: T = self._results[compute]
-        return result

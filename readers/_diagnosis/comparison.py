@@ -52,7 +52,7 @@ class MatchedSite:
     by_run: tuple[SiteAnalysis | None, ...]
 
 
-class Loss(NamedTuple):
+class RunLoss(NamedTuple):
     """A model's loss in one run."""
 
     curve: LossCurve
@@ -66,7 +66,7 @@ class Compared:
     analyses: tuple[Analysis, ...]
     findings: tuple[MatchedFinding, ...]
     sites: tuple[MatchedSite, ...]
-    losses: dict[str, tuple[Loss | None, ...]]
+    losses: dict[str, tuple[RunLoss | None, ...]]
     """By model, and then by run."""
     settings: dict[str, tuple[Any, ...]]
     """Those in which the runs differ, and each run's value."""
@@ -86,14 +86,14 @@ def compare_analyses(analyses: Sequence[Analysis]) -> Compared:
         every = [name for names in models for name in names]
         renamed = dict.fromkeys(every, every[0]) if every else {}
     sites: dict[tuple[str, str], list[SiteAnalysis | None]] = {}
-    losses: dict[str, list[Loss | None]] = {}
+    losses: dict[str, list[RunLoss | None]] = {}
     for index, analysis in enumerate(analyses):
         for site in analysis.sites:
             key = renamed.get(site.model, site.model), site.name
             sites.setdefault(key, [None] * len(analyses))[index] = site
         for model, curve in analysis.losses.items():
             if curve.points["loss"].notna().any():
-                loss = Loss(curve, analysis.baseline(model))
+                loss = RunLoss(curve, analysis.baseline(model))
                 losses.setdefault(renamed.get(model, model), [None] * len(analyses))[index] = loss
     return Compared(
         tuple(analyses),

@@ -11,7 +11,7 @@ from sidecar.readers._data.select import Where
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.updates import Axis
 from sidecar.readers._export.arrow import copy_tables
-from sidecar.readers._export.board import Board
+from sidecar.readers._export.dashboard import Dashboard
 from sidecar.readers._export.feed import Feed
 from sidecar.readers._export.folder import ExportFolder
 from sidecar.store.snapshot import Snapshot
@@ -66,15 +66,17 @@ def export(source: Source, options: ExportOptions) -> Exported:
 
 def _feed_dashboard(source: Source, options: ExportOptions) -> list[str]:
     """Sends what the dashboard lacks, and returns lines that say what happened."""
-    board_class: type[Board] = importlib.import_module(f"{__package__}.{options.to}").BOARD
+    dashboard_class: type[Dashboard] = importlib.import_module(
+        f"{__package__}.{options.to}"
+    ).DASHBOARD
     owner = {"run": source.snapshot.manifest.get("id"), "to": options.to}
     folder = ExportFolder(options.folder, options.is_default_folder, owner)
     looks: Iterable[tuple[Snapshot, bool]] = [(source.snapshot, source.snapshot.state != "live")]
     if options.follow:
         looks = snapshots(source.snapshot, _INTERVAL, PATIENCE)
     latest = source
-    with closing(folder), closing(board_class(source, folder)) as board:
-        feed = Feed(board, options.where, options.axis)
+    with closing(folder), closing(dashboard_class(source, folder)) as dashboard:
+        feed = Feed(dashboard, options.where, options.axis)
         try:
             for snapshot, has_ended in looks:
                 latest = source.later(snapshot)
@@ -84,10 +86,10 @@ def _feed_dashboard(source: Source, options: ExportOptions) -> list[str]:
         except KeyboardInterrupt:
             if not options.follow:
                 raise
-    return _describe(feed, board, latest, "step" in options.where)
+    return _describe(feed, dashboard, latest, "step" in options.where)
 
 
-def _describe(feed: Feed, board: Board, source: Source, has_steps: bool) -> list[str]:
+def _describe(feed: Feed, dashboard: Dashboard, source: Source, has_steps: bool) -> list[str]:
     state = source.snapshot.state
     if not feed.has_points and state != "live":
         which = "none of the chosen steps" if has_steps else "no step"
@@ -101,6 +103,6 @@ def _describe(feed: Feed, board: Board, source: Source, has_steps: bool) -> list
         lines.append(f"{source.name} is still training. Export again, or --follow, for the rest.")
     elif state == "crashed":
         lines.append(f"{source.name} crashed, so its last update may be incomplete.")
-    if feed.has_points and (command := board.next_step()):
+    if feed.has_points and (command := dashboard.next_step()):
         lines.append(f"Next: {command}")
     return lines

@@ -18,7 +18,7 @@ from sidecar.readers._data.steps import up_to_step
 from sidecar.readers._data.updates import Axis, first_position, natural_axis, read_updates
 from sidecar.readers._diagnosis.analyse import analyse
 from sidecar.readers._diagnosis.result import Finding
-from sidecar.readers._export.board import Board, Track, Written
+from sidecar.readers._export.dashboard import Dashboard, Track, Written
 from sidecar.readers._export.points import Points
 from sidecar.readers._export.settled import last_settled_step
 from sidecar.terms.errors import UsageError
@@ -45,10 +45,10 @@ class _Progress:
 
 
 class Feed:
-    """Sends a run to a board, one snapshot after another."""
+    """Sends a run to a dashboard, one snapshot after another."""
 
-    def __init__(self, board: Board, where: Where, axis: Axis | None) -> None:
-        self._board, self._axis = board, axis
+    def __init__(self, dashboard: Dashboard, where: Where, axis: Axis | None) -> None:
+        self._dashboard, self._axis = dashboard, axis
         self._where = {name: chosen for name, chosen in where.items() if name != "step"}
         steps = where.get("step")
         self._steps = steps.values if isinstance(steps, Integers) else None
@@ -61,7 +61,7 @@ class Feed:
 
     @property
     def has_points(self) -> bool:
-        """Whether the board has any point of the chosen tracks, from this export or another."""
+        """Whether the dashboard has any point of the chosen tracks, from this export or another."""
         return any(written.spans for written in self._written.values())
 
     def send(self, source: Source, has_ended: bool) -> None:
@@ -79,7 +79,7 @@ class Feed:
     def _begin(self, source: Source, attempt: Track, has_ended: bool) -> None:
         """Chooses an attempt's axis and track, unless a live run has yet to show which it needs."""
         where = select(attempt=attempt.attempt, model=attempt.model)
-        axis = self._axis or self._board.written(attempt).axis or natural_axis(source, where)
+        axis = self._axis or self._dashboard.written(attempt).axis or natural_axis(source, where)
         if (
             axis is None
             and not has_ended
@@ -93,7 +93,7 @@ class Feed:
                 resumes = first_x > self._progress[progress.track].first_x
                 track = progress.track if resumes else attempt
         if track not in self._written:
-            written = self._board.written(track)
+            written = self._dashboard.written(track)
             if written.axis not in (None, axis):
                 raise UsageError(
                     f"this run was already exported there by {written.axis}, and not by {axis}. "
@@ -139,7 +139,7 @@ class Feed:
                 shown = points.add_findings(findings, written.findings, is_last)
                 written = replace(written, findings=shown)
             with _ctrl_c_put_off():
-                self.sent[self._board.write(track, points.all, written), axis] += len(chunk)
+                self.sent[self._dashboard.write(track, points.all, written), axis] += len(chunk)
                 self._written[track] = written
         progress.next_step = int(updates["last_step"].iloc[-1]) + 1
         progress.next_x = int(updates.index[-1]) + 1

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from sidecar.readers._data.source import Source
-from sidecar.readers._export.board import Board, Point, Track, Written, missing_client
+from sidecar.readers._export.dashboard import Dashboard, Point, Track, Written, missing_client
 from sidecar.readers._export.folder import ExportFolder
 from sidecar.terms.errors import UsageError
 
@@ -33,7 +33,7 @@ _LONGEST_KEY = 250
 _LONGEST_TAG = 5000
 
 
-class MLflow(Board):
+class MLflow(Dashboard):
     """Logs each track to an MLflow run, whose own tags say what it has."""
 
     def __init__(self, source: Source, folder: ExportFolder) -> None:
@@ -147,4 +147,4 @@ def _encode(written: Written) -> str:
         findings.popitem()
 
 
-BOARD = MLflow
+DASHBOARD = MLflow

@@ -15,7 +15,7 @@ from sidecar.readers._diagnosis.measures.curves import SiteStep, choose_curve, f
 from sidecar.readers._diagnosis.measures.health import read_health
 from sidecar.readers._diagnosis.measures.stats import StatsSummary, summarise_stats
 from sidecar.readers._diagnosis.result import Finding
-from sidecar.readers._export.board import Point, Track
+from sidecar.readers._export.dashboard import Point, Track
 
 _LAGS = tuple(4**power for power in range(8))
 _SEVERITY = {"note": 1.0, "warning": 2.0, "fault": 3.0}

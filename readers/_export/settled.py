@@ -2,7 +2,7 @@
 
 from sidecar.readers._data.select import Where, select
 from sidecar.readers._data.source import Source
-from sidecar.readers._export.board import Track
+from sidecar.readers._export.dashboard import Track
 from sidecar.terms.events import EventKind
 from sidecar.terms.reasons import StepStatus
 

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from sidecar.readers._data.staging import staged
-from sidecar.readers._export.board import Board, Point, Track, Written, missing_client
+from sidecar.readers._export.dashboard import Dashboard, Point, Track, Written, missing_client
 
 try:
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
@@ -34,7 +34,7 @@ class _EventFile(msgspec.Struct):
     models: dict[str, Written] = {}
 
 
-class TensorBoard(Board):
+class TensorBoard(Dashboard):
     """Appends to event files. The folder's note says how much of each file counts."""
 
     def written(self, track: Track) -> Written:
@@ -114,4 +114,4 @@ def _values(point: Point) -> Iterator[Any]:
         yield from text_pb(tag, textwrap.indent("\n".join(lines), "    ")).value
 
 
-BOARD = TensorBoard
+DASHBOARD = TensorBoard

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from sidecar.readers._data.source import Source
-from sidecar.readers._export.board import Board, Point, Track, Written, missing_client
+from sidecar.readers._export.dashboard import Dashboard, Point, Track, Written, missing_client
 from sidecar.readers._export.folder import ExportFolder
 from sidecar.terms.errors import UsageError
 
@@ -39,7 +39,7 @@ class _Note(msgspec.Struct):
     """The id of each of its online W&B runs, and the first step that that run can still take."""
 
 
-class WeightsAndBiases(Board):
+class WeightsAndBiases(Dashboard):
     """Logs each track to a group of W&B runs, usually of one.
 
     A run ignores earlier steps, so those go to another. So does each offline export, as syncing an
@@ -137,4 +137,4 @@ def _row(point: Point, written: Written) -> dict[str, Any]:
     return row | point.scalars | point.texts
 
 
-BOARD = WeightsAndBiases
+DASHBOARD = WeightsAndBiases

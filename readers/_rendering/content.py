@@ -23,7 +23,7 @@ _CODE_TO_PASTE = re.compile(r"(?<=:) `([^`]+)`\.(?: |$)")
 _WITHOUT_FINDING = {"vanishing": "fades", "exploding": "grows"}
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     """Plain text in cells. Only the first column is ever long."""
 
     header: list[str]
@@ -99,13 +99,13 @@ def _site_cells(analysis: Analysis, site: SiteAnalysis) -> dict[str, str]:
     }
 
 
-def site_table(analysis: Analysis, sites: list[SiteAnalysis]) -> Table:
+def site_table(analysis: Analysis, sites: list[SiteAnalysis]) -> TextTable:
     """A row for each of some sites, of which there must be one at least."""
     rows = [_site_cells(analysis, site) for site in sites]
     header = list(rows[0])
     if analysis.naming.shows_attempt:
         header[-1] = "attempt:step"
-    return Table(header, [list(row.values()) for row in rows])
+    return TextTable(header, [list(row.values()) for row in rows])
 
 
 def worst_first(analysis: Analysis) -> list[SiteAnalysis]:
@@ -133,13 +133,13 @@ def compared_losses(compared: Compared) -> Iterator[str]:
             yield f"Loss of {whose}: {_loss_text(*loss) if loss else 'not recorded'}"
 
 
-def settings_table(compared: Compared) -> Table:
+def settings_table(compared: Compared) -> TextTable:
     """A row for each setting in which the runs differ."""
     rows = [
         [name, *("-" if value is None else plain(value) for value in by_run)]
         for name, by_run in compared.settings.items()
     ]
-    return Table(["differs in", *map(letter, range(len(compared.analyses)))], rows)
+    return TextTable(["differs in", *map(letter, range(len(compared.analyses)))], rows)
 
 
 def problems(compared: Compared) -> list[MatchedFinding]:
@@ -177,7 +177,7 @@ def caveats(compared: Compared) -> Iterator[str]:
         yield "The runs have no site in common, so each site is shown alone."
 
 
-def compared_site_table(compared: Compared) -> Table:
+def compared_site_table(compared: Compared) -> TextTable:
     """A row for each site in each run."""
     header, rows = ["site", "run", "gradient", "decay", "horizon", "change", "step"], []
     for matched in compared.sites:
@@ -191,7 +191,7 @@ def compared_site_table(compared: Compared) -> Table:
             if index and first and site:
                 cells["change"] = _horizon_change(first.result, site.result)
             rows.append([cells.get(column, "") for column in header])
-    return Table(header, rows)
+    return TextTable(header, rows)
 
 
 def _horizon_change(before: Site, after: Site) -> str:

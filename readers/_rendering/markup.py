@@ -40,7 +40,7 @@ def quiet(words: str) -> str:
     return f'<p style="opacity:.75;font-size:90%">{text(words, 2000)}</p>'
 
 
-def table(shown: content.Table, links: Sequence[str | None] = ()) -> str:
+def table(shown: content.TextTable, links: Sequence[str | None] = ()) -> str:
     """The first `MAX_ROWS` rows. `links` are the ids that their first cells lead to."""
     lines = ["<tr>" + "".join(f"<th>{text(title)}</th>" for title in shown.header) + "</tr>"]
     for index, row in enumerate(shown.rows[:MAX_ROWS]):

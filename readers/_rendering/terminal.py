@@ -120,7 +120,7 @@ class _Screen:
                 shares = np.nan_to_num(site.latest.back.values).clip(10.0**-_DECADES)
                 top = float(np.log10(shares.max(initial=1)))
                 row.append(self._sparkline(np.log10(shares), (min(0, top - _DECADES), top)))
-        return _table(content.Table(header, rows), numbers_from=2)
+        return _table(content.TextTable(header, rows), numbers_from=2)
 
     def _sparkline(self, values: Floats, limits: tuple[float, float] | None = None) -> str:
         """Values as a row of bars. By default the bars start at 0, so that noise looks flat."""
@@ -140,7 +140,7 @@ def _headline(analysis: Analysis, prefix: str = "") -> Text:
     return Text.assemble((title, "bold"), ": ", (words, _STYLES[level]), about)
 
 
-def _table(shown: content.Table, numbers_from: int | None) -> Table:
+def _table(shown: content.TextTable, numbers_from: int | None) -> Table:
     """`numbers_from` is the first column of numbers. With None, any column may wrap."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, title in enumerate(shown.header):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sidecar.readers._data.select import Names, Numbers
-from sidecar.readers._diagnosis.comparison import Compared, Loss, compare_analyses
+from sidecar.readers._diagnosis.comparison import Compared, RunLoss, compare_analyses
 from sidecar.readers._run.run import Run, open_run
 from sidecar.terms.errors import UsageError
 
@@ -84,7 +84,7 @@ class Comparison:
 _SITE_FIELDS = ("attempt", "step", "verdict", "decay", "horizon", "horizon_reached")
 
 
-def _loss_ends(loss: Loss) -> dict[str, float | None]:
+def _loss_ends(loss: RunLoss) -> dict[str, float | None]:
     """A loss at the start and the end of training. JSON has no NaN, so that is null."""
     ends = dict(zip(("start", "end"), loss.curve.ends, strict=True))
     return {name: value if math.isfinite(value) else None for name, value in ends.items()}

@@ -1,17 +1,40 @@
-"""The methods of `Run` that return a stored table."""
+"""The methods that return a stored table, which a `Run` and a `Batch` share."""
 
 from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
 from sidecar.readers._data.events import about_models
-from sidecar.readers._data.select import Names, Numbers, select
-from sidecar.readers._run.base import RunBase
+from sidecar.readers._data.select import Names, Numbers, Where, select, unmatched
+from sidecar.readers._data.source import Source
+
+_ORDER = ("attempt", "model", "step", "rank")
 
 
-class TableMethods(RunBase):
+class Tables:
     """Reads every table but `tensors`."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    @property
+    def path(self) -> Path:
+        """The run's folder, as it was given to `open_run`."""
+        return self._source.snapshot.path
+
+    @property
+    def state(self) -> str:
+        """One of "live", "crashed", "copied" and "finished"."""
+        return self._source.snapshot.state
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """The contents of run.json: the command, versions and settings."""
+        return self._source.snapshot.manifest
 
     def stats(
         self,
@@ -113,4 +136,12 @@ class TableMethods(RunBase):
         where = select(step=steps, rank=ranks, attempt=attempt)
         table = about_models(self._source.read("events", where), select(model=model))
         table = table.sort_by("time")
+        return table if arrow else table.to_pandas()
+
+    def _table(self, name: str, where: Where, arrow: bool) -> pd.DataFrame | pa.Table:
+        """The chosen rows of a table, in order of attempt, model, step and rank."""
+        table = self._source.read(name, where)
+        self._source.check_names(name, unmatched(where, table))
+        # Ranks arrive in any order. The sort is stable, so sites stay in the order of the model.
+        table = table.sort_by([(key, "ascending") for key in _ORDER if key in table.column_names])
         return table if arrow else table.to_pandas()

@@ -17,15 +17,18 @@ from pathlib import Path
 
 RANKS, LAYERS, LENGTH, EVERY = 4, 4, 200, 10
 ROWS_PER_STEP = RANKS * LAYERS * 2 * LENGTH
-STEPS_PER_FILE = 40
+STEPS_PER_FILE, MODELS = 40, 70
 
 
-def build(path: Path, rows: int) -> None:
-    """An LSTM's `h` and `c` on several ranks, with a gradient that decays by about 0.9."""
+def build(path: Path, rows: int, models: int = 1) -> None:
+    """An LSTM's `h` and `c` on several ranks, with a gradient that decays by about 0.9.
+
+    Several models take turns, and share the rows.
+    """
     import numpy as np
 
     from sidecar.protocol.record import COLUMNS, SCALE_BYTES, Block, Record
-    from sidecar.store.entries import Item, Sealed, Stored
+    from sidecar.store.entries import Item, MetricsRow, Sealed, Stored
     from sidecar.store.writer import Writer
 
     random = np.random.default_rng(0)
@@ -39,19 +42,27 @@ def build(path: Path, rows: int) -> None:
         for index, (site, signal) in enumerate(names)
     )
     writer = Writer(path)
-    steps = range(0, -(-rows // ROWS_PER_STEP) * EVERY, EVERY)
-    for first in range(0, len(steps), STEPS_PER_FILE):
+    turns = [
+        (f"Net{turn % models}", turn // models * EVERY) for turn in range(-(-rows // ROWS_PER_STEP))
+    ]
+    for first in range(0, len(turns), STEPS_PER_FILE):
         items = []
-        for step in steps[first : first + STEPS_PER_FILE]:
+        for model, step in turns[first : first + STEPS_PER_FILE]:
             for rank in range(RANKS):
                 l2 = 0.9 ** np.arange(LENGTH)[::-1] * random.lognormal(0, 0.2, stats.shape[:2])
                 for name, share in (("l2", 1), ("mean", 1e-4), ("std", 0.015), ("abs_max", 0.1)):
                     column[name][:] = l2 * share
                 column["worst_sample"][:] = random.integers(32, size=l2.shape)
                 payload = struct.pack("<d", np.nan) + stats.tobytes()
-                record = Record("Net", step, time.time(), step, 0, len(payload), blocks)
+                record = Record(model, step, time.time(), step, 0, len(payload), blocks)
                 items.append(Item(Stored(0, rank, RANKS, record), payload))
-        writer.append([*items, Item(Sealed(0, "Net", step))])
+                for each in range(step, step + EVERY):
+                    row = MetricsRow(
+                        0, rank, model, each, time.time(), each, 0, 1 / (each + 1), 1.0
+                    )
+                    items.append(Item(row))
+            items.append(Item(Sealed(0, model, step)))
+        writer.append(items)
         writer.checkpoint()
     writer.checkpoint(finished=True)
     writer.close()
@@ -71,6 +82,17 @@ def read_one_step(small: Path, large: Path, rows: int) -> list[list[float]]:
             if read != ROWS_PER_STEP:
                 raise RuntimeError(f"step {step} of {path} gave {read} rows")
     return seconds
+
+
+def refresh(path: Path) -> float:
+    """Seconds to diagnose a run again, as `inspect --follow` does."""
+    from sidecar.readers import open_run
+
+    run = open_run(path)
+    run.diagnose()
+    start = time.perf_counter()
+    run._later().diagnose()
+    return time.perf_counter() - start
 
 
 def run_command(*arguments: object) -> tuple[float, float]:
@@ -109,6 +131,10 @@ def main() -> None:
             f"{statistics.median(many) * 1e3:.1f} ms from the run ten times larger; "
             f"ratio {middle:.2f} (quartiles {low:.2f} to {high:.2f}; target 2)"
         )
+        print(f"refresh, {rows:,} rows: {worker.submit(refresh, large).result():.1f} s")
+        worker.submit(build, Path(folder, "many"), rows // 10, MODELS).result()
+        seconds, peak = run_command("inspect", Path(folder, "many"))
+        print(f"inspect, {MODELS} models, {rows // 10:,} rows: {seconds:.1f} s, peak {peak:.0f} MB")
         for name in ("inspect", "report"):
             for path, size in ((small, rows // 10), (large, rows)):
                 seconds, peak = run_command(name, path)

@@ -5,10 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sidecar.readers._data.events import events_of_kind, parse_detail
 from sidecar.readers._data.select import Where, select
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Timeline, at_step, unpack_step
+from sidecar.readers._data.timeline import Timeline, at_step, pack_step
 from sidecar.terms.causes import Cause
 from sidecar.terms.events import EventKind
 from sidecar.terms.incidents import Captured, IncidentKind
@@ -106,9 +108,8 @@ def position_of(
 
 def _site_shape(source: Source, timeline: Timeline, incident: StoredIncident) -> tuple[int, int]:
     """The timesteps and samples of the model's first site, or zeros."""
-    now = (incident.attempt, incident.step)
-    earlier = [attempt_step for attempt_step in timeline.stored if unpack_step(attempt_step) <= now]
-    for attempt_step in earlier[-1:] or timeline.stored[:1]:
+    at = np.searchsorted(timeline.stored, pack_step(incident.attempt, incident.step), "right")
+    for attempt_step in timeline.stored[max(at - 1, 0) :][:1]:
         for batch in source.scan(
             "stats", at_step(timeline.model, attempt_step), ["length", "samples"]
         ):

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from sidecar.readers._data.series import Floats
 from sidecar.readers._diagnosis.measures.stats import StatsSummary, ratio
@@ -47,6 +46,12 @@ def _against_the_others(by_rank: Floats) -> dict[int, float]:
         return {}
     peaks = np.where(present, by_rank, np.nan)[:, shared]
     # The lower median is one rank's own value, so that of two ranks the greater is the odd one.
-    usual = np.nanquantile(np.where(peaks > 0, peaks, np.nan), 0.5, axis=0, method="lower")
-    factors = pd.DataFrame(ratio(peaks, usual)).quantile(0.5, axis=1, interpolation="lower")
+    usual = _lower_median(np.where(peaks > 0, peaks, np.nan))
+    factors = _lower_median(ratio(peaks, usual).T)
     return {rank: float(factor) for rank, factor in enumerate(factors) if factor >= 0}
+
+
+def _lower_median(columns: Floats) -> Floats:
+    """Of each column, without its NaNs. np.nanquantile takes a Python call for each."""
+    middle = np.maximum(np.count_nonzero(~np.isnan(columns), axis=0) - 1, 0) // 2
+    return np.take_along_axis(np.sort(columns, axis=0), middle[None], axis=0).ravel()

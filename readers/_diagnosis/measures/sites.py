@@ -26,11 +26,11 @@ from sidecar.terms.signals import Group, group_of
 from sidecar.terms.sites import SiteKind, SiteStructure
 
 _FITTED_STEPS = 120
-_FITS = 6000  # a run of very many sites gets fewer steps
+_FITS, _STEPS_IN_RUN = 6000, 240  # many sites, or many models, get fewer steps each
 
 
 @dataclass(frozen=True)
-class Point:
+class HistoryPoint:
     """A site at one step of training."""
 
     attempt: int
@@ -58,7 +58,7 @@ class Site:
     signals: tuple[str, ...]
     reason: str | None
     """Why the verdict is unknown."""
-    history: tuple[Point, ...]
+    history: tuple[HistoryPoint, ...]
     timesteps: int = 0
     samples: int = 0
     """On one rank."""
@@ -126,7 +126,7 @@ class SiteAnalysis:
         """Its entry in `Diagnosis.sites`."""
         fit, shape = self.latest.fit, self.shape
         history = (
-            Point(
+            HistoryPoint(
                 *unpack_step(step.attempt_step), step.fit.decay, step.fit.horizon, step.fit.verdict
             )
             for step in self.history
@@ -151,10 +151,10 @@ class SiteAnalysis:
         )
 
 
-def analyse_sites(source: Source, stats: StatsSummary, sites_in_run: int) -> list[SiteAnalysis]:
+def analyse_sites(source: Source, stats: StatsSummary, models: int) -> list[SiteAnalysis]:
     """Fits each site of a model at a spread of steps. Sites come in the model's order."""
     model = stats.timeline.model
-    count = int(np.clip(_FITS // max(sites_in_run, 1), 2, _FITTED_STEPS))
+    count = max(min(_FITTED_STEPS, _FITS // max(len(stats.last), 1), _STEPS_IN_RUN // models), 2)
     health = read_health(source, stats)
     steps = _by_site(fit_stats(source, stats, _steps_to_fit(stats, count)))
     # A health check pools a site's sequences, so it cannot describe a chosen one.

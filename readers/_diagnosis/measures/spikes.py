@@ -1,16 +1,19 @@
 """Steps whose gradient is far larger than that of the steps before."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
 
 from sidecar.readers._data.events import events_of_kind
 from sidecar.readers._data.select import select
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Timeline, at_step, unpack_step
-from sidecar.readers._diagnosis.measures.excess import find_excess
+from sidecar.readers._data.timeline import Timeline, at_step, pack_step, unpack_step
 from sidecar.readers._diagnosis.measures.incidents import (
     Position,
     StoredIncident,
@@ -22,9 +25,13 @@ from sidecar.readers._diagnosis.measures.stats import StatsSummary
 from sidecar.terms.causes import Cause
 from sidecar.terms.events import EventKind
 from sidecar.terms.incidents import IncidentKind
+from sidecar.terms.signals import Group
 from sidecar.terms.spikes import MEDIAN_STEPS, PEAK_STEPS, SPIKE_FACTOR, SpikeDetector
 
-_WINDOW = 10
+_WINDOW, _USUAL_STEPS = 10, 5  # the steps before a spike that give the usual loss, and curve
+_LEAST_RATIO = 3.0
+_MATERIAL = 0.01  # of the usual peak: far down the tail, ratios are noise
+_COMPARABLE = 30.0
 _HIGH_LOSS = 3.0  # times the median of the steps before
 _STORED_WARM_UP = 2  # each stored step stands for several steps of training
 
@@ -72,7 +79,7 @@ def find_spikes(source: Source, stats: StatsSummary) -> list[Spike]:
             spikes = {
                 _when(each): each for each in _from_metrics(source, timeline, attempt)
             } | spikes
-    placed |= {when: _placed(source, timeline, each, set(spikes)) for when, each in spikes.items()}
+    placed |= {when: _placed(source, timeline, each, spikes) for when, each in spikes.items()}
     return sorted((each for each in placed.values() if source.shows(each.step)), key=_when)
 
 
@@ -81,13 +88,56 @@ def _when(spike: Spike) -> tuple[int, int]:
 
 
 def _placed(
-    source: Source, timeline: Timeline, spike: Spike, unusual: set[tuple[int, int]]
+    source: Source, timeline: Timeline, spike: Spike, unusual: Container[tuple[int, int]]
 ) -> Spike:
-    """Adds where the excess gradient enters, if the step was stored."""
-    excess = find_excess(source, timeline, *_when(spike), spike.rank, spike.factor, unusual)
-    if excess is None:
+    """Adds where the excess gradient enters, by comparing with the ordinary steps before."""
+    at = int(np.searchsorted(timeline.usable, pack_step(*_when(spike))))
+    earlier = map(unpack_step, timeline.usable[:at][::-1])
+    ordinary = (
+        step
+        for attempt, step in earlier
+        if attempt == spike.attempt and (attempt, step) not in unusual
+    )
+    steps = [*islice(ordinary, _USUAL_STEPS), spike.step]
+    where = select(model=spike.model, attempt=spike.attempt, step=steps, rank=spike.rank)
+    columns = ["step", "site", "signal", "sequence", "t", "l2", "worst_sample"]
+    rows = source.read("stats", where | select(signal=Group.STATE), columns).to_pandas()
+    now, before = rows[rows["step"] == spike.step], rows[rows["step"] != spike.step]
+    threshold = max(_LEAST_RATIO, math.sqrt(spike.factor))
+    found = []
+    for (site, signal, _), curve in now.groupby(["site", "signal", "sequence"], sort=False):
+        usual = before[(before["site"] == site) & (before["signal"] == signal)]
+        backward = curve.sort_values(
+            "t", ascending=source.structures.of(spike.model, str(site)).reverse
+        )
+        found += _first_excess(backward, usual, threshold)
+    if not found:
         return spike
-    return replace(spike, site=excess.site, t=excess.t, sample=excess.sample, l2=excess.l2)
+    # It enters at the site nearest the loss, and reaches the others from there.
+    greatest = max(ratio for ratio, _ in found)
+    found = [(ratio, row) for ratio, row in found if ratio * _COMPARABLE >= greatest]
+    row = next(row for _, row in found if row["site"] == found[-1][1]["site"])
+    sample = None if pd.isna(row["worst_sample"]) else int(row["worst_sample"])
+    return replace(spike, site=row["site"], t=int(row["t"]), sample=sample, l2=float(row["l2"]))
+
+
+def _first_excess(
+    curve: pd.DataFrame, usual: pd.DataFrame, threshold: float
+) -> list[tuple[float, Any]]:
+    """The first row that is `threshold` times the usual one, with its ratio. Or an empty list."""
+    l2 = curve["l2"].to_numpy()
+    if len(usual) and usual["l2"].max() > 0:
+        by_t = usual.groupby("t")["l2"].max()
+        peak = by_t.max()
+        expected = by_t[by_t > 0].reindex(curve["t"], fill_value=peak).to_numpy()
+    else:  # with nothing to compare it with, the largest part of the curve is the excess
+        peak = expected = l2.max() / threshold**2
+    if not peak > 0:
+        return []
+    with np.errstate(over="ignore"):
+        ratios = l2 / expected
+    above = np.flatnonzero((ratios >= threshold) & (l2 >= _MATERIAL * peak))
+    return [(float(ratios[at]), curve.iloc[at]) for at in above[:1]]
 
 
 def _from_incidents(source: Source, timeline: Timeline) -> Iterator[Spike]:
@@ -130,7 +180,11 @@ def _from_metrics(source: Source, timeline: Timeline, attempt: int) -> Iterator[
     """Under DDP all ranks have one norm, so the rank with the highest loss is named."""
     where = timeline.where | select(attempt=attempt)
     columns = ["step", "rank", "update", "micro", "loss", "grad_norm"]
-    rows = source.read("metrics", where, columns).to_pandas().fillna({"loss": 0.0})
+    table = source.read("metrics", where, columns)
+    least, most = pc.min_max(table["grad_norm"]).as_py().values()
+    if least is None or most < SPIKE_FACTOR * least:
+        return
+    rows = table.to_pandas().fillna({"loss": 0.0})
     rows = rows[np.isfinite(rows["grad_norm"]) & (rows["grad_norm"] > 0)]
     rows = rows.sort_values(["step", "grad_norm", "loss"]).drop_duplicates("step", keep="last")
     # The detector is slow, so it sees only the steps that may be spikes, and those before them.
@@ -159,6 +213,6 @@ def _from_stored_steps(source: Source, stats: StatsSummary, attempt: int) -> lis
                 when = stats.timeline.model, *unpack_step(at), rank
                 where = at_step(when[0], at) | select(rank=rank, site=site, exact=True)
                 rows = source.read("stats", where, ["l2", "t", "worst_sample"]).to_pylist()
-                peak = next(row for row in rows if row["l2"] == l2)
+                peak = min(rows, key=lambda row: abs((row["l2"] or 0) - l2))
                 found.append(Spike(*when, factor, site, peak["t"], peak["worst_sample"], l2))
     return sorted(found, key=lambda spike: spike.factor)

@@ -114,7 +114,7 @@ def _spikes(analysis: Analysis) -> Iterator[str]:
     if rows:
         header = ["at", "rank", "site", "sample", "timestep", "norm", "times the usual"]
         title = f"Spikes ({_some_of(len(rows), len(spikes))})"
-        yield page.folded(title, markup.table(content.Table(header, rows)), "spikes")
+        yield page.folded(title, markup.table(content.TextTable(header, rows)), "spikes")
 
 
 def _events(analysis: Analysis) -> Iterator[str]:
@@ -129,7 +129,9 @@ def _events(analysis: Analysis) -> Iterator[str]:
     ]
     if rows:
         header = ["time (UTC)", "attempt", "rank", "step", "kind", "detail"]
-        html = page.figure(lines.draw_events(analysis)) + markup.table(content.Table(header, rows))
+        html = page.figure(lines.draw_events(analysis)) + markup.table(
+            content.TextTable(header, rows)
+        )
         title = f"Events ({_some_of(len(rows), analysis.events.counts.total())})"
         yield page.folded(title, html, "events")
 

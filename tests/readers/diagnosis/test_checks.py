@@ -28,17 +28,3 @@ def test_a_registered_check_is_shown_everywhere_in_order_of_level(tmp_path, monk
     assert (findings[at - 1].level, findings[at + 1].level) == ("fault", "warning")
     assert "There are 13 rows." in sidecar("inspect", tmp_path).stdout
     assert b"There are 13 rows." in run.report().read_bytes()
-
-
-def test_checks_share_a_measure_that_is_computed_once(tmp_path, monkeypatch):
-    calls = []
-
-    def measure(analysis):
-        calls.append(analysis)
-        return f"Call {len(calls)}."
-
-    def check(analysis):
-        yield Finding("note", analysis.once(measure))
-
-    monkeypatch.setattr(checks, "CHECKS", (check, check))
-    assert str(open_run(eventful_run(tmp_path)).diagnose()) == "Call 1.\nCall 1."

@@ -63,7 +63,7 @@ class Written(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, spans=tuple(joined))
 
 
-class Board(ABC):
+class Dashboard(ABC):
     """One value of `sidecar export --to`, open for one run."""
 
     def __init__(self, source: Source, folder: ExportFolder) -> None:
