@@ -1,6 +1,6 @@
 """Everything that runs inside a rank: record gradients at every timestep, or change them."""
 
-from ._base.unsupported import is_about_torch, stand_ins
+from ._base.unsupported import fallbacks, is_about_torch
 from ._base.versions import UnsupportedTorch, is_tested
 
 __all__ = [
@@ -29,4 +29,4 @@ except (AttributeError, ImportError, TypeError) as error:
     if is_tested() or not is_about_torch(error):
         raise
     _load_failure = UnsupportedTorch(f"{type(error).__name__}: {error}")
-    globals().update(stand_ins(__all__, _load_failure))
+    globals().update(fallbacks(__all__, _load_failure))

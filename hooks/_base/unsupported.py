@@ -14,7 +14,7 @@ def is_about_torch(error: Exception) -> bool:
     return not isinstance(error, ImportError) or (error.name or "").startswith("torch")
 
 
-def stand_ins(names: Iterable[str], unsupported: UnsupportedTorch) -> dict[str, Callable[..., Any]]:
+def fallbacks(names: Iterable[str], unsupported: UnsupportedTorch) -> dict[str, Callable[..., Any]]:
     """`watch` says why it records nothing, `tap` does nothing, and the others raise."""
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:

@@ -19,7 +19,7 @@ from .memory import CHUNK_BYTES, MOST_KEPT_BYTES, small_sample
 from .nodes import Edge, walk
 from .targets import Target
 
-Arrival: TypeAlias = tuple[Call, Any, Tensor]
+StreamedGradient: TypeAlias = tuple[Call, Any, Tensor]
 """A call, the slot of one of its states, and that state's gradient."""
 
 
@@ -95,7 +95,7 @@ class BackwardPass:
         self.logged_weights: dict[Any, Any] = {}
         self.why_log_is_incomplete: str | None = None
         self._heap: HeapTrimmer | None = None
-        self.consumers: list[Callable[[list[Arrival]], None]] = []
+        self.consumers: list[Callable[[list[StreamedGradient]], None]] = []
         """They take the gradients of summarised calls in chunks, as those are not kept."""
         self.chunk: dict[Call, None] = {}
         self._chunk_bytes = 0
@@ -114,30 +114,30 @@ class BackwardPass:
     def stream(self, call: Call, grad: Tensor) -> None:
         """Notes that a summarised call has been given a gradient, and hands on a full chunk."""
         if self._chunk_bytes >= CHUNK_BYTES and call not in self.chunk:
-            self._hand_on_chunk()
+            self._flush_chunk()
         self.chunk[call] = None
         self._chunk_bytes += grad.nbytes
 
     def end_stream(self) -> None:
         """Hands on the last chunk. Summarised calls are left with samples of their gradients."""
         if self.chunk:
-            self._hand_on_chunk()
+            self._flush_chunk()
             for call, samples in self._samples.items():
                 self.reached[call].grads = samples
 
-    def _hand_on_chunk(self) -> None:
+    def _flush_chunk(self) -> None:
         calls, self.chunk, self._chunk_bytes = self.chunk, {}, 0
-        arrivals = [(call, *item) for call in calls for item in self.reached[call].grads.items()]
+        streamed = [(call, *item) for call in calls for item in self.reached[call].grads.items()]
         for call in calls:
             self.attempt(call.saved.check)
             call.saved.release()
             self.reached[call].grads = {}
         for consumer in self.consumers:
-            self.attempt(consumer, arrivals)
-        self.attempt(self._keep_samples, arrivals)
+            self.attempt(consumer, streamed)
+        self.attempt(self._keep_samples, streamed)
 
-    def _keep_samples(self, arrivals: list[Arrival]) -> None:
-        for call, slot, grad in arrivals:
+    def _keep_samples(self, streamed: list[StreamedGradient]) -> None:
+        for call, slot, grad in streamed:
             if getattr(call, "values", None):
                 self._samples.setdefault(call, {})[slot] = small_sample(grad)
 

@@ -149,7 +149,7 @@ class CellCall(BuiltinCall):
     ) -> None:
         """`saved` may be shared with other calls of the loop."""
         self.target, self.position, self.needs, self.rules = target, position, needs, rules
-        self.recorders, self.saved = recorders, saved or SavedTensors(target.habit, needs.copies)
+        self.recorders, self.saved = recorders, saved or SavedTensors(target.in_place, needs.copies)
         self.layers, self.weights, self.c_is_total = (), None, False
         self.values: Items[Tensor] = ()
         """The states that it returned, if statistics need them."""

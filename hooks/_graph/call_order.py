@@ -10,7 +10,7 @@ from .history import History
 from .sequences import CallOrder, CallPosition
 
 
-class Occasion(NamedTuple):
+class OrderKey(NamedTuple):
     """The circumstances of a call. When they change, a new order begins."""
 
     training: bool
@@ -19,7 +19,7 @@ class Occasion(NamedTuple):
     """The serial of the outermost traced call around it."""
 
 
-class Liveness:
+class OrderToken:
     """Held by each call of one order, and so alive while any of them is in a graph."""
 
 
@@ -27,30 +27,32 @@ class CallOrders:
     """The order that a target's next call would join."""
 
     def __init__(self) -> None:
-        self._open: tuple[CallOrder, Occasion, weakref.ref[Liveness]] | None = None
+        self._open: tuple[CallOrder, OrderKey, weakref.ref[OrderToken]] | None = None
 
     def restart(self) -> None:
         """Makes the next call begin a new order."""
         self._open = None
 
-    def add(self, position: CallPosition, shape: tuple[int, ...], occasion: Occasion) -> Liveness:
+    def add(
+        self, position: CallPosition, shape: tuple[int, ...], order_key: OrderKey
+    ) -> OrderToken:
         """Appends a call to the open order, or begins one. The call must hold what is returned."""
-        order, liveness = CallOrder(), Liveness()
+        order, order_token = CallOrder(), OrderToken()
         if self._open is not None:
             earlier, before, ref = self._open
             alive = ref()
-            same_call = occasion.outermost_call is not None and (
-                occasion.outermost_call == before.outermost_call
+            same_call = order_key.outermost_call is not None and (
+                order_key.outermost_call == before.outermost_call
             )
             # Otherwise the earlier calls were an evaluation, or another step, or are gone.
-            if same_call or (alive is not None and occasion[:2] == before[:2]):
-                order, liveness = earlier, alive or liveness
-        self._open = order, occasion, weakref.ref(liveness)
+            if same_call or (alive is not None and order_key[:2] == before[:2]):
+                order, order_token = earlier, alive or order_token
+        self._open = order, order_key, weakref.ref(order_token)
         position.order, position.order_index = order, len(order.shapes)
         order.shapes.append(shape)
         order.ends.append(position.end_node)
         order.checkpointed |= position.sequence.checkpointed
-        return liveness
+        return order_token
 
 
 def leave_out_other_passes(history: History, nodes: Iterable[Node]) -> None:

@@ -73,7 +73,7 @@ class Call:
         self.target, self.position, self.needs, self.rules = target, position, needs, rules
         self.recorders = recorders
         """The listeners for which its tensors are kept."""
-        self.saved = SavedTensors(target.habit, needs.copies)
+        self.saved = SavedTensors(target.in_place, needs.copies)
 
     def receive(self, gradients: CallGradients, slot: Any, grad: Tensor) -> Tensor:
         """Takes the gradient of one of the call's tensors, and returns what flows on."""

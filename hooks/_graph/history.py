@@ -13,8 +13,8 @@ from typing import Any
 
 from .._base.private import LEAF, Node, node_id
 from .nodes import cast_leaf, sources
-from .origins import Origin, Origins, differ
 from .sequences import CallPosition, Sequence
+from .weight_sources import WeightSource, WeightSources, weights_differ
 
 _UNSEARCHED: Any = object()
 _FEW_CALLS = 64
@@ -93,7 +93,7 @@ class History:
         """Of a built-in: other operations have stood between two calls of a sequence."""
         self.owners = NodeOwners()
         self.last: CallPosition | None = None
-        self.origins = Origins()
+        self.weight_sources = WeightSources()
         self.cached_weights: set[int] = set()
         """The ids of the nodes that made weights under `parametrize.cached`."""
         self._thread = threading.get_ident()
@@ -178,9 +178,15 @@ class History:
             if found and (search.best is None or found.end_node > search.best.end_node):
                 search.best = found
 
-    def latest_alike(self, nodes: Iterable[Node], origin: Origin | None) -> CallPosition | None:
+    def latest_with_same_weights(
+        self, nodes: Iterable[Node], weight_source: WeightSource | None
+    ) -> CallPosition | None:
         """The latest call with the same weights, if the nodes lead back to it by any way."""
-        alike = (each for each in self.owners.recent() if not differ(origin, each.origin))
+        alike = (
+            each
+            for each in self.owners.recent()
+            if not weights_differ(weight_source, each.weight_source)
+        )
         position = next(alike, None)
         if position is None:
             return None

@@ -10,7 +10,7 @@ from .sequences import CallPosition
 from .targets import Custom, Target
 
 
-class Weight(NamedTuple):
+class LoopWeight(NamedTuple):
     """A leaf of the graph, or one slice of it."""
 
     leaf: int

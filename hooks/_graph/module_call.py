@@ -11,11 +11,11 @@ from sidecar.terms.guards import own_errors
 from .._base.private import base_of, is_plain, node_id, version
 from .._base.trees import Path
 from .backward import Passes
-from .call_order import Liveness
+from .call_order import OrderToken
 from .calls import Call, CallGradients
 from .memory import StateSummary
 from .names import Side
-from .node_hooks import hook_tensor, ports_of
+from .node_hooks import hook_tensor, receivers_of
 from .nodes import key_of
 from .targets import Custom
 
@@ -47,12 +47,12 @@ class _View:
 class ModuleCall(Call):
     """A call whose tensors are hooked as they are. Output gradients are kept by path."""
 
-    __slots__ = ("_liveness", "_views", "fed", "linear_input", "passed_on", "values")
+    __slots__ = ("_order_token", "_views", "fed", "linear_input", "passed_on", "values")
     target: Custom
 
-    def __init__(self, *args: object, liveness: Liveness | None) -> None:
+    def __init__(self, *args: object, order_token: OrderToken | None) -> None:
         super().__init__(*args)  # type: ignore[arg-type]
-        self._liveness = liveness
+        self._order_token = order_token
         self._views: dict[Paths, _View] = {}
         self.values: dict[Path, Tensor] = {}
         """The outputs, if statistics need them."""
@@ -78,7 +78,7 @@ class ModuleCall(Call):
     def _is_known(self, tensor: Tensor) -> bool:
         return any(
             call.target is self.target and output == tensor.output_nr
-            for call, _, output in ports_of(tensor.grad_fn)
+            for call, _, output in receivers_of(tensor.grad_fn)
         )
 
     def keep_outputs(self, passes: Passes, outputs: list[tuple[Path, Tensor]]) -> None:

@@ -39,20 +39,20 @@ class Needs:
     """To be run last before each traced call that makes a graph, and so first after it."""
 
     @classmethod
-    def merged(cls, wishes: Iterable["Needs"]) -> "Needs":
+    def merged(cls, specs: Iterable["Needs"]) -> "Needs":
         """What satisfies all."""
-        wishes = list(wishes)
-        recorded = [each for each in wishes if each.records]
+        specs = list(specs)
+        recorded = [each for each in specs if each.records]
         return cls(
-            records=any(each.records for each in wishes),
-            groups=frozenset().union(*(each.groups for each in wishes)),
-            statistics=any(each.statistics for each in wishes),
-            copies=any(each.copies for each in wishes),
+            records=any(each.records for each in specs),
+            groups=frozenset().union(*(each.groups for each in specs)),
+            statistics=any(each.statistics for each in specs),
+            copies=any(each.copies for each in specs),
             is_standby=bool(recorded) and all(each.is_standby for each in recorded),
             may_summarise=all(each.may_summarise for each in recorded if each.groups),
-            named=any(each.named for each in wishes),
-            timed=any(each.timed for each in wishes),
-            is_root=any(each.is_root for each in wishes),
-            restarts_without_grad=any(each.restarts_without_grad for each in wishes),
-            names=tuple(names for each in wishes for names in each.names),
+            named=any(each.named for each in specs),
+            timed=any(each.timed for each in specs),
+            is_root=any(each.is_root for each in specs),
+            restarts_without_grad=any(each.restarts_without_grad for each in specs),
+            names=tuple(names for each in specs for names in each.names),
         )

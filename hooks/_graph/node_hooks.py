@@ -10,7 +10,7 @@ from .calls import Call
 from .nodes import limit_recursion
 
 _HOOK = "sidecar.hook"
-Port: TypeAlias = tuple[Call, Any, int]
+Receiver: TypeAlias = tuple[Call, Any, int]
 """A call, the slot under which it knows a tensor, and which output of the node that tensor is."""
 
 
@@ -24,9 +24,9 @@ class _NodeHook:
 
     def __init__(self, passes: Passes, call: Call, slot: Any, output: int) -> None:
         self.passes, self.call, self.slot, self.output = passes, call, slot, output
-        self.earlier: tuple[Port, ...] = ()
+        self.earlier: tuple[Receiver, ...] = ()
 
-    def ports(self) -> tuple[Port, ...]:
+    def receivers(self) -> tuple[Receiver, ...]:
         """In the order in which they were added."""
         return (*self.earlier, (self.call, self.slot, self.output))
 
@@ -36,8 +36,10 @@ class _NodeHook:
             return None
         arrived = grads
         # An outer module's rule comes first.
-        ports = self.ports()[::-1] if self.earlier else ((self.call, self.slot, self.output),)
-        for call, slot, output in ports:
+        receivers = (
+            self.receivers()[::-1] if self.earlier else ((self.call, self.slot, self.output),)
+        )
+        for call, slot, output in receivers:
             grad = grads[output]
             if grad is not None:
                 gradients = backward.reached.get(call) or backward.gradients_of(call)
@@ -63,14 +65,14 @@ def hook_edge(passes: Passes, call: Call, slot: Any, node: Node, output: int) ->
     metadata = node.metadata
     if _HOOK in metadata:
         hook = metadata[_HOOK]
-        hook.earlier, hook.call, hook.slot, hook.output = hook.ports(), call, slot, output
+        hook.earlier, hook.call, hook.slot, hook.output = hook.receivers(), call, slot, output
     else:
         hook = metadata[_HOOK] = _NodeHook(passes, call, slot, output)
         node.register_prehook(hook)
         limit_recursion(node)
 
 
-def ports_of(node: Node) -> tuple[Port, ...]:
+def receivers_of(node: Node) -> tuple[Receiver, ...]:
     """The calls that get the gradients of a node's outputs."""
     hook: _NodeHook | None = node.metadata.get(_HOOK)
-    return () if hook is None else hook.ports()
+    return () if hook is None else hook.receivers()

@@ -12,7 +12,7 @@ Edge: TypeAlias = tuple[Node, int]
 """A node, and which of its outputs."""
 Key: TypeAlias = tuple[int, int] | int
 """Names a tensor without keeping the graph alive: (node id, output), or a leaf's `id`."""
-STAND_INS = "sidecar.stand_ins"
+PLACEHOLDERS = "sidecar.stand_ins"
 """In the metadata of a reentrant checkpoint's node: the edge that stands in for each output."""
 
 
@@ -78,8 +78,8 @@ def resolve(node: Node, output: int) -> Edge | None:
     """An edge, or what stands in for it if it comes out of a reentrant checkpoint."""
     if node is None:
         return None
-    if type(node) is CHECKPOINT_NODE and STAND_INS in node.metadata:
-        return node.metadata[STAND_INS][output]  # type: ignore[no-any-return]
+    if type(node) is CHECKPOINT_NODE and PLACEHOLDERS in node.metadata:
+        return node.metadata[PLACEHOLDERS][output]  # type: ignore[no-any-return]
     return node, output
 
 

@@ -20,7 +20,7 @@ from .backward import BackwardPass, Graph
 from .calls import Call, CallRules
 from .events import Event
 from .needs import Needs
-from .stand_ins import StandInGraph
+from .placeholders import PlaceholderGraph
 from .targets import Builtin, Target
 
 LayerKernel: TypeAlias = Callable[[Tensor, list[Tensor], list[Any]], tuple[Tensor, ...]]
@@ -101,8 +101,8 @@ class Rewriter(ABC):
         """One rewriter for the rules of both, these first."""
 
     @abstractmethod
-    def begin(self, needs: Needs, stand_ins: StandInGraph | None) -> CallRewrite:
-        """Starts on one call. There are `stand_ins` in a reentrant checkpoint's first pass."""
+    def begin(self, needs: Needs, placeholders: PlaceholderGraph | None) -> CallRewrite:
+        """Starts on one call. There are `placeholders` in a reentrant checkpoint's first pass."""
 
 
 class PassListener:

@@ -27,13 +27,13 @@ class InPlace(Enum):
 _NEVER = InPlace.NEVER  # looking up a member is slow, for something done at every timestep
 
 
-class Habit:
+class InPlaceHistory:
     """What has been learnt about one target's tensors."""
 
-    __slots__ = ("in_place", "weights_after", "weights_before")
+    __slots__ = ("tensors", "weights_after", "weights_before")
 
     def __init__(self) -> None:
-        self.in_place = InPlace.UNKNOWN
+        self.tensors = InPlace.UNKNOWN
         self.weights_before = InPlace.UNKNOWN
         """Of a built-in: its weights change between a call and a backward pass through it."""
         self.weights_after = InPlace.UNKNOWN
@@ -43,13 +43,13 @@ class Habit:
 class SavedTensors:
     """The tensors of one call."""
 
-    __slots__ = ("_copies", "_habit", "_held", "_versions")
+    __slots__ = ("_copies", "_held", "_in_place", "_versions")
 
-    def __init__(self, habit: Habit, always_copy: bool) -> None:
-        self._copies = always_copy or habit.in_place is not _NEVER
-        self._habit: Habit | None = habit
-        if self._copies and (always_copy or habit.in_place is InPlace.SEEN):
-            self._habit = None  # there is nothing to check, or to learn
+    def __init__(self, in_place: InPlaceHistory, always_copy: bool) -> None:
+        self._copies = always_copy or in_place.tensors is not _NEVER
+        self._in_place: InPlaceHistory | None = in_place
+        if self._copies and (always_copy or in_place.tensors is InPlace.SEEN):
+            self._in_place = None  # there is nothing to check, or to learn
         self._held: list[Tensor] = []
         self._versions = 0
         """Their sum, which any change raises."""
@@ -58,7 +58,7 @@ class SavedTensors:
         """The tensor to read after the backward pass: this one, detached, or a copy."""
         if tensor.requires_grad:
             tensor = tensor.detach()  # or the graph would hold itself, through our hook
-        if self._habit is not None:
+        if self._in_place is not None:
             self._held.append(tensor)
             self._versions += version(tensor)
         return tensor.clone() if self._copies else tensor
@@ -74,15 +74,15 @@ class SavedTensors:
 
     def check(self) -> None:
         """Raises ChangedInPlace if a tensor that was not copied has changed."""
-        habit = self._habit
-        if habit is None:
+        in_place = self._in_place
+        if in_place is None:
             return
         if sum(map(version, self._held)) != self._versions:
-            habit.in_place = InPlace.SEEN
+            in_place.tensors = InPlace.SEEN
             if not self._copies:
                 raise ChangedInPlace
-        elif self._copies and habit.in_place is InPlace.UNKNOWN:
-            habit.in_place = InPlace.NEVER
+        elif self._copies and in_place.tensors is InPlace.UNKNOWN:
+            in_place.tensors = InPlace.NEVER
 
     def release(self) -> None:
         """Lets go of the tensors."""

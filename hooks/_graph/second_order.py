@@ -20,12 +20,12 @@ class _CreateGraphPass:
     made: range
     """The ids of the nodes that it made."""
     calls: weakref.WeakSet[Call]
-    stand_ins: list[Call]
+    empty_calls: list[Call]
     """One for each target, with no tensors. A call dies with its outputs; its insides may not."""
     age: int = 0
 
 
-class Differentiated:
+class CreateGraphPasses:
     """The calls that `create_graph` passes went through."""
 
     def __init__(self) -> None:
@@ -35,20 +35,20 @@ class Differentiated:
         """Notes the ids of the nodes that such a pass made, and the calls that it reached."""
         alive = weakref.WeakSet(calls)
         one_each = {call.target: call for call in alive}.values()
-        stand_ins = [Call(c.target, c.position, c.needs, c.recorders, None) for c in one_each]
-        self.passes.append(_CreateGraphPass(made, alive, stand_ins))
+        empty_calls = [Call(c.target, c.position, c.needs, c.recorders, None) for c in one_each]
+        self.passes.append(_CreateGraphPass(made, alive, empty_calls))
 
     def entered_by(self, graph: Graph) -> set[Call]:
         """The calls whose backward nodes are part of a graph. Call it once for each pass."""
-        self.passes = [each for each in self.passes if each.calls or each.stand_ins]
+        self.passes = [each for each in self.passes if each.calls or each.empty_calls]
         entered: set[Call] = set()
         if not self.passes:
             return entered
         ids = sorted(map(node_id, graph.nodes))
         for each in self.passes:
             if bisect_left(ids, each.made.start) < bisect_left(ids, each.made.stop):
-                entered.update(each.calls, each.stand_ins)
+                entered.update(each.calls, each.empty_calls)
             each.age += 1
             if each.age >= _REMEMBERED_PASSES:
-                each.stand_ins = []
+                each.empty_calls = []
         return entered

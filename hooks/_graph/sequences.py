@@ -11,7 +11,7 @@ from torch import Tensor
 from .._base.trees import Path
 from .memory import SAMPLED_TIMESTEPS, StateSummary
 from .nodes import Key
-from .origins import Origin
+from .weight_sources import WeightSource
 
 _serials = itertools.count()
 
@@ -83,7 +83,7 @@ class CallPosition:
 
     __slots__ = (
         *("__weakref__", "caller", "end_node", "finals", "first_node", "index", "inputs"),
-        *("order", "order_index", "origin", "outputs", "parameters", "previous", "sequence"),
+        *("order", "order_index", "weight_source", "outputs", "parameters", "previous", "sequence"),
         "summaries",
     )
 
@@ -107,7 +107,7 @@ class CallPosition:
         self.parameters: Items[tuple[str, Key]] = ()
         self.finals: tuple[Key | None, ...] = ()
         """A built-in's final states."""
-        self.origin: Origin | None = None
+        self.weight_source: WeightSource | None = None
         """Where its weights came from, if that is known."""
         self.summaries: dict[Any, StateSummary] | None = None
         """By slot, if the states were too large to keep. Their gradients are then streamed."""

@@ -14,7 +14,7 @@ from .._replay.families import FAMILIES, Family, family_of
 from .call_order import CallOrders
 from .history import History
 from .names import SignalNames
-from .saved import Habit
+from .saved import InPlaceHistory
 
 _OUTPUT_SIGNALS = ("output", "reach.output")
 
@@ -32,7 +32,7 @@ class Target:
         """Identifies it to the tracer: a module's `id`, for instance."""
         self.module_ref = None if module is None else weakref.ref(module)
         self.history = History()
-        self.habit = Habit()
+        self.in_place = InPlaceHistory()
         self.must_be_traced = False
         """It has run in some way that a log of its calls cannot follow, as under a checkpoint."""
         self.undoes_checkpoint = False

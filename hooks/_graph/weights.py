@@ -49,7 +49,7 @@ class SavedWeights:
         self, target: Builtin, weights: Items[Tensor | None], epoch: int, on_onednn: bool
     ) -> None:
         self.trained = [weight is not None and weight.requires_grad for weight in weights]
-        self._habit, self._epoch, self._on_onednn = target.habit, epoch, on_onednn
+        self._in_place, self._epoch, self._on_onednn = target.in_place, epoch, on_onednn
         self._originals = {
             k: (weakref.ref(weight), version(weight))
             for k, weight in enumerate(weights)
@@ -93,8 +93,8 @@ class SavedWeights:
         return saved
 
     def _keep(self, is_needed: bool) -> None:
-        habit = self._habit
-        are_left_alone = habit.weights_before is habit.weights_after is InPlace.NEVER
+        in_place = self._in_place
+        are_left_alone = in_place.weights_before is in_place.weights_after is InPlace.NEVER
         if is_needed or not (are_left_alone and self._is_readable):
             self._copies = _cloned(self._live)
         else:
@@ -107,7 +107,7 @@ class SavedWeights:
             weight = weights[k]
             if weight is None or ref() is not weight or version(weight) != then:
                 return False
-        if self._is_readable and self._habit.weights_before is not InPlace.NEVER:
+        if self._is_readable and self._in_place.weights_before is not InPlace.NEVER:
             return self._copies is not None and _are_same(self._copies, weights)
         self._is_assumed = True
         return True
@@ -130,7 +130,7 @@ class SavedWeights:
     def flat(self) -> Flat:
         """The values that the forward pass used. Raises WeightsChanged if they are gone."""
         if self._copies is None and not self._is_lost and not self._still_hold():
-            self._is_lost, self._habit.weights_after = True, InPlace.SEEN
+            self._is_lost, self._in_place.weights_after = True, InPlace.SEEN
         if self._is_lost:
             raise WeightsChanged
         return self._copies or self._live
@@ -155,10 +155,10 @@ class SavedWeights:
         current = self._current()
         if _are_same(copies, current):
             self._is_assumed = False
-            if self._habit.weights_before is InPlace.UNKNOWN:
-                self._habit.weights_before = InPlace.NEVER
+            if self._in_place.weights_before is InPlace.UNKNOWN:
+                self._in_place.weights_before = InPlace.NEVER
             return None
-        self._habit.weights_before = InPlace.SEEN
+        self._in_place.weights_before = InPlace.SEEN
         # Under hooks, autograd may have copied the weights, or may compute the activations again.
         self._is_lost |= self._is_assumed or self._has_hooks
         if self._is_cast:
@@ -175,13 +175,13 @@ class SavedWeights:
 
     def learn(self) -> None:
         """Called when a step is reduced. Notes whether references would have done."""
-        habit = self._habit
+        in_place = self._in_place
         if self._copies is None or not self._is_readable:
             return
-        if habit.weights_after is InPlace.UNKNOWN:
+        if in_place.weights_after is InPlace.UNKNOWN:
             is_freed = any(map(_is_freed, self._matrices.values()))
             is_kept = not is_freed and _are_same(self._copies, self._live)
-            habit.weights_after = InPlace.NEVER if is_kept else InPlace.SEEN
+            in_place.weights_after = InPlace.NEVER if is_kept else InPlace.SEEN
 
 
 def _autocast_copies(weight: Tensor) -> bool:

@@ -8,7 +8,7 @@ from sidecar.terms.guards import own_errors
 from .._graph.backward import BackwardPass
 from .._graph.calls import Call
 from .._graph.forward_hooks import BeforeForward
-from .._graph.node_hooks import ports_of
+from .._graph.node_hooks import receivers_of
 from .._graph.targets import Builtin, Fused, Target
 from .._recording.recorder import Recorder
 from .growth import GrowthWatch
@@ -95,7 +95,7 @@ class WiringWatch:
 
 def _calls_in(backward: BackwardPass, target: Target) -> set[Call]:
     """The calls of a target that the pass is about to go through."""
-    ports = (port for node in backward.graph.nodes for port in ports_of(node))
+    ports = (port for node in backward.graph.nodes for port in receivers_of(node))
     return {call for call, _, _ in ports if call.target is target}
 
 

@@ -16,7 +16,7 @@ from .._base.axes import NoSuchAxis, batched
 from .._base.private import LEAF, Node, node_id
 from .._graph.backward import Graph
 from .._graph.calls import Call
-from .._graph.node_hooks import ports_of
+from .._graph.node_hooks import receivers_of
 from .._graph.nodes import Edge
 from .._graph.sequences import Sequence
 from .._graph.targets import Cell, CustomModule, Tap
@@ -54,7 +54,7 @@ class Bypass(HealthCollector):
         outputs: dict[Call, set[Edge]] = {}
         sequences: dict[Sequence, dict[int, Call]] = {}
         for node in graph.nodes:
-            for call, slot, output in ports_of(node):
+            for call, slot, output in receivers_of(node):
                 if call.target is self.at.site.target and slot[0] not in ("input", "base"):
                     outputs.setdefault(call, set()).add((node, output))
                     sequences.setdefault(call.position.sequence, {})[call.position.index] = call

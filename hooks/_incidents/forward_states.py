@@ -10,7 +10,7 @@ from sidecar.protocol.record import COLUMNS
 from .._graph.builtin_call import FINAL_H, CellCall, FusedCall, direction_rows
 from .._graph.calls import Call, CallGradients
 from .._graph.module_call import ModuleCall
-from .._graph.node_hooks import ports_of
+from .._graph.node_hooks import receivers_of
 from .._graph.nodes import walk
 from .._graph.sequences import Sequence
 from .._graph.stack_call import StackCall
@@ -27,7 +27,10 @@ def add_forward_states(sink: Reducing, sites: list[Site], outputs: list[Tensor])
     """Gives the sink a block for each state behind `outputs`, with a gradient of no elements."""
     calls: dict[Target, dict[Call, None]] = {site.target: {} for site in sites}
     nodes = walk(output.grad_fn for output in outputs)
-    for call in (*(port[0] for node in nodes for port in ports_of(node)), *logged_calls_at(nodes)):
+    for call in (
+        *(port[0] for node in nodes for port in receivers_of(node)),
+        *logged_calls_at(nodes),
+    ):
         if (
             isinstance(call, StackCall)
             and call.layers

@@ -66,11 +66,11 @@ def _can_log(target: Builtin, plan: Plan) -> bool:
     """Whether the steps that were traced show that logging a target's calls is enough."""
     if not target.has_torch_forward or target.must_be_traced:
         return False
-    habit, history, module = target.habit, target.history, target.module
+    in_place, history, module = target.in_place, target.history, target.module
     if not plan.needs.is_standby or plan.rewriter is not None or module is None or children(module):
         return False
-    weights_change = InPlace.SEEN in (habit.weights_before, habit.weights_after)
-    if habit.in_place is not InPlace.NEVER or weights_change or history.indirect:
+    weights_change = InPlace.SEEN in (in_place.weights_before, in_place.weights_after)
+    if in_place.tensors is not InPlace.NEVER or weights_change or history.indirect:
         return False
     if isinstance(target, Fused):  # the masks between its layers would be lost
         return history.longest == 1 and not (module.dropout and module.num_layers > 1)

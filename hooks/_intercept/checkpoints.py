@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._base.private import node_id
 from .._graph.events import Event
-from .._graph.nodes import STAND_INS
+from .._graph.nodes import PLACEHOLDERS
 from .._graph.protocols import Listener
 from .._graph.targets import Target
 from .patches import Function
@@ -21,7 +21,7 @@ from .tracer import Tracer
 _FIRST_PASS = "sidecar.first_pass"
 
 
-class _Bystander(Listener):
+class _IdleListener(Listener):
     """Wants nothing. It keeps torch patched while a checkpoint recomputes after the last close."""
 
     def on_event(self, event: Event) -> None:
@@ -42,19 +42,19 @@ class _Recompute:
         self.plans: dict[Hashable, tuple[Target, Plan]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        tracer, bystander = self._tracer, _Bystander()
+        tracer, idle_listener = self._tracer, _IdleListener()
         gone = [each for key, (each, _) in self.plans.items() if key not in tracer.registry.entries]
         if not gone:
             return self._recompute(*args)
-        tracer.attach(bystander)
+        tracer.attach(idle_listener)
         try:
             for target in gone:
-                tracer.subscribe(bystander, target)
+                tracer.subscribe(idle_listener, target)
             return self._recompute(*args)
         finally:
             for target in gone:
-                tracer.registry.unsubscribe(bystander, target)
-            tracer.detach(bystander)
+                tracer.registry.unsubscribe(idle_listener, target)
+            tracer.detach(idle_listener)
 
 
 def remember_plan(tracer: Tracer, frame: Any, target: Target, plan: Plan) -> None:
@@ -81,28 +81,28 @@ def reentrant_forward(
     if not is_wanted or all(source is None for source, _ in node.next_functions):
         return forward(node, run, *args)
     first_pass = thread.first_pass = node.metadata[_FIRST_PASS] = CheckpointForward()
-    stand_ins = first_pass.stand_ins
+    placeholders = first_pass.placeholders
     try:
-        with _following_grad_mode(tracer), stand_ins:
+        with _following_grad_mode(tracer), placeholders:
             outputs = _run_first_pass(first_pass, forward, node, run, args)
         parts = outputs if isinstance(outputs, tuple) else (outputs,)
-        node.metadata[STAND_INS] = [
-            stand_ins.edge(part) if isinstance(part, Tensor) else None for part in parts
+        node.metadata[PLACEHOLDERS] = [
+            placeholders.edge(part) if isinstance(part, Tensor) else None for part in parts
         ]
         return outputs
     finally:
         thread.first_pass = None
-        stand_ins.forget_tensors()
+        placeholders.forget_tensors()
 
 
 def _run_first_pass(
     first_pass: CheckpointForward, forward: Function, node: Any, run: Function, args: Any
 ) -> Any:
     """The checkpoint's own `no_grad` will not be there in the recomputation."""
-    grad_enabled = first_pass.stand_ins.grad_enabled
+    grad_enabled = first_pass.placeholders.grad_enabled
 
     def run_as_recomputed(*inputs: Any) -> Any:
-        first_pass.stand_ins.grad_enabled = grad_enabled
+        first_pass.placeholders.grad_enabled = grad_enabled
         return run(*inputs)
 
     try:
@@ -148,7 +148,7 @@ def _patch_grad_modes(tracer: Tracer) -> None:
                 first_pass = tracer.thread.first_pass
                 if first_pass is None:
                     return method(block, *args, **kwargs)
-                graph, modes_before = first_pass.stand_ins, first_pass.modes_before
+                graph, modes_before = first_pass.placeholders, first_pass.modes_before
                 before = graph.grad_enabled
                 result = method(block, *args, **kwargs)
                 if mode_of is None:

@@ -28,7 +28,7 @@ def context_for(tracer: Tracer, entry: Entry) -> CallContext | None:
     """The context of a call that is about to be made. None if it is to run untraced."""
     plan, thread = entry.plan or plan_for(tracer, entry), tracer.thread
     target, first_pass, recomputation = entry.target, thread.first_pass, thread.recomputation
-    if not (first_pass.stand_ins.wants_grad() if first_pass else torch.is_grad_enabled()):
+    if not (first_pass.placeholders.wants_grad() if first_pass else torch.is_grad_enabled()):
         if plan.needs.restarts_without_grad and isinstance(target, Custom):
             target.orders.restart()  # another search for a fixed point has begun
         if first_pass is not None and plan.is_active:

@@ -12,7 +12,7 @@ from .._base.trees import Path, outputs_in, tensors_in
 from .._graph.module_call import ModuleCall, is_plain_linear
 from .._graph.nodes import Key, key_of
 from .._graph.targets import Builtin, CustomModule
-from . import lookalikes
+from . import cell_subclasses
 from .contexts import context_for
 from .linking import Linked, link
 from .patches import Function
@@ -78,12 +78,14 @@ class CustomForward:
         context: CallContext | None = self._context
         if isinstance(self._context.target, Builtin):
             arguments = ordered_arguments(self._function, running.args, running.kwargs)
-            adopted = lookalikes.adopt(
+            adopted = cell_subclasses.trace_as_lstm_cell(
                 tracer, self._context, rewrite, self._first_node, arguments, output
             )
             if adopted is not None:
                 return adopted
-            context = context_for(tracer, lookalikes.demote(tracer, self._context.target))
+            context = context_for(
+                tracer, cell_subclasses.treat_as_custom(tracer, self._context.target)
+            )
         if context is None:
             return output
         target, needs = context.target, context.plan.needs
@@ -99,7 +101,7 @@ class CustomForward:
 
         rules = rewrite.rules if rewrite else None
         position, recorders = linked.position, context.plan.recorders
-        call = ModuleCall(target, position, needs, recorders, rules, liveness=linked.liveness)
+        call = ModuleCall(target, position, needs, recorders, rules, order_token=linked.order_token)
         position.inputs = self._input_keys
         if rewrite is not None:
             rewrite.connect(call)
@@ -131,8 +133,10 @@ class CustomForward:
         if not self._may_be_site(context, target):
             return link(self._tracer, context, nodes, shape, (), ())
         inputs = (context.edge(tensor) for _, tensor in self._inputs)
-        origin = target.history.origins.of_module(target.module, self._tracer.passes.begun)
-        return link(self._tracer, context, nodes, shape, inputs, edges, origin)
+        weight_source = target.history.weight_sources.of_module(
+            target.module, self._tracer.passes.begun
+        )
+        return link(self._tracer, context, nodes, shape, inputs, edges, weight_source)
 
     def _may_be_site(self, context: CallContext, target: CustomModule) -> bool:
         """True if the module may be called more often than its caller, or the caller is no site."""

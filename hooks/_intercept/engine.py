@@ -92,8 +92,8 @@ class _Engine:
         for target in list(tracer.called_again) if tracer.has_called_again else ():
             if target.history.owners.starts:
                 leave_out_other_passes(target.history, backward.graph.nodes)
-        if tracer.differentiated.passes:
-            backward.second_order = tracer.differentiated.entered_by(backward.graph)
+        if tracer.create_graph_passes.passes:
+            backward.second_order = tracer.create_graph_passes.entered_by(backward.graph)
         for listener in [*tracer.listeners]:
             try:
                 if listener.follows_passes and (part := listener.on_backward(backward)) is not None:
@@ -109,7 +109,9 @@ class _Engine:
             with torch.autograd.set_multithreading_enabled(False):
                 result = self._engine(*args, **kwargs)
         finally:
-            self._tracer.differentiated.add(range(first_node, next_node_id()), backward.reached)
+            self._tracer.create_graph_passes.add(
+                range(first_node, next_node_id()), backward.reached
+            )
         self._note_scale(backward, result)
         return result
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._base.private import CHECKPOINT_NODE, next_node_id, node_id
-from .._graph.call_order import Liveness, Occasion
+from .._graph.call_order import OrderKey, OrderToken
 from .._graph.nodes import Edge, Key
-from .._graph.origins import Origin, differ
 from .._graph.sequences import CallPosition, Sequence
 from .._graph.targets import Custom
-from .running import CallContext, FirstCall
+from .._graph.weight_sources import WeightSource, weights_differ
+from .running import CallContext, FirstPassCall
 from .tracer import Tracer
 
 
@@ -20,7 +20,7 @@ class Linked(NamedTuple):
     """What a `Call` is made from."""
 
     position: CallPosition
-    liveness: Liveness | None = None
+    order_token: OrderToken | None = None
 
 
 def link(
@@ -30,33 +30,33 @@ def link(
     shape: tuple[int, ...] | None,
     inputs: Iterable[Edge | None],
     search: Iterable[Edge | None],
-    origin: Origin | None = None,
+    weight_source: WeightSource | None = None,
 ) -> Linked | None:
     """Finds the position of the call that made `nodes`, a first and an end id.
 
     A call with no `shape` needs no gradient, and gets no position. If none of its `inputs` comes
     from the last call, the graph is searched from `search`. It continues no call whose weights
-    differ from its `origin`.
+    differ from its `weight_source`.
     """
     target, first_pass, recomputation = context.target, context.first_pass, context.recomputation
-    position, liveness = None, None
+    position, order_token = None, None
     if context.is_repeat:
         position = CallPosition(*nodes, Sequence(), 0)  # no gradient will reach it
     elif recomputation is not None:
         if recomputation.waiting[target]:
-            _, position, liveness = recomputation.waiting[target].popleft()
+            _, position, order_token = recomputation.waiting[target].popleft()
         if position is not None and first_pass is None:
             position = position.recomputed(*nodes)
             recomputation.owners[target].add(position)
     elif shape is not None:
         if first_pass is not None:
-            origin = None  # weights that are made here have no graph that leads back
-        position, liveness = _add(tracer, context, nodes, shape, inputs, search, origin)
+            weight_source = None  # weights that are made here have no graph that leads back
+        position, order_token = _add(tracer, context, nodes, shape, inputs, search, weight_source)
     if first_pass is not None:
-        first_pass.calls[target].append(FirstCall(context.plan, position, liveness))
+        first_pass.calls[target].append(FirstPassCall(context.plan, position, order_token))
     if position is None or shape is None:
         return None
-    return Linked(position, liveness)
+    return Linked(position, order_token)
 
 
 def _add(
@@ -66,35 +66,35 @@ def _add(
     shape: tuple[int, ...],
     inputs: Iterable[Edge | None],
     search: Iterable[Edge | None],
-    origin: Origin | None,
-) -> tuple[CallPosition, Liveness | None]:
+    weight_source: WeightSource | None,
+) -> tuple[CallPosition, OrderToken | None]:
     target, needs = context.target, context.plan.needs
     history, previous = target.history, None
     for edge in inputs:
         if edge is not None and history.made_by_last(edge[0]):
             previous = history.last
             break
-    if previous is None or previous.origin is not origin:
+    if previous is None or previous.weight_source is not weight_source:
         starts = [edge[0] for edge in search if edge is not None]
         previous = previous or history.latest(starts)
-        if previous is not None and differ(origin, previous.origin):
-            previous = history.latest_alike(starts, origin)
+        if previous is not None and weights_differ(weight_source, previous.weight_source):
+            previous = history.latest_with_same_weights(starts, weight_source)
     position = history.add(previous, *nodes, shape)
-    position.origin = origin
+    position.weight_source = weight_source
     position.sequence.checkpointed |= context.is_checkpointed
     if not (needs.named and isinstance(target, Custom)):
         return position, None
 
     calls = tracer.thread.calls
     training = getattr(target.module, "training", True)
-    occasion = Occasion(training, tracer.passes.completed, calls[0].serial if calls else None)
-    liveness = target.orders.add(position, shape, occasion)
+    order_key = OrderKey(training, tracer.passes.completed, calls[0].serial if calls else None)
+    order_token = target.orders.add(position, shape, order_key)
     assert position.order is not None
     position.order.linked |= previous is not None
     if needs.timed and position.order_index:
         tracer.called_again.add(target)
         tracer.has_called_again = True
-    return position, liveness
+    return position, order_token
 
 
 def link_builtin(
@@ -112,15 +112,17 @@ def link_builtin(
     """
     history, end_node, (x, initial, weights) = context.target.history, next_node_id(), given
     last, keys = history.last, _keys(context, initial)
-    origin = history.origins.of_weights(weights, tracer.passes.begun)
-    continues_last = last is not None and keys == last.finals and origin is last.origin
+    weight_source = history.weight_sources.of_weights(weights, tracer.passes.begun)
+    continues_last = (
+        last is not None and keys == last.finals and weight_source is last.weight_source
+    )
     if steps and continues_last and history.is_this_thread() and not context.is_checkpointed:
         position = history.add(last, first_node, end_node, (steps,))  # the usual loop: no search
-        position.origin = origin
+        position.weight_source = weight_source
     else:
         edges = [context.edge(tensor) for tensor in (*initial, x)]
         shape = (steps,) if steps else None
-        linked = link(tracer, context, (first_node, end_node), shape, edges, edges, origin)
+        linked = link(tracer, context, (first_node, end_node), shape, edges, edges, weight_source)
         if linked is None:
             return None
         position = linked.position

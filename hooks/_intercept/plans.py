@@ -28,13 +28,13 @@ class Plan:
     @classmethod
     def of(cls, target: Target, listeners: list[Listener]) -> "Plan":
         """Asks each listener."""
-        wishes, recorders, steerers = [], [], []
+        specs, recorders, steerers = [], [], []
         hooks: Hooks = ()
         inner: Hooks = ()
         joined: Rewriter | None = None
         for listener in listeners:
             needs = guarded(listener, listener.needs, target) or Needs()
-            wishes.append(needs)
+            specs.append(needs)
             hooks += tuple((listener, hook) for hook in needs.hooks)
             inner += tuple((listener, hook) for hook in needs.inner_hooks if not needs.is_standby)
             if needs.records:
@@ -43,7 +43,7 @@ class Plan:
                 steerers.append(listener)
                 joined = rewriter if joined is None else joined.join(rewriter)
         is_active = bool(recorders or steerers)
-        merged = Needs.merged(wishes)
+        merged = Needs.merged(specs)
         is_for_states = merged.groups <= {"state"}
         return cls(
             merged,

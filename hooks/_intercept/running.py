@@ -10,32 +10,32 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._graph.call_order import Liveness
+from .._graph.call_order import OrderToken
 from .._graph.forward_hooks import AfterForward, ForwardCall
 from .._graph.history import NodeOwners
 from .._graph.nodes import Edge, resolve
+from .._graph.placeholders import PlaceholderGraph
 from .._graph.protocols import CallRewrite, Listener
 from .._graph.sequences import CallPosition
-from .._graph.stand_ins import StandInGraph
 from .._graph.targets import Target
 from .plans import Plan
 
 
-class FirstCall(NamedTuple):
+class FirstPassCall(NamedTuple):
     """A call in a reentrant checkpoint's first pass. Its recomputation takes its place."""
 
     plan: Plan
     position: CallPosition | None
     """None if it needed no gradient."""
-    liveness: Liveness | None
+    order_token: OrderToken | None
 
 
 class CheckpointForward:
     """The first pass of one reentrant checkpoint."""
 
     def __init__(self) -> None:
-        self.stand_ins = StandInGraph()
-        self.calls: dict[Target, list[FirstCall]] = defaultdict(list)
+        self.placeholders = PlaceholderGraph()
+        self.calls: dict[Target, list[FirstPassCall]] = defaultdict(list)
         self.skipped: set[Target] = set()
         """The targets that had a call with gradients turned off by the user."""
         self.modes_before: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -48,7 +48,7 @@ class Recomputation:
     def __init__(self, checkpoint: int, first_pass: CheckpointForward | None) -> None:
         self.checkpoint = checkpoint
         """The id of its node."""
-        self.waiting: dict[Target, deque[FirstCall]] = defaultdict(deque)
+        self.waiting: dict[Target, deque[FirstPassCall]] = defaultdict(deque)
         self.owners: dict[Target, NodeOwners] = defaultdict(NodeOwners)
         self.skipped: set[Target] = set()
         if first_pass is not None:
@@ -80,7 +80,7 @@ class CallContext:
     def edge(self, tensor: Tensor) -> Edge | None:
         """Where a tensor is in the graph, or would be."""
         if self.first_pass is not None:
-            return self.first_pass.stand_ins.edge(tensor)
+            return self.first_pass.placeholders.edge(tensor)
         node = tensor.grad_fn
         return None if node is None else resolve(node, tensor.output_nr)
 
@@ -88,8 +88,8 @@ class CallContext:
         """What changes the call's graph, if it has rules."""
         if self.plan.rewriter is None:
             return None
-        stand_ins = self.first_pass.stand_ins if self.first_pass else None
-        return self.plan.rewriter.begin(self.plan.needs, stand_ins)
+        placeholders = self.first_pass.placeholders if self.first_pass else None
+        return self.plan.rewriter.begin(self.plan.needs, placeholders)
 
 
 class RunningCall(ForwardCall):

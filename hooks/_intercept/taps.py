@@ -94,7 +94,12 @@ def _trace(tracer: Tracer, context: CallContext, tensor: Tensor) -> Tensor:
         return tensor
     rules = rewrite.rules if rewrite else None
     call = ModuleCall(
-        context.target, linked.position, plan.needs, plan.recorders, rules, liveness=linked.liveness
+        context.target,
+        linked.position,
+        plan.needs,
+        plan.recorders,
+        rules,
+        order_token=linked.order_token,
     )
     call.hook_outputs(tracer.passes, [((), tensor)])
     if plan.needs.statistics:

@@ -15,7 +15,7 @@ from .._graph.events import Event, FunctionalCopyCalled, ModelChanged, Reminder,
 from .._graph.forward_hooks import AfterForward, ForwardCall
 from .._graph.loss_scale import LossScales
 from .._graph.protocols import Listener, guarded
-from .._graph.second_order import Differentiated
+from .._graph.second_order import CreateGraphPasses
 from .._graph.targets import Target, new_target
 from .patches import Function, Patches, WrapperCache, own_forward
 from .plans import Plan
@@ -78,7 +78,7 @@ class Tracer:
         self.discoverer: Listener | None = None
         """Under `sidecar run`: it is told of every target, as it has no model of its own."""
         self.registry, self.passes, self.thread = Registry(), Passes(), ThreadState()
-        self.scales, self.differentiated = LossScales(), Differentiated()
+        self.scales, self.create_graph_passes = LossScales(), CreateGraphPasses()
         self.called_again: weakref.WeakSet[Target] = weakref.WeakSet()
         """The targets with a `time_dim` that have had several calls in one call order."""
         self.has_called_again = False
@@ -129,7 +129,7 @@ class Tracer:
                 for key in list(self.registry.entries):
                     self.registry.remove(key)
                 self._may_log = True
-                self.scales, self.differentiated = LossScales(), Differentiated()
+                self.scales, self.create_graph_passes = LossScales(), CreateGraphPasses()
         self.loops.update()
 
     def discover(self, listener: Listener) -> None:

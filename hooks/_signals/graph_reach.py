@@ -12,7 +12,7 @@ from .._base.private import Node, node_id
 from .._graph.backward import Graph
 from .._graph.builtin_call import BuiltinCall, LayerKeys
 from .._graph.module_call import ModuleCall, Paths
-from .._graph.node_hooks import ports_of
+from .._graph.node_hooks import receivers_of
 from .._graph.nodes import Key
 from .._graph.sequences import Sequence
 from .._graph.stack_call import unstack
@@ -72,7 +72,7 @@ def sequence_reaches(
     site = at.site
     sequences: dict[Sequence, _Calls] = {}
     for node in graph.nodes:
-        for call, _, _ in ports_of(node):
+        for call, _, _ in receivers_of(node):
             if call.target is site.target:
                 calls = sequences.setdefault(site.locate(call.position).sequence, {})
                 calls.setdefault(call, []).append(node)
@@ -196,7 +196,7 @@ class _CustomReach(SequenceReach):
         self.side = side(outputs.union(path))
 
     def seed(self, node: Node, real: Grads) -> None:
-        for call, slot, output in ports_of(node):
+        for call, slot, output in receivers_of(node):
             if call not in self._calls or slot[0] != "output":
                 continue
             assert isinstance(call, ModuleCall)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._graph.backward import Arrival
+from .._graph.backward import StreamedGradient
 from .._graph.builtin_call import FINAL_H
 from .._graph.module_call import ModuleCall
 from .._graph.sequences import Sequence
@@ -29,7 +29,7 @@ class StreamedStates(Collector):
     def reduce(self, calls: Reached) -> None:
         """Does nothing: the pass has handed over its last gradients by now."""
 
-    def _take(self, arrivals: list[Arrival]) -> None:
+    def _take(self, arrivals: list[StreamedGradient]) -> None:
         at, site = self.at, self.at.site
         rows: dict[tuple[Sequence, str], list[Row]] = defaultdict(list)
         for call, slot, grad in arrivals:

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._base.axes import NoSuchAxis, batched, timed
 from .._base.private import Node, node_id
 from .._graph.module_call import ModuleCall, is_plain_linear
-from .._graph.node_hooks import ports_of
+from .._graph.node_hooks import receivers_of
 from .._graph.nodes import Edge, Key, cast_leaf, key_at
 from .._graph.sequences import CallPosition, Sequence
 from .._replay.scan import precise
@@ -40,7 +40,7 @@ def hook_timestep_shares(
     outputs = [
         (node, output, call)
         for node in nodes
-        for call, slot, output in ports_of(node)
+        for call, slot, output in receivers_of(node)
         if isinstance(call, ModuleCall) and call.position is position and slot[0] == "output"
     ]
     side = SideBackward(nodes, ends=wanted)

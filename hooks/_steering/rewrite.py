@@ -12,8 +12,8 @@ from .._graph.module_call import Paths, distinct
 from .._graph.needs import Needs
 from .._graph.node_hooks import hook_tensor
 from .._graph.nodes import Key, key_of
+from .._graph.placeholders import PlaceholderGraph
 from .._graph.protocols import CallRewrite, LayerSpec, Rewriter
-from .._graph.stand_ins import StandInGraph
 from .._graph.targets import Builtin, CustomModule, Target
 from .._intercept.process import TRACER
 from .actions import CallValues, InputSpec
@@ -51,8 +51,8 @@ class TargetRules(Rewriter):
         assert isinstance(later, TargetRules)
         return TargetRules(self.target, self.rulesets + later.rulesets)
 
-    def begin(self, needs: Needs, stand_ins: StandInGraph | None) -> CallRewrite:
-        return _Rewrite(self, needs, stand_ins, CallValues())
+    def begin(self, needs: Needs, placeholders: PlaceholderGraph | None) -> CallRewrite:
+        return _Rewrite(self, needs, placeholders, CallValues())
 
 
 class _Alias(NamedTuple):
@@ -78,9 +78,13 @@ class _Rewrite(CallRewrite):
     rules: SteeredCall
 
     def __init__(
-        self, of: TargetRules, needs: Needs, stand_ins: StandInGraph | None, values: CallValues
+        self,
+        of: TargetRules,
+        needs: Needs,
+        placeholders: PlaceholderGraph | None,
+        values: CallValues,
     ) -> None:
-        self._of, self._needs, self._stand_ins = of, needs, stand_ins
+        self._of, self._needs, self._placeholders = of, needs, placeholders
         self.rules = SteeredCall(of.rulesets, values)
         self._inputs: _Inputs | None = None
 
@@ -93,15 +97,15 @@ class _Rewrite(CallRewrite):
             self.rules.values.output = _snapshot(output)
 
     def for_kernel(self) -> CallRewrite:
-        return _Rewrite(self._of, self._needs, self._stand_ins, self.rules.values)
+        return _Rewrite(self._of, self._needs, self._placeholders, self.rules.values)
 
     def rewrite_input(self, x: Tensor) -> Tensor:
         routes = self._of.routes
         if not routes:
             return x
         tied: Tensor = RouteNode.apply(self.rules, routes, x, *(route.to for route in routes))  # type: ignore[no-untyped-call]
-        if self._stand_ins is not None:
-            self._stand_ins.add([tied], [x])
+        if self._placeholders is not None:
+            self._placeholders.add([tied], [x])
         return tied
 
     def steers(self, layer: LayerSpec) -> bool:
@@ -124,7 +128,7 @@ class _Rewrite(CallRewrite):
         added_keys: list[tuple[Path, Key]] = []
         given: dict[int, Tensor] = {}
         acts_on_inputs = of.adds_gradient or any(rule.touches_inputs() for rule in of.rules)
-        if acts_on_inputs and self._stand_ins is None:
+        if acts_on_inputs and self._placeholders is None:
             for paths, tensor in distinct(tensors):
                 if not (tensor.is_floating_point() and (tensor.requires_grad or of.adds_gradient)):
                     continue
@@ -144,10 +148,10 @@ class _Rewrite(CallRewrite):
         of, inputs = self._of, self._inputs
         if inputs is None:
             return output
-        if self._stand_ins is not None:
+        if self._placeholders is not None:
             if of.adds_gradient:
                 made = [tensor for _, tensor in tensors_in(output)]
-                self._stand_ins.add(made, [*made, *inputs.tensors])
+                self._placeholders.add(made, [*made, *inputs.tensors])
             return output
         if any(version(alias.tensor) != alias.version for alias in inputs.aliases):
             if self._needs.named:

@@ -1,7 +1,10 @@
-"""Finds the Python loops that carry a tensor from one iteration to the next, and traces them.
+"""Finds and traces Python loops that have no cell module, such as `for x in xs: h = f(x, h)`.
 
-The `Finder` decides when to trace. A `Session` then follows the frames of one thread, through
-`sys.monitoring` or `sys.settrace`, each with a `Cursor`. At the end of each iteration a `Run` reads
-the loop's variables. Its first iterations are a `Trial`, in which the autograd graph tells which
-variables are state. From then on each iteration is a call of a `Loop`, made by `Timesteps`.
+1. `finder.py` decides when loops are traced, and gives each thread a `Session`.
+2. A session gets line events from `sys.monitoring` or `sys.settrace`. A `Cursor` for each frame
+   turns them into the starts and ends of iterations.
+3. A `LoopRun` reads the loop's variables after each iteration. After a few, a `StateDetector`
+   tells from the autograd graph which variables are recurrent state.
+4. If any are, the loop becomes a `Loop` target, and an `IterationTracer` makes each iteration
+   one of its calls.
 """

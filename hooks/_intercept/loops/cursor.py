@@ -6,13 +6,15 @@ from typing import Any, Protocol
 from ..._base.private import eager, next_node_id
 from .bytecode import LoopCode
 from .frames import CodeInfo
-from .run import Run
+from .run import LoopRun
 
 
 class RunMaker(Protocol):
     """What a cursor needs of its session."""
 
-    def new_run(self, code: LoopCode, start: int, frame: FrameType, is_fold: bool) -> Run | None:
+    def new_run(
+        self, code: LoopCode, start: int, frame: FrameType, is_fold: bool
+    ) -> LoopRun | None:
         """None if the loop is not to be followed."""
 
 
@@ -24,11 +26,11 @@ class Cursor:
         self.maker, self.info = maker, info
         self._loops_at = info.loops_at
         self._loops: tuple[LoopCode, ...] = ()
-        self._runs: list[Run | None] = []
+        self._runs: list[LoopRun | None] = []
         self._heads: frozenset[int] = frozenset()
         self._offset, self._since = -1, next_node_id()
         self._joined_at = since
-        self._fold: tuple[Run | None, int, LoopCode] | None = None
+        self._fold: tuple[LoopRun | None, int, LoopCode] | None = None
         self._folded: Any = None
         """What the fold's function last returned."""
 

@@ -25,12 +25,12 @@ from ..._graph.forward_hooks import AfterForward, ForwardCall
 from ..._graph.protocols import Listener, LoopDemand
 from ..._graph.targets import Builtin
 from ..tracer import Tracer
+from .detector import EdgeId, InnerCall
 from .known import KnownLoops
 from .monitoring import MonitoringSession
-from .searches import Searches
-from .session import Memory, Orders, Session
-from .settrace import TraceSession
-from .trial import InnerCall, Mark
+from .searches import SearchSchedule
+from .session import Session, SessionCache, TraceConfig
+from .settrace import SettraceSession
 
 
 class _Thread(threading.local):
@@ -52,10 +52,10 @@ class Finder:
         os.register_at_fork(after_in_child=self._close_sessions)  # a worker must not be slowed
 
     def _forget(self) -> None:
-        self._thread, self._memory = _Thread(), Memory(KnownLoops(self._tracer))
-        self._searches, self._must_not_pause = Searches(), False
+        self._thread, self._cache = _Thread(), SessionCache(KnownLoops(self._tracer))
+        self._searches, self._must_not_pause = SearchSchedule(), False
         self._demands: dict[Listener, LoopDemand] = {}
-        self._orders: Orders | None = None
+        self._config: TraceConfig | None = None
         self._changes = -1
         """The registry's count, when the listeners were last asked."""
 
@@ -72,26 +72,26 @@ class Finder:
         if thread.since is None:
             thread.since = next_node_id()
         self._demands = {each: wish for each in tracer.everyone() if (wish := each.loop_demand())}
-        self._orders = self._new_orders(max(self._demands.values(), default=LoopDemand.NONE))
-        self.is_wanted, self._changes = self._orders is not None, tracer.registry.changes
+        self._config = self._new_config(max(self._demands.values(), default=LoopDemand.NONE))
+        self.is_wanted, self._changes = self._config is not None, tracer.registry.changes
         tracer.registry.pause_routes(self.is_wanted)
-        if self._orders is None:
+        if self._config is None:
             return self._close_sessions()
         for session in self._sessions:
-            session.orders = self._orders
+            session.config = self._config
         return self._start(is_woken=False)
 
-    def _new_orders(self, demand: LoopDemand) -> Orders | None:
-        known = self._memory.known.wanted()
+    def _new_config(self, demand: LoopDemand) -> TraceConfig | None:
+        known = self._cache.known.wanted()
         is_due = self._searches.is_due or self._must_not_pause
         is_searching = demand > LoopDemand.RECORD or (demand is LoopDemand.RECORD and is_due)
         if not (is_searching or known):
             return None
         may_pause = demand < LoopDemand.ALL and not self._must_not_pause
-        may_pause &= all(each.place.is_in_forward for each in known)
-        codes = [code for each in known for code in (each.code.code, each.place.caller) if code]
+        may_pause &= all(each.location.is_in_forward for each in known)
+        codes = [code for each in known for code in (each.code.code, each.location.caller) if code]
         loops = frozenset(each.code for each in known)
-        return Orders(is_searching, may_pause, loops, {id(code): code for code in codes})
+        return TraceConfig(is_searching, may_pause, loops, {id(code): code for code in codes})
 
     @eager
     def wake(self) -> None:
@@ -104,16 +104,16 @@ class Finder:
             self._start(is_woken=True)
 
     def _start(self, is_woken: bool) -> None:
-        thread, orders = self._thread, self._orders
-        if orders is None or torch.utils.data.get_worker_info() is not None:
+        thread, config = self._thread, self._config
+        if config is None or torch.utils.data.get_worker_info() is not None:
             return
         if thread.session is not None and thread.session.is_closed:
             thread.session.stop()
             thread.session = None
         if thread.session is None:
-            kind = MonitoringSession if hasattr(sys, "monitoring") else TraceSession
+            kind = MonitoringSession if hasattr(sys, "monitoring") else SettraceSession
             since = next_node_id() if thread.since is None else thread.since
-            thread.session = kind(self._tracer, self._memory, orders, since)
+            thread.session = kind(self._tracer, self._cache, config, since)
             self._sessions.append(thread.session)
         try:
             thread.session.start(is_woken)
@@ -125,7 +125,7 @@ class Finder:
         for session in list(self._sessions if sessions is None else sessions):
             with suppress(ValueError):  # another thread has just closed it
                 self._sessions.remove(session)
-            session.is_closed, session.ticks = True, 0
+            session.is_closed, session.events_left = True, 0
             if session is self._thread.session or isinstance(session, MonitoringSession):
                 session.stop()
         self._thread.session = None
@@ -136,17 +136,17 @@ class Finder:
         if builds_graph:
             self.wake()
         session = self._thread.session
-        if session is None or not (builds_graph or session.trials) or transforming():
+        if session is None or not (builds_graph or session.undecided) or transforming():
             return None
         session.open_calls += 1  # tracing must not pause inside it
         call.on_exit += (session.close_call,)
-        if not session.trials:
+        if not session.undecided:
             return None
         inner = InnerCall(call.target, next_node_id())
         if isinstance(call.target, Builtin):
-            inner.states = _marks_in(session, (call.args[1:], call.kwargs))
+            inner.states = _edge_ids_in(session, (call.args[1:], call.kwargs))
         session.note_inner(inner)
-        return lambda _, output: inner.outputs.extend(_marks_in(session, output))
+        return lambda _, output: inner.outputs.extend(_edge_ids_in(session, output))
 
     def before_pass(self, backward: BackwardPass) -> None:
         """Stops tracing, and hooks the last iterations."""
@@ -155,11 +155,11 @@ class Finder:
         nodes = 0 if thread.since is None else next_node_id() - thread.since
         sessions = self._end_sessions(backward) if self._sessions else ()
         if own is not None:
-            self._memory.was_blind |= own.is_blind
+            self._cache.has_missed_work |= own.missed_work
         if own is None or not own.is_searching:
             self._searches.note_pass(nodes, was_recorded=bool(self._demands))
-        elif own.is_blind and not self._memory.has_searched_blind:
-            self._must_not_pause = self._memory.has_searched_blind = True
+        elif own.missed_work and not self._cache.has_repeated_search:
+            self._must_not_pause = self._cache.has_repeated_search = True
         else:
             self._must_not_pause = False
             self._searches.note_search(nodes)
@@ -196,7 +196,7 @@ class Finder:
             self.update()
 
 
-def _marks_in(session: Session, value: Any) -> list[Mark]:
+def _edge_ids_in(session: Session, value: Any) -> list[EdgeId]:
     """Where in the graph the tensors of a value are."""
     first_pass = session.tracer.thread.first_pass
     try:
@@ -205,7 +205,7 @@ def _marks_in(session: Session, value: Any) -> list[Mark]:
             if first_pass is None:
                 edges = [(each.grad_fn, each.output_nr) for each in tensors]
             else:
-                edges = list(filter(None, map(first_pass.stand_ins.edge, tensors)))
+                edges = list(filter(None, map(first_pass.placeholders.edge, tensors)))
         return [(node_id(node), output) for node, output in edges if node is not None]
     except own_errors() as error:
         session.fail(error)

@@ -6,20 +6,22 @@ from ..._base.private import CHECKPOINT_NODE, node_id
 from ..._graph.loop import Loop
 from ..._graph.nodes import Edge
 from ..._graph.targets import Builtin, CustomModule, Target
+from .detector import InnerCall, Iteration, StateDetector
 from .operations import only_masks, only_moves
-from .trial import InnerCall, Iteration, Trial
 from .variables import Variable
 
 
-def is_given(trial: Trial, variable: Variable) -> bool:
+def is_covered_by_sites(detector: StateDetector, variable: Variable) -> bool:
     """Whether each value of a variable is a site's output, or goes into a built-in as its state."""
     # The calls of the first iteration may not have been seen.
-    for iteration, following in pairwise(trial.iterations[1:]):
+    for iteration, following in pairwise(detector.iterations[1:]):
         sites = [call for call in iteration.calls if _is_site(call.target)]
         cells = [call for call in following.calls if isinstance(call.target, Builtin)]
-        if any(iteration.marks.get(variable) in call.states for call in cells):
+        if any(iteration.edge_ids.get(variable) in call.states for call in cells):
             return True
-        if not all(_is_output(edge, iteration, sites) for edge in trial.edges(iteration, variable)):
+        if not all(
+            _is_output(edge, iteration, sites) for edge in detector.edges(iteration, variable)
+        ):
             return False
     return True
 

@@ -10,7 +10,7 @@ from ..._base.frames import modules_around
 from ..._base.modules import unwrap
 from ..._base.private import Node, own_parameters
 from ..._graph.events import LoopCalled
-from ..._graph.loop import Loop, Weight
+from ..._graph.loop import Loop, LoopWeight
 from ..._graph.nodes import leaves_of, walk
 from ..._graph.protocols import Listener
 from ..._graph.targets import Target
@@ -21,7 +21,7 @@ from .bytecode import LoopCode
 from .variables import Variable
 
 
-class Place(NamedTuple):
+class LoopLocation(NamedTuple):
     """Where a loop runs."""
 
     owner: Target | None
@@ -37,8 +37,8 @@ class KnownLoop:
 
     loop: Loop
     code: LoopCode
-    place: Place
-    weights: frozenset[Weight]
+    location: LoopLocation
+    weights: frozenset[LoopWeight]
     variables: list[Variable] = field(default_factory=list)
     offered_to: weakref.WeakSet[Listener] = field(default_factory=weakref.WeakSet)
 
@@ -73,7 +73,7 @@ class KnownLoops:
                     found.append(known)
         return found
 
-    def place_of(self, frame: FrameType, caller: CodeType | None = None) -> Place:
+    def location_of(self, frame: FrameType, caller: CodeType | None = None) -> LoopLocation:
         """The owner is the innermost module that has weights, or is held by the one around it."""
         tracer, owner = self._tracer, None
         for module, is_forward in modules_around(frame):
@@ -86,14 +86,18 @@ class KnownLoops:
                     plan_for(tracer, entry)  # under `sidecar run`, this finds the model
                     owner = entry.target
                 else:
-                    owner = _Foreign(id(module), module)
+                    owner = _UnwatchedModule(id(module), module)
             if owner is not None and is_forward:
-                return Place(owner, not isinstance(owner, _Foreign), caller)
-        return Place(owner, False, caller)
+                return LoopLocation(owner, not isinstance(owner, _UnwatchedModule), caller)
+        return LoopLocation(owner, False, caller)
 
-    def match(self, code: LoopCode, place: Place, weights: frozenset[Weight]) -> KnownLoop | None:
+    def match(
+        self, code: LoopCode, location: LoopLocation, weights: frozenset[LoopWeight]
+    ) -> KnownLoop | None:
         """The known loop on these weights. A branch may use some only now and then."""
-        alike = [each for each in self.of(code) if _key(each.place.owner) == _key(place.owner)]
+        alike = [
+            each for each in self.of(code) if _key(each.location.owner) == _key(location.owner)
+        ]
         alike = [each for each in alike if self._tracer.registry.entry_of(each.loop)]
         for known in alike:
             if known.weights == weights:
@@ -108,15 +112,19 @@ class KnownLoops:
         return None
 
     def add(
-        self, code: LoopCode, place: Place, weights: frozenset[Weight], roots: Iterable[Node]
+        self,
+        code: LoopCode,
+        location: LoopLocation,
+        weights: frozenset[LoopWeight],
+        roots: Iterable[Node],
     ) -> KnownLoop:
         """Makes a loop, which lasts only if `offer` finds it a listener."""
-        loop = Loop(place.owner)
+        loop = Loop(location.owner)
         loop.leaves = frozenset(weight.leaf for weight in weights)
-        if place.owner is None and not weights:
+        if location.owner is None and not weights:
             loop.leaves = _leaves_behind(roots)
-        self._tracer.registry.add(loop, None if place.owner is None else place.owner.module)
-        known = KnownLoop(loop, code, place, weights)
+        self._tracer.registry.add(loop, None if location.owner is None else location.owner.module)
+        known = KnownLoop(loop, code, location, weights)
         self._by_code.setdefault(code, []).append(known)
         return known
 
@@ -134,7 +142,7 @@ class KnownLoops:
         return entry
 
 
-class _Foreign(Target):
+class _UnwatchedModule(Target):
     """A module that nobody listens to. Its loop may still run the weights of a model."""
 
 
@@ -146,7 +154,7 @@ def _may_be_replaced(known: KnownLoop) -> bool:
     """Whether a loop's weights may be gone, as when a script makes new tensors at each update."""
     if not any(weight.is_parameter for weight in known.weights):
         return True
-    owner = known.place.owner
+    owner = known.location.owner
     if owner is None or owner.module is None:
         return False
     held = {id(each) for part in owner.module.modules() for each in own_parameters(part).values()}

@@ -47,7 +47,7 @@ class MonitoringSession(Session):
                 _TOOL.enable(info.code)
             if self.is_on and self.follows(info):
                 self._follow(frame, Cursor(self, info))
-            self._tick()
+            self._count_event()
         return info.is_of_interest
 
     def on_line(self, frame: FrameType, offset: int) -> None:
@@ -56,7 +56,7 @@ class MonitoringSession(Session):
             cursor = self._cursors[id(frame)] = Cursor(self, info)
         if cursor is not None:
             cursor.at(frame, offset)
-        self._tick()
+        self._count_event()
 
     def on_yield(self, frame: FrameType, _: Any) -> None:
         if (cursor := self.cursor_of(frame)) is not None:
@@ -69,9 +69,9 @@ class MonitoringSession(Session):
         if frame.f_back is not None and (caller := self.cursor_of(frame.f_back)) is not None:
             caller.after_fold(frame, result)
 
-    def _tick(self) -> None:
-        self.ticks -= 1
-        if self.ticks < 0:
+    def _count_event(self) -> None:
+        self.events_left -= 1
+        if self.events_left < 0:
             self.pause_if_idle()
 
 
@@ -90,7 +90,7 @@ class _Tool:
             if self._id is None and not self._register():
                 return False
             self._sessions[threading.get_ident()] = session
-            for code in session.orders.codes.values():
+            for code in session.config.codes.values():
                 self.enable(code)
             self._set_global_events()
         return True

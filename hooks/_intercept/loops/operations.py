@@ -7,9 +7,9 @@ from torch import nn
 
 from ..._base.private import LEAF, Node, gradient_metadata, node_id
 from ..._base.private_loops import COPY_SLICES, part_taken
-from ..._graph.loop import Weight
+from ..._graph.loop import LoopWeight
 from ..._graph.nodes import Edge, sources
-from ..._graph.stand_ins import is_stand_in
+from ..._graph.placeholders import is_placeholder
 from .bytecode import LoopCode
 
 _REARRANGING = tuple(
@@ -77,13 +77,13 @@ def written_values(edge: Edge, since: int, loop: LoopCode) -> list[Edge]:
     return [edge] if len(shape_at(edge)) < 3 else []
 
 
-def weights_in(nodes: Iterable[Node], derived: bool) -> dict[Weight, int]:
+def weights_in(nodes: Iterable[Node], derived: bool) -> dict[LoopWeight, int]:
     """The leaves that some nodes compute with, each with its number of elements.
 
     With `derived`, a function of one leaf counts as that leaf, as `a.sigmoid()` does for `a`.
     Without, a leaf that is no parameter counts only in a matrix product, as it may be an input.
     """
-    found: dict[Weight, int] = {}
+    found: dict[LoopWeight, int] = {}
     for node in nodes:
         name = node.name()
         if name.startswith(_REARRANGING):
@@ -91,21 +91,21 @@ def weights_in(nodes: Iterable[Node], derived: bool) -> dict[Weight, int]:
         for source, output in node.next_functions:
             if source is not None and (behind := _weight_behind(source, output, derived)):
                 weight, most = behind
-                if is_stand_in(source):
+                if is_placeholder(source):
                     found[weight] = most
                 elif derived or weight.is_parameter or name.startswith(_PRODUCTS):
                     found[weight] = min(math.prod(shape_at((source, output))), most)
     return found
 
 
-def _weight_behind(node: Node, output: int, derived: bool) -> tuple[Weight, int] | None:
+def _weight_behind(node: Node, output: int, derived: bool) -> tuple[LoopWeight, int] | None:
     parts: list[object] = []
     for _ in range(_LONGEST_CHAIN):
         if node_id(node) == LEAF:
             leaf = getattr(node, "variable", None)
             if leaf is None:
                 return None
-            return Weight(id(leaf), tuple(parts), isinstance(leaf, nn.Parameter)), leaf.numel()
+            return LoopWeight(id(leaf), tuple(parts), isinstance(leaf, nn.Parameter)), leaf.numel()
         if not (derived or node.name().startswith(_REARRANGING)):
             return None
         edges = [edge for edge in node.next_functions if edge[0] is not None]

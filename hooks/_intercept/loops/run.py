@@ -25,21 +25,21 @@ from ..._graph.memory import StateSummary
 from ..._graph.nodes import Edge
 from ..tracer import Tracer
 from .bytecode import LoopCode
-from .given import is_given
-from .known import KnownLoop, KnownLoops, Place
+from .detector import EdgeId, InnerCall, Iteration, StateDetector
+from .given import is_covered_by_sites
+from .iteration_tracer import Change, IterationTracer
+from .known import KnownLoop, KnownLoops, LoopLocation
 from .operations import written_values
-from .timesteps import Change, Timesteps
-from .trial import InnerCall, Iteration, Mark, Trial
 from .variables import Scope, Variable, scan
 
 SHORTEST = 3
 """The fewest iterations that make a loop a site."""
-_TRIALS = (4, 20, 64, 256)
+_JUDGED_AFTER = (4, 20, 64, 256)
 """After how many iterations a loop is judged. The later ones find state that starts late."""
 _MOST_COPIED = 1 << 20  # elements, in a trial
 
 
-class Outcome(Enum):
+class Verdict(Enum):
     """How a trial ended."""
 
     SITE = auto()
@@ -58,13 +58,13 @@ class RunSession(Protocol):
         """Whether new loops, and new state of known ones, are looked for."""
 
     @property
-    def was_blind(self) -> bool:
+    def has_missed_work(self) -> bool:
         """Whether autograd work has ever been done during a pause."""
 
     def is_new(self, code: LoopCode) -> bool:
         """Whether a loop has never had a long trial."""
 
-    def end_trial(self, run: "Run", outcome: Outcome) -> None:
+    def on_verdict(self, run: "LoopRun", verdict: Verdict) -> None:
         """Takes the news that a run is no longer under trial."""
 
     def note_inner(self, call: InnerCall) -> None:
@@ -74,7 +74,7 @@ class RunSession(Protocol):
         """Has the listeners told of a loop that cannot be traced."""
 
 
-class Run:
+class LoopRun:
     """Reads a loop's variables at the end of each iteration.
 
     An iteration that changes no tensor is counted with the next one that does.
@@ -87,24 +87,24 @@ class Run:
         self._session, self._start, self._checked = session, start, start
         self._names = tuple(dict.fromkeys((*code.carried, *code.assigned)))
         first_pass = session.tracer.thread.first_pass
-        self._stand_ins = None if first_pass is None else first_pass.stand_ins
+        self._placeholders = None if first_pass is None else first_pass.placeholders
         self.calls: list[InnerCall] = []
         """Those of the iteration that is running, during the trial."""
         self.iterations: list[Iteration] = []
-        self.is_on_trial = True
-        self._looks = self._copied = 0
-        self._initial: set[Mark] = set()
+        self.is_undecided = True
+        self._reads = self._copied = 0
+        self._initial: set[EdgeId] = set()
         self._held: list[Node] = []
-        self._place: Place | None = None
+        self._location: LoopLocation | None = None
         self._is_checkpointed = False
         self._variables: list[Variable] = []
-        self._timesteps: Timesteps | None = None
+        self._iteration_tracer: IterationTracer | None = None
         self._as_call: InnerCall | None = None
 
     @property
     def is_under_way(self) -> bool:
         """Whether a pause in the tracing could lose timesteps."""
-        return self._timesteps is not None or (self.is_on_trial and bool(self.iterations))
+        return self._iteration_tracer is not None or (self.is_undecided and bool(self.iterations))
 
     def begin(self, frame: FrameType) -> None:
         """Notes the initial state, if it may come from an earlier run."""
@@ -118,21 +118,21 @@ class Run:
 
     def end_iteration(self, frame: FrameType, scope: Scope | None = None) -> None:
         """Reads the variables, from the frame if no `scope` is given."""
-        if next_node_id() == self._checked or not (self._timesteps or self.is_on_trial):
+        if next_node_id() == self._checked or not (self._iteration_tracer or self.is_undecided):
             return
         if scope is None:
             scope = variables_of(frame, self._names)
         with without_function_modes():
-            if self._timesteps is not None:
-                hidden_from_modes(self._add_timestep, self._timesteps, scope)
+            if self._iteration_tracer is not None:
+                hidden_from_modes(self._add_timestep, self._iteration_tracer, scope)
             else:
-                hidden_from_modes(self._add_to_trial, frame, scope)
+                hidden_from_modes(self._observe, frame, scope)
         self._checked = next_node_id()
 
     def finish(self, frame: FrameType, scope: Scope | None = None, cut_short: bool = False) -> None:
         """Called when the loop has ended, or backward begins inside it."""
         roots: list[Node] = []
-        if self.is_on_trial and self._is_long_enough():
+        if self.is_undecided and self._is_long_enough():
             with without_function_modes():
                 found = self._scan(
                     scope or variables_of(frame, self._names), self.iterations[-1].calls
@@ -142,11 +142,11 @@ class Run:
 
     def finish_from(self, roots: Iterable[Node], cut_short: bool = False) -> None:
         """Like `finish`, given nodes that lead back to the iterations."""
-        if self.is_on_trial and self._is_long_enough():
+        if self.is_undecided and self._is_long_enough():
             self._judge(roots, is_last=True, is_cut_short=cut_short)
-        elif self.is_on_trial:
-            self._end_trial(Outcome.TOO_SHORT)
-        self._timesteps = None
+        elif self.is_undecided:
+            self._decide(Verdict.TOO_SHORT)
+        self._iteration_tracer = None
 
     def _is_long_enough(self) -> bool:
         return len(self.iterations) >= (1 if self._session.known.of(self.code) else SHORTEST)
@@ -154,15 +154,15 @@ class Run:
     def _edge(self, tensor: Tensor | None) -> Edge | None:
         if tensor is None:
             return None
-        if self._stand_ins is not None:
-            return self._stand_ins.edge(tensor)
+        if self._placeholders is not None:
+            return self._placeholders.edge(tensor)
         try:
             node = tensor.grad_fn
         except own_errors(RuntimeError):  # torch refuses this view, as its base has changed
             return None
         return None if node is None else (node, tensor.output_nr)
 
-    def _add_timestep(self, timesteps: Timesteps, scope: Scope) -> None:
+    def _add_timestep(self, iteration_tracer: IterationTracer, scope: Scope) -> None:
         changes: list[Change] = []
         for variable in self._variables:
             tensor = variable.fetch(scope)
@@ -172,7 +172,7 @@ class Run:
                 changes.append((variable, edges, tensor if edges == [edge] else None))
         if changes:
             nodes = range(self._start, next_node_id())
-            timesteps.add(nodes, changes)
+            iteration_tracer.add(nodes, changes)
             self._start = nodes.stop
             if self._as_call is not None:
                 self._as_call.end_node = nodes.stop
@@ -183,108 +183,114 @@ class Run:
         tensors = scan(self.code, scope, None if missed_calls else called)
         return [(name, each, edge) for name, each in tensors if (edge := self._edge(each))]
 
-    def _add_to_trial(self, frame: FrameType, scope: Scope) -> None:
+    def _observe(self, frame: FrameType, scope: Scope) -> None:
         found = self._scan(scope, self.calls)
         changed = [each for each in found if node_id(each[2][0]) >= self._start]
-        self._looks += 1
+        self._reads += 1
         if changed:
             self._add_iteration(frame, changed)
         count = len(self.iterations)
-        if self._looks >= 2 * _TRIALS[-1]:
+        if self._reads >= 2 * _JUDGED_AFTER[-1]:
             self.finish_from(edge[0] for _, _, edge in found)
-        elif changed and count in _TRIALS:
-            longest = _TRIALS[-1] if self._session.is_new(self.code) else _TRIALS[1]
+        elif changed and count in _JUDGED_AFTER:
+            longest = _JUDGED_AFTER[-1] if self._session.is_new(self.code) else _JUDGED_AFTER[1]
             self._judge([edge[0] for _, _, edge in found], is_last=count >= longest)
 
     def _add_iteration(self, frame: FrameType, found: list[tuple[Variable, Tensor, Edge]]) -> None:
         known = self._session.known
-        if self._place is None:
-            self._place = known.place_of(frame, self.caller)
+        if self._location is None:
+            self._location = known.location_of(frame, self.caller)
             self._is_checkpointed = checkpoint_frame()[0] is not None
         iteration = Iteration(range(self._start, next_node_id()), {}, {}, {}, self.calls)
         states = {variable for each in known.of(self.code) for variable in each.variables}
         needs_whole = known.needs_whole_states(self.code)
-        may_copy = self._stand_ins is None and not capturing()
+        may_copy = self._placeholders is None and not capturing()
         for variable, tensor, (node, output) in found:
             if tensor.is_nested or tensor.layout is not torch.strided:
                 continue
-            mark = iteration.marks[variable] = node_id(node), output
+            edge_id = iteration.edge_ids[variable] = node_id(node), output
             iteration.shapes[variable] = tensor.shape
             if variable in states:
                 self._held.append(node)  # a later `detach` must not hide it from the trial
-            if may_copy and mark not in iteration.values:
+            if may_copy and edge_id not in iteration.values:
                 self._copied += tensor.numel()
                 if self._copied <= _MOST_COPIED or (variable in states and needs_whole):
-                    iteration.values[mark] = tensor.detach().clone()
+                    iteration.values[edge_id] = tensor.detach().clone()
                 else:
-                    iteration.values[mark] = StateSummary.of(tensor, with_sample=True)
+                    iteration.values[edge_id] = StateSummary.of(tensor, with_sample=True)
         self.iterations.append(iteration)
         self._start, self.calls = iteration.nodes.stop, []
 
     def _judge(self, roots: Iterable[Node], is_last: bool, is_cut_short: bool = False) -> None:
         """Makes the loop a site, rejects it, or lets the trial go on."""
-        assert self._place is not None
+        assert self._location is not None
         session, roots = self._session, [*roots, *self._held]
-        trial = Trial(self.code, self.iterations, roots)
+        detector = StateDetector(self.code, self.iterations, roots)
         is_short = len(self.iterations) < SHORTEST
-        if not is_short and trial.is_stack_of_layers():
-            return self._end_trial(Outcome.NO_SITE)
-        weights = frozenset(trial.weights)
-        known = session.known.match(self.code, self._place, weights)
+        if not is_short and detector.is_stack_of_layers():
+            return self._decide(Verdict.NO_SITE)
+        weights = frozenset(detector.weights)
+        known = session.known.match(self.code, self._location, weights)
         state = []
         if not is_short and (known is None or session.is_searching):
-            state = trial.state(is_cut_short)
+            state = detector.state(is_cut_short)
         if known is None:
-            if state and all(is_given(trial, variable) for variable in state):
-                return self._end_trial(Outcome.NO_SITE)
+            if state and all(is_covered_by_sites(detector, variable) for variable in state):
+                return self._decide(Verdict.NO_SITE)
             # Some state may change only every few iterations.
-            if not is_last and (not state or len(self.iterations) < _TRIALS[1]):
+            if not is_last and (not state or len(self.iterations) < _JUDGED_AFTER[1]):
                 return None
             if not state:
-                return self._end_trial(Outcome.TOO_SHORT if is_short else Outcome.NO_SITE)
-        if self._stand_ins is not None:
-            session.hide(LoopsHidden(self._place.owner, Obstacle.REENTRANT_LOOP))
-            return self._end_trial(Outcome.NO_SITE)
+                return self._decide(Verdict.TOO_SHORT if is_short else Verdict.NO_SITE)
+        if self._placeholders is not None:
+            session.hide(LoopsHidden(self._location.owner, Obstacle.REENTRANT_LOOP))
+            return self._decide(Verdict.NO_SITE)
         is_new = known is None
-        known = known or session.known.add(self.code, self._place, weights, roots)
-        self._accept(known, trial, state, is_new)
+        known = known or session.known.add(self.code, self._location, weights, roots)
+        self._accept(known, detector, state, is_new)
 
-    def _accept(self, known: KnownLoop, trial: Trial, state: list[Variable], is_new: bool) -> None:
+    def _accept(
+        self, known: KnownLoop, detector: StateDetector, state: list[Variable], is_new: bool
+    ) -> None:
         session, loop, iterations = self._session, known.loop, self.iterations
         taken = {variable.label() for variable in known.variables}
-        marks = {each.marks.get(variable) for each in iterations for variable in known.variables}
+        edge_ids = {
+            each.edge_ids.get(variable) for each in iterations for variable in known.variables
+        }
         for variable in state:
-            is_alias = all(each.marks.get(variable) in {None, *marks} for each in iterations)
+            is_alias = all(each.edge_ids.get(variable) in {None, *edge_ids} for each in iterations)
             if variable.label() not in taken and not is_alias:
                 known.variables.append(variable)
         loop.inner.update(call.target for each in iterations for call in each.calls)
-        self._end_trial(Outcome.SITE)
+        self._decide(Verdict.SITE)
         self._as_call = InnerCall(loop, iterations[0].nodes.start, end_node=self._start)
         session.note_inner(self._as_call)
-        is_unseen = is_new and session.was_blind and not known.place.is_in_forward
+        is_unseen = is_new and session.has_missed_work and not known.location.is_in_forward
         if (entry := session.known.offer(known, is_unseen)) is None:
             return
         owners = loop.history.owners
-        initial = [node for mark, node in trial.sources.items() if mark in self._initial] or [
-            node for (at, _), node in trial.sources.items() if owners.at(at) is not None
-        ]
-        timesteps = Timesteps(session.tracer, entry, initial, self._is_checkpointed)
-        if not timesteps.is_active:
+        initial = [
+            node for edge_id, node in detector.sources.items() if edge_id in self._initial
+        ] or [node for (at, _), node in detector.sources.items() if owners.at(at) is not None]
+        iteration_tracer = IterationTracer(session.tracer, entry, initial, self._is_checkpointed)
+        if not iteration_tracer.is_active:
             self._as_call.end_node = 1 << 62
             return
-        self._variables, self._timesteps = list(known.variables), timesteps
+        self._variables, self._iteration_tracer = list(known.variables), iteration_tracer
         for iteration in iterations:
-            changed = [variable for variable in self._variables if variable in iteration.marks]
+            changed = [variable for variable in self._variables if variable in iteration.edge_ids]
             if changed:
-                timesteps.add(iteration.nodes, [_change(trial, iteration, v) for v in changed])
+                iteration_tracer.add(
+                    iteration.nodes, [_change(detector, iteration, v) for v in changed]
+                )
 
-    def _end_trial(self, outcome: Outcome) -> None:
-        self.is_on_trial = False
-        self._session.end_trial(self, outcome)
+    def _decide(self, verdict: Verdict) -> None:
+        self.is_undecided = False
+        self._session.on_verdict(self, verdict)
         self.iterations, self.calls, self._held = [], [], []
 
 
-def _change(trial: Trial, iteration: Iteration, variable: Variable) -> Change:
-    mark, edges = iteration.marks[variable], trial.edges(iteration, variable)
-    is_whole = [(node_id(node), output) for node, output in edges] == [mark]
-    return variable, edges, iteration.values.get(mark) if is_whole else None
+def _change(detector: StateDetector, iteration: Iteration, variable: Variable) -> Change:
+    edge_id, edges = iteration.edge_ids[variable], detector.edges(iteration, variable)
+    is_whole = [(node_id(node), output) for node, output in edges] == [edge_id]
+    return variable, edges, iteration.values.get(edge_id) if is_whole else None

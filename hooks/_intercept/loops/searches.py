@@ -4,7 +4,7 @@ _LONGEST_WAIT = 256  # backward passes
 _TRIES = 3  # passes of several kinds may take turns
 
 
-class Searches:
+class SearchSchedule:
     """Sequences of varying length change the number at every step, so searches get rarer."""
 
     def __init__(self) -> None:

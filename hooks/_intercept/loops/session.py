@@ -17,19 +17,19 @@ from ..._graph.events import LoopsHidden, Obstacle
 from ..tracer import Tracer
 from .bytecode import LoopCode
 from .cursor import Cursor
+from .detector import InnerCall
 from .frames import CodeInfo
 from .known import KnownLoops
-from .run import Outcome, Run
-from .trial import InnerCall
+from .run import LoopRun, Verdict
 
-PATIENCE = 5000
+EVENTS_BEFORE_PAUSE = 5000
 """How many lines and calls are traced with no autograd work, before tracing pauses."""
 _MOST_REJECTIONS = 16  # of one loop in one step, as an inner loop may run at every timestep
 _MOST_CALLS = 10_000  # noted of one iteration
 
 
 @dataclass
-class Memory:
+class SessionCache:
     """What is kept from session to session."""
 
     known: KnownLoops
@@ -37,14 +37,14 @@ class Memory:
     """By the code's `id`, since hashing a code object is slow."""
     tried: set[LoopCode] = field(default_factory=set)
     """The loops that a trial has rejected."""
-    was_blind: bool = False
+    has_missed_work: bool = False
     """Autograd work was done during a pause."""
-    has_searched_blind: bool = False
+    has_repeated_search: bool = False
     """That happened in a search, which was then repeated without pauses."""
 
 
 @dataclass(frozen=True)
-class Orders:
+class TraceConfig:
     """What a session is to follow."""
 
     is_searching: bool
@@ -60,22 +60,24 @@ class Session(ABC):
     No exception of ours may reach the user's code: it ends the tracing, and is kept in `failure`.
     """
 
-    def __init__(self, tracer: Tracer, memory: Memory, orders: Orders, since: int) -> None:
-        self.tracer, self.known, self.orders = tracer, memory.known, orders
-        self._memory, self.infos = memory, memory.infos
+    def __init__(
+        self, tracer: Tracer, cache: SessionCache, config: TraceConfig, since: int
+    ) -> None:
+        self.tracer, self.known, self.config = tracer, cache.known, config
+        self._cache, self.infos = cache, cache.infos
         self._since = self._nodes_seen = since
         self._paused_at: int | None = None
         self.is_on = False
         self.is_closed = False
-        self.is_blind = False
+        self.missed_work = False
         """Autograd work was done while it was paused."""
-        self.ticks = PATIENCE
-        self.trials: list[Run] = []
+        self.events_left = EVENTS_BEFORE_PAUSE
+        self.undecided: list[LoopRun] = []
         self.failure: Exception | None = None
         self.hidden: list[LoopsHidden] = []
         self._rejections: Counter[tuple[LoopCode, int]] = Counter()
-        self._callers: dict[Run, int] = {}
-        self._runs: set[weakref.ref[Run]] = set()
+        self._callers: dict[LoopRun, int] = {}
+        self._runs: set[weakref.ref[LoopRun]] = set()
         self.open_calls = 0
         """How many calls of modules are running that may build a graph."""
 
@@ -101,11 +103,11 @@ class Session(ABC):
 
     @property
     def is_searching(self) -> bool:
-        return self.orders.is_searching
+        return self.config.is_searching
 
     @property
-    def was_blind(self) -> bool:
-        return self._memory.was_blind
+    def has_missed_work(self) -> bool:
+        return self._cache.has_missed_work
 
     def start(self, is_woken: bool) -> None:
         """Begins or goes on, also in the frames that are running."""
@@ -115,13 +117,13 @@ class Session(ABC):
         if is_locked_out:  # nothing was missed, and the debugger may have gone
             self.hidden.clear()
         frames = [(frame, self.info_of(frame)) for frame in stack(sys._getframe(1))]
-        if self.orders.may_pause and not is_woken and any(i.asks_for_tracer for _, i in frames):
+        if self.config.may_pause and not is_woken and any(i.asks_for_tracer for _, i in frames):
             self._paused_at = next_node_id()
             return
         if not self._listen():
             self.hidden.insert(0, LoopsHidden(None, Obstacle.OTHER_TRACER, self.is_on))
             return
-        self.is_on, self.ticks = True, PATIENCE
+        self.is_on, self.events_left = True, EVENTS_BEFORE_PAUSE
         self._end_pause()
         for frame, info in reversed(frames):
             if self.follows(info) and self.cursor_of(frame) is None:
@@ -131,13 +133,13 @@ class Session(ABC):
 
     def _end_pause(self) -> None:
         if self._paused_at is not None:
-            self.is_blind |= next_node_id() > self._paused_at + 2
+            self.missed_work |= next_node_id() > self._paused_at + 2
             self._paused_at = None
 
     def stop(self) -> None:
         """Stops listening. The loops under trial are dropped."""
         if self.is_on:
-            self.is_on, self.trials = False, []
+            self.is_on, self.undecided = False, []
             self._runs.clear()
             self._stop_listening()
 
@@ -148,13 +150,13 @@ class Session(ABC):
             self.hidden.insert(0, LoopsHidden(None, Obstacle.OTHER_TRACER, is_cut_short=True))
         elif self.is_on:
             cursors = [(frame, self.cursor_of(frame)) for frame in stack(sys._getframe(1))]
-            trials, roots = self.trials, list(roots)
+            undecided, roots = self.undecided, list(roots)
             self.stop()
-            self.trials = trials
+            self.undecided = undecided
             for frame, cursor in cursors:
                 if cursor is not None:
                     cursor.close(frame, cut_short=True)
-            for run in self.trials[::-1]:
+            for run in self.undecided[::-1]:
                 run.finish_from(roots)
         self.stop()
 
@@ -164,12 +166,16 @@ class Session(ABC):
         self.stop()
 
     def pause_if_idle(self, is_idle: bool = False) -> None:
-        """Called every `PATIENCE` events. Loading data must not run under a tracer."""
-        self.ticks, before, self._nodes_seen = PATIENCE, self._nodes_seen, next_node_id()
+        """Called every `EVENTS_BEFORE_PAUSE` events. Loading data must not run under a tracer."""
+        self.events_left, before, self._nodes_seen = (
+            EVENTS_BEFORE_PAUSE,
+            self._nodes_seen,
+            next_node_id(),
+        )
         is_idle = is_idle or before == self._nodes_seen or transforming()
         if self.is_closed:
             self.stop()
-        elif self.orders.may_pause and is_idle and not self.is_busy():
+        elif self.config.may_pause and is_idle and not self.is_busy():
             self._paused_at = self._nodes_seen
             self.stop()
 
@@ -193,13 +199,13 @@ class Session(ABC):
 
     def follows(self, info: CodeInfo) -> bool:
         """Whether a code's frames get a cursor."""
-        is_wanted = self.orders.is_searching or id(info.code) in self.orders.codes
+        is_wanted = self.config.is_searching or id(info.code) in self.config.codes
         return is_wanted and (info.has_loops or info.has_folds)
 
     def on_start(self, frame: FrameType, info: CodeInfo) -> Cursor | None:
         """A function of interest is called. Returns its caller's cursor, if that may fold it."""
         if info.hides_loop and torch.is_grad_enabled():
-            self.hide(LoopsHidden(self.known.place_of(frame).owner, Obstacle.COMPILED_LOOP))
+            self.hide(LoopsHidden(self.known.location_of(frame).owner, Obstacle.COMPILED_LOOP))
         if info.asks_for_tracer:
             self.pause_if_idle(is_idle=True)
         if info.as_fold is None or (caller := frame.f_back) is None:
@@ -210,34 +216,36 @@ class Session(ABC):
         cursor.before_fold(caller, frame, info.as_fold)
         return cursor
 
-    def new_run(self, code: LoopCode, start: int, frame: FrameType, is_fold: bool) -> Run | None:
+    def new_run(
+        self, code: LoopCode, start: int, frame: FrameType, is_fold: bool
+    ) -> LoopRun | None:
         """None if the loop is not to be followed."""
         caller: Any = frame.f_back and frame.f_back.f_code
         if self.is_searching:
             is_wanted = self._rejections[code, id(caller)] < _MOST_REJECTIONS
         else:
-            is_wanted = code in self.orders.loops
+            is_wanted = code in self.config.loops
         if not (is_wanted or self.known.of(code)) or transforming():
             return None
-        run = Run(self, code, start, caller if is_fold else None)
-        self.trials.append(run)
+        run = LoopRun(self, code, start, caller if is_fold else None)
+        self.undecided.append(run)
         self._runs.add(weakref.ref(run, self._runs.discard))
         self._callers[run] = id(caller)
         return run
 
     def is_new(self, code: LoopCode) -> bool:
-        return code not in self._memory.tried
+        return code not in self._cache.tried
 
-    def end_trial(self, run: Run, outcome: Outcome) -> None:
-        if run in self.trials:
-            self.trials.remove(run)
+    def on_verdict(self, run: LoopRun, verdict: Verdict) -> None:
+        if run in self.undecided:
+            self.undecided.remove(run)
         caller = self._callers.pop(run, 0)
-        if outcome is Outcome.NO_SITE:
+        if verdict is Verdict.NO_SITE:
             self._rejections[run.code, caller] += 1
-            self._memory.tried.add(run.code)
+            self._cache.tried.add(run.code)
 
     def note_inner(self, call: InnerCall) -> None:
-        for run in self.trials:
+        for run in self.undecided:
             if len(run.calls) < _MOST_CALLS:
                 run.calls.append(call)
 

@@ -17,7 +17,7 @@ from .session import Session
 _YIELD = dis.opmap["YIELD_VALUE"]
 
 
-class TraceSession(Session):
+class SettraceSession(Session):
     """Sees every call, and the lines of the frames that it follows."""
 
     def _listen(self) -> bool:
@@ -46,22 +46,22 @@ class TraceSession(Session):
     @eager
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         try:
-            self.ticks -= 1
-            if self.ticks < 0:
+            self.events_left -= 1
+            if self.events_left < 0:
                 self.pause_if_idle()
-            key, orders = id(frame.f_code), self.orders
-            if not (orders.is_searching or key in orders.codes):
+            key, config = id(frame.f_code), self.config
+            if not (config.is_searching or key in config.codes):
                 return None
             info = self.infos.get(key) or self.info_of(frame)
             if not info.is_of_interest or self.cursor_of(frame) is not None:
                 return None  # a generator that goes on keeps its trace function
             if not (torch.is_grad_enabled() or self.tracer.thread.first_pass):
                 return None
-            folder = self.on_start(frame, info)
+            fold_cursor = self.on_start(frame, info)
             cursor = Cursor(self, info) if self.follows(info) else None
-            if self.is_on and (cursor or folder):
+            if self.is_on and (cursor or fold_cursor):
                 frame.f_trace_lines = cursor is not None
-                return _FrameTrace(self, cursor, folder)
+                return _FrameTrace(self, cursor, fold_cursor)
         except own_errors() as error:
             self.fail(error)
         return None
@@ -70,10 +70,12 @@ class TraceSession(Session):
 class _FrameTrace:
     """The trace function of one frame."""
 
-    __slots__ = ("cursor", "folder", "session")
+    __slots__ = ("cursor", "fold_cursor", "session")
 
-    def __init__(self, session: TraceSession, cursor: Cursor | None, folder: Cursor | None) -> None:
-        self.session, self.cursor, self.folder = session, cursor, folder
+    def __init__(
+        self, session: SettraceSession, cursor: Cursor | None, fold_cursor: Cursor | None
+    ) -> None:
+        self.session, self.cursor, self.fold_cursor = session, cursor, fold_cursor
 
     @eager
     def __call__(self, frame: FrameType, event: str, result: Any) -> Any:
@@ -84,16 +86,16 @@ class _FrameTrace:
             if event == "line":
                 if cursor is not None:
                     cursor.at(frame, frame.f_lasti)
-                session.ticks -= 1
-                if session.ticks < 0:
+                session.events_left -= 1
+                if session.events_left < 0:
                     session.pause_if_idle()
             elif event == "return":
                 if cursor is not None and frame.f_code.co_code[frame.f_lasti] == _YIELD:
                     cursor.suspend(frame)
                 elif cursor is not None:
                     cursor.close(frame)
-                if self.folder is not None:
-                    self.folder.after_fold(frame, result)
+                if self.fold_cursor is not None:
+                    self.fold_cursor.after_fold(frame, result)
         except own_errors() as error:
             session.fail(error)
         return None  # the frame keeps the trace function that it has

@@ -19,7 +19,7 @@ _SEQUENCES = (list, tuple, deque)
 _OPAQUE = (type, ModuleType, str, int, float, type(None))
 
 
-class Kind(IntEnum):
+class AccessKind(IntEnum):
     """How to get from a value to one inside it. Of two ways, the earlier makes the better name."""
 
     ATTRIBUTE = auto()
@@ -30,7 +30,7 @@ class Kind(IntEnum):
     """The item at one of the loop's counters, plus an offset: `hs[t + 1]`."""
 
 
-Step: TypeAlias = tuple[Kind, Any]
+Step: TypeAlias = tuple[AccessKind, Any]
 Scope: TypeAlias = Mapping[str, Any]
 
 
@@ -42,7 +42,9 @@ class Variable(NamedTuple):
 
     def label(self) -> str:
         """`hs.0` for `hs[0]`, `hs` for `hs[-1]`, and `h` for `self.h`."""
-        parts = [str(key) for kind, key in self.steps if kind in (Kind.ATTRIBUTE, Kind.ITEM)]
+        parts = [
+            str(key) for kind, key in self.steps if kind in (AccessKind.ATTRIBUTE, AccessKind.ITEM)
+        ]
         if self.name != "self" or not parts:
             parts.insert(0, self.name)
         return ".".join(parts)
@@ -97,14 +99,16 @@ def _steps_into(value: Any, counters: list[str]) -> Iterator[Step]:
     base: Any = next((each for each in (*_SEQUENCES, dict) if issubclass(cls, each)), None)
     if base is None or _fields(cls):
         if not issubclass(cls, _OPAQUE):
-            yield from ((Kind.ATTRIBUTE, name) for name in _attribute_names(value))
+            yield from ((AccessKind.ATTRIBUTE, name) for name in _attribute_names(value))
         return
     if base.__len__(value) <= _MOST_ITEMS:
         keys = list(dict.keys(value)) if base is dict else range(base.__len__(value))
-        yield from ((Kind.ITEM, key) for key in keys if type(key) in (int, str))
+        yield from ((AccessKind.ITEM, key) for key in keys if type(key) in (int, str))
     if base is not tuple:
-        yield Kind.LAST, None
-        yield from ((Kind.COUNTED, (name, offset)) for name in counters for offset in (0, 1, -1))
+        yield AccessKind.LAST, None
+        yield from (
+            (AccessKind.COUNTED, (name, offset)) for name in counters for offset in (0, 1, -1)
+        )
 
 
 def _fields(cls: type) -> tuple[str, ...]:
@@ -140,22 +144,22 @@ def _own_attributes(value: Any) -> dict[Any, Any]:
 def _take(value: Any, step: Step, scope: Scope) -> Any:
     """One step into a value. None if there is nothing."""
     kind, key = step
-    if kind is Kind.ATTRIBUTE:
+    if kind is AccessKind.ATTRIBUTE:
         return _attribute(value, key)
-    if kind is Kind.COUNTED:
+    if kind is AccessKind.COUNTED:
         counter = scope.get(key[0])
         if type(counter) is not int:
             return None
         key = counter + key[1]
     cls = type(value)
     if issubclass(cls, dict):
-        if kind is Kind.LAST:
+        if kind is AccessKind.LAST:
             return next(reversed(dict.values(value)), None)
         return dict.get(value, key)
     base: Any
     for base in _SEQUENCES:
         if issubclass(cls, base):
-            index = base.__len__(value) - 1 if kind is Kind.LAST else key
+            index = base.__len__(value) - 1 if kind is AccessKind.LAST else key
             if type(index) is int and 0 <= index < base.__len__(value):
                 return base.__getitem__(value, index)
     return None

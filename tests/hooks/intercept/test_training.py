@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from sidecar.hooks import capture, clamp, clip_norm, rule, steer
-from sidecar.hooks._graph.node_hooks import ports_of
+from sidecar.hooks._graph.node_hooks import receivers_of
 from tests.hooks.models import KINDS, Tagger
 from tests.hooks.oracle import Net, close
 
@@ -327,7 +327,7 @@ def test_computed_weights_are_kept_once_for_a_whole_loop():
     del cell.weight_hh
     cell.weight_hh = dropped
     with capture(cell, signals="gates"):
-        kept = [ports_of((h := cell(x, h)).grad_fn)[0][0].weights for x in X]
+        kept = [receivers_of((h := cell(x, h)).grad_fn)[0][0].weights for x in X]
     assert len(set(kept)) == 1
 
 

@@ -23,7 +23,7 @@ Change = tuple[Variable, list[Edge], Tensor | StateSummary | None]
 """A variable, the tensors that an iteration put into it, and its value."""
 
 
-class Timesteps:
+class IterationTracer:
     """The calls of one run of a loop. They are one sequence, unless the state is detached."""
 
     def __init__(
@@ -58,7 +58,7 @@ class Timesteps:
         position.sequence.checkpointed |= self._is_checkpointed
         rewrite = self._context.begin_rewrite()
         rules = None if rewrite is None else rewrite.rules
-        call = ModuleCall(loop, position, plan.needs, plan.recorders, rules, liveness=None)
+        call = ModuleCall(loop, position, plan.needs, plan.recorders, rules, order_token=None)
         tensors: dict[Edge, Paths] = {}
         values: dict[Path, Tensor | StateSummary] = {}
         for variable, edges, value in changes:

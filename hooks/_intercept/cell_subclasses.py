@@ -23,7 +23,7 @@ from .tracer import Tracer
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
-def adopt(
+def trace_as_lstm_cell(
     tracer: Tracer,
     context: CallContext,
     rewrite: CallRewrite | None,
@@ -37,7 +37,7 @@ def adopt(
     args = _kernel_arguments(context, arguments, output)
     if args is None or not _agree(args, output):
         if target.matches_builtin:
-            demote(tracer, target)
+            treat_as_custom(tracer, target)
             raise RuntimeError(
                 f"{type(target.module).__name__} began by computing what LSTMCell does, and then "
                 "did not. Derive it from nn.Module, and use the signals output.0 and output.1"
@@ -50,7 +50,7 @@ def adopt(
     return output
 
 
-def demote(tracer: Tracer, target: Target) -> Entry:
+def treat_as_custom(tracer: Tracer, target: Target) -> Entry:
     """Gives the module a `CustomModule` as its target from now on."""
     entry = tracer.registry.add(target, target.module)
     if entry.target is target:

@@ -17,7 +17,7 @@ from .._base.trees import tensors_in
 from .nodes import Edge, resolve
 
 
-class _StandIn:
+class _PlaceholderNode:
     """As much of an autograd node as linking calls needs."""
 
     __slots__ = ("_id", "metadata", "next_functions")
@@ -33,12 +33,12 @@ class _StandIn:
         return "StandIn"
 
 
-def is_stand_in(node: object) -> bool:
+def is_placeholder(node: object) -> bool:
     """Whether a node is from a first pass, and so tells nothing of its operation."""
-    return type(node) is _StandIn
+    return type(node) is _PlaceholderNode
 
 
-class StandInGraph(TorchFunctionMode):
+class PlaceholderGraph(TorchFunctionMode):
     """While active, notes which tensors each operation made from which."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class StandInGraph(TorchFunctionMode):
     def add(self, made: list[Tensor], given: list[Tensor]) -> None:
         """Notes that tensors depend on others, and will need a gradient."""
         edges = [edge for tensor in given if (edge := self.edge(tensor)) is not None]
-        node = _StandIn(use_up_node_id(self._leaf), edges)
+        node = _PlaceholderNode(use_up_node_id(self._leaf), edges)
         for output, tensor in enumerate(made):
             if tensor.is_floating_point() or tensor.is_complex():
                 self._edges[tensor] = (node, output)
@@ -68,7 +68,7 @@ class StandInGraph(TorchFunctionMode):
             if tensor.grad_fn is not None:
                 return resolve(tensor.grad_fn, tensor.output_nr)
             if tensor.requires_grad:
-                return _StandIn(-1, []), 0
+                return _PlaceholderNode(-1, []), 0
         return None
 
     def forget_tensors(self) -> None:

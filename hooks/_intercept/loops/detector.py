@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 
 from ..._base.private import LEAF, Node, node_id, own_parameters
-from ..._graph.loop import Weight
+from ..._graph.loop import LoopWeight
 from ..._graph.memory import StateSummary
 from ..._graph.nodes import Edge, limit_recursion
 from ..._graph.targets import Target
@@ -23,7 +23,7 @@ from .bytecode import LoopCode
 from .operations import only_gathers, weights_in, written_values
 from .variables import Variable
 
-Mark: TypeAlias = tuple[int, int]
+EdgeId: TypeAlias = tuple[int, int]
 """A node's id, and which of its outputs."""
 
 
@@ -33,9 +33,9 @@ class InnerCall:
 
     target: Target
     first_node: int
-    states: list[Mark] = field(default_factory=list)
+    states: list[EdgeId] = field(default_factory=list)
     """Its arguments after the first, where a cell takes its state."""
-    outputs: list[Mark] = field(default_factory=list)
+    outputs: list[EdgeId] = field(default_factory=list)
     end_node: int = 0
     """Of a loop: where its last iteration ended."""
 
@@ -44,23 +44,23 @@ class Iteration(NamedTuple):
     """What one iteration left behind."""
 
     nodes: range
-    marks: dict[Variable, Mark]
+    edge_ids: dict[Variable, EdgeId]
     """The variables that it changed."""
     shapes: dict[Variable, Any]
-    values: dict[Mark, Tensor | StateSummary]
+    values: dict[EdgeId, Tensor | StateSummary]
     """Copies or summaries, for the statistics of the forward pass."""
     calls: list[InnerCall]
 
 
-class Trial:
+class StateDetector:
     """The part of the graph that some iterations made, as far as `roots` lead to it."""
 
     def __init__(self, loop: LoopCode, iterations: list[Iteration], roots: Iterable[Node]) -> None:
         self._loop, self.iterations = loop, iterations
         self.nodes: dict[int, Node] = {}
-        self.sources: dict[Mark, Node] = {}
+        self.sources: dict[EdgeId, Node] = {}
         """What the iterations took from before the loop, other than leaves."""
-        self._users: dict[int, list[Mark]] = defaultdict(list)
+        self._users: dict[int, list[EdgeId]] = defaultdict(list)
         floor, waiting = iterations[0].nodes.start, list(roots)
         while waiting:
             node = waiting.pop()
@@ -85,20 +85,20 @@ class Trial:
 
     def edges(self, iteration: Iteration, variable: Variable) -> list[Edge]:
         """The tensors that an iteration put into a variable, if they are still in the graph."""
-        at, output = iteration.marks.get(variable, (-1, 0))
+        at, output = iteration.edge_ids.get(variable, (-1, 0))
         if at not in self.nodes:
             return []
         return written_values((self.nodes[at], output), iteration.nodes.start, self._loop)
 
     @cached_property
-    def weights(self) -> dict[Weight, int]:
+    def weights(self) -> dict[LoopWeight, int]:
         """Those that the last two iterations both use. An input differs from one to the next."""
         used = [weights_in(self._made_in(each), derived=True) for each in self.iterations[-2:]]
         return {weight: size for weight, size in used[0].items() if weight in used[-1]}
 
     def is_stack_of_layers(self) -> bool:
         """Whether the iterations after the first use more new weights than old ones."""
-        seen: set[Weight] = set()
+        seen: set[LoopWeight] = set()
         new: Counter[bool] = Counter()
         reused = 0
         for number, iteration in enumerate(self.iterations):
@@ -126,7 +126,7 @@ class Trial:
     def _carried(self) -> list[Variable]:
         """The variables that depend, through the iterations, on their own earlier values."""
         feeds: dict[Variable, set[Variable]] = defaultdict(set)
-        holders: dict[Mark, set[Variable]] = defaultdict(set)
+        holders: dict[EdgeId, set[Variable]] = defaultdict(set)
         for iteration in self.iterations:
             behind: dict[int, set[Variable]] = {}
             for node in self._made_in(iteration):
@@ -135,9 +135,9 @@ class Trial:
                     if source is not None:
                         at = node_id(source)
                         found.update(behind.get(at) or holders.get((at, output), ()))
-            for variable, mark in iteration.marks.items():
-                feeds[variable].update(behind.get(mark[0], ()))
-                holders[mark].add(variable)
+            for variable, edge_id in iteration.edge_ids.items():
+                feeds[variable].update(behind.get(edge_id[0], ()))
+                holders[edge_id].add(variable)
         return [each for each in list(feeds) if _is_on_cycle(each, feeds)]
 
     def _grows(self, variable: Variable) -> bool:
@@ -150,7 +150,7 @@ class Trial:
         end = iterations[-1].nodes.stop
         users: list[int] = []
         for iteration in iterations:
-            at, output = iteration.marks.get(variable, (-1, 0))
+            at, output = iteration.edge_ids.get(variable, (-1, 0))
             direct = (user for user, each in self._users.get(at, ()) if each == output)
             users += [user for user in direct if iteration.nodes.stop <= user < end]
         seen = set(users)
@@ -166,7 +166,7 @@ class Trial:
         """One name for each tensor: that which changes most often, and then the plainest."""
 
         def awkwardness(variable: Variable) -> tuple[int, int, list[int]]:
-            changes = sum(variable in iteration.marks for iteration in self.iterations)
+            changes = sum(variable in iteration.edge_ids for iteration in self.iterations)
             return -changes, len(variable.steps), [kind for kind, _ in variable.steps]
 
         kept: dict[str, Variable] = {}
@@ -188,13 +188,13 @@ def _is_on_cycle(variable: Variable, feeds: dict[Variable, set[Variable]]) -> bo
     return variable in seen
 
 
-def _weights_of_calls(calls: list[InnerCall], used: dict[Weight, int]) -> dict[Weight, int]:
+def _weights_of_calls(calls: list[InnerCall], used: dict[LoopWeight, int]) -> dict[LoopWeight, int]:
     """What the graph does not show: frozen or checkpointed parameters, and modules with none."""
     shown, found = {weight.leaf for weight in used}, {}
     for module in {id(call.target): call.target.module for call in calls}.values():
         if module is not None:
-            found[Weight(id(module), (), True)] = 1
+            found[LoopWeight(id(module), (), True)] = 1
             for parameter in own_parameters(module).values():
                 if parameter is not None and id(parameter) not in shown:
-                    found[Weight(id(parameter), (), True)] = parameter.numel()
+                    found[LoopWeight(id(parameter), (), True)] = parameter.numel()
     return found
