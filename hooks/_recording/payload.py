@@ -20,6 +20,8 @@ from .sinks import Numbered, StepSink, unscaled
 from .sizes import RecordSize
 from .statistics import Statistics
 
+_DOUBLE = ("float64", "complex128")
+
 
 @dataclass(slots=True)
 class _Reduced:
@@ -136,7 +138,8 @@ class Reducing(StepSink[_Reduced]):
         blocks = []
         for block, number, kept in numbered:
             where = (block.site.name, block.signal, number, block.length, block.first)
-            blocks.append(Block(*where, len(kept.rows), next(offsets), _values(kept, parts)))
+            place = len(kept.rows), next(offsets), _values(kept, parts)
+            blocks.append(Block(*where, *place, is_single=kept.dtype not in _DOUBLE))
         for site, name, values, first_lag in self.measures:
             kind = HEALTH_OF_SITE.kind if first_lag is None else HEALTH_BY_LAG.kind
             first, count = first_lag or 0, len(values)

@@ -80,6 +80,8 @@ class Block(msgspec.Struct, frozen=True, array_like=True):
     offset: int
     values: Values | None = None
     kind: str = STATISTICS.kind
+    is_single: bool = False
+    """It describes a tensor of float32 or less, so the tables keep 24 bits of each statistic."""
 
     @property
     def size(self) -> int:

@@ -1,6 +1,6 @@
 """The blocks of many records as whole columns, so that no Python runs per row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -13,6 +13,8 @@ from sidecar.store.entries import Bytes, RecordItem
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
+
+_ROUNDED = {"l2", "mean", "std", "abs_max", "rank_l2_min", "rank_l2_max"}
 
 
 class Columns:
@@ -63,6 +65,20 @@ class Columns:
             "site": pa.array([each.site for each in self.blocks], pa.string()).take(block),
             "signal": pa.array([each.signal for each in self.blocks], pa.string()).take(block),
         }
+
+    def rounded(self, measures: Mapping[str, Floats], block: Ints) -> dict[str, Floats]:
+        """The statistics of rows from these blocks, less the bits that are rounding noise.
+
+        Those bits would be a third of a run, as nothing compresses them. The range stays float64's.
+        """
+        is_single = np.array([each.is_single for each in self.blocks], bool)[block]
+        kept = dict(measures)
+        for name in _ROUNDED.intersection(measures) if is_single.any() else ():
+            fraction, exponent = np.frexp(measures[name])
+            with np.errstate(all="ignore"):
+                rounded = np.ldexp(fraction.astype(np.float32).astype(np.float64), exponent)
+            kept[name] = np.where(is_single, rounded, measures[name])
+        return kept
 
     def _read(self, width: int) -> Floats:
         """Every row of every block, as `[columns, rows]`."""

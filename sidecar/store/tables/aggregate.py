@@ -73,18 +73,18 @@ def _rows(columns: Columns) -> pa.Table:
         gradients = np.array([is_gradient(each.signal) for each in columns.blocks])[lead]
         job |= {name: job[name] / np.where(gradients, world_size, 1) for name in _SCALED}
 
+    job["rank_l2_min"] = groups.reduce(np.minimum, ranks["l2"])
+    job["rank_l2_max"] = groups.reduce(np.maximum, ranks["l2"])
     lengths = np.array([each.length for each in columns.blocks])
     return to_table(
         _SCHEMA,
         {
             **columns.keys(lead),
-            **job,
+            **columns.rounded(job, lead),
             "t": t[groups.starts],
             "length": groups.reduce(np.maximum, lengths[block]),
             "ranks": groups.sizes,
             "world_size": world_size,
-            "rank_l2_min": groups.reduce(np.minimum, ranks["l2"]),
-            "rank_l2_max": groups.reduce(np.maximum, ranks["l2"]),
             "worst_rank": _worst(columns.of_records("rank")[block], ranks, groups),
         },
     )

@@ -19,7 +19,8 @@ _SCHEMA = pa.schema(
 
 
 def _rows(columns: Columns) -> pa.Table:
-    return to_table(_SCHEMA, {**columns.keys(columns.block), "t": columns.t, **columns.measures})
+    measures = columns.rounded(columns.measures, columns.block)
+    return to_table(_SCHEMA, {**columns.keys(columns.block), "t": columns.t, **measures})
 
 
 STATS = Table(name="stats", schema=_SCHEMA, key=(*RANK_STEP, *TIMESTEP), from_records=_rows)

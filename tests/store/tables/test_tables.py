@@ -80,3 +80,22 @@ def test_an_approximate_record_is_marked(tmp_path):
     with contextlib.closing(Writer(tmp_path)) as writer:
         writer.append(items)
     assert read(tmp_path, "steps")["approximate"].to_pylist() == [False, True]
+
+
+@pytest.mark.parametrize("is_single", [False, True])
+def test_statistics_of_float32_keep_24_bits_and_float64s_range(is_single):
+    grads = np.random.default_rng(0).standard_normal((4, 2, 5))
+    grads *= np.array([1, 1e-60, 1e60, 0])[:, None, None]
+    record, payload = make_record(0, {"h": grads})
+    single = replace(record, blocks=(replace(record.blocks[0], is_single=is_single),))
+    exact, kept = (
+        Replay(
+            [*(stored(n, 3, each, payload) for n in range(3)), Item(Sealed(0, "Net", 0))]
+        ).tables()
+        for each in (record, single)
+    )
+    for table in ("stats", "aggregate"):
+        for name in [field.name for field in SCHEMAS[table] if field.type == "double"]:
+            found, expected = kept[table][name].to_numpy(), exact[table][name].to_numpy()
+            np.testing.assert_allclose(found, expected, rtol=2**-24 if is_single else 0)
+            assert (found.view(np.uint64) % 2**29).any() != is_single
