@@ -53,7 +53,8 @@ class Source:
             return self.name
         if len(steps) == 1:
             return f"{self.name} at step {steps[0]}"
-        return f"{self.name} at steps {steps.start}:{'' if steps.stop >= LARGEST else steps.stop}"
+        end = "" if steps.stop >= LARGEST else f" to {steps[-1]}"
+        return f"{self.name} from step {steps.start}{end}"
 
     def shows(self, step: int | None) -> bool:
         """Whether a step is among those that the user asked to see."""

@@ -187,7 +187,7 @@ def test_a_range_of_steps_is_shown_alone(tmp_path):
     assert ([each["step"] for each in found["spikes"]], found["events"]) == ([65], {"rank_lost": 1})
     assert sidecar("inspect", tmp_path, "--steps", ":21", "--fail-on", "fault").exit_code == 3
     sidecar("report", tmp_path, "--steps", "50:")
-    assert "at steps 50:" in (tmp_path / "report.html").read_text()
+    assert "from step 50:" in (tmp_path / "report.html").read_text()
     missing = sidecar("inspect", tmp_path, "--steps", "21:50").stderr
     assert "any of those steps. The nearest recorded steps are 20 and 50" in missing
     assert "not both" in sidecar("inspect", tmp_path, "--steps", ":9", "--step", 0).stderr

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from sidecar.readers._data.events import StoredEvent
 from sidecar.readers._diagnosis.analysis import Analysis
+from sidecar.readers._diagnosis.measures.decay import ADD_REACH
 from sidecar.readers._diagnosis.measures.dependence import (
     FEWEST_TESTS,
     independent_tests,
@@ -70,6 +71,8 @@ def check_no_verdict(analysis: Analysis) -> Iterator[Finding]:
         if site.result.reason:
             by_reason.setdefault(site.result.reason, []).append(site)
     for reason, sites in by_reason.items():
+        if analysis.asked_for(Group.REACH):
+            reason = reason.replace(ADD_REACH, "`reach` was asked for, but could not be recorded")
         text = f"No verdict for {shortlist(map(analysis.label, sites), MAX_LISTED)}: {reason}."
         first, evidence = sites[0], {"sites": [site.name for site in sites]}
         yield Finding("note", text, "no_verdict", None, first.model, first.name, None, evidence)

@@ -24,14 +24,14 @@ GROWTH = 100.0
 _SHORTEST = 3
 _TINY = 1e-20  # the square of a smaller gradient underflows float32
 
-_ADD_REACH = "Record with --signals state,reach to measure it"
-_HIDDEN = f"so the plain gradient can look flat even if nothing is remembered. {_ADD_REACH}"
+ADD_REACH = "Record with --signals state,reach to measure it"
+_HIDDEN = f"so the plain gradient can look flat even if nothing is remembered. {ADD_REACH}"
 
 
 class NoVerdictReason(Enum):
     """Why a step has no verdict. The values are the words of `Site.reason`."""
 
-    NOT_RECORDED = f"neither state nor reach was recorded. {_ADD_REACH}"
+    NOT_RECORDED = f"neither state nor reach was recorded. {ADD_REACH}"
     MIXED_LENGTHS = f"the samples differ in length, {_HIDDEN}"
     EARLY_LOSS = f"the loss may enter before the last timestep, {_HIDDEN}"
     NO_GRADIENT = "the gradient is zero at every timestep"
