@@ -1,13 +1,18 @@
 """When health checks run, and what runs in them."""
 
+from typing import Any
+
 from .._base.options import Scale
 from .._graph.backward import BackwardPass, Graph
 from .._graph.needs import Needs
+from .._graph.targets import Custom
 from .._recording.payload import Measure
+from .._recording.recorder import Recorder
 from .._signals.choice import SignalChoice
 from .._signals.tape import Tape
 from .._sites.site import Site
 from .bypass import Bypass
+from .forward_pass import ForwardPass
 from .sites import ModelCheck, ModelMemory, SiteHealth
 from .wiring import Wiring
 
@@ -43,11 +48,12 @@ class HealthPass:
 class HealthChecks:
     """The checks of one model. They fall on recorded steps, and depend on no clock."""
 
-    def __init__(self, recorder: object, every: int) -> None:
+    def __init__(self, recorder: Recorder[Any], every: int) -> None:
         self._recorder, self._every = recorder, every
         self._first_step: int | None = None
         self._next_check = -1
-        self._memory = ModelMemory()
+        self._memory, self._forward = ModelMemory(), ForwardPass(recorder)
+        self.hooks = self._forward.hooks
 
     def _steps_to_check(self, step: int) -> int:
         if self._first_step is None:
@@ -72,6 +78,8 @@ class HealthChecks:
     ) -> HealthPass | None:
         """Called before the engine starts, if `needs` gave something for this step."""
         check = ModelCheck(scale, step, step == self._next_check, self._memory)
+        self._forward.has_custom_site = any(isinstance(each.target, Custom) for each in sites)
+        check.cuts = self._forward.end(check)
         collectors = HEALTH_COLLECTORS if check.is_measuring else (SiteHealth,)
         tape = Tape(self._recorder, backward, sites, _SIGNALS, check, collectors)
         return HealthPass(tape, check)

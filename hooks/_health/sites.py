@@ -13,7 +13,7 @@ from .._base.options import Scale
 from .._graph.backward import Graph
 from .._graph.builtin_call import FusedCall
 from .._graph.sequences import Sequence
-from .._graph.targets import Builtin, Custom
+from .._graph.targets import Builtin, Custom, Target
 from .._signals.collector import Reached, SitePass
 from .._signals.graph_reach import SequenceReach, sequence_reaches
 from .._signals.stretches import Stretch, stretches_of
@@ -22,6 +22,7 @@ from .activations import measure_layer, measure_nodes
 from .check import Check, HealthCollector
 from .dependence import DependenceTest, Lagged
 from .earlier_windows import EarlierWindows, StepsBefore
+from .forward_pass import Cut
 from .reach import ReachNorms, SlopeBackward, few_samples, measure_reach, replay_few
 from .windows import (
     MOST_ROWS,
@@ -66,6 +67,7 @@ class ModelCheck(Check):
     def __init__(self, scale: Scale, step: int, is_measuring: bool, memory: ModelMemory) -> None:
         super().__init__(scale, is_measuring)
         self._step, self.memory = step, memory
+        self.cuts: dict[Target, Cut] = {}
         self._waiting: dict[str, _Gathered] = {}
         self._kind: object = None
 
@@ -163,15 +165,27 @@ class SiteHealth(HealthCollector):
             if self._is_builtin:
                 pieces = list(self._of_builtin(sequence, own, timesteps, samples, not windows))
             else:
-                pieces = list(self._of_custom(own, samples, not windows))
+                batch_dim = None if sequence.is_large else self.at.site.batch_dim
+                pieces = list(custom_windows(own, batch_dim, samples))
+            if not windows:
+                self._measure_cut(calls, timesteps / len(own))
             if pieces:
                 windows.append(Window.joined(pieces, TIME))
                 taken += windows[-1].present.shape[SAMPLES]
         return Window.joined(windows, SAMPLES) if windows else None
 
+    def _measure_cut(self, calls: Reached, timesteps_per_call: float) -> None:
+        """Reports the timesteps of this step that lie before a detach, and got no gradient."""
+        cut = self.check.cuts.get(self.at.site.target)
+        if cut and all(call.position.first_node >= cut.first_node for call, _ in calls):
+            self.report(Measured.CUT_OFF, cut.calls_before * timesteps_per_call)
+
     def _longest_sequences(self, calls: Reached) -> list[tuple[Sequence, Reached]]:
         found: dict[Sequence, Reached] = {}
         for call, gradients in sorted(calls, key=lambda pair: pair[0].position.index):
+            if self._is_builtin and call.position.sequence.is_large:
+                self.report(Skipped.GRAPH, 1)  # under a checkpoint, its states were not kept
+                continue
             if self._is_builtin:
                 layer = self.at.site.layer // call.directions
                 if not (call.layers and any(k == layer for k, _ in gradients.grads)):
@@ -179,18 +193,6 @@ class SiteHealth(HealthCollector):
             found.setdefault(call.position.sequence, []).append((call, gradients))
         by_length = sorted(found.items(), key=lambda item: (-len(item[1]), item[0].serial))
         return by_length[:_MOST_SEQUENCES]
-
-    def _of_custom(self, calls: Reached, samples: int, is_first: bool) -> Iterator[Window]:
-        """The window in pieces. On the way it sees whether one of the outputs is always zero."""
-        fires: dict[Any, list[Tensor]] = {}
-        for window, outputs in custom_windows(calls, self.at.site.batch_dim, samples):
-            for path, values in outputs.items():
-                if values.shape[-1] > 1:  # a single number may be a penalty that is turned off
-                    fires.setdefault(path, []).append(values.any())
-            yield window
-        if fires and is_first and self.check.is_measuring:
-            all_fire = torch.stack([torch.stack(each).any() for each in fires.values()]).all()
-            self.report(Measured.SILENT, ~all_fire)
 
     def _of_builtin(
         self, sequence: Sequence, calls: Reached, timesteps: int, samples: int, is_first: bool

@@ -117,10 +117,8 @@ def _in_callers_order(tape: LayerTape, states: Tensor) -> Tensor:
     return states if order is None else torch.empty_like(states).index_copy_(0, order, states)
 
 
-def custom_windows(
-    calls: Reached, batch_dim: int | None, samples: int
-) -> Iterator[tuple[Window, dict[Any, Tensor]]]:
-    """The window of a custom loop in pieces, each with the outputs that it was made from.
+def custom_windows(calls: Reached, batch_dim: int | None, samples: int) -> Iterator[Window]:
+    """The window of a custom loop, in pieces.
 
     Which of a call's arguments are inputs is not known. Its outputs stand for them, as each is made
     from the input of its timestep.
@@ -130,25 +128,22 @@ def custom_windows(
         tensors = pair[0].values, pair[1].grads
         return [[(path, x.shape, x.dtype) for path, x in each.items()] for each in tensors]
 
-    def by_path(by_call: list[dict[Any, Tensor]]) -> dict[Any, Tensor]:
-        found = {}
+    def summed(by_call: list[dict[Any, Tensor]]) -> Tensor:
+        parts = []
         for path in by_call[0]:
             rows = batched(stacked([each[path] for each in by_call]), None, batch_dim)
-            found[path] = _narrowed(rows[:, :samples].unsqueeze(-1).flatten(2)).contiguous()
-        return found
-
-    def summed(parts: dict[Any, Tensor]) -> Tensor:
-        batch = max(part.shape[1] for part in parts.values())
-        return _summed([part for part in parts.values() if part.shape[1] == batch])
+            parts.append(_narrowed(rows[:, :samples].unsqueeze(-1).flatten(2)).contiguous())
+        batch = max(part.shape[1] for part in parts)
+        return _summed([part for part in parts if part.shape[1] == batch])
 
     for (outputs, _), run in itertools.groupby(reversed(calls[-MOST_TIMESTEPS:]), shapes):
         size = max((shape.numel() for _, shape, _ in outputs), default=0)
         while size and (some := list(itertools.islice(run, max(_ELEMENTS_AT_ONCE // size, 1)))):
-            values = by_path([call.values for call, _ in some])
-            states, grads = summed(values), summed(by_path([each.grads for _, each in some]))
+            states = summed([call.values for call, _ in some])
+            grads = summed([each.grads for _, each in some])
             present = states.new_ones(states.shape[:2], dtype=torch.bool)
             parts = states, states, resized(grads, 1, states.shape[1]), present
-            yield Window._make(part[None] for part in parts), values
+            yield Window._make(part[None] for part in parts)
 
 
 def padded_cat(tensors: Sequence[Tensor], axis: int) -> Tensor:

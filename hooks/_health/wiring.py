@@ -118,7 +118,7 @@ class Wiring(HealthCollector):
         self._measure_indexed(sizes)
         if not self.at.backward.retains_graph:  # or each timestep may have a pass of its own
             self.report("read_at_start", sizes[0].any() & ~sizes[1:].any(), sizes.shape[1])
-        if len(calls) < len(sizes):
+        if len(calls) < len(sizes) or calls[0].position.sequence.is_large:
             return
         # A custom cell's first call does not know which of its arguments is the state.
         calls = calls[1:][-MOST_TIMESTEPS:]

@@ -201,6 +201,8 @@ class Watcher(Recorder[Reducing]):
         is_recorded = is_site or any(loop.owner is target for loop in self.index.loops())
         if is_recorded and (not needs.is_standby or self.index.steps.is_frozen()):
             hooks += (self.index.steps.before_call,)
+        if self._health is not None and self._mode.health is not None:
+            hooks += self._health.hooks(target)
         return replace(needs, hooks=hooks)
 
     def new_sink(self, scale: Scale) -> Reducing:

@@ -14,6 +14,7 @@ class Measured(StrEnum):
     SAME_ERROR = "arriving.likeness"
     WINDOW = "window"
     LENGTH = "length"
+    CUT_OFF = "cut_off"
     SATURATED = "saturated"
     DEAD = "dead"
     SILENT = "silent"

@@ -1,8 +1,11 @@
 """Tells a sick site from a healthy one. docs/findings.md states the thresholds."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from sidecar.readers._diagnosis import fixes
 from sidecar.readers._diagnosis.analysis import Analysis
@@ -14,6 +17,7 @@ from sidecar.readers._diagnosis.measures.dependence import (
     Dependence,
     find_unreached,
 )
+from sidecar.readers._diagnosis.measures.health import read_measurements
 from sidecar.readers._diagnosis.measures.loss_trend import LossTrend, loss_trend
 from sidecar.readers._diagnosis.measures.onset import find_onset
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
@@ -28,6 +32,7 @@ _STABLE = 10.0  # a growth under this at the first check did not come from the i
 DEAD = 0.9
 _HALF_SATURATED, SATURATED, _ALL_SATURATED = 0.5, 0.8, 0.95
 _FROM_THE_START = 0.5  # of those that are stuck now were so at the first check
+_STILL_LIVE = 0.1  # of the gradient is left where a window ends
 _LARGE_INPUTS = 3.0
 _RATE_JUMP, _NORM_JUMP = 2.0, 5.0
 _FEWEST_CHECKS = 3  # for a window: one check's horizon is noisy
@@ -40,8 +45,9 @@ def check_health(analysis: Analysis) -> Iterator[Finding]:
         checked = max((site.health.checked for site in sites), key=len)
         loss = loss_trend(analysis.source, model, *checked[[0, -1]]) if len(checked) > 1 else None
         rules = [_SiteRules(analysis, site, loss) for site in sites]
-        if silent := [each for each in rules if _is_silent(each.site) and not each.makes_progress]:
-            yield silent[0].never_fires([each.site for each in silent[1:]])
+        latest = checked[-FEWEST_TESTS:].tolist()
+        if not rules[0].makes_progress and (silent := _never_fires(analysis, sites, latest)):
+            yield silent
             continue
         found = [each.stuck_or_exploding() for each in rules]
         if not any(found):  # those would make the gradient vanish too, and have another fix
@@ -123,18 +129,6 @@ class _SiteRules:
             evidence |= {"first_loss": self.loss.start, "recent_loss": self.loss.recent}
         text, step = f"{self.analysis.label(site)} {text}", more.get("began", site.last_check)
         return Finding(level, text, code, fix, site.model, site.name, step, evidence)
-
-    def never_fires(self, later: list[SiteAnalysis]) -> Finding:
-        """`dead`, for the first silent layer of spiking neurons. It starves the `later` ones."""
-        text = "never fires: one of its outputs is zero for every sample and timestep."
-        if later:
-            text += f" The same holds for {shortlist(map(self.analysis.label, later), MAX_LISTED)}."
-        fix = (
-            "Give its neurons larger inputs: put a batch normalisation before each layer of them, "
-            "start with larger weights, or lower their threshold."
-        )
-        sites = [each.name for each in (self.site, *later)]
-        return self._finding("warning", "dead", text, fix, sites=sites)
 
     def _training_did_it(self, measure: Measured, limit: float) -> tuple[str, str, dict[str, Any]]:
         """Sentences on when a measure passed a limit, the fix, and the evidence."""
@@ -229,13 +223,34 @@ class _SiteRules:
             fix = fixes.NORMALISE
         return self._finding("warning", "saturated", text, fix, **evidence)
 
+    def _cut_off(self) -> Finding | None:
+        """`truncated`, where a detach keeps a live gradient from a step's earlier timesteps."""
+        health = self.site.health
+        window, lost = round(health.now(Measured.WINDOW) or 0), health.values(Measured.CUT_OFF)
+        if len(lost) < FEWEST_TESTS or not 1 < window <= len(health.reach):
+            return None
+        left, before = float(health.reach[window - 1]), round(float(np.median(lost)))
+        if left < _STILL_LIVE:
+            return None
+        text = (
+            f"has too short a window: its state is detached {counted(window, 'timestep')} before "
+            f"the end, where {rounded(left)} of the gradient is still left. The {before:,} "
+            "timesteps before that get none."
+        )
+        evidence = {"lag": window, "window": window, "cut_off": before, "reach": left}
+        if self._is_learning:
+            text += " Its loss is still falling or nearly gone, so that may not matter."
+            return self._finding("note", "memory", text, None, **evidence)
+        fix = _longer_window(window + before)
+        return self._finding("warning", "truncated", text, fix, **evidence)
+
     def out_of_reach(self) -> Finding | None:
         """`vanishing` or `truncated`. It is only a note while the model learns all the same."""
         others = [each.health for each in self.analysis.sites_by_model[self.site.model]]
         ranks = max(self.analysis.diagnosis.world_size, 1)
         found = find_unreached(self.site.health, others, ranks) if self.site.carries else None
         if found is None:
-            return None
+            return self._cut_off()
         dependence, window = found.dependence, found.window
         evidence: dict[str, Any] = {
             "measure": dependence.measure.value,
@@ -260,9 +275,7 @@ class _SiteRules:
                 f"{counted(window, 'timestep')}."
             )
             longer = 2 * dependence.lag
-            fix = (
-                f"Backpropagate through at least {longer:,} timesteps before you detach the state."
-            )
+            fix = _longer_window(longer)
             if found.reach is not None and found.reach < OUT_OF_REACH:
                 fix += " " + self._fixes.longer_memory(longer)
             return self._finding("warning", "truncated", text, fix, **evidence)
@@ -276,10 +289,33 @@ class _SiteRules:
         return self._finding("warning", "vanishing", text, fix, **evidence)
 
 
-def _is_silent(site: SiteAnalysis) -> bool:
-    """Whether an output was all zeros at the last few checks, and not because of dead ReLUs."""
-    latest = site.health.values(Measured.SILENT)[-FEWEST_TESTS:]
-    return sum(latest) == FEWEST_TESTS and (site.health.now(Measured.DEAD) or 0) < DEAD
+def _never_fires(
+    analysis: Analysis, sites: list[SiteAnalysis], checks: list[int]
+) -> Finding | None:
+    """`dead`, for the first module that gave only zeros at these checks. It need not be a site."""
+    if len(checks) < FEWEST_TESTS or all(site.health.recent(Measured.GATES) for site in sites):
+        return None
+    model, orders = sites[0].model, defaultdict(list)
+    for found in read_measurements(analysis.source, model, checks, [Measured.SILENT]):
+        orders[found.site].append(found.values[0])
+    silent = [path for path, each in orders.items() if np.count_nonzero(each) == len(checks)]
+    if not silent or any((site.health.now(Measured.DEAD) or 0) >= DEAD for site in sites):
+        return None  # dead ReLUs have another fix
+    silent.sort(key=lambda path: orders[path][-1])
+    first, *later = (analysis.naming.site(model, path) for path in silent)
+    text = f"Module {first} never fires: its output is zero for every sample and timestep."
+    if later:
+        text += f" It is the first that does not, before {shortlist(later, MAX_LISTED)}."
+    fix = (
+        "Give its neurons larger inputs: put a batch normalisation before each layer of them, "
+        "start with larger weights, or lower their threshold."
+    )
+    evidence = {"sites": silent}
+    return Finding("warning", text, "dead", fix, model, silent[0], sites[0].last_check, evidence)
+
+
+def _longer_window(timesteps: int) -> str:
+    return f"Backpropagate through at least {timesteps:,} timesteps before you detach the state."
 
 
 def _inputs(dependence: Dependence) -> str:

@@ -1,0 +1,86 @@
+"""What a health check notes in the forward pass, because the graph does not show it afterwards."""
+
+import weakref
+from collections import deque
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sidecar.terms.health import Measured
+
+from .._base.private import is_plain, next_node_id
+from .._base.trees import outputs_in, tensors_in
+from .._graph.forward_hooks import AfterForward, BeforeForward, ForwardCall
+from .._graph.targets import CustomModule, Target
+from .._recording.recorder import Recorder
+from .check import Check
+from .windows import MOST_TIMESTEPS
+
+
+class Cut(NamedTuple):
+    """The latest call of a module that was given the detached state of the call before."""
+
+    first_node: int
+    calls_before: int
+
+
+class ForwardPass:
+    """The hooks of one model, and what they have seen since the last backward pass."""
+
+    def __init__(self, recorder: Recorder[Any]) -> None:
+        self._recorder = recorder
+        self.has_custom_site = True  # until the first check shows otherwise
+        """Only then may the model have spiking neurons. They need not be sites themselves."""
+        self._cuts: dict[Target, Cut] = {}
+        self._last_outputs: dict[Target, tuple[int, weakref.WeakSet[Any]]] = {}
+        """How many calls a module has had, and the storages that the last one returned."""
+        self._fired: dict[tuple[Target, int], deque[Tensor]] = {}
+        """By module and output: whether it was anything but zeros, at each call."""
+
+    def hooks(self, target: Target) -> tuple[BeforeForward, ...]:
+        """What must see a target's calls in the step of a check."""
+        is_site = target.module is not None and bool(self._recorder.sites_of(target))
+        hooks: tuple[BeforeForward, ...] = (self._look_for_cut,) * is_site
+        is_users = not type(target.module).__module__.startswith("torch.nn.")
+        if isinstance(target, CustomModule) and (is_site or (is_users and self.has_custom_site)):
+            hooks += (lambda call: self._note_firing,)
+        return hooks
+
+    def _look_for_cut(self, call: ForwardCall) -> AfterForward:
+        calls, storages = self._last_outputs.get(call.target, (0, ()))
+        for _, x in tensors_in((call.args, call.kwargs)):
+            if not x.requires_grad and is_plain(x) and x.untyped_storage() in storages:
+                self._cuts[call.target] = Cut(next_node_id(), calls)
+
+        def note_outputs(call: ForwardCall, output: Any) -> None:
+            made = (x for _, x in outputs_in(output) if x.requires_grad and is_plain(x))
+            storages = weakref.WeakSet(x.untyped_storage() for x in made)
+            self._last_outputs[call.target] = calls + 1, storages
+
+        return note_outputs
+
+    def _note_firing(self, call: ForwardCall, output: Any) -> None:
+        for number, (_, x) in enumerate(outputs_in(output)):
+            # A single number may be a penalty that is turned off.
+            if x.requires_grad and is_plain(x) and x.numel() > 1:
+                flags = self._fired.setdefault((call.target, number), deque(maxlen=MOST_TIMESTEPS))
+                flags.append(x.detach().any())
+
+    def end(self, check: Check) -> dict[Target, Cut]:
+        """Reports `silent`, returns the cuts, and forgets all.
+
+        Silent modules are numbered from 1 in the order in which they first returned.
+        """
+        cuts, fired, paths = self._cuts, self._fired, self._recorder.index.paths
+        self._cuts, self._last_outputs, self._fired = {}, {}, {}
+        by_path: dict[str, list[deque[Tensor]]] = {}
+        for (target, _), flags in fired.items() if check.is_measuring else ():
+            assert isinstance(target, CustomModule)
+            if target in paths and (self._recorder.sites_of(target) or target.look_for_state()):
+                by_path.setdefault(paths[target], []).append(flags)
+        for order, (path, outputs) in enumerate(by_path.items(), 1):
+            with check.guarded([path]):
+                all_fire = torch.stack([torch.stack(list(each)).any() for each in outputs]).all()
+                check.report([path], Measured.SILENT, ~all_fire * order)
+        return cuts
