@@ -53,7 +53,7 @@ def variables_of(frame: FrameType, names: Iterable[str]) -> dict[str, Any]:
     """The values of some local or global variables. An unassigned one is None."""
     local, outer = frame.f_locals, frame.f_globals
     is_snapshot = _HAS_SNAPSHOTS and local is not outer
-    if _write_back is not None:
+    if _write_back is not None and type(frame) is FrameType:
         # Python 3.11 writes the copy back after a trace function, over whatever a signal handler
         # or a thread has assigned in the meantime. Doing so at once cancels that.
         _write_back(frame, 0)

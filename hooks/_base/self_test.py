@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import private
+from . import private, private_compiler
 from .versions import UnsupportedTorch, is_tested
 
 
@@ -39,6 +39,12 @@ def first_failure() -> str | None:
     finally:
         torch.set_rng_state(random_state)
     return None
+
+
+def compiler_failure() -> str | None:
+    """Names what Dynamo lacks. It is asked apart, once the script itself has imported Dynamo."""
+    name = private_compiler.missing_name()
+    return name and f"{name} is gone"
 
 
 class _Frame:

@@ -69,6 +69,8 @@ class BackwardPass:
         self.capturing = capturing
         """It runs inside a CUDA graph capture."""
         self.raised = False
+        self.approximate: Tensor | bool = False
+        """It went through the copy of a compiled graph that differs from the real one."""
         self.recorded: set[Target] = set()
         """The targets whose gradients are to be kept."""
         self.reached: dict[Call, CallGradients] = {}

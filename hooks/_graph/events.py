@@ -74,6 +74,15 @@ class LoopCalled(Event):
     """It is new, and part of an earlier step ran while loops were not traced."""
 
 
+@dataclass(frozen=True, slots=True)
+class GraphCalled(Event):
+    """A compiled function that calls the listener's model has run, with no module around it."""
+
+    name: str
+    inputs: tuple[object, ...]
+    outputs: object
+
+
 class Obstacle(StrEnum):
     """Why a call cannot be traced, in words for the user."""
 
@@ -94,9 +103,13 @@ class Obstacle(StrEnum):
         "a debugger or coverage is tracing, which hides loops without a module. Use Python 3.12 "
         "or later, run without it, or mark the state with tap()"
     )
-    COMPILED_LOOP = (
-        "its loop runs inside a torch.compile graph. Put @torch.compiler.disable on the function "
-        "with the loop, and compile only what an iteration calls"
+    COMPILED_EARLIER = (
+        "it runs inside a torch.compile graph that was not seen being compiled. Begin recording "
+        "before the first call, or put @torch.compiler.disable on the function with the loop"
+    )
+    COMPILED_RULE = (
+        "it runs inside a torch.compile graph, where no rule can act. Put @torch.compiler.disable "
+        "on the function with the loop, and compile only what an iteration calls"
     )
     REENTRANT_LOOP = "its loop runs under a reentrant checkpoint. Use use_reentrant=False"
 
@@ -106,7 +119,7 @@ class CallHidden(Event):
     """A call of one of the listener's targets runs untraced."""
 
     target: Target
-    obstacle: Obstacle
+    obstacle: Obstacle | str
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +128,6 @@ class LoopsHidden(Event):
 
     owner: Target | None
     """The module whose code runs them, if that is known."""
-    obstacle: Obstacle
+    obstacle: Obstacle | str
     is_cut_short: bool = False
     """Tracing stopped part-way, so a sequence may lack its last timesteps."""

@@ -12,11 +12,14 @@ Edge: TypeAlias = tuple[Node, int]
 """A node, and which of its outputs."""
 Key: TypeAlias = tuple[int, int] | int
 """Names a tensor without keeping the graph alive: (node id, output), or a leaf's `id`."""
+PASSES_ON = "sidecar.passes_on"
+"""In the metadata of a node that hands its first input into or out of a compiled graph's copy."""
 PLACEHOLDERS = "sidecar.stand_ins"
 """In the metadata of a reentrant checkpoint's node: the edge that stands in for each output."""
 
 
 _SOURCES = "sidecar.sources"
+_CAST = "ToCopyBackward0"
 _coin = random.Random(0).random
 _CHANCE, _NESTING = 1 / 32, 64
 
@@ -57,16 +60,15 @@ def key_at(node: Node, output: int) -> Key:
 
 
 def keys_at(node: Node, output: int) -> tuple[Key, ...]:
-    """The key of an edge's tensor and, if that is only a cast of a leaf, the leaf's too."""
-    leaf = cast_leaf(node)
-    if leaf is None:
+    """The key of an edge's tensor and, of a leaf's cast or a copy of ours, its source's too."""
+    if cast_leaf(node) is None and not (node.name() == _CAST and PASSES_ON in node.metadata):
         return (key_at(node, output),)
-    return key_at(node, output), key_at(leaf, 0)
+    return key_at(node, output), key_at(*node.next_functions[0])
 
 
 def cast_leaf(node: Node) -> Node | None:
     """The leaf that a node only casts. Autocast shares one such node among all calls."""
-    if node.name() != "ToCopyBackward0":
+    if node.name() != _CAST:
         return None
     source = node.next_functions[0][0]
     if source is not None and node_id(source) == LEAF:

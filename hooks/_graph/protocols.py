@@ -132,6 +132,8 @@ class Listener(ABC):
 
     is_explicit = True
     """The user made it, and not `sidecar run`."""
+    has_rules = False
+    """It changes gradients."""
 
     follows_passes = True
     """Whether `on_backward` is to be called."""
@@ -145,6 +147,10 @@ class Listener(ABC):
     def needs(self, target: Target) -> Needs:
         """What it wants from a target's calls. Asked again only after `Registry.invalidate`."""
         return Needs()
+
+    def follows_compiled(self) -> bool:
+        """Whether it records what runs inside `torch.compile` graphs before the next pass."""
+        return False
 
     def loop_demand(self) -> LoopDemand:
         """Asked when it is attached, and after each backward pass."""

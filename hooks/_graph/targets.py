@@ -24,7 +24,7 @@ class Target:
 
     is_always_site: ClassVar[bool] = True
     """It is a site without being named, and without having been seen in a loop."""
-    kept_on_standby: ClassVar[bool] = True
+    kept_on_standby = True
     """Its calls are cheap enough to keep on every step, in case that is an incident."""
 
     def __init__(self, key: Hashable, module: nn.Module | None) -> None:
@@ -37,8 +37,10 @@ class Target:
         """It has run in some way that a log of its calls cannot follow, as under a checkpoint."""
         self.undoes_checkpoint = False
         """It runs under a checkpoint, and keeping its calls would take much of what that saves."""
+        self.why_not_copied: str | None = None
+        """It runs inside a compiled graph, and this kept the graph from being recorded."""
         self.last_called = -1
-        """How many backward passes had begun when it last ran with gradients, and uncompiled."""
+        """How many backward passes had begun when it last ran with gradients, where we saw it."""
 
     @property
     def module(self) -> Any:

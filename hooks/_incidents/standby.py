@@ -28,7 +28,7 @@ _COLLECTORS = (BuiltinSignals, Outputs, StreamedStates)
 def why_not_kept(target: Target, after_incident: bool) -> str | None:
     """Why a site is not kept on standby, if it is not. Just after an incident, more are."""
     if not (target.kept_on_standby or after_incident):
-        return "following a loop without a module at every step would slow training"
+        return "following a compiled loop, or one without a module, at every step would be slow"
     if target.undoes_checkpoint:
         return "keeping its calls at every step would take the memory that its checkpoint saves"
     is_subclass = isinstance(target, Builtin) and not target.has_torch_forward

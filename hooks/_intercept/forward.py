@@ -35,12 +35,12 @@ _FRAMES_PER_CALL, _LEVELS, _FRAMES_OF_HOOKS = 2, 8, 100
 
 def wrap_forward(tracer: Tracer, original: Function) -> Function:
     """The function that replaces a class's `forward`."""
-    return proxy_of(original, _ForwardHandler(tracer, original))
+    return proxy_of(original, ForwardHandler(tracer, original))
 
 
 def wrap_scripted_call(tracer: Tracer, original: Function) -> Function:
     """A scripted module has no `forward` that could be replaced, but its call can be."""
-    handler = _ForwardHandler(tracer, original, is_scripted=True)
+    handler = ForwardHandler(tracer, original, is_scripted=True)
 
     @eager_shell
     def call_scripted(*args: Any, **kwargs: Any) -> Any:
@@ -80,7 +80,7 @@ def finish_hooks(call: RunningCall, output: Any) -> Any:
     return output
 
 
-class _ForwardHandler:
+class ForwardHandler:
     """Calls one class's `forward` between our hooks."""
 
     def __init__(self, tracer: Tracer, function: Function, is_scripted: bool = False) -> None:

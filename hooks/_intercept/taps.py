@@ -1,6 +1,7 @@
 """`tap`: a site where there is no module."""
 
 import sys
+from types import FrameType
 
 import torch
 from torch import Tensor, nn
@@ -30,10 +31,12 @@ def tap(tensor: Tensor, name: str) -> Tensor:
     """
     if torch.compiler.is_dynamo_compiling():
         return tensor
-    return hidden_from_modes(_tap, TRACER, tensor, name)
+    return hidden_from_modes(tap_inside, sys._getframe(1), tensor, name)
 
 
-def _tap(tracer: Tracer, tensor: Tensor, name: str) -> Tensor:
+def tap_inside(frame: FrameType, tensor: Tensor, name: str) -> Tensor:
+    """`tap`, as called by a frame."""
+    tracer = TRACER
     if not isinstance(tensor, Tensor) or not isinstance(name, str) or not name:
         raise TypeError(
             f"tap takes a tensor and a name, as in tap(z, 'z'), not a {type(tensor).__name__} "
@@ -42,7 +45,7 @@ def _tap(tracer: Tracer, tensor: Tensor, name: str) -> Tensor:
     tracer.tap_names.add(name)
     if not tracer.is_open:
         return tensor
-    entry = _entry(tracer, name, [module for module, _ in modules_around(sys._getframe(1))])
+    entry = _entry(tracer, name, [module for module, _ in modules_around(frame)])
     context = context_for(tracer, entry)
     call = RunningCall(entry.target, (tensor,), {}, tap, 0)
     start_hooks(tracer, plan_for(tracer, entry), call)

@@ -43,6 +43,9 @@ class LoopFinder(Protocol):
     def wake(self) -> None:
         """Goes on tracing this thread, as a forward pass may be about to begin."""
 
+    def session(self) -> Any:
+        """This thread's `Session`, woken if need be. None if loops are not traced."""
+
     def note_call(self, call: ForwardCall) -> AfterForward | None:
         """Tells the running loops of a call. The hook is to be shown its output."""
 
@@ -66,7 +69,7 @@ class Tracer:
         new_log: Callable[["Tracer", Target, Plan], Function | None],
         new_finder: Callable[["Tracer"], LoopFinder],
     ) -> None:
-        self._patch_torch, self._wrap_forward = patch_torch, wrap_forward
+        self._patchers, self._wrap_forward = [patch_torch], wrap_forward
         self._new_log, self._may_log = new_log, True
         self.lock = threading.RLock()
         self.patches, self.wrappers = Patches(), WrapperCache()
@@ -169,10 +172,19 @@ class Tracer:
                 for cls in classes:
                     self.wrap_class(cls)
 
+    def also_patch(self, patch: Callable[["Tracer"], None]) -> None:
+        """Has a higher layer's patches made, and undone, with the tracer's own."""
+        with self.lock:
+            if patch not in self._patchers:
+                self._patchers.append(patch)
+                if self._is_patched:
+                    patch(self)
+
     def _patch(self) -> None:
         if not self._is_patched:
             self._is_patched = True
-            self._patch_torch(self)
+            for patch in self._patchers:
+                patch(self)
 
     def _unpatch(self) -> None:
         self.patches.undo()

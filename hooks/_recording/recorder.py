@@ -94,6 +94,9 @@ class Recorder(Listener, Generic[SinkType]):
         if not self.index.is_closed:
             self.index.close()
 
+    def follows_compiled(self) -> bool:
+        return True
+
     def accepts(self, target: Target) -> bool:
         """Whether a target is this recorder's to record."""
         return True
@@ -218,6 +221,7 @@ class Recorder(Listener, Generic[SinkType]):
             return self.problems.fail(error)
 
         index, sink = self.index, kept.sink
+        sink.note_approximate(backward.approximate)
         if backward.second_order:
             name_second_order(self, kept.tape, self.signals, sink)
         # The original of a functional copy gets gradients with no call of its own.

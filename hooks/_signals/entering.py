@@ -18,7 +18,7 @@ from .._graph.backward import BackwardPass
 from .._graph.builtin_call import FINAL_H, OUTPUT, FusedCall
 from .._graph.calls import CallGradients
 from .._graph.memory import as_rows
-from .._graph.nodes import limit_recursion
+from .._graph.nodes import PASSES_ON, limit_recursion
 from .._graph.sequences import CallPosition, Sequence
 from .._graph.targets import Fused
 from .._intercept.process import TRACER
@@ -68,6 +68,8 @@ class Entering:
                 if not history.is_weight(node):
                     return position, None
             if floor <= at != LEAF and node not in seen:
+                if PASSES_ON in node.metadata:
+                    return visit(*node.next_functions[0])
                 seen.add(node)
                 nodes.append(node)
             return None

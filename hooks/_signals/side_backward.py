@@ -17,6 +17,7 @@ from .._intercept.process import TRACER
 from .function_copy import Refused, backward_on_copies
 from .safe_nodes import IDENTITIES, Refusal, is_function, is_ours, why_not_twice
 
+_COMPILED = "CompiledFunctionBackward"
 Grads: TypeAlias = Sequence[Tensor | None]
 Listen: TypeAlias = Callable[[Callable[[Any], Any], Callable[..., None]], None]
 """Adds a hook for one pass, as in `listen(node.register_prehook, hook)`."""
@@ -62,7 +63,9 @@ class SideBackward:
 
     def refusal(self, is_checkpointed: bool, is_asked_for: bool) -> Refusal | None:
         """Why the nodes must not be run twice, if they must not. Ask before `attach`."""
-        return why_not_twice(self.nodes, is_checkpointed, is_asked_for)
+        # The first timestep of a compiled cell leads to no other, and so is never run.
+        nodes = [each for each in self.nodes if each.name() != _COMPILED or self.edges_kept(each)]
+        return why_not_twice(nodes, is_checkpointed, is_asked_for)
 
     def attach(self, listen: Listen, seed: Seed, reduce: Callable[[], None] | None = None) -> None:
         """Follows the real pass. Calls `seed` before each node, and `reduce` after the last."""

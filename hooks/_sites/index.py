@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._base.options import Options
 from .._base.private import parameter_table
+from .._compiled.patches import patch_compiler
 from .._graph.events import Event, LoopCalled, ModelChanged, TapCalled
 from .._graph.loop import Loop
 from .._graph.names import SignalNames
@@ -68,6 +69,7 @@ class SiteIndex:
 
     def open(self) -> None:
         """Attaches the listener to the tracer, and subscribes it to every target."""
+        TRACER.also_patch(patch_compiler)
         TRACER.attach(self._listener)
         self.refresh()
         for bare in self.tensors.values():

@@ -4,6 +4,8 @@ from torch import nn
 
 from .._base.modules import class_name, has_own_forward, is_scripted
 from .._base.private import has_compiled
+from .._base.private_compiler import was_traced
+from .._graph.events import Obstacle
 from .._graph.targets import Builtin, CustomModule, Target
 from .._intercept.process import TRACER
 from .index import SiteIndex
@@ -15,10 +17,12 @@ COPIED = (
 _TORCH_LAYERS = frozenset(dir(nn))
 
 
-def why_unseen(index: SiteIndex, target: Target) -> str | None:
+def why_unseen(index: SiteIndex, target: Target, is_for_rule: bool = False) -> str | None:
     """The cause and the fix, or None if nothing is known to hide the calls of this step."""
     module = target.module
     if is_scripted(module):
+        if not is_for_rule and _is_in_recorded_loop(index, target):
+            return None
         return "TorchScript hides its calls; use the module unscripted"
     if target.last_called >= index.since:
         if isinstance(target, CustomModule) and not target.has_visible_output:
@@ -31,12 +35,20 @@ def why_unseen(index: SiteIndex, target: Target) -> str | None:
             "its `forward` is replaced on the instance by one that hides its calls; replace "
             "it only after `capture`, `watch` or `steer` has begun"
         )
-    if has_compiled():
-        return (
-            "it runs inside a torch.compile graph; compile the modules around it, or put "
-            "@torch.compiler.disable on the function with the loop"
-        )
-    return None
+    if target.why_not_copied is None and not (has_compiled() and was_traced(module)):
+        return None
+    if is_for_rule:
+        return Obstacle.COMPILED_RULE
+    if target.why_not_copied is None and target.kept_on_standby:  # no graph of ours has it
+        return Obstacle.COMPILED_EARLIER
+    return target.why_not_copied
+
+
+def _is_in_recorded_loop(index: SiteIndex, target: Target) -> bool:
+    """Whether a module is a timestep, or part of one, of a loop whose state is recorded."""
+    around = (target, *index.ancestors(target))
+    in_loops = any(each in loop.inner for loop in index.loops() for each in around)
+    return in_loops or not index.found.isdisjoint(around)
 
 
 def may_hide_loop(target: Target) -> bool:

@@ -2,7 +2,7 @@
 
 from sidecar.terms.signals import is_loop_state, may_choose_loop_state
 
-from .._graph.events import LoopCalled, LoopsHidden
+from .._graph.events import LoopCalled, LoopsHidden, Obstacle
 from .._graph.loop import Loop
 from .._graph.protocols import LoopDemand
 from .._sites.loops import may_choose_loop
@@ -58,7 +58,9 @@ class LoopRules:
             names = (path, f"{path}.loop0")
             is_chosen = any(chooses(pattern, name) for pattern in rule.sites for name in names)
             if is_chosen if event.owner is not None else self._needs_loop(rule):
-                raise RuntimeError(f"{rule!r} cannot act on a loop of {path!r}: {event.obstacle}")
+                is_compiled = event.obstacle is Obstacle.COMPILED_EARLIER
+                reason = Obstacle.COMPILED_RULE if is_compiled else event.obstacle
+                raise RuntimeError(f"{rule!r} cannot act on a loop of {path!r}: {reason}")
 
     def _needs_loop(self, rule: Rule) -> bool:
         """False if the rule has other sites, and nothing says that it is meant for a loop too."""

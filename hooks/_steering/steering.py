@@ -22,6 +22,8 @@ from .verify import verify
 class Steering(Listener):
     """Applies rules to one model. It raises any failure: training without them is wrong."""
 
+    has_rules = True
+
     def __init__(
         self, model: Any, rules: tuple[Rule, ...], options: Options, is_explicit: bool = True
     ) -> None:

@@ -74,7 +74,7 @@ def _check_unreached(ruleset: RuleSet, match: Match, trained: Collection[Target 
     index, (rule, site) = ruleset.index, match
     if not any(index.is_inside(inner, site.target) for inner in trained if inner is not None):
         return
-    reason = why_unseen(index, site.target)
+    reason = why_unseen(index, site.target, is_for_rule=True)
     if reason is None and site.named and site.target not in ruleset.met:
         reason = (
             "its parameters got a gradient, but not from a call that was seen. Open `steer` before "

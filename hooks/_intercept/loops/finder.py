@@ -103,6 +103,12 @@ class Finder:
         if not (thread.is_in_pass or in_backward() or torch.compiler.is_compiling()):
             self._start(is_woken=True)
 
+    def session(self) -> Session | None:
+        """This thread's session, woken if need be. None if loops are not traced."""
+        self.wake()
+        session = self._thread.session
+        return session if session is not None and session.is_on else None
+
     def _start(self, is_woken: bool) -> None:
         thread, config = self._thread, self._config
         if config is None or torch.utils.data.get_worker_info() is not None:

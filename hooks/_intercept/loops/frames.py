@@ -6,6 +6,7 @@ from functools import cached_property
 from types import CodeType, FrameType
 
 from ..._base.frames import uses_locals_dict
+from ..._base.private_compiler import has_copy
 from ..._base.private_loops import compiled_from
 from .bytecode import LoopCode, has_loop, loops_in
 
@@ -31,7 +32,8 @@ class CodeInfo:
         """Scripts do that to tell whether they are being debugged."""
         original = compiled_from(code) if is_users else None
         self.hides_loop = original is not None and has_loop(original) and not has_loop(code)
-        """`torch.compile` made it from a function with a loop."""
+        """`torch.compile` made it from a function with a loop, before recording began."""
+        self.hides_loop = self.hides_loop and not has_copy(frame)
         self.is_of_interest = bool(
             self.has_loops or self.has_folds or self.as_fold or self.asks_for_tracer
         )

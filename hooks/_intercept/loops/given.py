@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+from ..._base.modules import is_scripted
 from ..._base.private import CHECKPOINT_NODE, node_id
 from ..._graph.loop import Loop
 from ..._graph.nodes import Edge
@@ -29,7 +30,8 @@ def is_covered_by_sites(detector: StateDetector, variable: Variable) -> bool:
 def _is_site(target: Target) -> bool:
     """Whether a target that each iteration calls is a site for that reason."""
     if isinstance(target, CustomModule):
-        return target.module is not None and target.look_for_state()
+        module = target.module
+        return module is not None and not is_scripted(module) and target.look_for_state()
     return True
 
 

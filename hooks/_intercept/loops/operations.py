@@ -17,7 +17,7 @@ _REARRANGING = tuple(
     for name in (
         *("View", "UnsafeView", "Reshape", "ReshapeAlias", "Alias", "AsStrided", "Expand", "Clone"),
         *("T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "ToCopy", "Select", "Slice"),
-        *("Unbind", "Split", "SplitWithSizes", "BackwardHookFunction"),
+        *("Unbind", "Split", "SplitWithSizes", "BackwardHookFunction", "JoinCopy"),
     )
 )
 _JOINING = ("CatBackward", "StackBackward", COPY_SLICES, "torch::autograd::CopyBackwards")

@@ -205,7 +205,7 @@ class Session(ABC):
     def on_start(self, frame: FrameType, info: CodeInfo) -> Cursor | None:
         """A function of interest is called. Returns its caller's cursor, if that may fold it."""
         if info.hides_loop and torch.is_grad_enabled():
-            self.hide(LoopsHidden(self.known.location_of(frame).owner, Obstacle.COMPILED_LOOP))
+            self.hide(LoopsHidden(self.known.location_of(frame).owner, Obstacle.COMPILED_EARLIER))
         if info.asks_for_tracer:
             self.pause_if_idle(is_idle=True)
         if info.as_fold is None or (caller := frame.f_back) is None:

@@ -1,11 +1,15 @@
 """TorchScript and torch.compile keep working, and what they hide is named."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from sidecar.hooks import capture, clamp, steer, watch
 from sidecar.readers import open_run
+from tests.hooks.compiled.models import Bare, Elman, Stepped, batch
 from tests.hooks.models import Tagger
 from tests.hooks.oracle import Net, close
 
@@ -43,25 +47,52 @@ def test_a_fused_module_in_a_compiled_model_is_recorded(compile_first, whole_ste
     assert not model.rnn.weight_hh_l0.grad.any()
 
 
-@pytest.mark.parametrize("kind", ["cell", "custom"])
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_a_cell_inside_a_compiled_graph_is_named(kind, fullgraph):
-    model, graphs = Tagger(kind), []
-    compiled = torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=fullgraph)
-    with pytest.warns(match="'rnn' is not captured: .*torch.compile"), capture(compiled) as grads:
+def test_a_graph_that_was_compiled_before_recording_began_is_named():
+    model, graphs = Tagger("custom"), []
+    compiled = torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    compiled(X)
+    with (
+        pytest.warns(match="'rnn' is not captured: .*Begin recording before") as caught,
+        capture(compiled) as grads,
+    ):
         compiled(X).sum().backward()
     assert len(graphs) == 1 and model.fc.weight.grad is not None
+    assert len(caught) == 1
     with pytest.raises(KeyError, match=r"torch\.compile"):
         grads["rnn", model.signal]
-    with steer(model, clamp("rnn", "state", 1)), pytest.raises(RuntimeError, match="cannot act"):
+
+
+@pytest.mark.parametrize("kind", ["cell", "custom"])
+def test_a_rule_inside_a_graph_raises_and_its_advice_works(kind):
+    model = Tagger(kind)
+    compiled = torch.compile(model, backend="eager")
+    with steer(model, clamp("rnn", "state", 0)), capture(model):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            pytest.raises(RuntimeError, match="no rule can act"),
+        ):
+            compiled(X).sum().backward()
+        model.zero_grad()
+        model.segment = torch.compiler.disable(model.segment)
         compiled(X).sum().backward()
+    assert not any(weight.grad.any() for weight in model.rnn.parameters())
 
 
-def test_a_cell_that_is_compiled_alone_is_recorded():
-    model = Tagger("custom")
-    expected = plain_capture(model)
-    model.rnn = torch.compile(model.rnn, backend="aot_eager")
-    close(plain_capture(model), expected, 1e-6)
+def test_a_graph_under_a_checkpoint_is_named():
+    model = Tagger("cell")
+    compiled = torch.compile(model, backend="eager")
+    with pytest.warns(match="'rnn' is not captured: .* under a checkpoint"), capture(model):
+        checkpoint(compiled, X, use_reentrant=False).sum().backward()
+
+
+def test_a_model_is_called_compiled_only_if_it_is():
+    torch.compile(lambda x: x + 1, backend="eager")(X)
+    model = Tagger("cell")
+    loss = model(X).sum()
+    with capture(model) as grads:
+        loss.backward()
+    with pytest.raises(KeyError, match="the forward pass must run inside"):
+        grads["rnn", "h"]
 
 
 class Scriptable(nn.Module):
@@ -92,6 +123,14 @@ def test_a_scripted_module_is_named():
         steer(net, clamp("script.rnn", "state", 1))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_cell_in_a_recorded_loop_gets_no_warning():
+    model = Stepped(torch.jit.script(Elman()))
+    with capture(model) as grads:
+        model(batch()).sum().backward()
+    assert grads.keys() == [("model.loop0", "state.state")]
+
+
 def test_function_transforms_and_export_pass_through():
     model = Tagger("custom")
     expected = torch.func.grad(lambda x: model(x).sum())(X)
@@ -100,12 +139,13 @@ def test_function_transforms_and_export_pass_through():
         assert torch.equal(torch.export.export(model, (X,)).module()(X), model(X))
 
 
-def test_a_model_that_is_compiled_after_its_first_step():
-    model = Tagger("cell")
-    with steer(model, clamp("rnn", "h", 1)), capture(model):
-        model(X).sum().backward()
-        with pytest.warns(match=r"torch\.compile"), pytest.raises(RuntimeError, match="cannot act"):
-            torch.compile(model, backend="eager")(X).sum().backward()
+def test_a_model_that_is_compiled_after_its_first_step_keeps_its_sites():
+    model = Bare()
+    with capture(model) as grads:
+        model(batch()).sum().backward()
+        expected = grads["model.loop0", "state.h"]
+        torch.compile(model, backend="eager")(batch()).sum().backward()
+    close(grads["model.loop0", "state.h"], expected, 1e-6)
 
 
 def test_the_updates_of_a_compiled_optimizer_are_counted(tmp_path):

@@ -120,15 +120,20 @@ class Compilable(loop_models.Plain):
         return h
 
 
-def test_a_compiled_loop_is_named_and_a_rule_on_it_raises(fresh_compiler):
+def test_a_loop_that_was_compiled_earlier_is_named_and_a_rule_on_it_raises(fresh_compiler):
     model, step = build(Compilable)
-    plain = step()
     model.compile(backend="eager")
+    plain = step()
     with pytest.warns(match="torch.compiler.disable"), capture(model) as grads:
         torch.testing.assert_close(step(), plain)
     assert not grads.keys()
-    with pytest.raises(RuntimeError, match="compile"), steer(model, clamp("*", "state.h", 1.0)):
-        step()
+    for _ in ("compiled earlier", "compiled under the rule"):
+        with (
+            pytest.raises(RuntimeError, match="no rule can act"),
+            steer(model, clamp("*", "state.h", 1.0)),
+        ):
+            step()
+        torch.compiler.reset()
 
 
 def test_a_loop_under_a_reentrant_checkpoint_is_named_and_a_rule_on_it_raises():

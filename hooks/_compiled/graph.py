@@ -1,0 +1,314 @@
+"""What runs in the place of a compiled graph: the graph itself and, on some steps, its copy."""
+
+import weakref
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from sidecar.client.telling import say
+from sidecar.terms.guards import own_errors
+
+from .._base import private_compiler as dynamo
+from .._base.devices import capturing
+from .._base.private import (
+    hidden_from_modes,
+    is_plain,
+    next_node_id,
+    node_id,
+    readable,
+    version,
+    without_function_modes,
+)
+from .._base.private_kernels import is_ordinary
+from .._graph.events import CallHidden, GraphCalled, LoopsHidden, Obstacle
+from .._graph.targets import Builtin, Target
+from .._intercept.contexts import plan_for
+from .._intercept.loops.session import Session
+from .._intercept.plans import Plan
+from .._intercept.tracer import Tracer
+from . import join
+from .interpreter import Interpreter, TracedInterpreter
+from .notes import FrameCopy
+from .program import Program
+from .random_draws import CannotDraw, Draws, generator_copies
+
+_UNCOMPILE = "Put @torch.compiler.disable on the function with the loop"
+_CHECKPOINT = (
+    "its torch.compile graph runs under a checkpoint or a saved-tensor hook, whose savings "
+    f"recording would undo. {_UNCOMPILE}"
+)
+_FOUND_LATE = "its torch.compile graph was seen to be a timestep too late. Later steps will have it"
+_APPROXIMATE = (
+    "a torch.compile graph gives other outputs than the eager copy from which it is recorded, "
+    "because {}. Those records are marked approximate"
+)
+
+
+def _cannot_copy(cause: str) -> str:
+    return f"its torch.compile graph cannot be run a second time, as {cause}. {_UNCOMPILE}"
+
+
+class _Call(NamedTuple):
+    """A call of a graph since the last backward pass."""
+
+    first_node: int
+    is_copied: bool
+
+
+class Calls:
+    """What all graphs share. One function has several: its first call may get no state."""
+
+    def __init__(self) -> None:
+        self._pass = -1
+        self._latest: dict[tuple[int, int], _Call] = {}
+        self._weights: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
+        self.timesteps: weakref.WeakSet[CodeType] = weakref.WeakSet()
+        """The functions that have been seen to be one timestep of a loop."""
+
+    def before(self, step: int, code: CodeType, args: Any) -> _Call | None:
+        """This step's last call of a function on these weights, if this one may continue it."""
+        if step != self._pass:
+            self._pass, self._latest, self._weights = step, {}, weakref.WeakValueDictionary()
+        nodes = [each.grad_fn for each in args if isinstance(each, Tensor)]
+        newest = max(map(node_id, filter(None, nodes)), default=-1)
+        calls = filter(None, map(self._latest.get, _keys(code, args)))
+        return next((call for call in calls if call.first_node <= newest), None)
+
+    def note(self, code: CodeType, args: Any, call: _Call) -> None:
+        """Notes a call that is about to be made."""
+        self._latest |= dict.fromkeys(_keys(code, args), call)
+
+    def copy_input(self, tensor: Tensor) -> Tensor:
+        """The timesteps of a loop share one copy of each parameter."""
+        if not isinstance(tensor, nn.Parameter):
+            return join.copy_input(tensor) if tensor.requires_grad else tensor.clone()
+        key = id(tensor), version(tensor), tensor.requires_grad
+        if (copy := self._weights.get(key)) is None:
+            copy = join.copy_input(tensor) if tensor.requires_grad else tensor.detach().clone()
+            self._weights[key] = copy
+        return copy
+
+
+def _keys(code: CodeType, args: Any) -> list[tuple[int, int]]:
+    weights = [id(each) for each in args if isinstance(each, nn.Parameter)]
+    return [(id(code), weight) for weight in weights or [0]]
+
+
+class _Job(NamedTuple):
+    """All that is decided and kept before the real graph runs."""
+
+    modules: list[nn.Module]
+    targets: dict[Target, Plan]
+    session: Session | None
+    inputs: list[Any]
+    """Those that need no gradient are copies already, as the graph may change them."""
+    nodes: list[tuple[Tensor, Any]]
+    """Each of the script's tensors, with its `grad_fn`."""
+    generators: dict[torch.device, torch.Generator]
+    first_node: int
+
+
+class CompiledGraph:
+    """Stays in Dynamo's cache after all handles have closed, and then only calls the graph."""
+
+    def __init__(
+        self, tracer: Tracer, calls: Calls, code: CodeType, program: Program, real: Any
+    ) -> None:
+        self._tracer, self._calls, self._code = tracer, calls, code
+        self._program, self._real = program, real
+        self._is_new = True
+        self._obstacle = program.foreign and _cannot_copy(f"it calls {program.foreign}")
+        self._random: set[Node] | None = None
+        """The copy's random operations. None until its trial run."""
+        self._like_inductor = self._has_differed = False
+        setattr(self, dynamo.HAS_COPY, True)
+
+    def __call__(self, *args: Any) -> Any:
+        tracer, job = self._tracer, None
+        is_recorded, has_rules = self._is_new and tracer.discoverer is not None, False
+        for listener in tracer.listeners:
+            is_recorded = is_recorded or listener.follows_compiled()
+            has_rules |= listener.has_rules
+        if is_recorded or (has_rules and self._program.loops):
+            job = self._attempt(self._prepare, args, is_recorded)
+        outputs = self._real(*args)
+        if job is not None:
+            return self._attempt(self._run_copy, job, outputs) or outputs
+        if tracer.listeners and self._program.sources and not tracer.thread.calls:
+            self._attempt(self._show_boundary, args, outputs)
+        return outputs
+
+    def _show_boundary(self, args: Any, outputs: Any) -> None:
+        """A compiled function hides the model's call, so its own tensors stand for the model's."""
+        (module,) = dynamo.evaluate(self._program.sources[:1], dynamo.compiled_frame())
+        if (entry := self._tracer.find(module)) is not None and is_ordinary() and not capturing():
+            data = tuple(each for each in args if not dynamo.is_part_of_module(each))
+            name = dynamo.function_name(self._code)
+            self._tracer.tell(entry.listeners, GraphCalled(name, data, outputs))
+
+    def _attempt(self, work: Callable[..., Any], *args: Any) -> Any:
+        """No failure of ours reaches the script, not even under rules: they never act here."""
+        try:
+            with without_function_modes():
+                return hidden_from_modes(work, *args)
+        except own_errors() as error:
+            for listener in list(self._tracer.listeners):
+                if not listener.has_rules:
+                    listener.on_error(error)
+            return None
+
+    def _prepare(self, args: Any, is_recorded: bool) -> _Job | None:
+        """None if the copy is not to run."""
+        tracer, program, calls = self._tracer, self._program, self._calls
+        self._is_new = False
+        modules = (
+            dynamo.evaluate(program.sources, dynamo.compiled_frame()) if program.sources else []
+        )
+        entries = list(map(tracer.find, modules))
+        plans = {each: plan_for(tracer, each) for each in entries if each}  # finds new models
+        targets = {e.target: plans[e] for k in program.called if (e := entries[k]) is not None}
+        for target in targets:
+            target.kept_on_standby, target.why_not_copied = False, None
+        session = tracer.loops.session()
+        earlier = calls.before(tracer.passes.begun, self._code, args)
+        has_loop = session is not None and self._has_loop(session)
+        if earlier is not None:
+            calls.timesteps.add(self._code)
+        is_wanted = has_loop or self._code in calls.timesteps or self._has_site(targets)
+        obstacle = self._find_obstacle(args, targets, has_loop, earlier) if is_wanted else None
+        is_copied = is_recorded and is_wanted and obstacle is None
+        calls.note(self._code, args, _Call(next_node_id(), is_copied))
+        if obstacle is not None:
+            self._name(obstacle, modules, targets, session)
+        if not is_copied:
+            return None
+        given = [*args, *program.constants.values()]
+        nodes = [(each, each.grad_fn) for each in given if isinstance(each, Tensor)]
+        inputs = [
+            calls.copy_input(each) if isinstance(each, Tensor) and not each.requires_grad else each
+            for each in given
+        ]
+        generators = generator_copies(program.devices if self._random != set() else ())
+        return _Job(modules, targets, session, inputs, nodes, generators, next_node_id())
+
+    def _has_loop(self, session: Session) -> bool:
+        """Whether the graph has a loop that is a site, or is being looked for."""
+        for function in self._program.loops:
+            info = session.info_of(FrameCopy(function.code, function.globals))  # type: ignore[arg-type]
+            if session.follows(info):
+                return True
+        return False
+
+    def _has_site(self, targets: dict[Target, Plan]) -> bool:
+        """A module that has never been seen is tried once, if that is cheap or likely to pay."""
+        program, step = self._program, self._tracer.passes.begun
+        may_try = program.has_cell or program.is_small
+        for target, plan in targets.items():
+            if plan.is_active and not plan.needs.is_standby:
+                if isinstance(target, Builtin) or plan.needs.named or target.history.longest > 1:
+                    return True
+                if may_try and target.last_called in (-1, step):
+                    return True
+        return program.has_tap
+
+    def _find_obstacle(
+        self, args: Any, targets: dict[Target, Plan], has_loop: bool, earlier: _Call | None
+    ) -> str | None:
+        tracer, program = self._tracer, self._program
+        with_rules = [each for each in tracer.listeners if each.has_rules]
+        if any(plan.steerers for plan in targets.values()) or (program.has_tap and with_rules):
+            return Obstacle.COMPILED_RULE
+        if has_loop and any(each.loop_demand() for each in with_rules):
+            return Obstacle.COMPILED_RULE
+        if capturing():
+            return Obstacle.CUDA_GRAPH
+        if not is_ordinary() or tracer.thread.first_pass or not torch.is_grad_enabled():
+            return _CHECKPOINT
+        if dynamo.compiles_backward():
+            return _cannot_copy("compiled autograd is on")
+        for each in args:
+            if not (
+                is_plain(each) if isinstance(each, Tensor) else type(each) in (int, float, bool)
+            ):
+                return _cannot_copy(f"it takes a {type(each).__name__} that is no plain tensor")
+        # The modules would lack their first timestep. Inside a `forward`, they are only its parts.
+        is_late = earlier is not None and not earlier.is_copied and self._code.co_name != "forward"
+        return self._obstacle or (_FOUND_LATE if is_late and targets else None)
+
+    def _name(
+        self, obstacle: str, modules: Any, targets: dict[Target, Plan], session: Session | None
+    ) -> None:
+        """Has one thing named: the built-ins, else the loops, else the outermost module."""
+        tracer, has_builtin = self._tracer, any(isinstance(each, Builtin) for each in targets)
+        loops = [] if session is None else self._program.loops
+        for target, plan in targets.items():
+            tracer.tell(list(plan.recorders), CallHidden(target, obstacle))  # if it is a site
+            if isinstance(target, Builtin) or not (has_builtin or loops):
+                target.why_not_copied = obstacle
+        is_named = has_builtin or any(target.history.longest > 1 for target in targets)
+        if session is None or (is_named and obstacle is not Obstacle.COMPILED_RULE):
+            return
+        for function in loops:
+            entry = None if function.module is None else tracer.find(modules[function.module])
+            owner = (
+                entry.target if entry else session.known.location_of(dynamo.compiled_frame()).owner
+            )
+            session.hide(LoopsHidden(owner, obstacle))
+
+    def _run_copy(self, job: _Job, outputs: Any) -> Any:
+        """The outputs that the script is to get, or None for the real ones."""
+        program, tracer = self._program, self._tracer
+        if any(tensor.grad_fn is not node for tensor, node in job.nodes):
+            self._obstacle = _cannot_copy("it writes a value with a gradient into an input")
+        elif self._random is None:
+            self._obstacle = self._try_out(job, outputs)
+        if self._obstacle is not None or self._random is None:
+            return self._name(self._obstacle or "", job.modules, job.targets, job.session)
+        with torch.enable_grad():
+            inputs = [
+                self._calls.copy_input(each) if getattr(each, "requires_grad", False) else each
+                for each in job.inputs
+            ]
+            copy = TracedInterpreter(program, inputs, Draws(job.generators, self._like_inductor))
+            copies = copy.follow(tracer, job.session, job.modules, self._random)
+            pairs = join.pairs_of(outputs, copies, job.first_node)
+            differs: Any = join.distance(pairs, program.is_half) > 1
+            if readable(differs) and (differs := bool(differs)) and not self._has_differed:
+                self._has_differed = True
+                cause = "it draws other random numbers" if self._random else "it rounds otherwise"
+                say(_APPROXIMATE.format(cause))
+            return join.joined(outputs, pairs, tracer.passes, differs)
+
+    def _try_out(self, job: _Job, outputs: Any) -> str | None:
+        """Runs the copy forward and backward by itself, as a failure in the real pass would stop
+        training. On the way it finds the random operations, and how the backend draws.
+        """
+        try:
+            random, distance = self._trial_run(job, outputs, like_inductor=False)
+            if random and distance > 0:
+                self._like_inductor = self._trial_run(job, outputs, True)[1] < distance
+        except CannotDraw as error:
+            return _cannot_copy(f"{error} would draw from the script's generator")
+        except join.CannotJoin as error:
+            return _cannot_copy(str(error))
+        except own_errors() as error:
+            return _cannot_copy(f"it fails without the compiler ({str(error).splitlines()[0]})")
+        self._random = random
+        return None
+
+    def _trial_run(self, job: _Job, outputs: Any, like_inductor: bool) -> tuple[set[Node], float]:
+        inputs, leaves = list(job.inputs), []
+        with torch.enable_grad(), self._tracer.passes.paused():
+            for k, each in enumerate(inputs):
+                if isinstance(each, Tensor):
+                    leaves.append(each.detach().requires_grad_(each.requires_grad))
+                    inputs[k] = leaves[-1].clone()
+            copy = Interpreter(self._program, inputs, Draws(job.generators, like_inductor))
+            pairs = join.pairs_of(outputs, copy.run(), job.first_node)
+            if roots := [each.copy for each in pairs if each.copy.requires_grad]:
+                torch.autograd.backward(roots, list(map(torch.zeros_like, roots)))
+        return copy.random, float(join.distance(pairs, self._program.is_half))

@@ -1,0 +1,176 @@
+"""Runs the copy of a graph, one operation at a time."""
+
+from collections.abc import Callable, Container
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .._base import private_compiler as dynamo
+from .._base.private import KERNELS
+from .._base.trees import tensors_in
+from .._intercept.forward import ForwardHandler
+from .._intercept.loops.cursor import Cursor
+from .._intercept.loops.session import Session
+from .._intercept.taps import tap_inside
+from .._intercept.tracer import Tracer
+from .._replay.families import FAMILIES
+from .notes import Enter, FrameCopy, Leave, Move
+from .program import Program
+from .random_draws import Draws
+
+_KERNEL_NAMES = {
+    getattr(torch, name): name for each in FAMILIES for name in (each.kernel, f"{each.kernel}_cell")
+}
+
+
+class Interpreter:
+    """Runs the operations and ignores the notes, so that the tracer sees nothing."""
+
+    def __init__(self, program: Program, inputs: list[Any], draws: Draws) -> None:
+        """`inputs` are followed by the graph's constants."""
+        self._program, self._draws = program, draws
+        self._values = dict(zip((*program.inputs, *program.constants), inputs, strict=True))
+        self._steps = zip(program.steps, program.frees, strict=True)
+        self._autocasts: list[Any] = []
+        self.random: set[Node] = set()
+        """The operations that have drawn random numbers."""
+
+    def run(self) -> Any:
+        """The graph's outputs. Whatever happens, grad mode and autocast are left as they were."""
+        try:
+            with torch.enable_grad():
+                self._run_steps()
+            return map_arg(self._program.outputs, self._values.__getitem__)
+        finally:
+            self._values.clear()
+            while self._autocasts:
+                dynamo.EXIT_AUTOCAST(self._autocasts.pop())
+
+    def _run_steps(self) -> None:
+        for step, frees in self._steps:
+            if isinstance(step, Node):
+                count = self._draws.count
+                self._compute(step, step.target, may_draw=True)
+                if self._draws.count > count:
+                    self.random.add(step)
+            self._free(frees)
+
+    def _compute(self, node: Node, function: Any, may_draw: bool) -> None:
+        values = self._values
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        if type(function) is str:
+            function, args = getattr(args[0], function), args[1:]
+        if may_draw:
+            values[node] = self._draws.call(function, args, kwargs)
+        else:
+            values[node] = function(*args, **kwargs)
+        if function is dynamo.ENTER_AUTOCAST:
+            self._autocasts.append(values[node])
+        elif function is dynamo.EXIT_AUTOCAST:
+            self._autocasts.pop()
+
+    def _free(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            self._values.pop(node, None)
+
+
+class TracedInterpreter(Interpreter):
+    """Also shows the tracer each call of a module, and the session each iteration of a loop."""
+
+    def follow(
+        self,
+        tracer: Tracer,
+        session: Session | None,
+        modules: list[nn.Module],
+        random: Container[Node],
+    ) -> Any:
+        """Runs the copy. Only the operations in `random` may draw."""
+        self._tracer, self._session, self._modules, self._random = tracer, session, modules, random
+        self._frame: Any = dynamo.compiled_frame()
+        self._handlers: dict[Any, ForwardHandler] = {}
+        self._calls: list[Enter] = []
+        self._result: Any = None
+        """The nodes that the last function returned."""
+        try:
+            return self.run()
+        finally:
+            self._handlers.clear()  # they refer to `self`
+            self._frame = None
+
+    def _run_steps(self, cursor: Cursor | None = None) -> Any:
+        """Runs until the present function returns, and gives its result."""
+        frame, values = self._frame, self._values
+        for step, frees in self._steps:
+            if isinstance(step, Node):
+                name = _KERNEL_NAMES.get(step.target)
+                function = step.target if name is None else getattr(KERNELS, name)
+                self._compute(step, function, may_draw=step in self._random)
+            elif isinstance(step, Enter):
+                self._enter(step)
+            elif isinstance(step, Move) and cursor is not None:
+                frame.variables = partial(self._variables, step.values)
+                for offset in step.offsets:
+                    cursor.at(frame, offset)
+            elif isinstance(step, Leave):
+                self._result, result = step.values, map_arg(step.values, values.get)
+                if cursor is not None:
+                    cursor.close(frame)
+                self._free(frees)
+                return result
+            self._free(frees)
+        return None
+
+    def _variables(self, nodes: Any) -> dict[str, Any]:
+        return dict(map_arg(nodes, self._values.get))
+
+    def _enter(self, note: Enter) -> None:
+        args = map_arg(note.values, self._values.get)
+        if note.is_call:
+            if note.code not in self._handlers:  # the tracer tells `super().forward` by identity
+                self._handlers[note.code] = ForwardHandler(self._tracer, partial(self._forward))
+            assert note.module is not None
+            self._calls.append(note)
+            result = self._handlers[note.code].call(self._modules[note.module], *args)
+        else:
+            result = self._run_function(note)
+        if note.is_tap:
+            result = tap_inside(self._frame, *args)
+        self._replace(self._result, result)
+
+    def _forward(self, module: nn.Module, *args: Any) -> Any:
+        """Stands for a module's `forward`. A hook may have replaced its arguments."""
+        note = self._calls.pop()
+        originals = self._replace(note.values, args)
+        result = self._run_function(note)
+        self._values |= {node: each for node, each in originals.items() if node in self._values}
+        return result
+
+    def _replace(self, nodes: Any, new: Any) -> dict[Node, Any]:
+        """Gives some nodes the tensors in `new`. Returns the values that they had."""
+        found: list[Node] = []
+        map_arg(nodes, found.append)
+        values, tensors = self._values, [tensor for _, tensor in tensors_in(new)]
+        if len(found) != len(tensors):
+            return {}
+        pairs = zip(found, tensors, strict=True)
+        changed = {node: each for node, each in pairs if values.get(node, each) is not each}
+        originals = {node: values[node] for node in changed}
+        values |= changed
+        return originals
+
+    def _run_function(self, note: Enter) -> Any:
+        caller = outer = self._frame
+        if note.module is not None:  # in the inner frame, `self` is a dict of its attributes
+            own: Callable[[], Any] = {note.code.co_varnames[0]: self._modules[note.module]}.copy
+            outer = FrameCopy(note.code, note.globals, caller, own)
+        frame = self._frame = FrameCopy(note.code, note.globals, outer)
+        session, cursor = self._session, None
+        if session is not None and session.follows(info := session.info_of(frame)):  # type: ignore[arg-type]
+            cursor = Cursor(session, info)
+        result = self._run_steps(cursor)
+        self._frame = caller
+        return result

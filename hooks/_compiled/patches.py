@@ -1,0 +1,95 @@
+"""The patches to Dynamo. They are made only once the script has imported it."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from sidecar.client.telling import say
+from sidecar.terms.guards import own_errors
+
+from .._base import private_compiler as dynamo
+from .._base.private import eager_shell
+from .._base.self_test import compiler_failure
+from .._intercept.patches import Function
+from .._intercept.tracer import Tracer
+from .graph import Calls, CompiledGraph
+from .notes import Notes
+from .program import Program
+
+_NOTES = "sidecar_notes"  # on Dynamo's object for one graph
+_CALLS = Calls()
+
+
+def patch_compiler(tracer: Tracer) -> None:
+    """Has each graph that is compiled from now on wrapped in a `CompiledGraph`."""
+    if dynamo.is_loaded():
+        return _patch_dynamo(tracer)
+    compile_ = torch.compile
+
+    @functools.wraps(compile_)
+    @eager_shell
+    def compile_and_patch(*args: Any, **kwargs: Any) -> Any:
+        compiled = compile_(*args, **kwargs)
+        if not is_dynamo_compiling() and tracer.is_open and dynamo.is_loaded():
+            with tracer.lock:
+                _patch_dynamo(tracer)
+        return compiled
+
+    tracer.patches.set(torch, "compile", compile_and_patch)
+
+
+@functools.cache
+def _stand_down(change: str) -> None:
+    say(
+        f"what runs inside torch.compile is not recorded, as torch {torch.__version__} has "
+        f"changed its compiler ({change}). Training goes on"
+    )
+
+
+def _patch_dynamo(tracer: Tracer) -> None:
+    if (change := compiler_failure()) is not None:
+        _stand_down(change)
+    elif not hasattr(getattr(*dynamo.step_method()), _NOTES):
+        tracer.patches.wrap(*dynamo.step_method(), _wrap_step)
+        tracer.patches.wrap(*dynamo.backend_method(), functools.partial(_wrap_backend, tracer))
+
+
+def _wrap_step(step: Function) -> Function:
+    def note_and_step(tx: dynamo.Translator) -> Any:
+        state = vars(tx.output)
+        if _NOTES not in state:
+            state[_NOTES] = Notes()
+        try:
+            if state[_NOTES] is not None:
+                state[_NOTES].before_instruction(tx)
+        except own_errors() as error:
+            state[_NOTES] = None
+            _stand_down(f"{type(error).__name__}: {error}")
+        return step(tx)
+
+    setattr(note_and_step, _NOTES, True)
+    return note_and_step
+
+
+def _wrap_backend(tracer: Tracer, call_backend: Function) -> Function:
+    def copy_and_compile(output: Any, module: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        notes, program = vars(output).get(_NOTES), None
+        setattr(output, _NOTES, None)
+        try:
+            if notes is not None and not dynamo.is_for_export(output) and _trains(module):
+                notes.finish()
+                program, code = Program(notes, output, module, inputs), output.root_tx.f_code
+        except own_errors() as error:
+            _stand_down(f"{type(error).__name__}: {error}")
+        real = call_backend(output, module, inputs, *args, **kwargs)
+        return real if program is None else CompiledGraph(tracer, _CALLS, code, program, real)
+
+    return copy_and_compile
+
+
+def _trains(module: torch.fx.GraphModule) -> bool:
+    """Whether any output of a graph has a gradient."""
+    examples = map(dynamo.example_of, module.graph.output_node().all_input_nodes)
+    return any(each is not None and each.requires_grad for each in examples)

@@ -1,0 +1,87 @@
+"""A compiled model gives the records that it gives eagerly, under the same names."""
+
+import pytest
+import torch
+from torch import nn
+
+from sidecar.hooks import capture
+from tests.hooks.compiled.models import (
+    WIDTH,
+    Bare,
+    Elman,
+    Mixed,
+    Stepped,
+    Tapped,
+    batch,
+    compare,
+    whole,
+)
+
+EVERYTHING = ("all", "reach")
+
+
+def as_function(model):
+    return torch.compile(lambda x: model(x) * 1, backend="aot_eager", fullgraph=True)
+
+
+def cell_alone(model):
+    model.cell = torch.compile(model.cell, backend="aot_eager")
+    return model
+
+
+def test_the_gradients_are_those_of_plain_autograd():
+    model, x = Bare(), batch()
+    with capture(model) as grads:
+        whole(model, fullgraph=True)(x).sum().backward()
+    states = [torch.zeros(3, WIDTH)]
+    for x_t in x:
+        states.append(torch.tanh(x_t + states[-1] @ model.weight))
+    expected = torch.stack(torch.autograd.grad(states[-1].sum(), states[1:]))
+    torch.testing.assert_close(grads["model.loop0", "state.h"], expected)
+
+
+def test_a_built_in_cell_with_dropout_in_a_compiled_function():
+    keys = compare(Stepped(nn.LSTMCell(WIDTH, WIDTH), 0.5), as_function, signals=EVERYTHING)
+    assert {("cell", "c"), ("cell", "reach.h"), ("cell", "gate.f")} <= keys
+
+
+def test_a_module_of_the_users_with_changing_batch_and_length():
+    batches = [batch(4, 3), batch(4, 2), batch(4, 5), batch(3, 2)]
+    keys = compare(Stepped(Elman()), whole, batches, signals=EVERYTHING)
+    assert {("cell", "output"), ("cell", "reach.output"), ("cell", "param.mix.weight")} <= keys
+
+
+@pytest.mark.parametrize("has_break", [False, True])
+def test_several_loops_and_layers(has_break):
+    keys = compare(Mixed(has_break), lambda model: whole(model, "eager"))
+    names = {("model.loop0", f"state.{name}") for name in ("trace", "state.fast", "state.slow")}
+    assert {("lower", "reach.h"), ("upper", "reach.output"), *names} <= keys
+
+
+@pytest.mark.parametrize("cell", [lambda: nn.LSTMCell(WIDTH, WIDTH), Elman])
+def test_a_cell_that_is_compiled_by_itself(cell):
+    keys = compare(Stepped(cell()), cell_alone, signals=EVERYTHING)
+    assert keys & {("cell", "reach.h"), ("cell", "reach.output")}
+
+
+def test_a_tap():
+    assert ("z", "output") in compare(Tapped(), lambda model: whole(model, "eager"))
+
+
+def test_autocast():
+    class Cast(Stepped):
+        def forward(self, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return super().forward(x)
+
+    assert compare(Cast(Elman()), whole, [batch()], tolerance=0.02)
+
+
+def test_one_graph_serves_each_model_of_a_class():
+    first, second, graphs = Stepped(Elman()), Stepped(Elman()), []
+    run = torch.compile(lambda m, x: m(x), backend=lambda graph, _: graphs.append(graph) or graph)
+    with capture({"a": first, "b": second}) as grads:
+        for name, model in (("a", first), ("b", second)):
+            run(model, batch()).sum().backward()
+            assert grads.keys() == [(f"{name}.cell", "output")]
+    assert len(graphs) == 1
