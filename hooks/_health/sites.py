@@ -16,7 +16,7 @@ from .._graph.sequences import Sequence
 from .._graph.targets import Builtin, Custom, Target
 from .._signals.collector import Reached, SitePass
 from .._signals.graph_reach import SequenceReach, sequence_reaches
-from .._signals.stretches import Stretch, stretches_of
+from .._signals.segments import CallSegment, segments_of
 from .._sites.site import Site
 from .activations import measure_layer, measure_nodes
 from .check import Check, HealthCollector
@@ -204,12 +204,12 @@ class SiteHealth(HealthCollector):
             self.report(Skipped.GRAPH, 1)
             is_replayed = False
         reach, few, done = ReachNorms(at, sequence), None, 0
-        for stretch in self._stretches_backwards(calls):
-            tape, incoming = stretch.chained_tape(), stretch.incoming()
+        for segment in self._segments_backwards(calls):
+            tape, incoming = segment.chained_tape(), segment.incoming()
             if is_measuring and is_first and not done:
                 measure_layer(self, tape)
             if is_replayed and len(calls) == 1 and _is_cheap_whole(tape.h):
-                reach.advance(stretch.replay(), incoming)
+                reach.advance(segment.replay(), incoming)
             elif is_replayed:
                 turn = self.check.memory.checks
                 few = few or few_samples(tape, min(timesteps, MOST_TIMESTEPS), turn)
@@ -222,10 +222,10 @@ class SiteHealth(HealthCollector):
         self._initials.append(initial_state(tape, samples))
         self._reaches.append(reach)
 
-    def _stretches_backwards(self, calls: Reached) -> Iterator[Stretch]:
+    def _segments_backwards(self, calls: Reached) -> Iterator[CallSegment]:
         for end in range(len(calls), 0, -_CALLS_AT_ONCE):
             yield from reversed(
-                stretches_of(self.at.site, calls[max(end - _CALLS_AT_ONCE, 0) : end])
+                segments_of(self.at.site, calls[max(end - _CALLS_AT_ONCE, 0) : end])
             )
 
 

@@ -19,8 +19,8 @@ from .._replay.scan import Incoming, Replay, plain_maths
 from .blocks import Row, SampleRows
 from .collector import Collector, Reached, SitePass
 from .reach import Reach
-from .stretch_blocks import StretchBlocks
-from .stretches import Stretch, stretches_of
+from .segment_blocks import SegmentBlocks
+from .segments import CallSegment, segments_of
 
 SECOND_ORDER = (
     "a create_graph pass went through it, and the replay cannot follow second-order gradients"
@@ -78,16 +78,16 @@ class BuiltinSignals(Collector):
         left = [signal for signal in left if not signal.startswith("reach.")]
         if not (left or wants_reach):
             return
-        stretches, reach = stretches_of(at.site, calls), Reach(at, sequence)
-        for stretch in reversed(stretches):
-            incoming, replay = stretch.incoming(), None
+        segments, reach = segments_of(at.site, calls), Reach(at, sequence)
+        for segment in reversed(segments):
+            incoming, replay = segment.incoming(), None
             if wants_reach:
-                replay = stretch.replay()
+                replay = segment.replay()
                 reach.advance(replay, incoming)
-                if stretch is stretches[0]:
+                if segment is segments[0]:
                     reach.finish()  # before the rest takes its memory
             if left:
-                self._add_stretch(stretch, incoming, replay, left, entering)
+                self._add_segment(segment, incoming, replay, left, entering)
 
     def _add_hooked(
         self, sequence: Sequence, calls: Reached, state: str, entering: Tensor | None
@@ -113,30 +113,30 @@ class BuiltinSignals(Collector):
             return False
         return all(readable(value) and bool(value.sum().isfinite()) for value in last.values)
 
-    def _add_stretch(
+    def _add_segment(
         self,
-        stretch: Stretch,
+        segment: CallSegment,
         incoming: Incoming,
         chained: Replay | None,
         signals: list[str],
         entering: Tensor | None,
     ) -> None:
         """`chained` is a replay that has been made already, for `reach`."""
-        states, scans = self._family.states, stretch.steered_scans()
+        states, scans = self._family.states, segment.steered_scans()
         only_states = set(signals) <= set(states)
-        call = stretch.calls[0][0]
-        is_one_call = len(stretch.calls) == 1
+        call = segment.calls[0][0]
+        is_one_call = len(segment.calls) == 1
         if isinstance(call, FusedCall) and only_states and is_one_call and not scans:
-            found = [_read_by_backend(stretch, incoming, chained)]
+            found = [_read_by_backend(segment, incoming, chained)]
         else:
             if not scans:
                 if is_one_call:
-                    replay = chained or stretch.replay()
+                    replay = chained or segment.replay()
                 else:
-                    replay = Replay(stretch.parallel_tape())
+                    replay = Replay(segment.parallel_tape())
                 scans = [replay.backward(incoming, keep=not only_states)]
             found = [StateGradients(scan.states, scan.replay.states) for scan in scans]
-        blocks = StretchBlocks(self.at, stretch, self._family, scans)
+        blocks = SegmentBlocks(self.at, segment, self._family, scans)
         for signal in signals:
             if signal in states:
                 blocks.add_state(signal, found, entering)
@@ -148,9 +148,11 @@ class BuiltinSignals(Collector):
                 blocks.add_share(signal)
 
 
-def _read_by_backend(stretch: Stretch, incoming: Incoming, made: Replay | None) -> StateGradients:
+def _read_by_backend(
+    segment: CallSegment, incoming: Incoming, made: Replay | None
+) -> StateGradients:
     """The state gradients of a stretch of one fused call. `made` is its replay, if there is one."""
-    (call, gradients), site = stretch.calls[0], stretch.site.layer
+    (call, gradients), site = segment.calls[0], segment.site.layer
     if (known := call.known_states(site, gradients)) is not None:
         return known
     layer, direction = call.layers[site // call.directions], site % call.directions
@@ -158,12 +160,12 @@ def _read_by_backend(stretch: Stretch, incoming: Incoming, made: Replay | None) 
     is_finite = False
     if call.target.family.nonfinite_persists and readable(h):
         telling = [h, *layer.initial[1:]]  # only an infinite initial c leaves no trace in h
-        if stretch.layout.dense:
-            telling[0] = h[: stretch.layout.batch] if direction else h[-stretch.layout.batch :]
+        if segment.layout.dense:
+            telling[0] = h[: segment.layout.batch] if direction else h[-segment.layout.batch :]
         is_finite = all(math.isfinite(tensor.sum()) for tensor in telling)
 
     def replay() -> Replay:
-        return made or stretch.replay()
+        return made or segment.replay()
 
     request = Request(direction, gradients.task, incoming, h, is_finite, replay)
     return state_gradients(layer.reader, request)

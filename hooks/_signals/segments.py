@@ -15,7 +15,7 @@ from .._sites.site import Site, Timesteps
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class CallSegment:
     """One call over many timesteps, or many consecutive calls of one timestep each."""
 
     site: Site
@@ -68,7 +68,7 @@ class Stretch:
         return Incoming(states, [None] * len(states), found[0].c_is_total)
 
 
-def stretches_of(site: Site, calls: list[tuple[BuiltinCall, CallGradients]]) -> list[Stretch]:
+def segments_of(site: Site, calls: list[tuple[BuiltinCall, CallGradients]]) -> list[CallSegment]:
     """Splits the calls of one sequence, which are in order."""
 
     def likeness(numbered: tuple[int, tuple[BuiltinCall, CallGradients]]) -> Hashable:
@@ -81,7 +81,7 @@ def stretches_of(site: Site, calls: list[tuple[BuiltinCall, CallGradients]]) -> 
         is_steered = site.layer in gradients.scans
         return gaps_before, call.weights, x.shape, x.dtype, call.c_is_total, is_steered
 
-    stretches = []
+    segments = []
     for _, run in itertools.groupby(enumerate(calls), likeness):
         alike = [pair for _, pair in run]
         call = alike[0][0]
@@ -91,5 +91,5 @@ def stretches_of(site: Site, calls: list[tuple[BuiltinCall, CallGradients]]) -> 
             x = call.layers[0].x
             layout = Layout([x.shape[-2]] * len(alike), None, x.device)
         sequence, first, _ = site.locate(call.position)
-        stretches.append(Stretch(site, alike, Timesteps(sequence, first, layout.steps), layout))
-    return stretches
+        segments.append(CallSegment(site, alike, Timesteps(sequence, first, layout.steps), layout))
+    return segments

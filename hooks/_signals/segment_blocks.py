@@ -10,19 +10,19 @@ from .._replay.scan import LayerGrads, as_delivered, joined
 from .._replay.weights import factors, input_gradient
 from .blocks import SignalBlock
 from .collector import SitePass
+from .segments import CallSegment
 from .shares import add_products
-from .stretches import Stretch
 
 
-class StretchBlocks:
+class SegmentBlocks:
     """Turns a stretch's rows into padded blocks, in the caller's order of samples."""
 
     def __init__(
-        self, at: SitePass, stretch: Stretch, family: Family, scans: list[LayerGrads]
+        self, at: SitePass, segment: CallSegment, family: Family, scans: list[LayerGrads]
     ) -> None:
-        self._at, self._stretch, self._family, self._scans = at, stretch, family, scans
+        self._at, self._segment, self._family, self._scans = at, segment, family, scans
         self._gates: tuple[Tensor, ...] = ()
-        call = stretch.calls[0][0]
+        call = segment.calls[0][0]
         self._dtype = call.layers[at.site.layer // call.directions].output.dtype
 
     def add_state(self, signal: str, found: list[StateGradients], entering: Tensor | None) -> None:
@@ -49,31 +49,31 @@ class StretchBlocks:
 
     def add_share(self, signal: str) -> None:
         """Adds one weight's share at each timestep."""
-        layout = self._stretch.layout
+        layout = self._segment.layout
         pairs = [factors(scan, signal.removeprefix("param.")) for scan in self._scans]
         left = self._delivered(self._pad([left for left, _ in pairs]))
         rights = [right for _, right in pairs if right is not None]
         right = self._pad(rights) if rights else None
         dtype = self._scans[0].replay.tape.weights.weight_ih.dtype
-        timesteps = self._stretch.timesteps
+        timesteps = self._segment.timesteps
         add_products(self._at, signal, timesteps, left, right, layout.batch, layout.mask, dtype)
 
     def _delivered(self, grad: Tensor) -> Tensor:
         """Under rules the replay is the backward pass, so its precision is the real one."""
-        return grad if self._stretch.steered_scans() else as_delivered(grad, self._dtype)
+        return grad if self._segment.steered_scans() else as_delivered(grad, self._dtype)
 
     def _of_scans(self, rows: Callable[[LayerGrads], Tensor]) -> Tensor:
         return self._pad([rows(scan) for scan in self._scans])
 
     def _pad(self, parts: list[Tensor]) -> Tensor:
-        return self._stretch.layout.pad(joined(parts))
+        return self._segment.layout.pad(joined(parts))
 
     def _block(self, signal: str, values: Tensor) -> SignalBlock:
-        site, stretch = self._at.site, self._stretch
-        layout, (sequence, first, _) = stretch.layout, stretch.timesteps
+        site, segment = self._at.site, self._segment
+        layout, (sequence, first, _) = segment.layout, segment.timesteps
         block = SignalBlock(site, signal, sequence, first, values, layout.batch, layout.mask)
         block.values, block.dtype = self._delivered(values), self._dtype
-        changes = [each.changed.get((site.layer, signal)) for _, each in stretch.calls]
+        changes = [each.changed.get((site.layer, signal)) for _, each in segment.calls]
         if all(changed is not None for changed in changes):
             block.changed = self._pad(changes)  # type: ignore[arg-type]
         return block
