@@ -4,7 +4,7 @@ from torch import Tensor
 
 
 class NoSuchAxis(Exception):
-    """A tensor does not have the axes that its site was said to have."""
+    """A tensor lacks the `time_dim` or `batch_dim` axis that the user gave for its site."""
 
 
 def timed(tensor: Tensor, time_dim: int | None, steps: int) -> Tensor:

@@ -5,6 +5,7 @@ import warnings
 
 
 def warn(message: str) -> None:
+    """Issues a RuntimeWarning, or prints it if the user's filters would make it an exception."""
     try:
         warnings.warn(f"grad-sidecar: {message}", RuntimeWarning, stacklevel=2)
     except Warning:  # the user has made warnings errors

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 _HAS_SNAPSHOTS = sys.version_info < (3, 13)
-"""A function's `f_locals` is a copy that the frame keeps, and that `locals()` returns."""
+"""Before Python 3.13, `f_locals` is a copy that the frame keeps and `locals()` returns."""
 
 _write_back = None
 if sys.version_info < (3, 12):
@@ -72,7 +72,7 @@ def first_argument(frame: FrameType) -> Any:
 
 
 def modules_around(frame: FrameType) -> Iterator[tuple[nn.Module, bool]]:
-    """The modules that have a method running, innermost first, and whether it is `forward`."""
+    """Each module with a method on the stack, innermost first, and whether that is `forward`."""
     for each in stack(frame):
         code = each.f_code
         scopes = code.co_qualname.split(".")
@@ -85,7 +85,7 @@ def modules_around(frame: FrameType) -> Iterator[tuple[nn.Module, bool]]:
 
 
 def being_copied() -> Any:
-    """The object that the `copy` module is rebuilding just now, or None if this is unpickling."""
+    """Inside `__setstate__`: the object that `copy` is copying, or None if this is unpickling."""
     # The limit leaves room for our own frames, and for the `__setstate__` of subclasses.
     for frame in islice(stack(sys._getframe(1)), 12):
         if frame.f_globals.get("__name__") == "copy":

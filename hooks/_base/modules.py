@@ -1,10 +1,10 @@
-"""A module as its user thinks of it, without what torch's wrappers add."""
+"""Looks through torch's wrappers (DDP, FSDP, `torch.compile`) at the user's own module."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
-# By class name, so that none of these has to be imported: the attribute that holds the real module.
+# The attribute in which each wrapper holds the real module. Names spare us the imports.
 _WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
@@ -44,14 +44,14 @@ def has_own_forward(module: nn.Module | None) -> bool:
 
 
 def is_callable(module: nn.Module) -> bool:
-    """False for a mere container, such as a ModuleList."""
+    """Whether a module has a `forward`. A container such as a ModuleList has none."""
     if is_scripted(module) or has_own_forward(module):
         return True
     return any("forward" in vars(cls) for cls in type(module).__mro__ if cls is not nn.Module)
 
 
 def parameter_behind(weight: object) -> nn.Parameter | None:
-    """The parameter from which a functional copy's weight was cloned, and then updated."""
+    """The parameter that a computed weight comes from, as MAML's `w - lr * grad` comes from `w`."""
     node: Any = weight.grad_fn if isinstance(weight, Tensor) else None
     while node is not None and node.next_functions:
         node = node.next_functions[0][0]

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from sidecar.terms.guards import own_errors
 
 Node: TypeAlias = Any
-"""An autograd node, or a stand-in for one under a reentrant checkpoint."""
+"""An autograd node, or a placeholder for one under a reentrant checkpoint."""
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
 _C: Any = torch._C
@@ -27,9 +27,9 @@ SHOWS_SAVED_HOOKS = hasattr(_C._autograd.SavedTensor, "unpack_hook")
 """Whether `recomputes` can be asked. In torch 2.9 a node does not tell."""
 pytree: Any = torch.utils._pytree
 LEAF = 2**64 - 1
-"""The number of every node that accumulates into a leaf."""
+"""The node id of every AccumulateGrad, the node that adds to a leaf tensor's `.grad`."""
 KERNELS: Any = torch._VF
-"""Where nn.LSTM and its kin look up their kernels."""
+"""The namespace in which nn.LSTM, nn.GRU, nn.RNN and their cells look up their kernels."""
 ENGINE = (torch.autograd, "_engine_run_backward")
 """Called by both `backward` and `grad`, as (roots, gradients, retain, create_graph, inputs)."""
 SCRIPTER = (torch.jit._recursive, "create_script_module")
@@ -37,27 +37,27 @@ SCRIPTED_CALL = (torch.jit.ScriptModule, "_call_impl")
 """What calling a scripted module from Python runs."""
 CHECKPOINT_NODE: Any = torch.utils.checkpoint.CheckpointFunction._backward_cls
 FRAME_INIT = (torch.utils.checkpoint._CheckpointFrame, "__init__")
-"""Makes the object that stands for one non-reentrant checkpoint. It has a `recompute_fn`."""
+"""The constructor of torch's record of one non-reentrant checkpoint, with its `recompute_fn`."""
 
 TENSOR_HOOKS, TAKE_HOOKS = "_backward_hooks", "_register_hook_dict"
-"""A tensor's attribute with its dict of hooks, and the method by which its node takes that dict."""
+"""The attribute with a tensor's hooks, and the node method that takes those hooks over."""
 
 is_compiling = functools.cache(torch.compiler.is_dynamo_compiling)
-"""True under `torch.compile`, which looks through the cache. Elsewhere it runs no Python."""
+"""True while `torch.compile` traces, as Dynamo ignores the cache. Otherwise it runs no Python."""
 
 next_node_id: Callable[[], int] = _C._autograd._get_sequence_nr
 """The number that this thread's next autograd node will get."""
 node_id: Callable[[Node], int] = operator.methodcaller("_sequence_nr")
-"""A node's place in the order of creation."""
+"""A node's sequence number. Each thread numbers its nodes in the order of creation."""
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
 """Counts the in-place changes to a tensor and its views."""
 
 
 identity: Callable[[Tensor], int] = operator.attrgetter("_cdata")
-"""Unlike `id`, it changes with `swap_tensors`."""
+"""The address of a tensor's implementation. Unlike `id`, it changes with `swap_tensors`."""
 
 parameter_table: Callable[[nn.Module], Any] = operator.attrgetter("_parameters")
-"""`own_parameters` for code that runs at every step. Under TorchScript it is only like a dict."""
+"""A faster `own_parameters`, for hot code. Under TorchScript the result is not a real dict."""
 
 is_cuda_initialized: Callable[[Any], bool] = operator.attrgetter("_initialized")
 """Takes `torch.cuda`. It is `torch.cuda.is_initialized` with no Python."""
@@ -66,7 +66,7 @@ norms_of: Callable[..., Sequence[Tensor]] = partial(torch._foreach_norm, ord=2)
 """The norm of each tensor, in an optional `dtype`. On a GPU they share a few kernels."""
 
 graph_task_id: Callable[[], int] = _C._current_graph_task_id
-"""The run of autograd's engine that this thread works for, or -1. A later run has a higher id."""
+"""The id of the backward call that this thread works for, or -1. Later calls have higher ids."""
 
 
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
@@ -100,12 +100,12 @@ def without_function_modes() -> AbstractContextManager[None]:
 
 
 def set_cudnn_enabled(enabled: bool) -> None:
-    """Unlike `cudnn.flags`, it leaves the other flags alone."""
+    """Turns cuDNN on or off. Unlike `cudnn.flags`, it leaves the other flags alone."""
     _C._set_cudnn_enabled(enabled)
 
 
 def transforming() -> bool:
-    """Whether tensors are not real: under `jit.trace`, `export`, `make_fx`, `vmap` and the like."""
+    """Whether code runs under `jit.trace`, `export`, `make_fx`, `vmap` or a similar transform."""
     return bool(
         _C._is_tracing()
         or _C._are_functorch_transforms_active()
@@ -127,7 +127,7 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
 
 
 def children(module: nn.Module) -> dict[str, Any]:
-    """Unlike `named_children`, it gives a shared module under each of its names."""
+    """A module's children. Unlike `named_children`, it lists a shared one under each name."""
     return module._modules
 
 
@@ -137,7 +137,7 @@ def cached_weights() -> dict[tuple[int, str], Tensor | None]:
 
 
 def revive_hooks(tensor: Tensor) -> dict[int, Any]:
-    """A tensor's hooks. Setting them again makes them fire after `swap_tensors` too."""
+    """Returns a tensor's hooks, and registers them again, as `swap_tensors` disconnects them."""
     hooks = tensor._backward_hooks
     if hooks:
         tensor._backward_hooks = hooks
@@ -145,7 +145,7 @@ def revive_hooks(tensor: Tensor) -> dict[int, Any]:
 
 
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
-    """The scale on its device, which `update` changes in place. `get_scale` would wait for it."""
+    """A scaler's scale tensor, which `update` changes in place. `get_scale` would sync the GPU."""
     return scaler._scale
 
 
@@ -160,7 +160,7 @@ def function_of(node: Node) -> type:
 
 
 def readable(tensor: Tensor) -> bool:
-    """Only of a real tensor in host memory does it cost nothing to look at a value."""
+    """Whether a tensor is an ordinary one on the CPU, so that reading a value causes no sync."""
     return tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter)
 
 
@@ -181,7 +181,8 @@ def keeps_gates(x: Tensor) -> bool:
 def onednn_gates(output: Tensor) -> Tensor | None:
     """An LSTM layer's gates, `[rows, 4 * hidden]`, from the workspace that oneDNN keeps.
 
-    That saves the replay half of its products. The layout is oneDNN's secret, so check the values.
+    That saves the replay half of its matrix products. The layout is undocumented, so the caller
+    must check the values.
     """
     node: Node = output.grad_fn
     if not keeps_gates(output) or node is None or node.name() != "MkldnnRnnLayerBackward0":
@@ -243,7 +244,7 @@ def checkpoint_frame() -> tuple[Any, bool]:
 
 
 def checkpoint_hooks(frame: Any) -> AbstractContextManager[None]:
-    """What a non-reentrant checkpoint enters for its first pass."""
+    """The saved-tensor hooks under which a non-reentrant checkpoint runs its first pass."""
     return torch.utils.checkpoint._checkpoint_hook(frame)
 
 
@@ -261,7 +262,7 @@ def eager(function: _F) -> _F:
 
 
 def eager_shell(function: _F) -> _F:
-    """Keeps `torch.compile` off a wrapper, so that it compiles what is wrapped as it would have."""
+    """Keeps `torch.compile` off a wrapper's own code. What the wrapper calls is still compiled."""
     return _skip(function, callees=False)
 
 
@@ -281,7 +282,7 @@ def hidden_from_modes(function: Callable[..., _T], *args: Any) -> _T:
 
 
 def seen_by_modes(function: Callable[..., _T]) -> Callable[..., _T]:
-    """Lets the present dispatch modes see a function's operations, even if it is called hidden."""
+    """Wraps a function so that today's dispatch modes see it, even inside `hidden_from_modes`."""
     modes = [_C._get_dispatch_stack_at(k) for k in range(count_dispatch_modes())]
 
     def call_with_modes(*args: Any) -> _T:
@@ -301,7 +302,7 @@ def has_compiled() -> bool:
 
 
 def is_replica(module: nn.Module) -> bool:
-    """One of the short-lived copies that nn.DataParallel runs on each GPU."""
+    """Whether a module is one of the short-lived copies that nn.DataParallel runs on each GPU."""
     return bool(vars(module).get("_is_replica"))
 
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.nn.parallel import distributed
 
 JOIN_HOOK: Any = distributed._DDPJoinHook
-"""On a rank that has run out of inputs, its `main_hook` stands in for one forward pass of `ddp`."""
+"""DDP's hook for `join()`. A rank with no inputs left runs `main_hook` for each forward pass."""
 
 
 def has_subgroups() -> bool:

@@ -18,7 +18,7 @@ MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 def part_taken(node: Node, output: int) -> Any:
-    """Which part of its input a node's output is. None if it is the whole."""
+    """The index or offset by which a select, slice or split node took its part. Otherwise None."""
     name = node.name()
     if name.startswith("SelectBackward"):
         return node._saved_dim, node._saved_index

@@ -48,19 +48,19 @@ def compiler_failure() -> str | None:
 
 
 class _Frame:
-    """Stands for a checkpoint's frame, and has None for whatever torch reads from it."""
+    """A fake checkpoint frame, of which every attribute is None."""
 
     def __getattr__(self, name: str) -> None:
         return None
 
 
 class _Reached(Exception):
-    """Ends a call at the function that it was expected to reach."""
+    """Raised by `_stopping_at` in place of running the function."""
 
 
 @contextlib.contextmanager
 def _stopping_at(owner: Any, name: str) -> Iterator[list[Any]]:
-    """Stops this thread's call of a function. The list gets its positional arguments."""
+    """Aborts the block when it calls `owner.name`. The list gets that call's arguments."""
     original, was_own, thread = getattr(owner, name), name in vars(owner), threading.get_ident()
     arguments: list[Any] = []
 

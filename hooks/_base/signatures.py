@@ -10,13 +10,13 @@ from typing import Any
 def keyword_positions(
     function: Callable[..., Any], given: int, keywords: Mapping[str, Any]
 ) -> list[int]:
-    """Where each keyword argument stands, so that `f(x, h)` and `f(h=h, x=x)` number alike."""
+    """The position of each keyword argument, so that `f(x, h)` and `f(h=h, x=x)` get the same."""
     names = _parameter_names(function)
     others = sorted(key for key in keywords if key not in names)
     end = max(given, len(names))
     found = [names.index(key) if key in names else end + others.index(key) for key in keywords]
     if min(found, default=given) < given:
-        return [at + given for at in found]  # keyword-only after *args: do not land on those
+        return [at + given for at in found]  # keyword-only arguments come after all of *args
     return found
 
 

@@ -1,7 +1,7 @@
-"""The tensors inside what modules take and return.
+"""Finds and replaces the tensors inside a module's nested arguments and results.
 
-torch's pytree does the walking, so a class that is registered with it is looked into. It treats
-dataclasses, and subclasses of the plain containers, as leaves. We open those for it.
+torch's pytree does the walking, so classes registered with it work. It treats dataclasses and
+subclasses of list, tuple and dict as leaves, so this file opens those itself.
 """
 
 import copy
@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from .private import pytree
 
 Path: TypeAlias = tuple[int, ...]
-"""Positions from the outside in. A tensor keeps its path when a neighbour is None."""
+"""Where a tensor is in a nested value: `(1, 0)` is `value[1][0]`. A None takes a position too."""
 Change: TypeAlias = Callable[[Tensor], Tensor]
 _ATOMS = frozenset({type(None), bool, int, float, str})
 _MOST_VISITS = 8  # a container may hold itself
 
 
 class _Visits(Counter[int]):
-    """Tells pytree to stop at a container that it keeps meeting."""
+    """An `is_leaf` for pytree that counts visits, to stop at a container that holds itself."""
 
     def __call__(self, value: Any) -> bool:
         if isinstance(value, Tensor):

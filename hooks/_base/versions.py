@@ -16,5 +16,5 @@ class UnsupportedTorch(RuntimeError):
 
 
 def is_tested() -> bool:
-    """Whether the test suite has passed on this release. A nightly build is another release."""
+    """Whether the test suite has passed on the installed torch. A nightly build does not count."""
     return str(torch.__version__).partition("+")[0] in TESTED

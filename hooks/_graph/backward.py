@@ -1,4 +1,4 @@
-"""One outermost backward pass, and which pass a hook is running in."""
+"""`BackwardPass` holds what our hooks collect in one `backward()`. `Passes` tracks them."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -25,13 +25,14 @@ StreamedGradient: TypeAlias = tuple[Call, Any, Tensor]
 
 @dataclass
 class Graph:
-    """What one run of the engine goes through: a whole pass, or a recomputed checkpoint."""
+    """The autograd graph of one backward call, or of one recomputed reentrant checkpoint."""
 
     roots: list[tuple[Edge, Tensor | None]]
-    """Where it starts, and with which gradients."""
+    """The edges at which backward starts, each with the gradient that it was given."""
     checkpoint: int | None = None
     """The node id of the reentrant checkpoint that was recomputed."""
     recomputed: Mapping[Target, NodeOwners] | None = None
+    """For a recomputed checkpoint: which call of each target made which of its nodes."""
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -39,7 +40,7 @@ class Graph:
         return walk(edge[0] for edge, _ in self.roots)
 
     def owners(self, target: Target) -> NodeOwners:
-        """Finds the call of a target that made one of the nodes."""
+        """The lookup from a node of this graph to the call of `target` that made it."""
         if self.recomputed is None:
             return target.history.owners
         return self.recomputed[target]
@@ -74,37 +75,40 @@ class BackwardPass:
         self.recorded: set[Target] = set()
         """The targets whose gradients are to be kept."""
         self.reached: dict[Call, CallGradients] = {}
+        """The calls that have received a gradient, with those gradients."""
         self.steered: dict[CallRules, Call] = {}
         """The reached calls that have rules."""
         self.second_order: set[Call] = set()
-        """The calls that it enters through the nodes of their own `create_graph` backward."""
+        """The calls that get a second-order gradient, as from a gradient penalty."""
         self.trained: dict[object, set[Target | None]] = {}
-        """By model: the modules whose parameters got a gradient."""
+        """For each model's `StepDetector`: the modules whose parameters got a gradient."""
         self.gauges: dict[object, Callable[[Tensor], None]] = {}
         """By model: what is to be shown each parameter's gradient, before it is accumulated."""
         self.output_grads: dict[object, dict[Any, dict[int, Tensor]]] = {}
-        """By model and outermost call: the gradient of each output."""
+        """For each model's `Boundary`, and each outermost call: the gradient of each output."""
         self.failure: Exception | None = None
-        """What went wrong in a hook that was added by `listen`."""
+        """The first exception from `attempt`. It makes the recorder drop the step."""
         self.checkpoints: tuple[int, ...] = ()
         """The node ids of the checkpoints being recomputed, outermost first."""
         self.handles: list[Any] = []
+        """The hooks to remove when the pass ends."""
         self.holders = 1  # the engine
         self.nested_in: list[int] = []
-        """The runs of the engine from which a nested pass has been started, outermost first."""
+        """The graph task ids from which nested backward calls were started, outermost first."""
         self.logged: dict[Any, Any] = {}
-        """The gradients that reached logged calls, as `Passes.arrived` had them."""
+        """The gradients that reached logged calls, copied from `Passes.arrived`."""
         self.logged_weights: dict[Any, Any] = {}
         self.why_log_is_incomplete: str | None = None
         self._heap: HeapTrimmer | None = None
         self.consumers: list[Callable[[list[StreamedGradient]], None]] = []
-        """They take the gradients of summarised calls in chunks, as those are not kept."""
+        """Functions that reduce the gradients of a large loop, a chunk at a time. See memory.py."""
         self.chunk: dict[Call, None] = {}
+        """The calls whose gradients have arrived, and have yet to go to the `consumers`."""
         self._chunk_bytes = 0
         self._samples: dict[Call, dict[Any, Tensor]] = {}
 
     def attempt(self, work: Callable[..., None], *args: Any) -> None:
-        """Does recording's work in a hook. A failure drops the step, and training goes on."""
+        """Runs `work(*args)` inside a hook. An exception is kept in `failure`, and not raised."""
         if self.failure is None:
             try:
                 hidden_from_modes(work, *args)
@@ -114,14 +118,14 @@ class BackwardPass:
                 self.failure = error
 
     def stream(self, call: Call, grad: Tensor) -> None:
-        """Notes that a summarised call has been given a gradient, and hands on a full chunk."""
+        """Adds a call of a large loop to the chunk, after flushing the chunk if it is full."""
         if self._chunk_bytes >= CHUNK_BYTES and call not in self.chunk:
             self._flush_chunk()
         self.chunk[call] = None
         self._chunk_bytes += grad.nbytes
 
     def end_stream(self) -> None:
-        """Hands on the last chunk. Summarised calls are left with samples of their gradients."""
+        """Flushes the last chunk. Each streamed call keeps only a small sample of its gradients."""
         if self.chunk:
             self._flush_chunk()
             for call, samples in self._samples.items():
@@ -144,7 +148,7 @@ class BackwardPass:
                 self._samples.setdefault(call, {})[slot] = small_sample(grad)
 
     def gradients_of(self, call: Call) -> CallGradients:
-        """What has reached a call so far. Asking counts as reaching it."""
+        """The gradients that a call has received so far. It also adds the call to `reached`."""
         gradients = self.reached.get(call)
         if gradients is None:
             gradients = self.reached[call] = CallGradients(call.target in self.recorded)
@@ -153,7 +157,7 @@ class BackwardPass:
         return gradients
 
     def remove_later(self, handle: Any) -> None:
-        """Has a hook removed when the engine returns."""
+        """Removes a hook when the pass ends."""
         self.handles.append(handle)
 
     def remove_hooks(self) -> None:
@@ -174,14 +178,14 @@ class BackwardPass:
             self.release_logged()
 
     def release_logged(self) -> None:
-        """Frees the tensors of the logged calls, which the user's spent graph would keep."""
+        """Frees the tensors of the logged calls. The user's `loss` would keep them alive."""
         logged, self.logged = self.logged, {}
         for call, _ in () if self.retains_graph else logged:
             call.args = call.outputs = ()
 
     @contextmanager
     def nested_pass(self) -> Iterator[None]:
-        """Marks a pass that a hook or node of this one starts for its own ends, as a DEQ does."""
+        """Marks a backward call made from inside this one, such as a deep equilibrium model's."""
         self.nested_in.append(graph_task_id())
         try:
             yield
@@ -189,31 +193,31 @@ class BackwardPass:
             self.nested_in.pop()
 
     def owns_this_thread(self) -> bool:
-        """False while the thread runs a node of a nested pass, which any thread may be given."""
+        """Whether this thread is running a node of this pass, and not one of a nested pass."""
         return all(graph_task_id() <= task for task in self.nested_in[:1])
 
 
 class _ThreadPasses(threading.local):
     stack: tuple[BackwardPass | None, ...] = ()
-    """None stands for a pause."""
+    """The passes that this thread has started, outermost first. `paused` pushes None."""
 
 
 class Passes:
-    """The backward passes that are running, and a count of those that have."""
+    """Tracks the running backward passes, and counts the finished ones."""
 
     def __init__(self) -> None:
         self.begun = 0
         self.completed = 0
-        """Not counting those with `create_graph`, which belong to a forward pass."""
+        """Passes with `create_graph` are not counted, as they are part of a forward pass."""
         self.kept_bytes = 0
-        """The size of the states that have been made since the last pass."""
+        """The size of the forward states that have been kept since the last pass."""
         self.arrived: dict[Any, Any] = {}
-        """The hooks of logged calls put gradients here, by the call and the slots of its node."""
+        """Where the hooks of logged calls put their gradients. The key is (call, slots)."""
         self.why_log_is_incomplete: str | None = None
         """Set if a call since the last pass could not be logged."""
         self.thread = _ThreadPasses()
         self.running: list[BackwardPass] = []
-        """Those of all threads."""
+        """The running passes of all threads."""
 
     def current(self) -> BackwardPass | None:
         """The pass that a hook is running in. None when paused, or in a nested pass."""
@@ -229,13 +233,13 @@ class Passes:
         return self.thread.stack[-1:] == (None,)
 
     def has_room_for(self, size: int) -> bool:
-        """Counts the bytes of some states, and tells whether they may still be kept whole."""
+        """Adds `size` to `kept_bytes`, and returns whether that is still within the limit."""
         self.kept_bytes += size
         return self.kept_bytes <= MOST_KEPT_BYTES
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """No gradient that this thread computes in here is recorded or steered."""
+        """In this block, the gradients that this thread computes are not recorded or steered."""
         self.thread.stack += (None,)
         try:
             yield
@@ -245,7 +249,7 @@ class Passes:
     def listen(
         self, backward: BackwardPass, register: Callable[[Any], Any], hook: Callable[..., None]
     ) -> None:
-        """Adds a read-only hook for one pass. Its failure does not reach the training."""
+        """Registers a read-only hook for one pass. If the hook raises, training still goes on."""
 
         def guarded(*grads: Any) -> None:
             if self.current() is backward:

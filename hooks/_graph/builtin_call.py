@@ -1,4 +1,8 @@
-"""The call of a built-in module or cell, and what is kept of it for the backends."""
+"""A call of nn.LSTM, nn.GRU, nn.RNN or one of their cells, with what the replay needs of it.
+
+These kernels hide their per-timestep gradients. The replay (`_replay`) computes them again from a
+layer's saved input, initial states, output and weights.
+"""
 
 from collections.abc import Sequence as Items
 from typing import Any, NamedTuple
@@ -23,7 +27,10 @@ from .targets import Builtin
 from .weights import Flat, SavedWeights
 
 OUTPUT, FINAL_H = range(2)
-"""A call's slots are (layer, one of these). The final `c` follows `h`. A cell has no `OUTPUT`."""
+"""A slot names a tensor that a call returned, as (layer, OUTPUT) or (layer, FINAL_H).
+
+An LSTM's final `c` is (layer, FINAL_H + 1). A cell has no OUTPUT.
+"""
 CELL_H, CELL_C = (0, FINAL_H), (0, FINAL_H + 1)
 
 
@@ -37,16 +44,16 @@ class LayerKeys(NamedTuple):
 
 
 class SavedLayer(NamedTuple):
-    """What the replay needs of one layer. A fused one's states are `[directions, samples, H]`."""
+    """The saved tensors of one layer. A fused module's states are `[directions, samples, H]`."""
 
     x: Tensor
     initial: list[Tensor]
     output: Tensor
     keys: LayerKeys | None
     gates: Tensor | None = None
-    """The kernel's own, if they can be had."""
+    """The gates that the kernel computed, if they can be read. Otherwise they are recomputed."""
     reader: LayerReader | None = None
-    """What can give its state gradients with no replay."""
+    """A backend that reads the state gradients from the real backward pass, with no replay."""
 
 
 class BuiltinCall(Call):
@@ -77,7 +84,7 @@ class BuiltinCall(Call):
         return grad
 
     def by_layer(self, slot: tuple[int, int], grad: Tensor) -> dict[tuple[int, int], Tensor]:
-        """The gradient of a tensor that the call returned, under the slot of each layer in it."""
+        """Splits the gradient of a returned tensor into one for each layer's slot."""
         return {slot: grad}
 
     def as_initial(self, site: int, grad: Tensor) -> Tensor:
@@ -93,10 +100,10 @@ class BuiltinCall(Call):
         return replay_of(self.tape(site, gradients))
 
     def tape(self, site: int, gradients: CallGradients | None = None) -> LayerTape:
-        """The replay's input for one site. `site` counts layers and directions together.
+        """Builds the replay's input for one site, where `site` is `layer * directions + direction`.
 
-        It is for the pass that gave `gradients`, or else the latest. Raises ChangedInPlace if the
-        weights were not copied, and have changed.
+        It uses the weights of the pass that gave `gradients`, or else of the latest pass. Raises
+        ChangedInPlace if the weights were not copied, and have changed.
         """
         assert self.weights is not None
         tape = self._tape(site, self._named(self.weights.flat, site))
@@ -109,12 +116,12 @@ class BuiltinCall(Call):
         raise NotImplementedError
 
     def _named(self, flat: Flat | list[bool], site: int) -> Weights:
-        """One site's part of a list that has an item for each of the kernel's weights."""
+        """Picks one site's weights from the kernel's flat list, or from a list like it."""
         each = len(flat) // (len(self.layers) * self.directions)
         return Weights.of(flat[site * each : (site + 1) * each], self.has_bias)
 
     def incoming(self, site: int, grads: dict[tuple[int, int], Tensor]) -> Incoming | None:
-        """The gradients that enter one site, from those by slot. None if there are none."""
+        """The gradients that flow into one site from outside. None if `grads` has none."""
         layer = site // self.directions
         slots = [grads.get((layer, slot)) for slot in range(1 + len(self.target.family.states))]
         if all(grad is None for grad in slots):
@@ -147,7 +154,7 @@ class CellCall(BuiltinCall):
         rules: CallRules | None,
         saved: SavedTensors | None = None,
     ) -> None:
-        """`saved` may be shared with other calls of the loop."""
+        """It sets every field itself, to spare each timestep the call of `Call.__init__`."""
         self.target, self.position, self.needs, self.rules = target, position, needs, rules
         self.recorders, self.saved = recorders, saved or SavedTensors(target.in_place, needs.copies)
         self.layers, self.weights, self.c_is_total = (), None, False
@@ -215,7 +222,7 @@ def direction_rows(output: Tensor, direction: int, directions: int) -> Tensor:
 
 
 def fused_incoming(grads: Items[Tensor | None], direction: int, directions: int) -> Incoming:
-    """What enters one direction, from the gradients of a layer's output and final states."""
+    """The gradients that flow into one direction, from those of a layer's results."""
     output, *finals = grads
     rows: list[Tensor | None] = [None] * len(finals)
     if output is not None:

@@ -1,4 +1,8 @@
-"""Numbering the calls of a named module that is not recurrent, such as a readout."""
+"""Numbers the calls of a module that the user named as a site, but that is not recurrent.
+
+The calls of a readout do not depend on one another, so the graph cannot chain them. They are
+numbered in the order in which they were made, which is a `CallOrder`.
+"""
 
 import weakref
 from bisect import bisect_right
@@ -11,7 +15,7 @@ from .sequences import CallOrder, CallPosition
 
 
 class OrderKey(NamedTuple):
-    """The circumstances of a call. When they change, a new order begins."""
+    """When a call was made. A call with another key than the last one begins a new order."""
 
     training: bool
     passes_completed: int
@@ -20,11 +24,11 @@ class OrderKey(NamedTuple):
 
 
 class OrderToken:
-    """Held by each call of one order, and so alive while any of them is in a graph."""
+    """Each call of an order holds this, so it dies when the graph of all those calls has gone."""
 
 
 class CallOrders:
-    """The order that a target's next call would join."""
+    """Keeps the open `CallOrder` of one target, which its next call may join."""
 
     def __init__(self) -> None:
         self._open: tuple[CallOrder, OrderKey, weakref.ref[OrderToken]] | None = None
@@ -56,9 +60,10 @@ class CallOrders:
 
 
 def leave_out_other_passes(history: History, nodes: Iterable[Node]) -> None:
-    """Cuts each order down to the calls of the graph that `nodes` make up.
+    """Trims each call order to the calls that belong to the graph of `nodes`.
 
-    A call on a whole sequence is a forward pass of its own, which may be for another loss.
+    A module that takes a whole sequence may be called twice for two losses. Each backward pass must
+    then number only its own call.
     """
     ids = [node_id(node) for node in nodes if not history.is_weight(node)]
     reached: dict[CallOrder, list[CallPosition]] = {}

@@ -1,7 +1,7 @@
 """One traced call, and the gradients that reached it.
 
-The graph owns our hooks, and the hooks own the call. A call holds no node and no attached tensor,
-so all that it keeps dies with the user's graph.
+The autograd graph owns our hooks, and the hooks own the call. A call holds no node and only
+detached tensors, so everything that it keeps is freed with the user's graph.
 """
 
 from typing import Any, Protocol
@@ -19,7 +19,7 @@ from .targets import Target
 
 
 class CallGradients:
-    """What reached one call in one backward pass."""
+    """The gradients that one call received in one backward pass."""
 
     __slots__ = (
         *("before_rules", "changed", "failure", "grads"),
@@ -29,32 +29,32 @@ class CallGradients:
 
     def __init__(self, is_recorded: bool) -> None:
         self.is_recorded = is_recorded
-        """Someone records the call's target in this pass. If not, nothing is kept."""
+        """Whether any listener records the call's target in this pass. If not, nothing is kept."""
         self.grads: dict[Any, Tensor] = {}
-        """By slot. Each type of call says what its slots are."""
+        """The gradient of each of the call's tensors. Each type of `Call` defines the slots."""
         self.failure: Exception | None = None
         """Why a gradient could not be kept."""
         self.changed: dict[Any, Tensor] = {}
-        """Which elements rules changed."""
+        """Boolean masks of the elements that rules changed."""
         self.before_rules: dict[Any, Tensor] = {}
         """A custom call's output gradients as they arrived, since `reach` ignores rules."""
         self.scans: dict[int, Any] = {}
-        """Of a steered built-in, by site: the `LayerGrads` that were its backward pass."""
+        """For a steered built-in: the `LayerGrads` that its backward pass computed, by site."""
         self.task = -1
-        """Of a built-in that keeps its layers: the run of autograd's engine that reached it."""
+        """For a built-in: the graph task id of the backward call that reached it, or -1."""
         self.weights: list[Tensor | None] | None = None
-        """What that run multiplied by, if that may not be what the forward pass did."""
+        """The weights that this backward call used, if they may differ from the forward pass's."""
         self.unstacked: Any = None
-        """Of a built-in that ran whole: the `Unstacked`, once its layers have been rebuilt."""
+        """For a `StackCall`: its `Unstacked`, once its inner layers have been rebuilt."""
         self.approximate: Tensor | bool = False
-        """They were rebuilt with other dropout masks than training's. It may be on a device."""
+        """Whether the layers were rebuilt with other dropout masks than training used."""
 
 
 class CallRules(Protocol):
-    """The rules that act on one call. The nodes that steering adds find their call by it."""
+    """The steering rules of one call, as far as the tracer needs to know them."""
 
     def apply(self, side: Side, paths: tuple[Path, ...], grad: Tensor) -> tuple[Tensor, Tensor]:
-        """A custom call's gradient before the rules that edit it, and after."""
+        """Applies the rules to a custom module's gradient. Returns it before and after."""
 
 
 class Call:
@@ -76,7 +76,7 @@ class Call:
         self.saved = SavedTensors(target.in_place, needs.copies)
 
     def receive(self, gradients: CallGradients, slot: Any, grad: Tensor) -> Tensor:
-        """Takes the gradient of one of the call's tensors, and returns what flows on."""
+        """Called by our hook with the gradient of one slot. Returns the gradient to pass on."""
         if gradients.is_recorded:
             try:
                 gradients.grads[slot] = self.saved.keep(grad)

@@ -19,7 +19,7 @@ class Event:
 
 @dataclass(frozen=True, slots=True)
 class ModelChanged(Event):
-    """One of the listener's modules has gained or swapped a module or a parameter."""
+    """A submodule or parameter has been added to one of the listener's modules, or replaced."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,12 +29,12 @@ class Joined(Event):
 
 @dataclass(frozen=True, slots=True)
 class Reminder(Event):
-    """A module is about to be called, and the listener asked to be reminded then."""
+    """Sent once, at the next call of any module, to a listener that called `Tracer.remind`."""
 
 
 @dataclass(frozen=True, slots=True)
 class TargetFound(Event):
-    """A target is called for the first time. Only a listener that discovers models is told."""
+    """A target is called for the first time. Only `Tracer.discoverer` gets this event."""
 
     target: Target
 
@@ -47,7 +47,7 @@ class TapCalled(Event):
     around: tuple[nn.Module, ...]
     """The modules whose methods are running, innermost first."""
     is_claimed: bool
-    """One of them belongs to a handle that the user opened."""
+    """One of those modules belongs to a `capture`, `watch` or `steer` that the user opened."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +60,7 @@ class ModuleCopied(Event):
 
 @dataclass(frozen=True, slots=True)
 class FunctionalCopyCalled(Event):
-    """A module that nobody listens to is called, with computed tensors for parameters."""
+    """An unknown module is called whose weights are computed tensors, as a copy's are in MAML."""
 
     module: nn.Module
 
@@ -71,7 +71,7 @@ class LoopCalled(Event):
 
     loop: Loop
     may_have_run_unseen: bool
-    """It is new, and part of an earlier step ran while loops were not traced."""
+    """The loop is new, and it may have run earlier while loop tracing was paused."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Hooks that run before and after a module's `forward`. They see direct calls too."""
+"""Our own hooks before and after `forward`. Unlike torch's, they see `module.forward(x)` too."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias

@@ -1,7 +1,8 @@
-"""Which call continues which.
+"""Chains a target's calls into sequences, by searching the autograd graph.
 
-A call owns the autograd nodes that were made while it ran. It continues the latest call whose
-nodes it leads back to. Nothing here holds a node, so a graph dies when the user drops it.
+Nodes are numbered in the order of creation, so a call owns the range of node ids that were made
+while it ran. A new call continues the latest earlier call that its inputs depend on. Nothing here
+holds a node, so a graph is freed when the user drops it.
 """
 
 import threading
@@ -21,7 +22,7 @@ _FEW_CALLS = 64
 
 
 class NodeOwners:
-    """Finds the call of one target that made a node."""
+    """Looks up which call of one target made a node, by the node's id."""
 
     def __init__(self) -> None:
         self.starts: list[int] = []
@@ -76,7 +77,7 @@ class NodeOwners:
 
 @dataclass(slots=True)
 class _Search:
-    """A node whose sources are being searched, and the latest call found among them so far."""
+    """One level of the depth-first search in `History.latest`, with its best call so far."""
 
     node: Node
     sources: Iterator[Node]
@@ -84,13 +85,13 @@ class _Search:
 
 
 class History:
-    """The calls of one target that a later call could continue."""
+    """The recent calls of one target, which a later call may continue."""
 
     def __init__(self) -> None:
         self.longest = 0
         """The most calls that a sequence has had."""
         self.indirect = False
-        """Of a built-in: other operations have stood between two calls of a sequence."""
+        """For a built-in: the state has gone through other operations between two calls."""
         self.owners = NodeOwners()
         self.last: CallPosition | None = None
         self.weight_sources = WeightSources()
@@ -107,7 +108,7 @@ class History:
     def add(
         self, previous: CallPosition | None, first_node: int, end_node: int, shape: tuple[int, ...]
     ) -> CallPosition:
-        """Adds a call after `previous`, or in a new sequence if another call is there already."""
+        """Adds a call after `previous`, or in a new sequence if another call followed that."""
         if previous is not None and previous.index + 1 == len(previous.sequence.shapes):
             sequence, index = previous.sequence, previous.index + 1
         else:
@@ -121,7 +122,7 @@ class History:
         return position
 
     def drop_ended(self) -> None:
-        """Lets go of the sequences that have ended, so that no later call searches for them."""
+        """Forgets the sequences that have ended, so that no later call searches for them."""
         self.owners.prune()
         if not self.owners.starts:
             self.cached_weights.clear()
@@ -137,7 +138,7 @@ class History:
         return self._thread == threading.get_ident()
 
     def made_by_last(self, node: Node) -> bool:
-        """Whether the last call made a node, as it did the state in the usual loop."""
+        """Whether the last call made a node. In the usual loop, it made the state's."""
         last = self.last
         return (
             last is not None
@@ -147,7 +148,7 @@ class History:
         )
 
     def latest(self, nodes: Iterable[Node]) -> CallPosition | None:
-        """The latest call that the nodes lead back to. Each node is searched once in its life."""
+        """The latest call that these nodes depend on. Each node searched caches its result."""
         if not self.is_this_thread():
             self.forget()
         if not self.owners.starts:
@@ -181,7 +182,7 @@ class History:
     def latest_with_same_weights(
         self, nodes: Iterable[Node], weight_source: WeightSource | None
     ) -> CallPosition | None:
-        """The latest call with the same weights, if the nodes lead back to it by any way."""
+        """The latest call with these weights, if the nodes depend on it by any path."""
         alike = (
             each
             for each in self.owners.recent()

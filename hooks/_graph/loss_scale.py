@@ -33,13 +33,13 @@ _UNKNOWN = (
 
 
 class LossScales:
-    """Follows a scaler's factor from `scaler.scale(loss)` to the passes that carry it."""
+    """Marks the output of `scaler.scale(loss)`, and finds that mark again when backward starts."""
 
     def __init__(self) -> None:
         self.has_seen_scale = False
         self._warnings: set[str] = set()
         self._handed_out: Any = WeakIdKeyDictionary()
-        """The scale of each gradient, not a parameter's, given since the scaler's last update."""
+        """The scale of each input gradient computed since the scaler's last update."""
 
     def note_scaled(self, scale: Tensor, scaled: Any) -> None:
         """Notes what `scaler.scale` returned."""
@@ -50,7 +50,10 @@ class LossScales:
                 self.has_seen_scale = True
 
     def note_pass(self, graph: Graph, inputs: tuple[Any, ...], result: Any) -> None:
-        """Notes the gradients that a pass has given, from which a second stage may start."""
+        """Remembers the scale of the input gradients that a pass computed.
+
+        A pipeline's next stage starts from those, as in `hidden.backward(detached.grad)`.
+        """
         scale = self._of_scaler(graph)
         if scale is None:
             return
@@ -72,7 +75,7 @@ class LossScales:
         self._handed_out.clear()
 
     def of(self, graph: Graph) -> Scale:
-        """The scale of a pass, which may be on its device. Warns once if it cannot be told."""
+        """The loss scale of a pass, a number or a tensor on its device. Warns once if in doubt."""
         if not self.has_seen_scale and not (
             graph.roots and graph.roots[0][0][0].name() in _SCALING
         ):
@@ -95,7 +98,7 @@ class LossScales:
         return None
 
     def _by_hand(self, graph: Graph) -> float | None:
-        """A power of two that multiplies a float16 model's loss, as in DeepSpeed and fairseq."""
+        """Finds a manual loss scale: a power of two that multiplies a float16 model's loss."""
         factor = _last_factor(graph)
         if factor is None or (isinstance(factor, float) and not factor > 1):
             return None
@@ -115,7 +118,7 @@ class LossScales:
 
 
 def _from_the_loss(graph: Graph) -> Iterator[Node]:
-    """The nodes of a graph, nearest first."""
+    """Yields the nodes of a graph breadth first, starting at the loss."""
     queue = deque(edge[0] for edge, _ in graph.roots)
     seen = {None, *queue}
     while queue:
@@ -126,7 +129,7 @@ def _from_the_loss(graph: Graph) -> Iterator[Node]:
 
 
 def _last_factor(graph: Graph) -> float | Tensor | None:
-    """The constant that the loss was last multiplied by. A tensor if only its device knows it."""
+    """The constant that the loss was last multiplied by. It stays a tensor if it is on a device."""
     if len(graph.roots) != 1:
         return None
     node = graph.roots[0][0][0]

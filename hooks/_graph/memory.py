@@ -1,7 +1,8 @@
 """Bounds the memory that recording takes in a long or wide loop.
 
-Holding every timestep's state and gradient would undo a checkpoint. So once a forward pass has kept
-`MOST_KEPT_BYTES`, a state is summarised as it is made, and its gradient is reduced as it arrives.
+Holding every timestep's state and gradient would take the memory that a checkpoint saves. So once a
+forward pass has kept `MOST_KEPT_BYTES`, each further state is replaced by a `StateSummary`, and the
+gradients are reduced in chunks of `CHUNK_BYTES` while backward runs.
 """
 
 import math
@@ -20,7 +21,7 @@ _SAMPLED_ROWS, _SAMPLED_FEATURES = 64, 64
 
 
 class StateSummary(NamedTuple):
-    """What is kept in place of a forward state. Its samples are on its first axis."""
+    """What is kept in place of a forward state, whose first axis is the batch."""
 
     nonfinite: Tensor | None
     """For each sample, how many elements are NaN or infinite. None if it is known that none are."""

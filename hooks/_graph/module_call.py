@@ -1,4 +1,4 @@
-"""The call of a custom target: a module that is not built in, or a tap."""
+"""A call of a custom module, a tap or a loop's iteration, with hooks on its tensors."""
 
 import weakref
 from typing import Any, Literal, TypeAlias
@@ -25,7 +25,11 @@ Slot: TypeAlias = tuple[Side | Literal["base"], Paths]
 
 
 class _View:
-    """An output that is a view. Changed in place, it leaves the graph, and only its base stays."""
+    """An output that is a view of another tensor.
+
+    If the user changes it in place, its node drops out of the graph and our hook never fires. Its
+    gradient is then cut out of the gradient of its base.
+    """
 
     def __init__(self, view: Tensor, base: Tensor) -> None:
         self._base = (base.shape, base.stride())
@@ -45,7 +49,7 @@ class _View:
 
 
 class ModuleCall(Call):
-    """A call whose tensors are hooked as they are. Output gradients are kept by path."""
+    """A call with a hook on each output. Its gradients are kept by the output's path."""
 
     __slots__ = ("_order_token", "_views", "fed", "linear_input", "passed_on", "values")
     target: Custom
@@ -57,14 +61,14 @@ class ModuleCall(Call):
         self.values: dict[Path, Tensor] = {}
         """The outputs, if statistics need them."""
         self.passed_on: Paths = ()
-        """The outputs that an earlier call returned too."""
+        """The outputs that an earlier call made, and that this one only returned again."""
         self.fed: Tensor | None = None
-        """A cell's first argument that is not its state, in which a health check finds padding."""
+        """A cell's input `x`, in which a health check looks for padding."""
         self.linear_input: Tensor | None = None
         """The input of an nn.Linear that is called on a whole sequence."""
 
     def hook_outputs(self, passes: Passes, outputs: list[tuple[Path, Tensor]]) -> None:
-        """Has the gradient of each output sent here. All must be in the graph."""
+        """Hooks each output, so that its gradient goes to `receive`. All must have a `grad_fn`."""
         for paths, tensor in distinct(outputs):
             if node_id(tensor.grad_fn) < self.position.first_node and self._is_known(tensor):
                 self.passed_on += paths
@@ -82,7 +86,11 @@ class ModuleCall(Call):
         )
 
     def keep_outputs(self, passes: Passes, outputs: list[tuple[Path, Tensor]]) -> None:
-        """Keeps the outputs of a loop. Those of every module would take a second pass's memory."""
+        """Keeps the output values, if the module is named or has been seen in a loop.
+
+        Keeping those of every module would double the activations' memory. So a first call's
+        outputs are held weakly, and are kept only if a second call follows.
+        """
         target = self.target
         keep_last, target.keep_last_outputs = target.keep_last_outputs, None
         if self.needs.named or target.history.longest > 1:
@@ -108,13 +116,13 @@ class ModuleCall(Call):
         target.keep_last_outputs = keep_after_all
 
     def must_summarise(self, passes: Passes, states: list[Tensor]) -> bool:
-        """Whether these states of the call are too large to be kept, and need not be."""
+        """Whether to keep summaries of these states: memory is short, and summaries will do."""
         if not self.needs.may_summarise or self.needs.timed or self.rules is not None:
             return False
         return all(map(is_plain, states)) and not passes.has_room_for(sum(x.nbytes for x in states))
 
     def keep_fed(self, inputs: list[tuple[Path, Tensor]]) -> None:
-        """Keeps the first of a cell's arguments that the call before did not make."""
+        """Keeps a cell's input: its first argument that the previous call did not make."""
         previous = self.position.previous
         if previous is None or self.position.sequence.is_large:
             return

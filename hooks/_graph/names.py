@@ -9,18 +9,18 @@ Side: TypeAlias = Literal["input", "output"]
 
 
 class SignalNames:
-    """Names the tensors of one target, for one handle, from the calls that the handle has seen."""
+    """Names a target's tensors `output`, `output.0`, `input.1` and so on, for one handle."""
 
     def __init__(self) -> None:
         self._paths: dict[Side, set[Path]] = {"input": set(), "output": set()}
         self._names: dict[tuple[Side, Path], str] = {}
 
     def note(self, side: Side, paths: Iterable[Path]) -> None:
-        """Notes where a call had tensors."""
+        """Notes the paths at which a call took or returned tensors."""
         self._paths[side].update(paths)
 
     def name(self, side: Side, path: Path) -> str:
-        """`output`, or `output.N` by its place among the calls' tensors. A name never changes."""
+        """The name of the tensor at a path. It is numbered if there are several."""
         if (side, path) not in self._names:
             paths = self._paths[side]
             unnamed = sorted(each for each in paths if (side, each) not in self._names)

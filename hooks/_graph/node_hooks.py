@@ -11,13 +11,14 @@ from .nodes import limit_recursion
 
 _HOOK = "sidecar.hook"
 Receiver: TypeAlias = tuple[Call, Any, int]
-"""A call, the slot under which it knows a tensor, and which output of the node that tensor is."""
+"""A call that wants a gradient, the slot to keep it under, and the node's output number."""
 
 
 class _NodeHook:
-    """Our one hook on a node. Several calls may have returned the node's outputs.
+    """Our one pre-hook on a node. It hands each gradient to the calls that returned its tensor.
 
-    It holds the latest port itself, as the garbage collector counts each tuple of each timestep.
+    There is usually one receiver. Its fields are stored inline, as a tuple for each timestep would
+    make the garbage collector run more often.
     """
 
     __slots__ = ("call", "earlier", "output", "passes", "slot")
@@ -27,7 +28,7 @@ class _NodeHook:
         self.earlier: tuple[Receiver, ...] = ()
 
     def receivers(self) -> tuple[Receiver, ...]:
-        """In the order in which they were added."""
+        """All receivers, oldest first."""
         return (*self.earlier, (self.call, self.slot, self.output))
 
     def __call__(self, grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
@@ -35,7 +36,7 @@ class _NodeHook:
         if backward is None:
             return None
         arrived = grads
-        # An outer module's rule comes first.
+        # Newest first: an outer module returns last, and its rule must act first.
         receivers = (
             self.receivers()[::-1] if self.earlier else ((self.call, self.slot, self.output),)
         )
@@ -55,7 +56,7 @@ class _NodeHook:
 
 
 def hook_tensor(passes: Passes, call: Call, slot: Any, tensor: Tensor) -> None:
-    """Sends a tensor's gradient to a call. The hook is on its node, to outlast in-place changes."""
+    """Sends a tensor's gradient to a call. It hooks the node, which outlasts in-place changes."""
     if (node := tensor.grad_fn) is not None:
         hook_edge(passes, call, slot, node, tensor.output_nr)
 

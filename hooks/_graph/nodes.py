@@ -15,7 +15,7 @@ Key: TypeAlias = tuple[int, int] | int
 PASSES_ON = "sidecar.passes_on"
 """In the metadata of a node that hands its first input into or out of a compiled graph's copy."""
 PLACEHOLDERS = "sidecar.stand_ins"
-"""In the metadata of a reentrant checkpoint's node: the edge that stands in for each output."""
+"""A key in the metadata of a reentrant checkpoint's node: the placeholder edge of each output."""
 
 
 _SOURCES = "sidecar.sources"
@@ -25,11 +25,11 @@ _CHANCE, _NESTING = 1 / 32, 64
 
 
 def limit_recursion(node: Node) -> None:
-    """Call it on each node that Python has seen, or freeing a long graph overflows the C stack.
+    """Call this on each node that Python touches, or freeing a long graph overflows the C stack.
 
-    Torch frees a graph in a loop, but a node that has a Python object is freed by recursion. Python
-    itself frees deeply nested tuples in a loop. So some nodes also hold their sources through such
-    tuples, which ends the recursion there. Choosing them at random suits any shape of graph.
+    Torch frees a graph iteratively, but nodes that have a Python object are freed recursively.
+    Python frees deeply nested tuples iteratively. So one node in 32 also holds its sources through
+    such tuples, which breaks the recursion there. A random choice works for any shape of graph.
     """
     if _coin() < _CHANCE:
         hold_sources(node)
@@ -67,7 +67,7 @@ def keys_at(node: Node, output: int) -> tuple[Key, ...]:
 
 
 def cast_leaf(node: Node) -> Node | None:
-    """The leaf that a node only casts. Autocast shares one such node among all calls."""
+    """If a node only casts a leaf, the leaf's node. Autocast shares such a cast among all calls."""
     if node.name() != _CAST:
         return None
     source = node.next_functions[0][0]
@@ -77,7 +77,7 @@ def cast_leaf(node: Node) -> Node | None:
 
 
 def resolve(node: Node, output: int) -> Edge | None:
-    """An edge, or what stands in for it if it comes out of a reentrant checkpoint."""
+    """The edge to a node's output. For a reentrant checkpoint, it is the placeholder's edge."""
     if node is None:
         return None
     if type(node) is CHECKPOINT_NODE and PLACEHOLDERS in node.metadata:
@@ -109,7 +109,7 @@ def walk(roots: Iterable[Node]) -> list[Node]:
 
 
 def leaves_of(nodes: Iterable[Node]) -> list[Tensor]:
-    """The leaves that some nodes lead to directly."""
+    """The leaf tensors, such as parameters, that these nodes take directly."""
     sources = {source for node in nodes for source, _ in node.next_functions if source is not None}
     ends = (source for source in sources if node_id(source) == LEAF)
     return [each.variable for each in ends if hasattr(each, "variable")]

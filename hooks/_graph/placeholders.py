@@ -1,7 +1,8 @@
-"""A graph for the first pass of a reentrant checkpoint, which builds none.
+"""A graph of placeholder nodes for the first pass of a reentrant checkpoint.
 
-Its calls are recomputed last checkpoint first. For each to get the timestep that it would have had,
-the first pass gets a graph of stand-in nodes, which hold no tensors.
+That pass runs under `no_grad`, so it builds no graph by which calls could be chained. And backward
+recomputes the checkpoints last first, too late to number their calls. So the first pass gets a
+graph of empty nodes, which record only what depends on what.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from .nodes import Edge, resolve
 
 
 class _PlaceholderNode:
-    """As much of an autograd node as linking calls needs."""
+    """Has the few attributes of an autograd node that chaining calls needs."""
 
     __slots__ = ("_id", "metadata", "next_functions")
 
@@ -34,12 +35,12 @@ class _PlaceholderNode:
 
 
 def is_placeholder(node: object) -> bool:
-    """Whether a node is from a first pass, and so tells nothing of its operation."""
+    """Whether a node is a placeholder, whose name says nothing of its operation."""
     return type(node) is _PlaceholderNode
 
 
 class PlaceholderGraph(TorchFunctionMode):
-    """While active, notes which tensors each operation made from which."""
+    """While active, adds a placeholder node for each operation that would have made a real one."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,7 +54,7 @@ class PlaceholderGraph(TorchFunctionMode):
         return self.grad_enabled and not torch.is_inference_mode_enabled()
 
     def add(self, made: list[Tensor], given: list[Tensor]) -> None:
-        """Notes that tensors depend on others, and will need a gradient."""
+        """Adds a node that makes the tensors `made` from the tensors `given`."""
         edges = [edge for tensor in given if (edge := self.edge(tensor)) is not None]
         node = _PlaceholderNode(use_up_node_id(self._leaf), edges)
         for output, tensor in enumerate(made):
@@ -72,7 +73,7 @@ class PlaceholderGraph(TorchFunctionMode):
         return None
 
     def forget_tensors(self) -> None:
-        """Called when the first pass is over. The nodes live on in the checkpoint's."""
+        """Drops the map from tensors to nodes. The checkpoint's node keeps the graph."""
         self._edges.clear()
 
     @eager_shell

@@ -1,7 +1,10 @@
-"""All that tracing knows of recording, steering and the launcher.
+"""The interfaces through which the tracer talks to recording, steering and the launcher.
 
-The rule for failures: an exception goes to `on_error` of the listeners for which the failed work
-was done. A recorder warns, and training goes on. Steering raises, as a rule must not be skipped.
+A `Listener` says what it wants of each target, and is told of backward passes and events. A
+`Rewriter` changes the graph of a call, so that rules can act on its gradients.
+
+An exception goes to `on_error` of the listeners for which the failed work was done. A recorder
+warns, and training goes on. Steering raises, as a rule must not be skipped.
 """
 
 from abc import ABC, abstractmethod
@@ -48,11 +51,11 @@ class CallRewrite(ABC):
     """
 
     rules: CallRules
-    """To be given to the `Call`."""
+    """The rules that the finished `Call` will carry."""
 
     @abstractmethod
     def note_arguments(self, arguments: tuple[Any, ...]) -> None:
-        """Shows it what the module was given, in the order of the signature."""
+        """Receives the module's arguments, in the order of its signature."""
 
     @abstractmethod
     def for_kernel(self) -> "CallRewrite":
@@ -60,19 +63,19 @@ class CallRewrite(ABC):
 
     @abstractmethod
     def rewrite_arguments(self, arguments: Any, tensors: list[tuple[Path, Tensor]]) -> Any:
-        """The (args, kwargs) that a custom module is to get. `tensors` are those in them."""
+        """Returns the (args, kwargs) for a custom module. `tensors` are the tensors in them."""
 
     @abstractmethod
     def note_output(self, output: Any) -> None:
-        """Shows it what the module returned."""
+        """Receives what the module returned."""
 
     @abstractmethod
     def rewrite_output(self, output: Any, first_node: int) -> Any:
-        """What a custom module is to return in place of `output`."""
+        """Returns what a custom module's caller gets in place of `output`."""
 
     @abstractmethod
     def rewrite_input(self, x: Tensor) -> Tensor:
-        """What a built-in or a tap is to use in place of its input."""
+        """Returns what a built-in or a tap uses in place of its input."""
 
     @abstractmethod
     def steers(self, layer: LayerSpec) -> bool:
@@ -86,7 +89,7 @@ class CallRewrite(ABC):
 
     @abstractmethod
     def connect(self, call: Call) -> None:
-        """Hooks the nodes that it has added to the finished call."""
+        """Hooks the nodes that it added, so that their gradients go to the finished call."""
 
     @abstractmethod
     def close(self) -> None:
@@ -102,11 +105,11 @@ class Rewriter(ABC):
 
     @abstractmethod
     def begin(self, needs: Needs, placeholders: PlaceholderGraph | None) -> CallRewrite:
-        """Starts on one call. There are `placeholders` in a reentrant checkpoint's first pass."""
+        """Starts to rewrite one call. `placeholders` is set in a checkpoint's first pass."""
 
 
 class PassListener:
-    """One listener's part in one backward pass."""
+    """What `Listener.on_backward` returns, to be called back during and after that pass."""
 
     def extend(self, graph: Graph) -> None:
         """Called before the engine runs a reentrant checkpoint's recomputed graph."""
@@ -124,11 +127,11 @@ class LoopDemand(IntEnum):
     SEARCH = 2
     """Look for new loops, but pause while the script does no autograd work."""
     ALL = 3
-    """Look without a pause, as none may be missed."""
+    """Look for new loops, and never pause, as none may be missed."""
 
 
 class Listener(ABC):
-    """Something that is attached to the tracer, and subscribes to targets."""
+    """A user of the tracer, such as a recorder. It is attached, and then subscribes to targets."""
 
     is_explicit = True
     """The user made it, and not `sidecar run`."""
@@ -145,7 +148,7 @@ class Listener(ABC):
         return True
 
     def needs(self, target: Target) -> Needs:
-        """What it wants from a target's calls. Asked again only after `Registry.invalidate`."""
+        """What to keep of a target's calls. The answer is cached until `Registry.invalidate`."""
         return Needs()
 
     def follows_compiled(self) -> bool:
@@ -153,11 +156,11 @@ class Listener(ABC):
         return False
 
     def loop_demand(self) -> LoopDemand:
-        """Asked when it is attached, and after each backward pass."""
+        """How far it needs loops traced. Asked when it is attached, and after each pass."""
         return LoopDemand.NONE
 
     def rewriter(self, target: Target) -> Rewriter | None:
-        """What changes the target's gradients. Asked together with `needs`."""
+        """Its rules for a target, if it has any. The answer is cached like that of `spec`."""
         return None
 
     def on_backward(self, backward: BackwardPass) -> PassListener | None:
@@ -170,15 +173,15 @@ class Listener(ABC):
 
     @abstractmethod
     def on_event(self, event: Event) -> None:
-        """Takes news of its targets, or of the process."""
+        """Handles an event about one of its targets, or about the process."""
 
     @abstractmethod
     def on_error(self, error: Exception) -> None:
-        """Takes an exception from work that was done for it. Raising stops the training."""
+        """Handles an exception from work that was done for it. Raising stops the training."""
 
 
 def guarded(listener: Listener, work: Callable[..., Any], *args: Any) -> Any:
-    """Does work for a listener, and hands it any exception. The result is then None."""
+    """Returns `work(*args)`. If that raises, it tells the listener and returns None."""
     try:
         return work(*args)
     except own_errors() as error:

@@ -1,7 +1,8 @@
-"""Holding a tensor until the backward pass is over, although the user may change it in place.
+"""Holds tensors until the backward pass is over, although the user may change them in place.
 
-A copy per timestep would cost more than all the rest. So a site's first recorded step copies, and
-notes whether the originals changed. If none did, later steps hold references, and check them.
+A copy per timestep would cost more than all the rest of recording. So a site's first recorded step
+copies, and notes whether the originals changed. If none did, later steps hold references, and check
+their version counters.
 """
 
 from collections.abc import Iterable
@@ -28,20 +29,21 @@ _NEVER = InPlace.NEVER  # looking up a member is slow, for something done at eve
 
 
 class InPlaceHistory:
-    """What has been learnt about one target's tensors."""
+    """What earlier steps have shown about in-place changes to one target's tensors."""
 
     __slots__ = ("tensors", "weights_after", "weights_before")
 
     def __init__(self) -> None:
         self.tensors = InPlace.UNKNOWN
+        """Whether its inputs, outputs or their gradients are changed."""
         self.weights_before = InPlace.UNKNOWN
-        """Of a built-in: its weights change between a call and a backward pass through it."""
+        """For a built-in: whether its weights change between forward and backward."""
         self.weights_after = InPlace.UNKNOWN
-        """They change, or are freed, before the step is reduced."""
+        """Whether its weights change, or are freed, before the step's signals are computed."""
 
 
 class SavedTensors:
-    """The tensors of one call."""
+    """Keeps the tensors of one call, as copies or as references that it checks for changes."""
 
     __slots__ = ("_copies", "_held", "_in_place", "_versions")
 
@@ -52,10 +54,10 @@ class SavedTensors:
             self._in_place = None  # there is nothing to check, or to learn
         self._held: list[Tensor] = []
         self._versions = 0
-        """Their sum, which any change raises."""
+        """The sum of the version counters of `_held`. Any in-place change makes it larger."""
 
     def keep(self, tensor: Tensor) -> Tensor:
-        """The tensor to read after the backward pass: this one, detached, or a copy."""
+        """Returns the tensor to read after the backward pass: this one detached, or a copy."""
         if tensor.requires_grad:
             tensor = tensor.detach()  # or the graph would hold itself, through our hook
         if self._in_place is not None:
@@ -73,7 +75,7 @@ class SavedTensors:
         return kept
 
     def check(self) -> None:
-        """Raises ChangedInPlace if a tensor that was not copied has changed."""
+        """Updates the `InPlaceHistory`. Raises ChangedInPlace if an uncopied tensor changed."""
         in_place = self._in_place
         if in_place is None:
             return

@@ -1,6 +1,7 @@
-"""Noticing a pass through the nodes that a `create_graph` pass made, as for a gradient penalty.
+"""Notices second-order gradients, such as those of a gradient penalty.
 
-Such a pass enters a call from the inside, and need not reach the call's outputs at all.
+A `create_graph` pass makes new nodes from a call's internals. A later pass through those nodes
+gives the call's weights a gradient, which may never pass our hooks on its outputs.
 """
 
 import weakref
@@ -21,12 +22,12 @@ class _CreateGraphPass:
     """The ids of the nodes that it made."""
     calls: weakref.WeakSet[Call]
     empty_calls: list[Call]
-    """One for each target, with no tensors. A call dies with its outputs; its insides may not."""
+    """A call without tensors for each target, as the real calls may die before these nodes do."""
     age: int = 0
 
 
 class CreateGraphPasses:
-    """The calls that `create_graph` passes went through."""
+    """Remembers recent `create_graph` passes, and the calls that each went through."""
 
     def __init__(self) -> None:
         self.passes: list[_CreateGraphPass] = []
@@ -39,7 +40,7 @@ class CreateGraphPasses:
         self.passes.append(_CreateGraphPass(made, alive, empty_calls))
 
     def entered_by(self, graph: Graph) -> set[Call]:
-        """The calls whose backward nodes are part of a graph. Call it once for each pass."""
+        """The calls whose `create_graph` nodes are part of a graph. Call it once for each pass."""
         self.passes = [each for each in self.passes if each.calls or each.empty_calls]
         entered: set[Call] = set()
         if not self.passes:

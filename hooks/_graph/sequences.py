@@ -17,7 +17,7 @@ _serials = itertools.count()
 
 
 class Sequence:
-    """Calls that follow one another."""
+    """A chain of one target's calls, each of which depends on the one before."""
 
     __slots__ = ("_starts", "checkpointed", "direct", "ended", "sampled", "serial", "shapes")
 
@@ -25,14 +25,14 @@ class Sequence:
         self.serial = next(_serials)
         """Sequences that began later have higher serials."""
         self.shapes: list[tuple[int, ...]] = []
-        """Of each call's first output, from which a `time_dim` gives its number of timesteps."""
+        """The shape of each call's first output. With a `time_dim`, it gives the timesteps."""
         self.direct = True
-        """Of a built-in: each call took the last one's state just as it was returned."""
+        """For a built-in: each call took the previous call's state unchanged."""
         self.checkpointed = False
         self.ended = False
         """A backward pass has freed its last call, so no call can continue it."""
         self.sampled: deque[dict[Path, Tensor]] | None = None
-        """If it is large: the `values` of its last calls, which are only samples."""
+        """For a large sequence: small samples of the states of its last calls. Otherwise None."""
         self._starts: dict[int, list[int]] = {}
 
     @property
@@ -78,7 +78,8 @@ class CallOrder(Sequence):
 class CallPosition:
     """Where one call stands: in the graph, in its sequence, and in call order.
 
-    The call made the nodes with ids from `first_node` up to, but not including, `end_node`.
+    The call made the nodes with ids from `first_node` up to, but not including, `end_node`. A
+    position holds no tensors of the graph, only their keys.
     """
 
     __slots__ = (
@@ -106,14 +107,14 @@ class CallPosition:
         self.outputs: Items[tuple[Path, Key]] = ()
         self.parameters: Items[tuple[str, Key]] = ()
         self.finals: tuple[Key | None, ...] = ()
-        """A built-in's final states."""
+        """The keys of a built-in's final states."""
         self.weight_source: WeightSource | None = None
         """Where its weights came from, if that is known."""
         self.summaries: dict[Any, StateSummary] | None = None
-        """By slot, if the states were too large to keep. Their gradients are then streamed."""
+        """Set if the states were too large to keep: a summary of each, by slot. See memory.py."""
 
     def summarise(self, summaries: dict[Any, StateSummary]) -> dict[Any, Tensor]:
-        """Sets `summaries`. Returns their samples, in a dict that is emptied when they are old."""
+        """Sets `summaries`. Returns their samples, in a dict that is emptied when it is old."""
         self.summaries = {slot: each._replace(sample=None) for slot, each in summaries.items()}
         samples = {slot: each.sample for slot, each in summaries.items() if each.sample is not None}
         sampled = self.sequence.sampled = self.sequence.sampled or deque()
@@ -135,7 +136,7 @@ class CallPosition:
         return self.sequence, self.index
 
     def recomputed(self, first_node: int, end_node: int) -> "CallPosition":
-        """The same position, for the call that a checkpoint makes again."""
+        """A copy of the position, for the same call when a reentrant checkpoint recomputes it."""
         twin = CallPosition(first_node, end_node, self.sequence, self.index)
         twin.order, twin.order_index = self.order, self.order_index
         return twin

@@ -1,7 +1,8 @@
-"""A call of `nn.LSTM`, `nn.GRU` or `nn.RNN` that ran whole: off the CPU, or between records.
+"""A call of nn.LSTM, nn.GRU or nn.RNN whose layers all ran in one kernel call.
 
-Only its input, its output and their gradients are seen. If its step is recorded, `unstack` rebuilds
-what passed between the layers, after which it looks like a call that ran one layer at a time.
+That is how they run off the CPU, and between recorded steps. We see only the input, the output and
+their gradients. If the step is recorded, `unstack` recomputes what passed between the layers. The
+call then looks like one that ran a layer at a time.
 """
 
 from collections.abc import Hashable, Iterable
@@ -23,9 +24,10 @@ from .builtin_call import OUTPUT, FusedCall, LayerKeys, SavedLayer
 from .calls import Call, CallGradients
 from .weights import SavedWeights
 
-# A replay holds about 20 times its layer's output. Up to this size, launches cost more than that.
+# A replay takes about 20 times the memory of its layer's output. Up to this size it is kept, as
+# building it again would cost more in kernel launches.
 _MOST_ELEMENTS_KEPT = 1 << 22
-# Of the output's largest value. It allows for TF32, which cuDNN uses by default.
+# Relative to the output's largest value. It allows for TF32, which cuDNN uses by default.
 _LEAST_TOLERANCE = 2e-3
 _NOTHING = torch.empty(0, device="cpu")
 
@@ -39,7 +41,7 @@ class Unstacked:
 
 
 class StackCall(FusedCall):
-    """The slot of each tensor that it returned is (the top layer, its place in the result)."""
+    """A `FusedCall` that has only the top layer's slots, until `unstack` rebuilds the others."""
 
     __slots__ = ("_dropout", "_initial", "_output", "batch_first", "lowest")
     batch_first: bool
@@ -89,7 +91,7 @@ class StackCall(FusedCall):
         self._dropout, self._initial, self._output = None, [], _NOTHING
 
     def _unstack(self, gradients: CallGradients) -> None:
-        """Runs the layers forwards, and then takes the gradient down from the top one."""
+        """Recomputes the layers bottom up, and then backpropagates from the top layer down."""
         masks = self.rebuild_layers(gradients)
         gradients.unstacked = unstacked = Unstacked()
         for layer in range(len(self.layers) - 1, self.lowest, -1):
@@ -117,7 +119,7 @@ class StackCall(FusedCall):
             except own_errors(RuntimeError):  # cuDNN refused our call
                 dropout = replace(dropout, state=None)
                 masks = dropout.masks(family, self.layout, self._initial, rows, seed)
-        # The top layer's output is known. It is made again only to be sure of the masks.
+        # The top layer's output is known. It is recomputed only to check the dropout masks.
         for k in range(len(layers) - (dropout is None)):
             x, *initial = (each.to(dtype) for each in (layers[k].x, *layers[k].initial))
             weights = [self._named(flat, site).cast(dtype) for site in self._sites(k)]
@@ -138,12 +140,12 @@ class StackCall(FusedCall):
         return range(layer * self.directions, (layer + 1) * self.directions)
 
     def _like_output(self, rows: Tensor) -> Tensor:
-        """Between the layers, too, values have the output's type, and so its range."""
+        """Gives rows the output's shape and dtype, so that they round as the real ones did."""
         return rows.to(self._output.dtype).reshape(self._output.shape)
 
 
 def unstack(reached: Iterable[tuple[Call, CallGradients]]) -> None:
-    """Gives each whole call among these its inner layers, and the gradients that enter them."""
+    """Rebuilds the inner layers of each `StackCall` among these, and the gradients between them."""
     groups: dict[Hashable, list[tuple[StackCall, CallGradients]]] = {}
     for call, gradients in reached:
         if isinstance(call, StackCall) and call.layers and gradients.unstacked is None:
@@ -157,14 +159,14 @@ def unstack(reached: Iterable[tuple[Call, CallGradients]]) -> None:
 
 
 def _likeness(call: StackCall) -> Hashable:
-    """A module that is called once a timestep has many calls that can be one batch."""
+    """A key that is equal for one-timestep calls of a module that can be unstacked as one batch."""
     if call.layout.steps > 1 or call.layout.is_packed or len(call.layers) == 1:
         return call
     return call.weights, call.layers[0].x.shape, call._output.dtype, call._dropout, call.lowest
 
 
 def _unstack_side_by_side(calls: list[tuple[StackCall, CallGradients]]) -> None:
-    """Unstacks calls of one timestep as a single call, so that none takes a launch of its own."""
+    """Unstacks many one-timestep calls as one large batch, to save kernel launches."""
     one, of_one = calls[0]
     assert one.weights is not None
     batch = one.layout.batch

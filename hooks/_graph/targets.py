@@ -23,7 +23,7 @@ class Target:
     """Something that gradients flow through, one call at a time."""
 
     is_always_site: ClassVar[bool] = True
-    """It is a site without being named, and without having been seen in a loop."""
+    """Whether it is a site by default, even if it is not named and was never seen in a loop."""
     kept_on_standby = True
     """Its calls are cheap enough to keep on every step, in case that is an incident."""
 
@@ -34,7 +34,7 @@ class Target:
         self.history = History()
         self.in_place = InPlaceHistory()
         self.must_be_traced = False
-        """It has run in some way that a log of its calls cannot follow, as under a checkpoint."""
+        """It has run in a way that a `CallLog` cannot follow, such as under a checkpoint."""
         self.undoes_checkpoint = False
         """It runs under a checkpoint, and keeping its calls would take much of what that saves."""
         self.why_not_copied: str | None = None
@@ -53,7 +53,7 @@ class Target:
         return self.module_ref is not None and self.module_ref() is None
 
     def site_suffixes(self) -> list[str]:
-        """What each of its sites adds to its path."""
+        """The suffix that each of its sites adds to its path, such as `.l0` and `.l0_reverse`."""
         return [""]
 
     def signals(self) -> list[str]:
@@ -65,7 +65,7 @@ class Target:
         return True
 
     def new_names(self) -> SignalNames:
-        """What names its signals for one handle."""
+        """Makes the `SignalNames` that one handle uses for it."""
         return SignalNames()
 
 
@@ -79,9 +79,9 @@ class Builtin(Target):
             type(module).forward is cls.forward for each in FAMILIES for cls in each.modules
         )
         self.matches_builtin = self.has_torch_forward
-        """It computes what the built-in does. A subclass with its own kernel has to show that."""
+        """It computes what the built-in does. For subclasses, see cell_subclasses.py."""
         self.saved_weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        """By sequence: the weights of its last call, so that a loop keeps them once."""
+        """The `SavedWeights` by the `id` of the first weight, so that a loop saves them once."""
 
     @property
     def kernel_name(self) -> str:
@@ -106,7 +106,7 @@ class Fused(Builtin):
     def __init__(self, module: nn.Module, family: Family) -> None:
         super().__init__(module, family)
         self.flat_weights: dict[int, tuple[Any, list[Tensor]]] = {}
-        """On cuDNN, by layer: what identifies its weights, and their copies in one buffer."""
+        """For cuDNN, by layer: a key of its weights, and their copies in one flat buffer."""
 
     @property
     def kernel_name(self) -> str:
@@ -135,7 +135,7 @@ class Custom(Target):
         super().__init__(key, module)
         self.orders = CallOrders()
         self.keep_last_outputs: Callable[[], None] | None = None
-        """Keeps the last call's outputs after all, if it turns out to have begun a sequence."""
+        """Keeps the last call's outputs after all. See `ModuleCall.keep_outputs`."""
 
     def signals(self) -> list[str]:
         return list(_OUTPUT_SIGNALS)
@@ -163,7 +163,7 @@ class CustomModule(Custom):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(id(module), module)
         self.has_state = next(module.parameters(), None) is not None
-        """It has parameters or keeps a tensor of the graph, so it may be a site unasked."""
+        """It has parameters or stores a tensor of the graph. Only such can be default sites."""
         self.has_visible_output = True
         """Its last call returned a tensor of the graph, in a form that we can read."""
         self._repeats = False
@@ -175,7 +175,7 @@ class CustomModule(Custom):
         return _module_signals(self.module)
 
     def look_for_state(self) -> bool:
-        """Updates `has_state` after a call, and returns it."""
+        """Looks for a tensor of the graph among the module's attributes. Updates `has_state`."""
         if not self.has_state:
             attributes = (v for module in self.module.modules() for v in vars(module).values())
             self.has_state = any(
@@ -191,7 +191,7 @@ class CustomModule(Custom):
         self._repeats = self.history.owners.recursive = True
 
     def repeats_within(self, caller: Target, serial: int) -> bool:
-        """Notes a call, and tells whether it has ever been called more often than its caller."""
+        """Notes a call. Returns whether it has ever run more than once per call of its caller."""
         if not self._repeats:
             before, self._last_caller = self._last_caller, (caller, serial)
             if before is not None:
@@ -200,7 +200,7 @@ class CustomModule(Custom):
 
 
 class BareTensor(Target):
-    """A tensor that was given in a dict. Each node that uses it is a timestep."""
+    """A weight that the user gave in a dict of tensors. Each node that uses it is a timestep."""
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(id(tensor), None)
@@ -225,7 +225,7 @@ def _module_signals(module: nn.Module) -> list[str]:
 
 
 def _is_blank(value: Any) -> bool:
-    """Most of a module's attributes are flags and empty tables of hooks."""
+    """Whether an attribute cannot hold a tensor. Most are flags and empty dicts of hooks."""
     if isinstance(value, dict | set):
         return not value
     return value is None or isinstance(value, int | float | str)

@@ -1,7 +1,8 @@
-"""Telling one module's calls apart by their weights, as those of an online and a target network.
+"""Tells one module's calls apart by their weights, as `functional_call` may swap those.
 
-Weights that are dropped, parametrized or gathered are new tensors at each call, but come from the
-same parameters. So what is compared is the leaves that the weights lead back to.
+Calls with different weights, such as an online and a target network's, must not be chained. Weights
+that are dropped out, parametrized or gathered are new tensors at each call, but come from the same
+parameters. So we compare the leaf tensors that the weights were computed from.
 """
 
 import weakref
@@ -17,34 +18,35 @@ _MOST_NODES = 256  # weights that another network makes lead back through all of
 
 
 class WeightSource(NamedTuple):
-    """Where the weights of a call come from."""
+    """The leaf tensors that a call's weights were computed from."""
 
     leaves: frozenset[int]
-    """Their `id`s."""
+    """The `id` of each."""
     is_trained: bool
+    """Whether any of the weights requires a gradient."""
     epoch: int
-    """How many backward passes had begun. After one, new leaves may be the old ones, updated."""
+    """How many backward passes had begun. An update may replace the leaves."""
 
 
 def weights_differ(a: WeightSource | None, b: WeightSource | None) -> bool:
-    """Whether two calls surely had different weights. Frozen ones show no trace of their origin."""
+    """Whether two calls surely had different weights. Frozen weights have no graph to tell by."""
     if a is None or b is None or a.epoch != b.epoch:
         return False
     return (a.is_trained or b.is_trained) and a.leaves.isdisjoint(b.leaves)
 
 
 class WeightSources:
-    """Finds the origins of one target's calls. In a loop, one parameter stands for all."""
+    """Finds each call's `WeightSource`. It is reused while the first weight is the same."""
 
     def __init__(self) -> None:
         self._known: WeightSource | None = None
         self._first_weight_id = 0
         """The `id` of the first weight of `_known`, if that is a parameter."""
         self._holder: tuple[weakref.ref[nn.Module], str] | None = None
-        """Of a custom module: the module that holds its first parameter, and under which name."""
+        """For a custom module: the submodule that holds its first parameter, and its name."""
 
     def of_weights(self, weights: Items[Tensor | None], epoch: int) -> WeightSource | None:
-        """The origin of what a kernel was given. None if it is not known."""
+        """The source of the weights that a kernel was given. None if their graph is too large."""
         known = self._known
         if known is not None and id(weights[0]) == self._first_weight_id:
             if known.epoch == epoch:
@@ -57,7 +59,7 @@ class WeightSources:
         return self._known
 
     def of_module(self, module: nn.Module, epoch: int) -> WeightSource | None:
-        """The origin of a module's parameters, as `functional_call` may have replaced them."""
+        """The source of a custom module's current parameters."""
         if self._holder is not None and self._known is not None:
             holder, name = self._holder[0](), self._holder[1]
             if holder is not None and id(own_parameters(holder).get(name)) == self._first_weight_id:

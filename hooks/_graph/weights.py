@@ -1,11 +1,12 @@
-"""The weights of a built-in's call, as its forward pass used them and as its backward pass did.
+"""Saves the weights of a built-in's call, for the replay.
 
-The two differ if the weights were changed through `.data`, which leaves no trace. Autograd then
-takes the old activations with the new weights, and so must the replay.
+A script may change weights through `.data` between forward and backward, which no version counter
+shows. Autograd then combines the old activations with the new weights, and so must the replay. So
+we need both versions.
 
-Copying and comparing at every call would cost too much. So a target's first recorded step does
-both, and notes whether the weights changed. If they did not, later steps trust them further, but
-still check. When that trust was wrong they raise `WeightsChanged`, and are careful from then on.
+Copying and comparing at every call would cost too much. A target's first recorded step does both.
+If the weights did not change, later steps hold references and check a few values. If that check
+fails they raise `WeightsChanged`, and copy again from then on.
 """
 
 import weakref
@@ -41,8 +42,8 @@ class WeightsChanged(ChangedInPlace, RuntimeError):
 class SavedWeights:
     """The weights that a kernel was given, as copies or by reference. A loop's calls share them.
 
-    Reading the module again could draw a new mask. And by the end of the backward pass, FSDP has
-    freed them, or an optimizer that runs in a hook has changed them.
+    They cannot be read from the module later. A parametrization could draw a new dropout mask, FSDP
+    frees them during backward, and an optimizer that runs in a hook changes them.
     """
 
     def __init__(
@@ -63,13 +64,13 @@ class SavedWeights:
         self._has_hooks = has_saved_tensor_hooks()
         self._copies: Flat | None = None
         self._sample = b""
-        """If there are no copies: a few values, which any update of the weights changes."""
+        """If there are no copies: the matrices' diagonals, which any update changes."""
         self._is_assumed = False
         """Some calls share these weights without their having been compared."""
         self._is_lost = False
         self._task = -1
         self.of_backward: Flat | None = None
-        """What the latest backward pass multiplied by. None if known to be the same."""
+        """The weights that the latest backward pass used. None if they are the forward pass's."""
 
     @classmethod
     def shared(
@@ -81,10 +82,10 @@ class SavedWeights:
         is_needed: bool,
         on_onednn: bool = False,
     ) -> "SavedWeights":
-        """Those of an earlier call, if they are still right, or new ones.
+        """Returns an earlier call's saved weights if they are still right, or else saves these.
 
-        `epoch` counts backward passes. Unless the replay `is_needed` for sure, they may be held by
-        reference.
+        `epoch` counts backward passes. `is_needed` says that the replay will surely run, so the
+        weights must be copied.
         """
         saved: SavedWeights | None = target.saved_weights.get(id(weights[0]))
         if saved is None or saved._epoch != epoch or not saved._can_stand_for(weights, is_needed):
@@ -166,7 +167,7 @@ class SavedWeights:
         return _cloned(current if self._on_onednn else self._live)
 
     def _current(self) -> Flat:
-        """The weights now. Of all nodes, only oneDNN's follows them if `.data` was assigned to."""
+        """The weights as they are now. After `weight.data = new`, only oneDNN's node uses `new`."""
         current = list(self._live)
         for k, (ref, _) in self._originals.items():
             if (original := ref()) is not None:
@@ -174,7 +175,7 @@ class SavedWeights:
         return current
 
     def learn(self) -> None:
-        """Called when a step is reduced. Notes whether references would have done."""
+        """Notes in the `InPlaceHistory` whether the weights lasted until the step was reduced."""
         in_place = self._in_place
         if self._copies is None or not self._is_readable:
             return
@@ -216,7 +217,7 @@ def _are_same(copies: Flat, weights: Items[Tensor | None]) -> bool:
 
 
 def _bits(weight: Tensor) -> NDArray[Any]:
-    """A view as integers, which numpy has for every type of float."""
+    """A numpy view of the weight's bits as integers. Numpy has no bfloat16."""
     if weight.dtype is torch.float32:
         return as_array(weight).view(np.int32)  # quicker than torch's `view`
     return as_array(weight.view(_SAME_WIDTH.get(weight.element_size(), weight.dtype)))

@@ -1,1 +1,5 @@
-"""Seeing calls and backward passes, by wrapping functions of torch and of the user's classes."""
+"""The tracer: it wraps `forward`, the recurrent kernels and autograd's engine, to see every call.
+
+Start at tracer.py. `wrappers.py` lists the patches, `forward.py` handles a module's call, and
+`engine.py` a backward pass.
+"""

@@ -1,11 +1,11 @@
-"""Logs the calls of a built-in on the steps that are not recorded, in place of tracing them.
+"""A cheap log of a built-in's calls, used in place of tracing on the steps that are not recorded.
 
-Such a step is needed only if it turns out to be an incident. So a call only keeps references to
-what its kernel took and gave, and its gradients arrive through hooks that run no Python.
-`link_logged` turns the log into ordinary calls, on the rare step that asks for it.
+Such a step is needed only if it turns out to be an incident. So a logged call only keeps references
+to its kernel's arguments and results, and its gradients arrive through hooks that run no Python. On
+the rare step that is needed, `link_logged` turns the log into ordinary calls.
 
 The log can only chain a cell's calls that pass the state straight on. A target that does anything
-else is traced instead, from then on.
+else is traced from then on.
 """
 
 from functools import partial
@@ -54,7 +54,7 @@ _UNLIKE = "its calls were unlike those of the recorded steps"
 
 
 def new_log(tracer: Tracer, target: Target, plan: Plan) -> Function | None:
-    """What is to be called in place of a target's `forward`, if its calls can be logged."""
+    """Returns a function that runs a target's `forward` and logs it. None if it must be traced."""
     if not (isinstance(target, Builtin) and _can_log(target, plan)):
         return None
     forward = type(target.module).forward
@@ -78,7 +78,7 @@ def _can_log(target: Builtin, plan: Plan) -> bool:
 
 
 class LoggedCall:
-    """One call. The graph owns it, and it holds no tensor of its own nodes."""
+    """One logged call. Its node's metadata owns it, so it holds only detached outputs."""
 
     __slots__ = ("args", "c_is_total", "index", "log", "order", "outputs", "sequence", "versions")
 
@@ -86,13 +86,13 @@ class LoggedCall:
     sequence: Sequence
     index: int
     args: Any
-    """The kernel's."""
+    """The arguments of the kernel."""
     outputs: tuple[Tensor, ...]
-    """Detached."""
+    """What the kernel returned, detached."""
     versions: tuple[int, int]
-    """Of the first weight, and the sum of those of the input and the outputs."""
+    """The first weight's version counter, and the sum of those of the input and the outputs."""
     order: Tensor | None
-    """Of a packed batch: the user's number of each sample."""
+    """For a packed batch: the `sorted_indices`."""
     c_is_total: bool
 
 
@@ -111,7 +111,7 @@ class CallLog:
 
     @eager
     def call_cell(self, module: Any, x: Tensor, state: Any) -> Any:
-        """Runs at every timestep, so it calls no Python function that it can do without."""
+        """Runs and logs a cell's `forward`. This is hot code, so it avoids Python calls."""
         given: Any = (state,) if isinstance(state, Tensor) else state
         goes_on = (
             isinstance(given, tuple | list)
@@ -160,7 +160,7 @@ class CallLog:
 
     @eager
     def call_layers(self, module: Any, x: Any, state: Any) -> Any:
-        """Each call of nn.LSTM, nn.GRU or nn.RNN is a sequence of its own."""
+        """Runs and logs the `forward` of nn.LSTM, GRU or RNN. Each call is its own sequence."""
         if not self._begins_sequence((state,) if isinstance(state, Tensor) else state):
             return self._forward(module, x, state)
         first_node = next_node_id()
@@ -193,14 +193,14 @@ class CallLog:
             node.register_prehook(partial(self._arrive, (call, slots)))
 
     def _give_up(self, error: Exception | None = None) -> None:
-        """Has the target traced from now on. This step has only its boundary."""
+        """Has this target traced from now on. The log of this step stays incomplete."""
         self._tracer.passes.why_log_is_incomplete, self.target.must_be_traced = _UNLIKE, True
         self._tracer.registry.invalidate([self.target])
         if error is not None:
             self.plan.fail_recording(error)
 
     def _begins_sequence(self, state: Any) -> bool:
-        """Whether a call can be logged as the first of a sequence. If so, one is begun."""
+        """Starts a new sequence and returns True, if this call can be logged as its first."""
         if not torch.is_grad_enabled():
             return False
         passes = self._tracer.passes
@@ -219,13 +219,16 @@ class CallLog:
 
 
 def keep_logged_weights(backward: BackwardPass) -> None:
-    """Copies the weights now, as a device tells only after the update that a step is needed."""
+    """Copies the logged calls' weights now. On a GPU, an incident shows only after the update."""
     for call, _ in backward.logged:
         _weights_of(call, backward.logged_weights)
 
 
 def link_logged(backward: BackwardPass) -> str | None:
-    """Makes ordinary calls of the logged ones that a pass reached. Returns why any are missing."""
+    """Adds the logged calls that a pass reached to `backward.reached`, as ordinary calls.
+
+    Returns the reason why some are missing, or None.
+    """
     grads: dict[LoggedCall, dict[int, Tensor | None]] = {}
     for (logged, slots), arrived in backward.logged.items():
         outputs = arrived if isinstance(arrived, tuple) else (arrived,)
@@ -265,7 +268,7 @@ def _weights_of(call: LoggedCall, known: _Weights) -> SavedWeights | None:
 
 
 def _as_call(logged: LoggedCall, known: _Weights) -> BuiltinCall | None:
-    """The call that tracing would have made. None if its tensors have been changed in place."""
+    """Builds the call that tracing would have made. None if its tensors were changed in place."""
     target, plan, args, outputs = logged.log.target, logged.log.plan, logged.args, logged.outputs
     sequence, weights = logged.sequence, _weights_of(logged, known)
     if weights is None or sum(map(version, (args[0], *outputs))) != logged.versions[1]:

@@ -1,8 +1,8 @@
-"""A subclass of a built-in that does not call torch's kernel.
+"""Traces a subclass of a built-in whose `forward` does not call torch's kernel.
 
-Most are modules like any other. But a subclass of LSTMCell may make `h` and `c` in one node. A hook
-on such a `c` misses the path through `h`, and only the cell's maths can add it. So for as long as
-that subclass returns what LSTMCell would, it is treated as one.
+Most become ordinary custom modules. But a subclass of LSTMCell may make `h` and `c` in one autograd
+node. A hook on that `c` misses the gradient through `h`, which only the LSTM's equations can add.
+So the subclass is treated as an LSTMCell for as long as its output matches.
 """
 
 from typing import Any
@@ -51,7 +51,7 @@ def trace_as_lstm_cell(
 
 
 def treat_as_custom(tracer: Tracer, target: Target) -> Entry:
-    """Gives the module a `CustomModule` as its target from now on."""
+    """Replaces a module's `Builtin` target by a `CustomModule`."""
     entry = tracer.registry.add(target, target.module)
     if entry.target is target:
         entry.target = CustomModule(target.module)
@@ -62,6 +62,7 @@ def treat_as_custom(tracer: Tracer, target: Target) -> Entry:
 
 
 def _kernel_arguments(context: CallContext, arguments: Any, output: Any) -> Any:
+    """The arguments that `torch.lstm_cell` would take for this call. None if it is unlike one."""
     module = context.target.module
     if not isinstance(module, nn.LSTMCell) or not arguments or not _is_pair(output):
         return None

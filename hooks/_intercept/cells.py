@@ -1,4 +1,4 @@
-"""A call of the kernel of LSTMCell, GRUCell or RNNCell."""
+"""Runs and traces one call of the kernel of nn.LSTMCell, nn.GRUCell or nn.RNNCell."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ def as_state(states: Any) -> Any:
 
 
 def layer_spec(target: Target, kernel: Function) -> LayerSpec:
-    """A cell as a layer of one timestep."""
+    """Describes a cell to steering, as a layer of one timestep."""
 
     def run_cell(x: Tensor, initial: list[Tensor], weights: list[Any]) -> tuple[Tensor, ...]:
         return tuple(states_of(kernel(x, as_state(initial), *weights)))
@@ -112,7 +112,7 @@ def _must_summarise(
     if not needs.may_summarise:
         return False
     if not context.is_checkpointed:
-        # Autograd holds the states anyway. For gates it holds more than their gradients will take.
+        # Autograd holds the states anyway, and a gated cell's graph is larger than its gradients.
         has_gates = len(context.target.family.gates) > 1  # type: ignore[attr-defined]
         if needs_replay or (needs.is_standby and has_gates):
             return False

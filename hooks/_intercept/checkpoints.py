@@ -1,4 +1,9 @@
-"""What happens around activation checkpoints, which run their calls twice."""
+"""Tracing under activation checkpoints, which run each call twice.
+
+A non-reentrant checkpoint builds its graph in the first pass, and repeats the calls only to refill
+saved tensors. Both passes must be traced alike, or torch finds that they differ. A reentrant one
+builds its graph in the second pass, so the first gets placeholder nodes.
+"""
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
@@ -22,7 +27,7 @@ _FIRST_PASS = "sidecar.first_pass"
 
 
 class _IdleListener(Listener):
-    """Wants nothing. It keeps torch patched while a checkpoint recomputes after the last close."""
+    """A listener that asks for nothing. It keeps torch patched while a checkpoint recomputes."""
 
     def on_event(self, event: Event) -> None:
         pass
@@ -32,9 +37,9 @@ class _IdleListener(Listener):
 
 
 class _Recompute:
-    """Stands in for a non-reentrant checkpoint's `recompute_fn`.
+    """Wraps a non-reentrant checkpoint's `recompute_fn`, so that it is traced like the first pass.
 
-    The checkpoint must build the same graph again, whatever has been closed in the meantime.
+    It must build the same graph again, even if the user has closed every handle in the meantime.
     """
 
     def __init__(self, tracer: Tracer, recompute: Function) -> None:
@@ -58,7 +63,7 @@ class _Recompute:
 
 
 def remember_plan(tracer: Tracer, frame: Any, target: Target, plan: Plan) -> None:
-    """Notes how a call under a non-reentrant checkpoint is traced."""
+    """Stores a target's plan on a non-reentrant checkpoint, for its recomputation."""
     if not isinstance(frame.recompute_fn, _Recompute):
         frame.recompute_fn = _Recompute(tracer, frame.recompute_fn)
     frame.recompute_fn.plans[target.key] = target, plan
@@ -73,7 +78,7 @@ def plans_in(frame: Any) -> dict[Hashable, tuple[Target, Plan]]:
 def reentrant_forward(
     tracer: Tracer, forward: Function, node: Any, run: Function, *args: Any
 ) -> Any:
-    """Runs a reentrant checkpoint's first pass on a graph of stand-ins."""
+    """Runs a reentrant checkpoint's first pass, and builds its `PlaceholderGraph`."""
     thread = tracer.thread
     if thread.first_pass is not None:
         return _run_first_pass(thread.first_pass, forward, node, run, args)
@@ -98,7 +103,7 @@ def reentrant_forward(
 def _run_first_pass(
     first_pass: CheckpointForward, forward: Function, node: Any, run: Function, args: Any
 ) -> Any:
-    """The checkpoint's own `no_grad` will not be there in the recomputation."""
+    """Runs the checkpoint's function. The placeholders ignore the checkpoint's own `no_grad`."""
     grad_enabled = first_pass.placeholders.grad_enabled
 
     def run_as_recomputed(*inputs: Any) -> Any:
@@ -124,7 +129,7 @@ def reentrant_backward(tracer: Tracer, backward: Function, node: Any, *grads: An
 
 @contextmanager
 def _following_grad_mode(tracer: Tracer) -> Iterator[None]:
-    """Gradients are off in a first pass, so the user's own `no_grad` leaves no other trace."""
+    """Tracks the user's own `no_grad` blocks in a first pass, where gradients are off anyway."""
     with tracer.lock:
         tracer.first_passes += 1
         if tracer.first_passes == 1:

@@ -1,4 +1,4 @@
-"""Whether a call is traced, and how. A checkpoint must get the same answer both times."""
+"""Decides whether a call is traced, and how. Both passes of a checkpoint get the same answer."""
 
 import torch
 
@@ -15,12 +15,12 @@ from .tracer import Tracer
 
 
 def plan_for(tracer: Tracer, entry: Entry) -> Plan:
-    """An entry's plan, worked out now if need be."""
+    """An entry's plan, which is computed if it is not cached."""
     if entry.plan is not None:
         return entry.plan
     if transforming():
         _note_transform(tracer, entry)
-        return IDLE  # the module's parameters may be stand-ins just now
+        return IDLE  # the module's parameters may be fake tensors just now
     return tracer.plan(entry)
 
 
@@ -30,7 +30,7 @@ def context_for(tracer: Tracer, entry: Entry) -> CallContext | None:
     target, first_pass, recomputation = entry.target, thread.first_pass, thread.recomputation
     if not (first_pass.placeholders.wants_grad() if first_pass else torch.is_grad_enabled()):
         if plan.needs.restarts_without_grad and isinstance(target, Custom):
-            target.orders.restart()  # another search for a fixed point has begun
+            target.orders.restart()  # the solver has begun to look for a new fixed point
         if first_pass is not None and plan.is_active:
             first_pass.skipped.add(target)
         return None

@@ -1,4 +1,4 @@
-"""Under rules a stack runs one layer at a time, and cuDNN wants each layer's weights flat."""
+"""Gives cuDNN each layer's weights in a flat buffer, when rules make a stack run layer by layer."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from .._graph.targets import Fused
 
 
 class _Copies(torch.autograd.Function):
-    """The copies of some weights, with the gradients of the originals."""
+    """Returns the flat copies of the weights, and sends their gradients to the originals."""
 
     @staticmethod
     def forward(ctx: Any, copies: list[Tensor], *weights: Tensor) -> tuple[Tensor, ...]:
@@ -30,11 +30,11 @@ class _Copies(torch.autograd.Function):
 def flattened(
     target: Fused, layer: int, originals: list[Tensor], weights: list[Tensor]
 ) -> list[Tensor]:
-    """One layer's weights in a flat buffer, if cuDNN will run it. The user's are never re-pointed.
+    """Returns one layer's weights as views of a flat buffer, if cuDNN will run the layer.
 
-    `weights` are the module's `originals`, or detached views of them. Parameters keep one buffer,
-    or a stepped module would hold a copy per timestep. It is refilled at every call, as a fused
-    optimizer leaves no sign that it has changed them.
+    `weights` are the module's `originals`, or detached views of them, and are left as they are.
+    Parameters reuse one buffer, or a module called at each timestep would hold many copies. The
+    buffer is refilled at every call, as a fused optimizer changes weights with no new version.
     """
     if not wants_flat_weights(originals[0]):
         return weights

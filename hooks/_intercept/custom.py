@@ -1,4 +1,4 @@
-"""The call of a module whose `forward` is not torch's own."""
+"""Traces one call of a custom module: any whose `forward` is not that of a torch RNN or cell."""
 
 from typing import Any
 
@@ -29,9 +29,10 @@ def ordered_arguments(function: Function, args: Any, kwargs: Any) -> tuple[Any, 
 
 
 def is_part_of_cell(context: CallContext, calls: list[RunningCall]) -> bool:
-    """Whether a module has always been called once per call of a custom cell, and is again.
+    """Whether a module is only a part of a custom cell, such as one of its Linear layers.
 
-    Its sequence can then be no longer than the cell's, so it is no site unless it was named.
+    It is if it has always been called once per call of the cell. Its sequence can then be no longer
+    than the cell's, so it need not be traced unless the user named it.
     """
     target, plan = context.target, context.plan
     if not calls or plan.needs.named or plan.needs.is_root or plan.rewriter is not None:
@@ -46,7 +47,7 @@ def is_part_of_cell(context: CallContext, calls: list[RunningCall]) -> bool:
 
 
 class CustomForward:
-    """Made just before the module runs, and finished with what it returned."""
+    """Traces one call. It is made just before `forward` runs, and `finish` gets the output."""
 
     def __init__(self, tracer: Tracer, context: CallContext, call: RunningCall) -> None:
         self._tracer, self._context, self._rewrite = tracer, context, call.rewrite
@@ -139,11 +140,11 @@ class CustomForward:
         return link(self._tracer, context, nodes, shape, inputs, edges, weight_source)
 
     def _may_be_site(self, context: CallContext, target: CustomModule) -> bool:
-        """True if the module may be called more often than its caller, or the caller is no site."""
+        """Whether the module repeats within its caller, or that caller cannot be a site."""
         needs, calls = context.plan.needs, self._tracer.thread.calls
         if needs.named or needs.is_root:
             return True
-        # A call that is only observed, such as a library's wrapper, can never be the site.
+        # An untraced caller, such as a library's wrapper, can never be the site.
         around = next((each for each in reversed(calls[:-1]) if each.context is not None), None)
         if around is None:
             return True
@@ -167,7 +168,7 @@ class CustomForward:
 
 
 def _parameters_in_use(module: Any) -> list[tuple[str, Key]]:
-    """Read during the call: FSDP and `functional_call` put other tensors there afterwards."""
+    """The name and key of each parameter now. FSDP and `functional_call` swap them later."""
     found = {name: key_of(each) for name, each in module.named_parameters() if each.requires_grad}
     if not cached_weights():
         return list(found.items())

@@ -1,4 +1,4 @@
-"""Counts the forward passes of each DistributedDataParallel, and those that `join()` shadows."""
+"""Counts the forward passes of each DistributedDataParallel, and those that `join()` fills in."""
 
 import functools
 from typing import Any

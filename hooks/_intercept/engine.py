@@ -1,4 +1,4 @@
-"""What happens around each run of autograd's engine."""
+"""Wraps autograd's engine, to tell the listeners when each backward pass begins and ends."""
 
 import operator
 from typing import Any
@@ -28,7 +28,7 @@ _Parts = list[tuple[Listener, PassListener]]
 
 
 def wrap_engine(tracer: Tracer, engine: Function) -> Function:
-    """What stands in the place of the function that both `backward` and `grad` call."""
+    """Returns the replacement for the function that both `backward` and `grad` call."""
     runner = _Engine(tracer, engine)
 
     @eager_shell
@@ -81,6 +81,7 @@ class _Engine:
                 set_grad_enabled(had_gradients)
 
     def _begin(self, backward: BackwardPass, parts: _Parts) -> None:
+        """Prepares for a pass, and calls each listener's `on_backward`."""
         tracer = self._tracer
         tracer.loops.before_pass(backward)
         if tracer.discoverer is not None:  # it may attach listeners
@@ -104,7 +105,7 @@ class _Engine:
     def _run_on_this_thread(
         self, backward: BackwardPass, first_node: int, args: Any, kwargs: Any
     ) -> Any:
-        """For `create_graph`: a device's thread would number the new nodes from 0 again."""
+        """Runs a `create_graph` pass here, as a device's thread would number new nodes from 0."""
         try:
             with torch.autograd.set_multithreading_enabled(False):
                 result = self._engine(*args, **kwargs)
@@ -121,7 +122,7 @@ class _Engine:
             guarded(listener, tracer.scales.note_pass, backward.graph, backward.inputs, result)
 
     def _end(self, backward: BackwardPass, outer: Any) -> None:
-        """Lets each listener finish, even if another raises."""
+        """Cleans up after a pass. Each listener's `finish` is called, even if another raises."""
         passes, errors = self._tracer.passes, []
         if backward in passes.running:
             passes.running.remove(backward)
@@ -147,7 +148,7 @@ class _Engine:
                 errors.append(error)
         if backward.reached or backward.retains_graph:
             self._end_sequences(backward)
-        # Whoever holds the pass must not keep the user's graph alive.
+        # A pass may be held for a few steps, and must not keep the user's graph alive.
         backward.graph, backward.outputs, backward.inputs, backward.consumers = NO_GRAPH, (), (), []
         backward.let_go()
         self._tracer.loops.after_pass()
@@ -155,7 +156,7 @@ class _Engine:
             raise errors.pop()
 
     def _end_sequences(self, backward: BackwardPass) -> None:
-        if backward.retains_graph:  # a later call may go on with a sequence, which a log would miss
+        if backward.retains_graph:  # a later call may continue a sequence, which a log would miss
             self._tracer.stop_logging()
         else:
             for call in backward.reached:
@@ -165,7 +166,11 @@ class _Engine:
             target.history.drop_ended()
 
     def _run_nested(self, args: Any, kwargs: Any) -> Any:
-        """A reentrant checkpoint's own pass is part of the step. Any other, a DEQ's say, is not."""
+        """Runs a backward call that was made inside another.
+
+        A reentrant checkpoint's is part of the step. Any other, such as a deep equilibrium model's
+        solver, is neither recorded nor steered.
+        """
         thread = self._tracer.thread
         backward, recomputation = self._tracer.passes.current(), thread.recomputation
         if backward is None:

@@ -1,4 +1,4 @@
-"""What happens around each call of a module's `forward`."""
+"""Wraps a module's `forward`, to run our hooks before and after each call."""
 
 import operator
 import sys
@@ -28,8 +28,8 @@ from .plans import Hooks, Plan
 from .running import CallContext, RunningCall
 from .tracer import Tracer
 
-# Each nested call has two frames of ours, which must not count against the recursion limit. So
-# every few levels the limit is raised by as much, and at first also by what our hooks need.
+# Each nested call adds two frames of ours, which must not use up the user's recursion limit. So the
+# limit is raised every few levels, the first time also by what our hooks need.
 _FRAMES_PER_CALL, _LEVELS, _FRAMES_OF_HOOKS = 2, 8, 100
 
 
@@ -39,7 +39,7 @@ def wrap_forward(tracer: Tracer, original: Function) -> Function:
 
 
 def wrap_scripted_call(tracer: Tracer, original: Function) -> Function:
-    """A scripted module has no `forward` that could be replaced, but its call can be."""
+    """Wraps the call of a scripted module, which has no Python `forward` to replace."""
     handler = ForwardHandler(tracer, original, is_scripted=True)
 
     @eager_shell
@@ -88,7 +88,7 @@ class ForwardHandler:
         self.routes, self.is_compiling = tracer.registry.routes, is_compiling
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """cloudpickle stores a script's classes whole, with our proxy. This loads as None."""
+        """Unpickles as None. cloudpickle stores a script's classes with our proxy in them."""
         return operator.getitem, ((None,), 0)
 
     @eager_shell

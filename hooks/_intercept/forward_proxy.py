@@ -23,11 +23,10 @@ def make(_original_, _handler_, _id_):
 
 
 def proxy_of(original: Any, handler: object) -> Function:
-    """A function like `original` that calls `handler.call`, with any defaults filled in.
+    """Builds a function with the signature of `original`, which calls `handler.call`.
 
-    `handler.routes` may name another function for some instances.
-
-    Under `torch.compile`, or if `handler` has been unpickled as None, it calls `original`.
+    `handler.routes` may name another function for some instances. Under `torch.compile`, or if
+    `handler` has been unpickled as None, the proxy calls `original`.
     """
     theirs: CodeType = original.__code__
     code = _generate(

@@ -1,8 +1,8 @@
-"""A call of the kernel of nn.LSTM, nn.GRU or nn.RNN.
+"""Runs and traces one call of the kernel of nn.LSTM, nn.GRU or nn.RNN.
 
-On the CPU the kernel runs one layer at a time, with the dropout between them that it would have
-drawn itself. That shows each layer's input and output, and changes no bit. On any other device it
-would change the masks, so there the user's call is made as it is, unless a rule acts on it.
+On the CPU we call the kernel once per layer, and draw the dropout between the layers as it would
+have. That shows each layer's input and output, and changes no bit. On other devices it would change
+the dropout masks, so the user's call is made as it is, unless a rule acts on it.
 """
 
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ from .tracer import Tracer
 _Call = TypeVar("_Call", bound=FusedCall)
 _MOST_DROPOUT_STATES = 32  # for one module in one step. Each takes about 2 MB
 _dropout_states: WeakKeyDictionary[Target, tuple[int, int]] = WeakKeyDictionary()
-"""By module: how many backward passes had begun, and the copies made since."""
+"""For each module: the number of the backward pass to come, and the copies made for it so far."""
 
 
 def is_packed(args: Any) -> bool:
@@ -49,7 +49,7 @@ def is_packed(args: Any) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class KernelArguments:
-    """What the kernel was given."""
+    """The positional arguments of a fused kernel, packed or not, by name."""
 
     x: Tensor
     batch_sizes: Tensor | None
@@ -125,7 +125,7 @@ def run(
     args: Any,
     order: Tensor | None,
 ) -> Any:
-    """Runs and traces the kernel. `order` has the user's number of each packed sample."""
+    """Runs and traces the kernel. `order` is the `sorted_indices` of a packed batch."""
     given, target, plan = KernelArguments.of(args), context.target, context.plan
     assert isinstance(target, Fused)
     if not given.x.numel():
@@ -167,7 +167,7 @@ def _run_whole(
     given: KernelArguments,
     layout: Layout,
 ) -> Any:
-    """Makes the user's own call, and keeps references to what it took and gave."""
+    """Calls the kernel unchanged, and keeps references to its arguments and results."""
     first_node, dropout, plan = next_node_id(), None, context.plan
     if _copies_dropout_state(tracer, context, given, layout):
         with DropoutStateCopier() as copier:  # type: ignore[no-untyped-call]
@@ -198,7 +198,7 @@ def _run_whole(
 def _copies_dropout_state(
     tracer: Tracer, context: CallContext, given: KernelArguments, layout: Layout
 ) -> bool:
-    """Whether to copy cuDNN's state for this call. A copy for each timestep would cost too much."""
+    """Whether to copy cuDNN's dropout state for this call, so that its masks can be drawn again."""
     if not (given.draws_dropout and layout.steps > 1 and wants_flat_weights(given.x)):
         return False
     if context.first_pass is not None or context.is_repeat:
@@ -216,6 +216,7 @@ def _run_layers(
     given: KernelArguments,
     layout: Layout,
 ) -> list[_Layer]:
+    """Calls the kernel once for each layer."""
     target = context.target
     assert isinstance(target, Fused)
     options = (given.has_bias, 1, 0.0, given.training, given.bidirectional)
@@ -224,7 +225,7 @@ def _run_layers(
         if given.depth > 1:
             try:
                 weights = cudnn.flattened(target, k, given.weights_of(k), weights)
-            except own_errors(RuntimeError) as error:  # out of memory: cuDNN makes do
+            except own_errors(RuntimeError) as error:  # out of memory: cuDNN flattens them itself
                 context.plan.fail_recording(error)
         if given.batch_sizes is None:
             return tuple(kernel(x, as_state(initial), weights, *options, False))
@@ -268,6 +269,7 @@ def _trace(
     layers: list[_Layer],
     result: tuple[Tensor, ...],
 ) -> None:
+    """Makes the `FusedCall`, and hooks the outputs of each layer."""
     plan = context.plan
     call = _new_call(FusedCall, tracer, context, rewrite, first_node, given, layout, result)
     if call is None:
@@ -309,15 +311,15 @@ def _new_call(
 
 
 def _keep(call: FusedCall, epoch: int, given: KernelArguments, layers: list[_Layer]) -> None:
-    """A step on standby is seldom reduced, so it keeps the least, and relies on the replay."""
+    """Saves what the backends need of each layer. On standby, only the replay is used."""
     needs, first = call.needs, layers[0].run
-    # The calls of a stepped module are replayed all at once, which is quicker than reading each.
+    # One-timestep calls are replayed all at once, which is quicker than reading each.
     reads = not needs.is_standby and call.layout.steps > 1 and _may_read(needs.groups)
     readers = [reader_for(layer.run) if reads else None for layer in layers]
     replays = not needs.is_standby and (needs.groups != {"state"} or None in readers)
     saved = []
     for layer, reader in zip(layers, readers, strict=True):
-        # What passes between the layers is out of the user's reach, and needs no guard.
+        # The user cannot change the tensors between the layers, so they need no check.
         ran, keep = layer.run, call.saved.keep
         x = keep(ran.x) if layer is layers[0] else ran.x.detach()
         output = keep(ran.outputs[0]) if layer is layers[-1] else ran.outputs[0].detach()
@@ -333,5 +335,5 @@ def _keep(call: FusedCall, epoch: int, given: KernelArguments, layers: list[_Lay
 
 
 def _may_read(groups: frozenset[str]) -> bool:
-    """Whether a backend would be asked. The other groups need a scan that gives the states too."""
+    """Whether a backend could serve these groups. The others need the replay anyway."""
     return "state" in groups and groups <= {"state", "reach"}

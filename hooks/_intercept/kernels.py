@@ -1,4 +1,4 @@
-"""What stands in the place of the kernels of torch's recurrent modules and cells."""
+"""Wraps the kernels of torch's recurrent modules and cells, such as `torch._VF.lstm`."""
 
 import sys
 from collections.abc import Iterable
@@ -60,9 +60,9 @@ def _uses(target: object, kernel_name: str) -> bool:
 def _begin(
     tracer: Tracer, name: str, call: RunningCall | None, caller: FrameType, args: Any
 ) -> tuple[CallContext | None, CallRewrite | None]:
-    """Starts on a kernel call from a subclass's `forward`, or from one that we have not wrapped.
+    """Decides how to trace a kernel call from a subclass's `forward`, or from an unwrapped one.
 
-    A `forward` that was bound before the handle opened is the method of the calling frame.
+    If `forward` was bound before the handle opened, the module is the calling frame's `self`.
     """
     entry = tracer.find(first_argument(caller) if call is None else call.target.module)
     if entry is None or not _uses(entry.target, name):
@@ -81,7 +81,7 @@ def _begin(
 
 
 def _sample_order(call: RunningCall | None, caller: FrameType, args: Any) -> Tensor | None:
-    """The user's number of each sample of a packed batch, which the kernel is not given."""
+    """Finds the `sorted_indices` of a packed batch, which the kernel is not given."""
     if not fused.is_packed(args):
         return None
     packed = None

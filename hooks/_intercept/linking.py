@@ -1,4 +1,4 @@
-"""Giving a call its position in a sequence, also under a checkpoint."""
+"""Gives a call that has just returned its position in a sequence, also under a checkpoint."""
 
 from collections.abc import Iterable
 from collections.abc import Sequence as Items
@@ -17,7 +17,7 @@ from .tracer import Tracer
 
 
 class Linked(NamedTuple):
-    """What a `Call` is made from."""
+    """A call's position, and the token of its call order if it is in one."""
 
     position: CallPosition
     order_token: OrderToken | None = None
@@ -32,11 +32,11 @@ def link(
     search: Iterable[Edge | None],
     weight_source: WeightSource | None = None,
 ) -> Linked | None:
-    """Finds the position of the call that made `nodes`, a first and an end id.
+    """Finds the position of the call that made the node ids from `nodes[0]` up to `nodes[1]`.
 
-    A call with no `shape` needs no gradient, and gets no position. If none of its `inputs` comes
-    from the last call, the graph is searched from `search`. It continues no call whose weights
-    differ from its `weight_source`.
+    If one of `inputs` comes from the target's last call, it continues that. Otherwise the graph is
+    searched backwards from `search`. It never continues a call with other weights. A call with no
+    `shape` needs no gradient, and gets no position.
     """
     target, first_pass, recomputation = context.target, context.first_pass, context.recomputation
     position, order_token = None, None
@@ -50,7 +50,7 @@ def link(
             recomputation.owners[target].add(position)
     elif shape is not None:
         if first_pass is not None:
-            weight_source = None  # weights that are made here have no graph that leads back
+            weight_source = None  # weights that are computed here have no graph to trace
         position, order_token = _add(tracer, context, nodes, shape, inputs, search, weight_source)
     if first_pass is not None:
         first_pass.calls[target].append(FirstPassCall(context.plan, position, order_token))
@@ -105,10 +105,10 @@ def link_builtin(
     given: tuple[Tensor, Items[Tensor], Items[Tensor | None]],
     final: Items[Tensor],
 ) -> CallPosition | None:
-    """`link` for a built-in's kernel, which was `given` an input, initial states and weights.
+    """Like `link`, for a kernel that was `given` an input, initial states and weights.
 
-    A call that needs no gradient has 0 `steps`. It also notes the final states, and whether the
-    initial ones were the last call's.
+    A call that needs no gradient has 0 `steps`. This also notes the keys of the final states, and
+    whether the initial states were those that the previous call returned.
     """
     history, end_node, (x, initial, weights) = context.target.history, next_node_id(), given
     last, keys = history.last, _keys(context, initial)

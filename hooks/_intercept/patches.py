@@ -32,7 +32,7 @@ class Patches:
         self.set(owner, name, wrapper(getattr(owner, name)))
 
     def keep(self, handle: Any) -> None:
-        """Takes a hook's handle, to remove the hook in `undo`."""
+        """Keeps a hook's handle, so that `undo` removes the hook."""
         self._handles.append(handle)
 
     def undo(self) -> None:
@@ -42,7 +42,7 @@ class Patches:
         while self._replaced:
             owner, name, before, ours = self._replaced.pop()
             if vars(owner).get(name) is not ours:
-                continue  # someone has wrapped ours, which passes every call through from now on
+                continue  # someone has wrapped ours, so it stays, and only passes calls through
             if before is _ABSENT:
                 delattr(owner, name)
             else:

@@ -1,4 +1,4 @@
-"""What all listeners together want from a target. It is worked out once, and not at each call."""
+"""A target's `Plan`: what all its listeners ask for. It is cached between calls."""
 
 from dataclasses import dataclass
 
@@ -12,22 +12,22 @@ Hooks = tuple[tuple[Listener, BeforeForward], ...]
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """The merged needs of a target's listeners, and who records or steers it."""
+    """The merged `CaptureSpec` of a target's listeners, and which of them record or steer it."""
 
     needs: Needs
     recorders: tuple[Listener, ...]
     steerers: tuple[Listener, ...]
     rewriter: Rewriter | None
     is_active: bool
-    """Calls are to be traced."""
+    """Whether calls are traced: some listener records or steers them."""
     is_for_states: bool = True
-    """No other group of signals is needed."""
+    """Whether `state` is the only group of signals that is asked for."""
     hooks: Hooks = ()
     inner_hooks: Hooks = ()
 
     @classmethod
     def of(cls, target: Target, listeners: list[Listener]) -> "Plan":
-        """Asks each listener."""
+        """Asks each listener for its spec and its rules, and merges the answers."""
         specs, recorders, steerers = [], [], []
         hooks: Hooks = ()
         inner: Hooks = ()
@@ -57,12 +57,12 @@ class Plan:
         )
 
     def without_recording(self) -> "Plan":
-        """The same rules, with nothing kept."""
+        """A plan with the same rules that records nothing."""
         needs = Needs(named=self.needs.named, timed=self.needs.timed, names=self.needs.names)
         return Plan(needs, (), self.steerers, self.rewriter, bool(self.steerers))
 
     def fail(self, error: Exception) -> None:
-        """Reports a failure of work that rules need too. It raises if there are any."""
+        """Reports a failure to all listeners. It raises if any of them has rules."""
         for listener in (*self.recorders, *self.steerers):
             listener.on_error(error)
 

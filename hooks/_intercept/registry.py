@@ -13,7 +13,7 @@ from .running import CallContext
 
 
 class Entry:
-    """One target's listeners, and what has been worked out from them."""
+    """One target, its listeners, and their cached `Plan`."""
 
     __slots__ = (
         "context",
@@ -29,33 +29,33 @@ class Entry:
     def __init__(self, target: Target, owner: "weakref.ref[nn.Module] | None") -> None:
         self.target = target
         self.owner = owner
-        """Its callback removes the entry when the module dies, before the `id` is used again."""
+        """Its callback removes the entry when the module dies, before the `id` is reused."""
         self.listeners: list[Listener] = []
         self.plan: Plan | None = None
-        """None if it has to be worked out again."""
+        """None until the listeners have been asked again."""
         self.context: CallContext | None = None
-        """That of a traced call outside any checkpoint, made with the plan."""
+        """The context that all traced calls outside checkpoints share."""
         self.log: Function | None = None
         """What is called in place of `forward`, if the plan lets the calls be logged."""
         self.is_discovered = False
-        """`sidecar run` has been told of it."""
+        """Whether `TargetFound` has been sent for it."""
         self.is_claimed = False
         """The script watches it itself, so `sidecar run` does not."""
 
 
 class Registry:
-    """Holds a target only while someone listens, so what was learnt ends with its handles."""
+    """Maps each module's `id` to its `Entry`. An entry goes with its last listener."""
 
     def __init__(self) -> None:
         self.entries: dict[Hashable, Entry] = {}
         self.routes: dict[Hashable, Function | None] = {}
-        """By a module's `id`: what our proxy of its `forward` calls, in place of the tracer.
+        """Shortcuts past the tracer: by a module's `id`, what the proxy of its `forward` calls.
 
-        None stands for the module's own `forward`.
+        It is the module's `CallLog`, or None for the original `forward`.
         """
         self._paused_routes: dict[Hashable, Function | None] | None = None
         self.changes = 0
-        """Counts the times that plans have been dropped."""
+        """How many times `invalidate` has been called, by which others check their caches."""
 
     def remove(self, key: Hashable) -> None:
         """Forgets a target."""
@@ -64,12 +64,12 @@ class Registry:
             self.entries.pop(key, None)
 
     def add_route(self, entry: Entry) -> None:
-        """Lets a module's calls skip the tracer, for as long as its plan holds."""
+        """Lets a module's calls skip the tracer, until its plan is invalidated."""
         routes = self.routes if self._paused_routes is None else self._paused_routes
         routes[entry.target.key] = entry.log
 
     def pause_routes(self, is_paused: bool) -> None:
-        """While loops are traced, the tracer must see every call."""
+        """Turns the shortcuts off or on. While loops are traced, we must see every call."""
         if is_paused and self._paused_routes is None:
             self._paused_routes = self.routes.copy()
             self.routes.clear()
@@ -91,7 +91,7 @@ class Registry:
         return entries[key]
 
     def subscribe(self, listener: Listener, target: Target) -> None:
-        """Makes a listener one of a target's."""
+        """Adds a listener to a target."""
         entry = self.add(target, target.module)
         if listener not in entry.listeners:
             entry.listeners.append(listener)
@@ -112,12 +112,12 @@ class Registry:
         return entry if entry is not None and entry.target is target else None
 
     def listeners_of(self, target: Target) -> list[Listener]:
-        """Those who subscribe to a target."""
+        """The listeners that subscribe to a target."""
         entry = self.entry_of(target)
         return [] if entry is None else list(entry.listeners)
 
     def invalidate(self, targets: Iterable[Target]) -> None:
-        """Has the listeners of these targets asked again what they need."""
+        """Drops the cached plans of these targets, so that their listeners are asked again."""
         self.changes += 1
         paused = self._paused_routes or {}
         for target in targets:
@@ -142,7 +142,7 @@ class Registry:
         return entry is not None and entry.is_claimed
 
     def forget_discovery(self) -> None:
-        """Has every target reported as new at its next call."""
+        """Makes every target be reported to `sidecar run` again at its next call."""
         for entry in list(self.entries.values()):
             entry.is_discovered = False
             self.invalidate([entry.target])

@@ -22,7 +22,7 @@ from .plans import Plan
 
 
 class FirstPassCall(NamedTuple):
-    """A call in a reentrant checkpoint's first pass. Its recomputation takes its place."""
+    """A call in a reentrant checkpoint's first pass. The recomputed call takes its position."""
 
     plan: Plan
     position: CallPosition | None
@@ -37,18 +37,19 @@ class CheckpointForward:
         self.placeholders = PlaceholderGraph()
         self.calls: dict[Target, list[FirstPassCall]] = defaultdict(list)
         self.skipped: set[Target] = set()
-        """The targets that had a call with gradients turned off by the user."""
+        """The targets that were called inside one of the user's own `no_grad` blocks."""
         self.modes_before: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        """By open `no_grad` or similar block: the grad mode to go back to."""
+        """For each open `no_grad` or similar block: the grad mode to restore when it ends."""
 
 
 class Recomputation:
-    """One reentrant checkpoint's calls, being made again with a graph."""
+    """The second pass of one reentrant checkpoint, in which its calls build a real graph."""
 
     def __init__(self, checkpoint: int, first_pass: CheckpointForward | None) -> None:
         self.checkpoint = checkpoint
-        """The id of its node."""
+        """The id of the checkpoint's node."""
         self.waiting: dict[Target, deque[FirstPassCall]] = defaultdict(deque)
+        """For each target: the calls of the first pass that have yet to be recomputed."""
         self.owners: dict[Target, NodeOwners] = defaultdict(NodeOwners)
         self.skipped: set[Target] = set()
         if first_pass is not None:
@@ -58,7 +59,7 @@ class Recomputation:
 
 @dataclass(frozen=True, slots=True)
 class CallContext:
-    """All that was decided about one traced call before it began."""
+    """How one call is traced: its target's plan, and the checkpoint that it runs under, if any."""
 
     target: Target
     plan: Plan
@@ -78,14 +79,14 @@ class CallContext:
         object.__setattr__(self, "is_checkpointed", self.in_frame or is_reentrant)
 
     def edge(self, tensor: Tensor) -> Edge | None:
-        """Where a tensor is in the graph, or would be."""
+        """A tensor's edge in the real or the placeholder graph. None if it needs no gradient."""
         if self.first_pass is not None:
             return self.first_pass.placeholders.edge(tensor)
         node = tensor.grad_fn
         return None if node is None else resolve(node, tensor.output_nr)
 
     def begin_rewrite(self) -> CallRewrite | None:
-        """What changes the call's graph, if it has rules."""
+        """Starts to rewrite the call's graph for its rules. None if it has none."""
         if self.plan.rewriter is None:
             return None
         placeholders = self.first_pass.placeholders if self.first_pass else None
@@ -118,19 +119,19 @@ class RunningCall(ForwardCall):
         self.after: tuple[tuple[Listener | None, AfterForward], ...] = ()
         """The hooks to run on its output, each with the listener that is told if it fails."""
         self.log: Callable[..., Any] | None = None
-        """What is to run `forward`, if the call is logged."""
+        """The `CallLog` method to call in place of `forward`, if the call is logged."""
         self.is_part = False
         """It is a part of a custom cell, and so is left untraced although it has a context."""
         self.ran_kernel = False
-        """It has called a built-in's kernel, which is then the site."""
+        """A subclass's `forward` has called torch's kernel, whose call is traced instead."""
 
 
 class ThreadState(threading.local):
-    """The stacks of one thread."""
+    """What one thread is in the middle of."""
 
     def __init__(self) -> None:
         self.calls: list[RunningCall] = []
-        """Outermost first."""
+        """The running calls that we trace or hook, outermost first."""
         self.depth = 0
         """How many calls of `forward` are running, those that are not in `calls` too."""
         self.kernel_call: list[Any] | None = None

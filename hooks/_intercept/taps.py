@@ -1,4 +1,4 @@
-"""`tap`: a site where there is no module."""
+"""`tap`, by which the user marks any tensor as one timestep of a site."""
 
 import sys
 from types import FrameType
@@ -61,7 +61,7 @@ def tap_inside(frame: FrameType, tensor: Tensor, name: str) -> Tensor:
 
 
 def _entry(tracer: Tracer, name: str, around: list[nn.Module]) -> Entry:
-    """The tap's entry. If its listeners may have changed, it is offered to all."""
+    """The tap's entry. If it has no plan, the listeners first get `TapCalled`, to adopt it."""
     owner = unwrap(around[-1]) if around else None
     entry = tracer.registry.entries.get(Tap.key_for(name, owner))
     if entry is None:

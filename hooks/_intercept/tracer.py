@@ -25,14 +25,14 @@ from .running import CallContext, ThreadState
 
 @dataclass(slots=True)
 class ReplicaPasses:
-    """The forward passes of one DDP: those that this rank ran, and those that only others did."""
+    """Counts one DDP's forward passes: those that this rank ran, and those `join()` filled in."""
 
     run: int = 0
     shadowed: int = 0
 
 
 class LoopFinder(Protocol):
-    """What the rest of the tracing knows of `loops.finder.Finder`."""
+    """The interface of `loops.finder.Finder`, which this file cannot import."""
 
     is_wanted: bool
     """Some listener wants loops traced until the next backward pass."""
@@ -41,13 +41,13 @@ class LoopFinder(Protocol):
         """Asks the listeners what they want, and starts or stops tracing."""
 
     def wake(self) -> None:
-        """Goes on tracing this thread, as a forward pass may be about to begin."""
+        """Resumes loop tracing on this thread, as a forward pass may be about to begin."""
 
     def session(self) -> Any:
         """This thread's `Session`, woken if need be. None if loops are not traced."""
 
     def note_call(self, call: ForwardCall) -> AfterForward | None:
-        """Tells the running loops of a call. The hook is to be shown its output."""
+        """Tells the running loops of a module's call. The hook that it returns takes the output."""
 
     def before_pass(self, backward: BackwardPass) -> None:
         """Stops tracing, and hooks the last iterations."""
@@ -79,7 +79,7 @@ class Tracer:
         """How many threads are in the first pass of a reentrant checkpoint."""
         self.listeners: list[Listener] = []
         self.discoverer: Listener | None = None
-        """Under `sidecar run`: it is told of every target, as it has no model of its own."""
+        """The launcher, under `sidecar run`. It is told of every target, to find models."""
         self.registry, self.passes, self.thread = Registry(), Passes(), ThreadState()
         self.scales, self.create_graph_passes = LossScales(), CreateGraphPasses()
         self.called_again: weakref.WeakSet[Target] = weakref.WeakSet()
@@ -97,6 +97,7 @@ class Tracer:
         self._classes: weakref.WeakSet[type] = weakref.WeakSet()
         self._is_patched = False
         self.outdated: list[Listener] = []
+        """The listeners that have yet to be sent `ModelChanged`."""
         self._to_remind: list[Listener] = []
 
     @property
@@ -192,7 +193,10 @@ class Tracer:
         self._is_patched = False
 
     def find(self, module: Any) -> Entry | None:
-        """The entry of a module that is being called, if anyone may want its calls."""
+        """The entry of a module that is being called. None if no listener can want its calls.
+
+        It first sends the events that wait for the next call.
+        """
         if self.outdated:
             self.refresh()
         if self._to_remind:
@@ -210,7 +214,7 @@ class Tracer:
         return entry
 
     def plan(self, entry: Entry) -> Plan:
-        """Works out the plan of an entry that has none."""
+        """Computes and caches an entry's plan."""
         target = entry.target
         if self.discoverer is not None and not entry.is_discovered:
             entry.is_discovered = True
@@ -225,7 +229,7 @@ class Tracer:
         return plan
 
     def plan_now(self, targets: Iterable[Target]) -> None:
-        """Works out the plans of the modules that have run, so that their next calls need not."""
+        """Computes the plans of these modules now, so that the next step does not pay for it."""
         for target in targets:
             entry = self.registry.entry_of(target)
             if (
@@ -237,27 +241,27 @@ class Tracer:
                 self.plan(entry)
 
     def stop_logging(self) -> None:
-        """Has all calls traced from now on, and none logged."""
+        """Turns every `CallLog` off, so that all calls are traced from now on."""
         if self._may_log:
             self._may_log = False
             self.registry.invalidate([entry.target for entry in self.registry.entries.values()])
 
     def tell(self, listeners: list[Listener], event: Event) -> None:
-        """Sends an event."""
+        """Sends an event to some listeners."""
         for listener in list(listeners):
             guarded(listener, listener.on_event, event)
 
     def remind(self, listener: Listener) -> None:
-        """Has a listener sent one `Reminder`, at the next call of a module."""
+        """Sends a listener one `Reminder`, at the next call of any module."""
         if listener not in self._to_remind:
             self._to_remind.append(listener)
 
     def note_changed(self, entry: Entry) -> None:
-        """Has a module's listeners sent `ModelChanged`, before the next call or backward pass."""
+        """Queues `ModelChanged` for a module's listeners, until the next call or backward pass."""
         self.outdated += [each for each in entry.listeners if each not in self.outdated]
 
     def refresh(self) -> None:
-        """Sends the `ModelChanged` events that are due."""
+        """Sends the queued `ModelChanged` events."""
         while self.outdated and not transforming():
             self.tell([self.outdated.pop()], ModelChanged())
 

@@ -1,4 +1,4 @@
-"""The list of what the tracer patches in torch, with the wrappers that are short."""
+"""Lists everything that the tracer patches in torch. The short wrappers are defined here too."""
 
 import functools
 import operator
@@ -47,7 +47,7 @@ def patch_torch(tracer: Tracer) -> None:
 def _wrap_scripter(tracer: Tracer, script: Function) -> Function:
     @functools.wraps(script)
     def script_unpatched(*args: Any, **kwargs: Any) -> Any:
-        """TorchScript compiles `forward` from its source, and knows kernels by identity."""
+        """Takes our patches out: TorchScript reads source, and knows kernels by identity."""
         with tracer.lock, tracer.unpatched():
             return script(*args, **kwargs)
 
@@ -130,7 +130,7 @@ def _patch_optimizers(tracer: Tracer) -> None:
     tracer.patches.keep(register_optimizer_step_post_hook(after_step))
 
     def wrap_scaler(cls: Any) -> None:
-        """A subclass may have methods of its own, as ShardedGradScaler has."""
+        """Wraps a scaler class and its subclasses, such as ShardedGradScaler."""
         for name, wrap in (("scale", wrap_scale), ("step", wrap_step), ("update", wrap_update)):
             if name in vars(cls):
                 tracer.patches.wrap(cls, name, wrap)

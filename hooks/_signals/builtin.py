@@ -151,7 +151,7 @@ class BuiltinSignals(Collector):
 def _read_by_backend(
     segment: CallSegment, incoming: Incoming, made: Replay | None
 ) -> StateGradients:
-    """The state gradients of a stretch of one fused call. `made` is its replay, if there is one."""
+    """The state gradients of a segment of one fused call. `made` is its replay, if there is one."""
     (call, gradients), site = segment.calls[0], segment.site.layer
     if (known := call.known_states(site, gradients)) is not None:
         return known

@@ -1,4 +1,4 @@
-"""The blocks of each signal group, from the gradients that were found for one stretch."""
+"""The blocks of each signal group, from the gradients that were found for one segment."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ from .shares import add_products
 
 
 class SegmentBlocks:
-    """Turns a stretch's rows into padded blocks, in the caller's order of samples."""
+    """Turns a segment's rows into padded blocks, in the caller's order of samples."""
 
     def __init__(
         self, at: SitePass, segment: CallSegment, family: Family, scans: list[LayerGrads]
@@ -37,7 +37,7 @@ class SegmentBlocks:
         self._at.sink.add(block)
 
     def add_input(self) -> None:
-        """Adds what the stretch sends to its input."""
+        """Adds what the segment sends to its input."""
         self._at.sink.add(self._block("input", self._of_scans(input_gradient)))
 
     def add_gate(self, signal: str) -> None:

@@ -1,4 +1,4 @@
-"""Grouping a built-in's calls into stretches, each of which is replayed as one layer."""
+"""Grouping a built-in's calls into segments, each of which is replayed as one layer."""
 
 import itertools
 from collections.abc import Hashable

@@ -1,4 +1,4 @@
-"""The loops in a code object, found in its flow of control."""
+"""Finds the loops in a code object, and the variables that they carry, from its bytecode."""
 
 import dis
 import sys
@@ -20,30 +20,32 @@ _Predecessors: TypeAlias = dict[int, list[int]]
 
 @dataclass(frozen=True, eq=False)
 class LoopCode:
-    """One `for` or `while` statement, a comprehension, or a function that is folded over."""
+    """One `for` or `while` statement, a comprehension, or a function given to `reduce` (a fold)."""
 
     code: CodeType
     carried: tuple[str, ...]
     """The variables whose value one iteration may take from the one before."""
     assigned: tuple[str, ...] = ()
+    """The variables that its body assigns."""
     attributes: frozenset[str] = frozenset()
     """The names of the attributes that it mentions."""
     heads: frozenset[int] = frozenset()
     """The offsets at which an iteration begins."""
     body: frozenset[int] = frozenset()
+    """The offsets of its instructions."""
     is_for: bool = False
-    """It comes back to its head after the last iteration too."""
+    """A `for` loop jumps back to its head after its last iteration too."""
     is_one_line: bool = False
-    """Python reports nothing of it until the first iteration is over."""
+    """It is all on one line, so Python reports no event until its first iteration is over."""
 
 
 def has_loop(code: CodeType) -> bool:
-    """A quick test, which may also be true for code that only handles exceptions."""
+    """Whether code has a backward jump. It may still have no loop, but a `try`."""
     return not _BACKWARD_JUMPS.isdisjoint(code.co_code[::2])
 
 
 def loops_in(code: CodeType) -> list[LoopCode]:
-    """Each loop. Its body is all that leads to a jump back, without passing the jump's target."""
+    """Finds each loop. Its body is all that lies on a path from a jump's target to the jump."""
     flow = _Flow(code)
     statements: dict[tuple[bool, int], tuple[set[int], set[int]]] = {}
     for jump in flow.instructions.values():
@@ -61,7 +63,7 @@ def loops_in(code: CodeType) -> list[LoopCode]:
 
 
 class _Flow:
-    """The instructions of a code object, and which may run just before which."""
+    """The control-flow graph of a code object: which instructions can run just before which."""
 
     def __init__(self, code: CodeType) -> None:
         self._code, bytecode = code, dis.Bytecode(code)
@@ -87,7 +89,7 @@ class _Flow:
         return self.instructions[offset].opname
 
     def body(self, jump: int, head: int) -> set[int]:
-        """Empty if the jump is only the way back from an exception handler, which comes last."""
+        """The offsets on a path from `head` to `jump`. Empty if it only ends an `except` block."""
         body, waiting = {head, jump}, [jump]
         while waiting:
             for offset in self._before[waiting.pop()]:
@@ -126,7 +128,7 @@ class _Flow:
         )
 
     def _is_read_first(self, uses: dict[int, str], heads: set[int], body: set[int]) -> bool:
-        """Whether some way from a head reads a variable before it assigns it."""
+        """Whether an iteration can read a variable before assigning it."""
         reads = [offset for offset, verb in uses.items() if verb == "LOAD"]
         seen = set(reads)
         for offset in reads:

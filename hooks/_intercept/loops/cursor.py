@@ -1,4 +1,4 @@
-"""Where one frame is among its loops."""
+"""Follows one Python frame through its loops."""
 
 from types import FrameType
 from typing import Any, Protocol
@@ -22,7 +22,7 @@ class Cursor:
     """Turns a frame's lines and jumps into the beginnings and ends of iterations."""
 
     def __init__(self, maker: RunMaker, info: CodeInfo, since: int | None = None) -> None:
-        """`since` is given for a frame that is running already: the next node id, back then."""
+        """For a frame that is already running, `since` is the first node id of its loop."""
         self.maker, self.info = maker, info
         self._loops_at = info.loops_at
         self._loops: tuple[LoopCode, ...] = ()
@@ -36,7 +36,7 @@ class Cursor:
 
     @eager
     def at(self, frame: FrameType, offset: int) -> None:
-        """The frame is about to run a line, or has jumped back."""
+        """Handles a line event or a backward jump, which may start, advance or end loops."""
         if self._fold is not None:
             self._end_fold(frame)
         loops = self._loops_at.get(offset, ())
@@ -49,7 +49,7 @@ class Cursor:
         self._offset, self._since = offset, next_node_id()
 
     def join(self, frame: FrameType) -> None:
-        """Opens the loops that a running frame is in."""
+        """Starts a `LoopRun` for each loop that an already running frame is inside."""
         offset = frame.f_lasti
         while offset > 0 and offset not in self._loops_at and _is_cache(frame, offset):
             offset -= 2
@@ -82,18 +82,18 @@ class Cursor:
                 run.finish(frame, cut_short=cut_short)
 
     def suspend(self, frame: FrameType) -> None:
-        """The frame yields, and may never go on."""
+        """Ends the current iteration when a generator yields, as it may never resume."""
         if self._runs and (run := self._runs[-1]) is not None:
             run.end_iteration(frame)
 
     def close(self, frame: FrameType, cut_short: bool = False) -> None:
-        """The frame returns, or backward begins."""
+        """Ends all the frame's loops, when it returns or backward begins."""
         self._end_fold(frame)
         self._leave(frame, 0, cut_short)
         self._loops, self._heads = (), frozenset()
 
     def before_fold(self, frame: FrameType, callee: FrameType, body: LoopCode) -> None:
-        """The frame calls a function. If it does so again from the same place, that is a fold."""
+        """Called when the frame calls a function. Repeated calls from one place are a fold."""
         if self._fold is None or self._fold[1:] != (frame.f_lasti, body):
             self._end_fold(frame)
             run = self.maker.new_run(body, next_node_id(), callee, True)
@@ -102,7 +102,7 @@ class Cursor:
                 run.begin(callee)
 
     def after_fold(self, callee: FrameType, result: Any) -> None:
-        """A function that the frame called has returned."""
+        """Ends one iteration of a fold, with what the function returned."""
         if self._fold is not None and self._fold[2].code is callee.f_code:
             run, _, body = self._fold
             if run is not None:
@@ -118,5 +118,5 @@ class Cursor:
 
 
 def _is_cache(frame: FrameType, offset: int) -> bool:
-    """A frame that waits for a call points past the instruction, into its inline cache."""
+    """Whether an offset is in an instruction's inline cache, as `f_lasti` is during a call."""
     return frame.f_code.co_code[offset] == 0

@@ -1,6 +1,8 @@
-"""Telling from the autograd graph which of a loop's variables are state.
+"""Tells from the autograd graph which of a loop's variables are recurrent state.
 
-An iteration holds node numbers and no nodes, so a loop under trial keeps no graph alive.
+A variable is state if it depends on its own earlier values, does not grow as a cache does, and is
+used for more than accumulating. An `Iteration` holds node ids and no nodes, so an undecided loop
+keeps no graph alive.
 """
 
 from bisect import bisect_left
@@ -34,18 +36,18 @@ class InnerCall:
     target: Target
     first_node: int
     states: list[EdgeId] = field(default_factory=list)
-    """Its arguments after the first, where a cell takes its state."""
+    """For a built-in: its arguments after the first, where a cell takes its state."""
     outputs: list[EdgeId] = field(default_factory=list)
     end_node: int = 0
-    """Of a loop: where its last iteration ended."""
+    """For an inner loop: the node id at which its last iteration ended."""
 
 
 class Iteration(NamedTuple):
-    """What one iteration left behind."""
+    """What one iteration did: the node ids that it made, and the variables that it changed."""
 
     nodes: range
     edge_ids: dict[Variable, EdgeId]
-    """The variables that it changed."""
+    """The new tensor of each variable that it changed."""
     shapes: dict[Variable, Any]
     values: dict[EdgeId, Tensor | StateSummary]
     """Copies or summaries, for the statistics of the forward pass."""
@@ -53,13 +55,13 @@ class Iteration(NamedTuple):
 
 
 class StateDetector:
-    """The part of the graph that some iterations made, as far as `roots` lead to it."""
+    """Analyses the nodes that some iterations made, as far as `roots` depend on them."""
 
     def __init__(self, loop: LoopCode, iterations: list[Iteration], roots: Iterable[Node]) -> None:
         self._loop, self.iterations = loop, iterations
         self.nodes: dict[int, Node] = {}
         self.sources: dict[EdgeId, Node] = {}
-        """What the iterations took from before the loop, other than leaves."""
+        """The tensors, other than leaves, that the iterations took from before the loop."""
         self._users: dict[int, list[EdgeId]] = defaultdict(list)
         floor, waiting = iterations[0].nodes.start, list(roots)
         while waiting:
@@ -92,12 +94,12 @@ class StateDetector:
 
     @cached_property
     def weights(self) -> dict[LoopWeight, int]:
-        """Those that the last two iterations both use. An input differs from one to the next."""
+        """The leaves that both of the last two iterations use. Inputs differ between them."""
         used = [weights_in(self._made_in(each), derived=True) for each in self.iterations[-2:]]
         return {weight: size for weight, size in used[0].items() if weight in used[-1]}
 
     def is_stack_of_layers(self) -> bool:
-        """Whether the iterations after the first use more new weights than old ones."""
+        """Whether this is `for layer in layers`: iterations use more new weights than old."""
         seen: set[LoopWeight] = set()
         new: Counter[bool] = Counter()
         reused = 0
@@ -115,9 +117,10 @@ class StateDetector:
         return new[True] > reused or (new[False] > 0 and not (reused or self.weights))
 
     def state(self, is_cut_short: bool) -> list[Variable]:
-        """The variables that carry a recurrence, one for each tensor.
+        """The variables that are recurrent state, with one name for each tensor.
 
-        If backward began during the last iteration, that may have used the loss in any way.
+        If backward began inside the last iteration, that one is ignored when judging accumulators,
+        as it may have used the loss in any way.
         """
         whole = self.iterations[:-1] if is_cut_short else self.iterations
         carried = [each for each in self._carried() if not self._grows(each)]
@@ -146,7 +149,7 @@ class StateDetector:
         return all(before < after for before, after in pairwise(sizes))
 
     def _is_read(self, variable: Variable, iterations: list[Iteration]) -> bool:
-        """False for an accumulator, which later iterations only add to, join or select."""
+        """Whether later iterations compute with a variable, and do more than accumulate into it."""
         end = iterations[-1].nodes.stop
         users: list[int] = []
         for iteration in iterations:
@@ -163,7 +166,7 @@ class StateDetector:
         return False
 
     def _without_aliases(self, state: list[Variable]) -> list[Variable]:
-        """One name for each tensor: that which changes most often, and then the plainest."""
+        """Keeps one variable for each tensor: the most often changed, and then the simplest."""
 
         def awkwardness(variable: Variable) -> tuple[int, int, list[int]]:
             changes = sum(variable in iteration.edge_ids for iteration in self.iterations)
@@ -189,7 +192,7 @@ def _is_on_cycle(variable: Variable, feeds: dict[Variable, set[Variable]]) -> bo
 
 
 def _weights_of_calls(calls: list[InnerCall], used: dict[LoopWeight, int]) -> dict[LoopWeight, int]:
-    """What the graph does not show: frozen or checkpointed parameters, and modules with none."""
+    """The weights that the graph does not show, such as frozen ones. A module counts as one."""
     shown, found = {weight.leaf for weight in used}, {}
     for module in {id(call.target): call.target.module for call in calls}.values():
         if module is not None:

@@ -1,4 +1,4 @@
-"""Decides when loops are traced. Between those times, nothing of ours is installed."""
+"""Decides when loops are traced. At other times no trace function is installed."""
 
 import atexit
 import os
@@ -95,7 +95,7 @@ class Finder:
 
     @eager
     def wake(self) -> None:
-        """Goes on tracing this thread, as a forward pass may be about to begin."""
+        """Resumes tracing on this thread, as a forward pass may be about to begin."""
         thread = self._thread
         session = thread.session
         if session is not None and session.is_on and not session.is_closed:
@@ -127,7 +127,7 @@ class Finder:
             thread.session.fail(error)
 
     def _close_sessions(self, sessions: list[Session] | None = None) -> None:
-        """Closes these, or all. Under `settrace`, another thread's stops when it next looks up."""
+        """Closes these, or all. Under `settrace`, another thread's stops at its next event."""
         for session in list(self._sessions if sessions is None else sessions):
             with suppress(ValueError):  # another thread has just closed it
                 self._sessions.remove(session)
@@ -137,7 +137,7 @@ class Finder:
         self._thread.session = None
 
     def note_call(self, call: ForwardCall) -> AfterForward | None:
-        """Tells the loops under trial of a call. The hook is to be shown its output."""
+        """Tells the undecided loops of a module's call. The returned hook takes its output."""
         builds_graph = torch.is_grad_enabled() or self._tracer.thread.first_pass
         if builds_graph:
             self.wake()
@@ -185,7 +185,7 @@ class Finder:
         return sessions
 
     def _report(self, session: Session) -> None:
-        """Now, and not from inside the user's code, where a `try` could swallow it."""
+        """Tells the listeners what a session missed. The user's `try` cannot swallow it here."""
         tracer = self._tracer
         for event in session.hidden:
             tracer.tell(tracer.everyone(), event)
@@ -203,7 +203,7 @@ class Finder:
 
 
 def _edge_ids_in(session: Session, value: Any) -> list[EdgeId]:
-    """Where in the graph the tensors of a value are."""
+    """The `EdgeId` of each tensor of the graph inside a value."""
     first_pass = session.tracer.thread.first_pass
     try:
         with without_function_modes():

@@ -1,4 +1,4 @@
-"""What is known of a function's code: whether it has loops, and whether to follow it."""
+"""Classifies a function's code: whether it is the user's, and whether it has loops to follow."""
 
 import inspect
 import os
@@ -29,7 +29,7 @@ class CodeInfo:
         )
         self.as_fold = _as_fold(code) if is_users else None
         self.asks_for_tracer = "gettrace" in code.co_names and is_users
-        """Scripts do that to tell whether they are being debugged."""
+        """It calls `sys.gettrace`, as scripts do to detect a debugger. Tracing then pauses."""
         original = compiled_from(code) if is_users else None
         self.hides_loop = original is not None and has_loop(original) and not has_loop(code)
         """`torch.compile` made it from a function with a loop, before recording began."""
@@ -53,7 +53,7 @@ class CodeInfo:
 
 
 def _as_fold(code: CodeType) -> LoopCode | None:
-    """A function as the body of a loop, whose result is its next first argument."""
+    """Treats a function as a loop body for `reduce`: its result is its next first argument."""
     names = [name for name in code.co_varnames[: code.co_argcount] if name != "self"]
     return LoopCode(code, (names[0],)) if len(names) >= 2 else None
 
@@ -66,7 +66,7 @@ def _is_library(frame: FrameType) -> bool:
 
 
 def _is_import(frame: FrameType) -> bool:
-    """The top level of an installed package runs once, and trains nothing."""
+    """Whether a frame is the top level of an installed package, which trains nothing."""
     code = frame.f_code
     is_main = frame.f_globals.get("__name__") == "__main__"
     return code.co_name == "<module>" and "-packages" in code.co_filename and not is_main

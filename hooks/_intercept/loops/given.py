@@ -1,4 +1,4 @@
-"""Whether the sites inside a loop give its state already, as an `LSTMCell` does."""
+"""Decides whether a loop's state is already recorded by a site inside it, such as an LSTMCell."""
 
 from itertools import pairwise
 
@@ -28,7 +28,7 @@ def is_covered_by_sites(detector: StateDetector, variable: Variable) -> bool:
 
 
 def _is_site(target: Target) -> bool:
-    """Whether a target that each iteration calls is a site for that reason."""
+    """Whether a target will be a site, given that each iteration calls it."""
     if isinstance(target, CustomModule):
         module = target.module
         return module is not None and not is_scripted(module) and target.look_for_state()
@@ -36,7 +36,7 @@ def _is_site(target: Target) -> bool:
 
 
 def _is_output(edge: Edge, iteration: Iteration, sites: list[InnerCall]) -> bool:
-    """Whether a tensor is what the sites returned, if only reshaped, joined or masked."""
+    """Whether a tensor is what the sites returned, perhaps reshaped, concatenated or masked."""
     edges, seen, has_output = [edge], {edge}, False
     for node, output in edges:
         if node_id(node) not in iteration.nodes:

@@ -1,4 +1,4 @@
-"""Makes each iteration of a loop that is a site into a call."""
+"""Turns each iteration of a loop that is a site into a call, and hooks its state."""
 
 from collections.abc import Iterable
 
@@ -20,16 +20,16 @@ from ..tracer import Tracer
 from .variables import Variable
 
 Change = tuple[Variable, list[Edge], Tensor | StateSummary | None]
-"""A variable, the tensors that an iteration put into it, and its value."""
+"""A variable, the edges of the tensors that an iteration put into it, and its value."""
 
 
 class IterationTracer:
-    """The calls of one run of a loop. They are one sequence, unless the state is detached."""
+    """Traces the iterations of one run. They form one sequence, unless the state is detached."""
 
     def __init__(
         self, tracer: Tracer, entry: Entry, initial: Iterable[Node], is_checkpointed: bool
     ) -> None:
-        """If the `initial` state comes from an earlier run, that sequence goes on."""
+        """If the `initial` state comes from an earlier run, that run's sequence is continued."""
         assert isinstance(entry.target, Loop)
         self._passes, self._loop, self._is_checkpointed = (
             tracer.passes,
@@ -50,7 +50,7 @@ class IterationTracer:
         """An iteration of the present sequence has taken something from an earlier one."""
 
     def add(self, nodes: range, changes: list[Change]) -> None:
-        """Takes one iteration that changed the state."""
+        """Makes a call of one iteration, which made `nodes` and changed the state."""
         loop, plan = self._loop, self._context.plan
         if self._is_cut(nodes, changes):
             self._last = None
@@ -105,7 +105,7 @@ class IterationTracer:
         return False
 
     def _paths_of(self, variable: Variable, count: int) -> Paths:
-        """A buffer that an iteration writes several times has a signal for each."""
+        """The output paths of a variable. A buffer has one for each of `count` writes."""
         if count != 1:
             return tuple(self._loop.path_of(f"{variable.label()}.{k}") for k in range(count))
         if variable not in self._paths:
@@ -114,7 +114,7 @@ class IterationTracer:
 
 
 def _leads_to(nodes: list[Node], earlier: range) -> bool:
-    """Whether these nodes, or later ones behind them, take a tensor from the `earlier` ones."""
+    """Whether these nodes depend on any node with an id in `earlier`."""
     seen = set(nodes)
     for node in nodes:
         limit_recursion(node)

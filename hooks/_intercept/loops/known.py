@@ -1,4 +1,4 @@
-"""The loops that have been found, and which of them a run of some code is."""
+"""The loops that have become sites. One `for` statement is a site for each set of weights."""
 
 import weakref
 from collections.abc import Iterable
@@ -22,18 +22,18 @@ from .variables import Variable
 
 
 class LoopLocation(NamedTuple):
-    """Where a loop runs."""
+    """Which module runs a loop."""
 
     owner: Target | None
     is_in_forward: bool
-    """A module's call comes first, and so wakes the tracing in time."""
+    """It runs inside that module's `forward`, whose call resumes a paused tracing in time."""
     caller: CodeType | None
-    """Of a fold: the code that hands its function to `reduce`."""
+    """For a fold: the code that calls `reduce`."""
 
 
 @dataclass(eq=False)
 class KnownLoop:
-    """A loop that is a site, with what it takes to trace it again."""
+    """A loop that is a site, with its weights and the variables that are its state."""
 
     loop: Loop
     code: LoopCode
@@ -44,14 +44,14 @@ class KnownLoop:
 
 
 class KnownLoops:
-    """Keeps each loop for as long as the registry does."""
+    """Finds the site of a running loop. A loop is forgotten when the registry drops its target."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._by_code: dict[LoopCode, list[KnownLoop]] = {}
 
     def of(self, code: LoopCode) -> list[KnownLoop]:
-        """The sites that a loop of the source has."""
+        """The sites of one loop statement."""
         return self._by_code.get(code, [])
 
     def needs_whole_states(self, code: LoopCode) -> bool:
@@ -61,7 +61,7 @@ class KnownLoops:
         return any(each.statistics and not each.may_summarise for each in needs)
 
     def wanted(self) -> list[KnownLoop]:
-        """Those that a listener records or steers just now. It forgets those that are gone."""
+        """The loops that a listener records or steers just now. It forgets those that are gone."""
         tracer, found = self._tracer, []
         for code, loops in list(self._by_code.items()):
             entries = {known: tracer.registry.entry_of(known.loop) for known in loops}
@@ -74,7 +74,7 @@ class KnownLoops:
         return found
 
     def location_of(self, frame: FrameType, caller: CodeType | None = None) -> LoopLocation:
-        """The owner is the innermost module that has weights, or is held by the one around it."""
+        """A loop's owner is the innermost running module that has weights or has a listener."""
         tracer, owner = self._tracer, None
         for module, is_forward in modules_around(frame):
             module = unwrap(module)
@@ -94,7 +94,7 @@ class KnownLoops:
     def match(
         self, code: LoopCode, location: LoopLocation, weights: frozenset[LoopWeight]
     ) -> KnownLoop | None:
-        """The known loop on these weights. A branch may use some only now and then."""
+        """The known loop with these weights, or more or fewer, as a branch may skip some."""
         alike = [
             each for each in self.of(code) if _key(each.location.owner) == _key(location.owner)
         ]
@@ -118,7 +118,7 @@ class KnownLoops:
         weights: frozenset[LoopWeight],
         roots: Iterable[Node],
     ) -> KnownLoop:
-        """Makes a loop, which lasts only if `offer` finds it a listener."""
+        """Registers a new loop. It is removed again unless `offer` finds it a listener."""
         loop = Loop(location.owner)
         loop.leaves = frozenset(weight.leaf for weight in weights)
         if location.owner is None and not weights:

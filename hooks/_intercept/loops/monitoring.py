@@ -1,4 +1,4 @@
-"""Events through `sys.monitoring`, from Python 3.12. A debugger and coverage keep their own."""
+"""Gets line events from `sys.monitoring`, on Python 3.12 and later. Debuggers can run beside it."""
 
 import sys
 import threading
@@ -39,10 +39,11 @@ class MonitoringSession(Session):
         _TOOL.enable(frame.f_code)
 
     def on_call(self, frame: FrameType) -> bool:
-        """False if no later call of this code can be of interest."""
+        """Handles the start of a function. Returns False if its later calls need no events."""
         info = self.info_of(frame)
         if info.is_of_interest:
-            self._cursors.pop(id(frame), None)  # that of a frame that raised
+            # a frame that raised may have left its cursor under this id
+            self._cursors.pop(id(frame), None)
             if self.on_start(frame, info) is not None:
                 _TOOL.enable(info.code)
             if self.is_on and self.follows(info):

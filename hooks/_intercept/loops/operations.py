@@ -1,4 +1,4 @@
-"""What kind of work an autograd node does, and which weights lie behind it."""
+"""Classifies autograd nodes by their operation, and finds the weights that they use."""
 
 import math
 from collections.abc import Iterable
@@ -40,7 +40,7 @@ def only_moves(node: Node) -> bool:
 
 
 def only_gathers(node: Node) -> bool:
-    """Whether a node does no more with a tensor than an accumulator's update would."""
+    """Whether a node only adds, selects or moves values, as in `total += loss`."""
     return bool(node.name().startswith(_GATHERING + _REARRANGING + _JOINING))
 
 
@@ -58,7 +58,7 @@ def shape_at(edge: Edge) -> tuple[int, ...]:
 
 
 def written_values(edge: Edge, since: int, loop: LoopCode) -> list[Edge]:
-    """What was assigned to parts of a buffer from a node id on. For any other tensor, itself."""
+    """What `buffer[t] = h` has assigned since a node id. For other tensors, `[edge]`."""
     node, values = edge[0], []
     if node.name() != COPY_SLICES:
         return [edge]
@@ -70,18 +70,18 @@ def written_values(edge: Edge, since: int, loop: LoopCode) -> list[Edge]:
             values.append(operands[0])
             if value.name().startswith("AsStrided") and value.next_functions[0][0] is node:
                 node = node.next_functions[0][0]  # `buffer[t] *= x` changes a part, and assigns it
-    # The graph does not tell an assignment from `buffer[t].mul_(x)`, whose operand is no state.
+    # In the graph, `buffer[t].mul_(x)` looks like an assignment, but its `x` is no state.
     if values and loop.attributes.isdisjoint(_IN_PLACE_METHODS):
         return values[::-1]
-    # With a time axis, a copy of the whole gradient at each timestep could exhaust the memory.
+    # Hooking a buffer with a time axis would copy its whole gradient at each timestep.
     return [edge] if len(shape_at(edge)) < 3 else []
 
 
 def weights_in(nodes: Iterable[Node], derived: bool) -> dict[LoopWeight, int]:
-    """The leaves that some nodes compute with, each with its number of elements.
+    """The weights that some nodes compute with, each with its number of elements.
 
     With `derived`, a function of one leaf counts as that leaf, as `a.sigmoid()` does for `a`.
-    Without, a leaf that is no parameter counts only in a matrix product, as it may be an input.
+    Without it, a leaf that is no parameter counts only in a matrix product, as it may be an input.
     """
     found: dict[LoopWeight, int] = {}
     for node in nodes:
@@ -99,6 +99,7 @@ def weights_in(nodes: Iterable[Node], derived: bool) -> dict[LoopWeight, int]:
 
 
 def _weight_behind(node: Node, output: int, derived: bool) -> tuple[LoopWeight, int] | None:
+    """The leaf that an edge leads to through a chain of one-input nodes, and the leaf's size."""
     parts: list[object] = []
     for _ in range(_LONGEST_CHAIN):
         if node_id(node) == LEAF:

@@ -1,4 +1,9 @@
-"""One execution of one loop: first its trial, and then its timesteps."""
+"""Follows one execution of one loop, from its first iteration to its last.
+
+A run starts undecided: it notes which tensors each iteration leaves in the loop's variables. After
+a few iterations, a `StateDetector` finds the state among them. If there is any, the iterations so
+far and all later ones go to an `IterationTracer`.
+"""
 
 from collections.abc import Iterable
 from enum import Enum, auto
@@ -35,12 +40,12 @@ from .variables import Scope, Variable, scan
 SHORTEST = 3
 """The fewest iterations that make a loop a site."""
 _JUDGED_AFTER = (4, 20, 64, 256)
-"""After how many iterations a loop is judged. The later ones find state that starts late."""
-_MOST_COPIED = 1 << 20  # elements, in a trial
+"""The iteration counts at which state is looked for. The later ones find state that starts late."""
+_MOST_COPIED = 1 << 20  # elements, while a run is undecided
 
 
 class Verdict(Enum):
-    """How a trial ended."""
+    """What a run has found its loop to be."""
 
     SITE = auto()
     NO_SITE = auto()
@@ -59,19 +64,19 @@ class RunSession(Protocol):
 
     @property
     def has_missed_work(self) -> bool:
-        """Whether autograd work has ever been done during a pause."""
+        """Whether autograd nodes have ever been made while tracing was paused."""
 
     def is_new(self, code: LoopCode) -> bool:
-        """Whether a loop has never had a long trial."""
+        """Whether a loop has never been judged to be no site."""
 
     def on_verdict(self, run: "LoopRun", verdict: Verdict) -> None:
-        """Takes the news that a run is no longer under trial."""
+        """Called when a run has decided whether its loop is a site."""
 
     def note_inner(self, call: InnerCall) -> None:
-        """Tells the loops under trial of a call."""
+        """Tells the undecided runs of a call inside them."""
 
     def hide(self, event: LoopsHidden) -> None:
-        """Has the listeners told of a loop that cannot be traced."""
+        """Reports a loop that cannot be traced, for the listeners."""
 
 
 class LoopRun:
@@ -89,7 +94,7 @@ class LoopRun:
         first_pass = session.tracer.thread.first_pass
         self._placeholders = None if first_pass is None else first_pass.placeholders
         self.calls: list[InnerCall] = []
-        """Those of the iteration that is running, during the trial."""
+        """The calls made during the current iteration, while the run is undecided."""
         self.iterations: list[Iteration] = []
         self.is_undecided = True
         self._reads = self._copied = 0
@@ -107,7 +112,7 @@ class LoopRun:
         return self._iteration_tracer is not None or (self.is_undecided and bool(self.iterations))
 
     def begin(self, frame: FrameType) -> None:
-        """Notes the initial state, if it may come from an earlier run."""
+        """Notes where the initial state is in the graph, as it may come from an earlier run."""
         earlier = [each for each in self._session.known.of(self.code) if each.loop.history.last]
         if earlier:
             scope = variables_of(frame, self._names)
@@ -184,6 +189,7 @@ class LoopRun:
         return [(name, each, edge) for name, each in tensors if (edge := self._edge(each))]
 
     def _observe(self, frame: FrameType, scope: Scope) -> None:
+        """Notes one iteration of an undecided run, and judges the loop when it is time to."""
         found = self._scan(scope, self.calls)
         changed = [each for each in found if node_id(each[2][0]) >= self._start]
         self._reads += 1
@@ -211,7 +217,7 @@ class LoopRun:
             edge_id = iteration.edge_ids[variable] = node_id(node), output
             iteration.shapes[variable] = tensor.shape
             if variable in states:
-                self._held.append(node)  # a later `detach` must not hide it from the trial
+                self._held.append(node)  # a later `detach` must not hide it from the detector
             if may_copy and edge_id not in iteration.values:
                 self._copied += tensor.numel()
                 if self._copied <= _MOST_COPIED or (variable in states and needs_whole):
@@ -222,7 +228,7 @@ class LoopRun:
         self._start, self.calls = iteration.nodes.stop, []
 
     def _judge(self, roots: Iterable[Node], is_last: bool, is_cut_short: bool = False) -> None:
-        """Makes the loop a site, rejects it, or lets the trial go on."""
+        """Makes the loop a site, rejects it, or leaves it undecided for more iterations."""
         assert self._location is not None
         session, roots = self._session, [*roots, *self._held]
         detector = StateDetector(self.code, self.iterations, roots)
@@ -252,6 +258,7 @@ class LoopRun:
     def _accept(
         self, known: KnownLoop, detector: StateDetector, state: list[Variable], is_new: bool
     ) -> None:
+        """Makes the loop a site, and traces the iterations that have run so far."""
         session, loop, iterations = self._session, known.loop, self.iterations
         taken = {variable.label() for variable in known.variables}
         edge_ids = {

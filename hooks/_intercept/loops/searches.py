@@ -1,11 +1,11 @@
-"""When to look for new loops: when a forward pass has made a number of nodes not seen before."""
+"""Decides when to search for new loops: after a forward pass with a new number of nodes."""
 
 _LONGEST_WAIT = 256  # backward passes
 _TRIES = 3  # passes of several kinds may take turns
 
 
 class SearchSchedule:
-    """Sequences of varying length change the number at every step, so searches get rarer."""
+    """Backs off exponentially, as sequences of varying length change the number at every step."""
 
     def __init__(self) -> None:
         self._searched: set[int] = set()

@@ -1,4 +1,8 @@
-"""The tracing of one thread, from when it is wanted until the next backward pass."""
+"""Loop tracing on one thread, from when a listener asks for it until the next backward pass.
+
+Tracing slows all Python code. So a session pauses while no autograd nodes are being made, as when
+data is loaded, and the next call of a module resumes it.
+"""
 
 import sys
 import weakref
@@ -30,32 +34,32 @@ _MOST_CALLS = 10_000  # noted of one iteration
 
 @dataclass
 class SessionCache:
-    """What is kept from session to session."""
+    """What the `Finder` keeps from one session to the next."""
 
     known: KnownLoops
     infos: dict[int, CodeInfo] = field(default_factory=dict)
     """By the code's `id`, since hashing a code object is slow."""
     tried: set[LoopCode] = field(default_factory=set)
-    """The loops that a trial has rejected."""
+    """The loops that have been judged to be no site."""
     has_missed_work: bool = False
-    """Autograd work was done during a pause."""
+    """Autograd nodes have been made during a pause."""
     has_repeated_search: bool = False
-    """That happened in a search, which was then repeated without pauses."""
+    """A search missed work in that way, and was then repeated without pauses."""
 
 
 @dataclass(frozen=True)
 class TraceConfig:
-    """What a session is to follow."""
+    """What a session traces: all loops if it is searching, or else only `loops`."""
 
     is_searching: bool
     may_pause: bool
     loops: frozenset[LoopCode]
     codes: dict[int, CodeType]
-    """Those of `loops`, and of the functions that fold over them, by `id`."""
+    """The code objects of `loops`, and of the functions that fold over them, by `id`."""
 
 
 class Session(ABC):
-    """A subclass gets the events from Python, and passes them to `on_start` and the cursors.
+    """Follows the loops of one thread. A subclass gets the events, and passes them to the cursors.
 
     No exception of ours may reach the user's code: it ends the tracing, and is kept in `failure`.
     """
@@ -70,9 +74,10 @@ class Session(ABC):
         self.is_on = False
         self.is_closed = False
         self.missed_work = False
-        """Autograd work was done while it was paused."""
+        """Autograd nodes were made while this session was paused."""
         self.events_left = EVENTS_BEFORE_PAUSE
         self.undecided: list[LoopRun] = []
+        """The running loops that may or may not be sites."""
         self.failure: Exception | None = None
         self.hidden: list[LoopsHidden] = []
         self._rejections: Counter[tuple[LoopCode, int]] = Counter()
@@ -83,7 +88,7 @@ class Session(ABC):
 
     @abstractmethod
     def _listen(self) -> bool:
-        """Asks Python for events, as the orders are now. False if another tool has taken them."""
+        """Asks Python for the events that `config` needs. False if another tool has taken them."""
 
     @abstractmethod
     def _stop_listening(self) -> None:
@@ -110,7 +115,7 @@ class Session(ABC):
         return self._cache.has_missed_work
 
     def start(self, is_woken: bool) -> None:
-        """Begins or goes on, also in the frames that are running."""
+        """Starts or resumes tracing, also in the frames that are already running."""
         is_locked_out = any(each.obstacle is Obstacle.OTHER_TRACER for each in self.hidden)
         if self.failure is not None or (is_locked_out and next_node_id() > self._since):
             return
@@ -137,7 +142,7 @@ class Session(ABC):
             self._paused_at = None
 
     def stop(self) -> None:
-        """Stops listening. The loops under trial are dropped."""
+        """Stops tracing, and drops the undecided loops."""
         if self.is_on:
             self.is_on, self.undecided = False, []
             self._runs.clear()
@@ -161,12 +166,12 @@ class Session(ABC):
         self.stop()
 
     def fail(self, error: Exception) -> None:
-        """Gives up until the next step."""
+        """Keeps an exception for the listeners, and stops tracing until the next step."""
         self.failure = self.failure or error
         self.stop()
 
     def pause_if_idle(self, is_idle: bool = False) -> None:
-        """Called every `EVENTS_BEFORE_PAUSE` events. Loading data must not run under a tracer."""
+        """Pauses if no autograd node was made in the last `EVENTS_BEFORE_PAUSE` events."""
         self.events_left, before, self._nodes_seen = (
             EVENTS_BEFORE_PAUSE,
             self._nodes_seen,
@@ -184,7 +189,7 @@ class Session(ABC):
         self.open_calls -= 1
 
     def is_busy(self) -> bool:
-        """Whether stopping now could lose timesteps, as no module's call might come to wake us."""
+        """Whether a module's call or a loop is under way, so that pausing could lose timesteps."""
         if self.open_calls:
             return True
         runs = [run for ref in list(self._runs) if (run := ref()) is not None]
@@ -203,7 +208,7 @@ class Session(ABC):
         return is_wanted and (info.has_loops or info.has_folds)
 
     def on_start(self, frame: FrameType, info: CodeInfo) -> Cursor | None:
-        """A function of interest is called. Returns its caller's cursor, if that may fold it."""
+        """Handles the start of a function. Returns its caller's cursor, if that may fold it."""
         if info.hides_loop and torch.is_grad_enabled():
             self.hide(LoopsHidden(self.known.location_of(frame).owner, Obstacle.COMPILED_EARLIER))
         if info.asks_for_tracer:
@@ -219,7 +224,7 @@ class Session(ABC):
     def new_run(
         self, code: LoopCode, start: int, frame: FrameType, is_fold: bool
     ) -> LoopRun | None:
-        """None if the loop is not to be followed."""
+        """Starts to follow a loop. None if it is not wanted."""
         caller: Any = frame.f_back and frame.f_back.f_code
         if self.is_searching:
             is_wanted = self._rejections[code, id(caller)] < _MOST_REJECTIONS

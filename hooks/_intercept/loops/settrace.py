@@ -1,4 +1,4 @@
-"""Events through `sys.settrace`, on Python 3.11. Only one tool at a time can have them."""
+"""Gets line events from `sys.settrace`, on Python 3.11. Only one tool at a time can use it."""
 
 import dis
 import sys

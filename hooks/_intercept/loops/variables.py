@@ -1,4 +1,7 @@
-"""The tensors in a loop's variables. Looking for them runs none of the user's code."""
+"""Finds the tensors in a loop's variables, without running any of the user's code.
+
+That is why it avoids `getattr` and `isinstance`, which can call properties and `__class__`.
+"""
 
 from collections import deque
 from collections.abc import Container, Iterator, Mapping
@@ -20,7 +23,7 @@ _OPAQUE = (type, ModuleType, str, int, float, type(None))
 
 
 class AccessKind(IntEnum):
-    """How to get from a value to one inside it. Of two ways, the earlier makes the better name."""
+    """One step from a value to a value inside it. If two reach a tensor, the earlier names it."""
 
     ATTRIBUTE = auto()
     ITEM = auto()
@@ -35,7 +38,7 @@ Scope: TypeAlias = Mapping[str, Any]
 
 
 class Variable(NamedTuple):
-    """A place that may hold a tensor: a name, and the way into its value."""
+    """A place that may hold a tensor: a variable's name, and the steps into its value."""
 
     name: str
     steps: tuple[Step, ...] = ()
@@ -60,10 +63,10 @@ class Variable(NamedTuple):
 def scan(
     loop: LoopCode, scope: Scope, called: Container[int] | None
 ) -> list[tuple[Variable, Tensor]]:
-    """Every tensor in the variables that a loop may carry, the shallowest first.
+    """Finds every tensor inside the variables that a loop may carry, the shallowest first.
 
-    Of a module's children, it looks at those that the loop mentions, or whose `id` is in `called`.
-    None stands for all.
+    It looks into a submodule only if the loop mentions it or its `id` is in `called`. With
+    `called=None` it looks into all.
     """
     counters = [name for name in loop.assigned if type(scope.get(name)) is int]
     values = [(Variable(name), scope.get(name), _DEPTH) for name in loop.carried]
@@ -87,7 +90,7 @@ def scan(
 
 
 def _holds_any(module: nn.Module, called: Container[int] | None) -> bool:
-    """Whether a module or one of its children was called. A mere container never is itself."""
+    """Whether a module or one of its children was called. A ModuleList itself never is."""
     _, children = buffers_and_children(module)
     if called is None or id(module) in called:
         return True
@@ -112,7 +115,7 @@ def _steps_into(value: Any, counters: list[str]) -> Iterator[Step]:
 
 
 def _fields(cls: type) -> tuple[str, ...]:
-    """Those of a named tuple. Empty for any other class."""
+    """The field names of a named tuple. Empty for any other class."""
     return getattr(cls, "_fields", ()) if cls is not tuple and issubclass(cls, tuple) else ()
 
 
