@@ -1,4 +1,4 @@
-"""The trainings. The thresholds were fixed on `FIRST`, before `LATER` was written."""
+"""Trainings whose gradient through time is sound, or sick in one way. See everyday.py too."""
 
 from dataclasses import replace
 
@@ -12,8 +12,6 @@ _RELU = Task("healthy", "recent_input", "relu", rate=3e-3)
 _LATCH = Task("vanishing", "latch", length=100, rate=3e-3, steps=400)
 _ADDING = Task("vanishing", "adding", length=100, rate=2e-2, steps=1000)
 _COPY = Task("healthy", "copy", lag=5, length=9, steps=900)
-# Windows of 2K - 1 timesteps, for a truncation K of 10 and of 5.
-_AICHER = replace(_COPY, lag=10, length=19, layers=2, hidden=50, batch=64, rate=5e-3, steps=4000)
 
 FIRST = {
     "text": _TEXT,
@@ -26,7 +24,6 @@ FIRST = {
     "latch_chrono": replace(_LATCH, truth="healthy", memory="chrono"),
     "adding_chrono": replace(_ADDING, truth="healthy", memory="chrono"),
     "copy": _COPY,
-    "aicher_10": _AICHER,
     "latch": _LATCH,
     "adding": _ADDING,
     "adding_tanh": replace(_ADDING, cell="tanh", rate=3e-3, steps=300),
@@ -36,7 +33,6 @@ FIRST = {
     "raw_gru": replace(_GRU, truth="saturated", input_scale=1000.0),
     "low_bias": replace(_RELU, truth="dead", bias=-1.5),
     "copy_cut": replace(_COPY, truth="truncated", length=3),
-    "aicher_5": replace(_AICHER, truth="truncated", length=9),
     "fast_text": replace(_TEXT, truth="learning_rate", rate=1.0),
     "fast_tanh": replace(_TANH, truth="learning_rate", rate=0.3),
 }
