@@ -100,7 +100,8 @@ def _linear_output(edge: Edge) -> Tensor | None:
     """Computes a linear layer's output again: a subtraction saves neither of its operands."""
     node = skip(edge, RESHAPES)[0]
     name, edges = name_of(node), edges_of(node)
-    sources = [skip(each, {"ToCopy"})[0] for each in edges]
+    addends = node.next_functions[: 1 if name == "Addmm" else 2]
+    sources = [skip(each, {"ToCopy"})[0] for each in addends if each[0] is not None]
     bias = next((each.variable.detach() for each in sources if hasattr(each, "variable")), None)
     product = None
     if name == "Add" and bias is not None:
@@ -148,7 +149,8 @@ class TargetPool:
             return None
         used, guessed = target[grad > 0], guess[grad > 0]
         are_ones = used.size > 1 and used[0] > 0 and np.ptp(used) < 1e-4 * used[0]
-        sizes = [float(np.sqrt(np.mean(each**2))) for each in (used, guessed)]
+        # To one digit, since the size of a batch of one would be the user's data.
+        sizes = [float(f"{np.sqrt(np.mean(each**2)):.0e}") for each in (used, guessed)]
         # A weight on the positives is the same as a weight on the element, with a softer target.
         boost = 1 + (positive - 1) * target
         target, weight = (

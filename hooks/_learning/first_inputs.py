@@ -34,7 +34,8 @@ class _Calls:
         """The ends of the input that need no gradient: it may be a `cat` of data and state."""
 
     def before_call(self, call: ForwardCall) -> AfterForward | None:
-        return self._after_call if len(self.inputs) < _KEPT else None
+        """What a checkpoint would free is not kept."""
+        return None if call.in_checkpoint or len(self.inputs) == _KEPT else self._after_call
 
     def _after_call(self, call: ForwardCall, output: Any) -> None:
         try:

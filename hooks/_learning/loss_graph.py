@@ -10,6 +10,7 @@ from sidecar.terms.learning import LossKind
 from .._base.private import Node, gradient_metadata
 from .._base.private_saved import saved_tensor, saved_value
 from .._graph.nodes import Edge
+from .._signals.safe_nodes import is_function
 
 MOST_NODES = 600
 """No walk goes further, so a check's cost does not grow with the sequence."""
@@ -33,7 +34,9 @@ _KINDS: dict[str, LossKind] = {
 
 
 def name_of(node: Node) -> str:
-    """`MseLoss` for a node named `MseLossBackward0`."""
+    """`MseLoss` for a node named `MseLossBackward0`. A user's Function may have any name."""
+    if is_function(node):
+        return "Function"
     return str(node.name()).rpartition("::")[2].partition("Backward")[0]
 
 

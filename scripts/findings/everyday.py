@@ -550,9 +550,9 @@ def on_ranks(choose, update=usual):
     fit(choose(wrapper), update=update)
 
 
-def local_sgd(loss, optimizer, step):
+def local_sgd(loss, optimizer, step, period=7):
     usual(loss, optimizer, step)
-    for weight in optimizer.param_groups[0]["params"] if step % 7 == 6 else ():
+    for weight in optimizer.param_groups[0]["params"] if step % period == 0 else ():
         dist.all_reduce(weight.data.div_(dist.get_world_size()))
 
 
@@ -570,4 +570,5 @@ add(
     2,
     ddp=lambda: on_ranks(lambda ddp: ddp),
     local_sgd=lambda: on_ranks(lambda ddp: ddp.module, local_sgd),
+    local_sgd_10=lambda: on_ranks(lambda ddp: ddp.module, functools.partial(local_sgd, period=10)),
 )

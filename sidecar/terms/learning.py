@@ -25,7 +25,7 @@ class Loss(Struct, omit_defaults=True):
     """`value` is the root of the terms."""
     target_size: float | None = None
     prediction_size: float | None = None
-    """Root mean squares, of a regression."""
+    """Root mean squares, to one digit."""
     is_bounded: bool = False
     """The prediction comes out of a sigmoid or a tanh."""
     is_direct: bool = False

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -93,7 +94,7 @@ class _Model:
     has_fixed_targets: bool
     """So has every other model of the run: a critic's loss need not fall either."""
 
-    @property
+    @cached_property
     def checks(self) -> list[Check]:
         """Those of the lowest rank."""
         lowest = min(check.rank for check in self.all_checks)
@@ -234,9 +235,9 @@ def _ranks_diverge(at: _Model) -> Finding | None:
         return None
     last = list(shared.values())[-1]
     is_sweep = len({each.rate for each in last}) > 1 and not last[0].has_ddp
-    if (
-        is_sweep or (np.array(gaps) < np.maximum.accumulate(gaps) / 3).any()
-    ):  # averaged now and then
+    # Ranks that average their weights now and then come closer again, or get no further apart.
+    has_shrunk = (np.array(gaps) < np.maximum.accumulate(gaps) / 3).any()
+    if is_sweep or has_shrunk or gaps[-1] < 1.5 * next(filter(None, gaps)):
         return None
     step = next(step for step, gap in zip(shared, gaps, strict=True) if gap)
     text = f"The ranks began with the same weights of {at.label}. From step {step} on, they differ."
@@ -295,8 +296,8 @@ def _unscaled(at: _Model) -> Finding | None:
     if not (is_far or is_out_of_range or (has_only_the_mean and updates >= _ENOUGH_UPDATES)):
         return None
     text = (
-        f"The targets have a size of {rounded(target)}, far from what the model can soon predict. "
-        f"After {counted(updates, 'update')} its predictions have a size of {rounded(now)}."
+        f"The targets are of size {rounded(target)}, far from what the model can soon predict. "
+        f"After {counted(updates, 'update')} its predictions are of size {rounded(now)}."
     )
     if is_out_of_range:
         text += " They come out of a sigmoid or a tanh, which never exceeds 1."
