@@ -1,10 +1,10 @@
-"""The small interface between the courier and a device. The tests simulate one behind it."""
+"""What we need of a GPU: streams, pinned memory, and transfers that do not wait."""
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,80 +12,42 @@ from torch import Tensor
 from .private import is_cuda_initialized
 
 
-class Event(Protocol):
-    """A mark in a stream, as `torch.cuda.Event` is."""
-
-    def query(self) -> bool:
-        """True if the work queued before the mark is done. It does not wait."""
-
-    def synchronize(self) -> None:
-        """Waits until that work is done."""
-
-
-class Stream(Protocol):
-    """A queue of work that a device does in order, as `torch.cuda.Stream` is."""
-
-    def wait_stream(self, stream: Any) -> None:
-        """Holds back later work here until the other stream has done what it has queued now."""
-
-    def record_event(self) -> Event:
-        """Marks the end of the work queued so far."""
-
-
-class Device(Protocol):
-    """A device whose work runs after the host has asked for it. `DEVICES` lists the kinds."""
-
-    def current_stream(self) -> Stream:
-        """The stream on which this thread's operations are queued."""
-
-    def new_stream(self) -> Stream:
-        """A stream that runs beside the current one."""
-
-    def using(self, stream: Any) -> AbstractContextManager[Any]:
-        """Makes `stream` the current stream inside a `with` block."""
-
-    def copy(self, host: Tensor, source: Tensor) -> None:
-        """Queues a copy on the stream in use."""
-
-    def pin(self, address: int, size: int) -> bool:
-        """Registers host memory, so that copies into it do not block. False if that failed."""
-
-    def unpin(self, address: int) -> None:
-        """Undoes `pin`."""
-
-    def staging(self, size: int) -> Tensor:
-        """Allocates `size` bytes of pinned host memory, for when `pin` cannot be used."""
-
-
 class Cuda:
-    """The `Device` for one CUDA GPU."""
+    """One CUDA or ROCm GPU. The tests put a simulated device in its place."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def current_stream(self) -> Stream:
-        return torch.cuda.current_stream(self._device)
+    def current_stream(self) -> torch.Stream:
+        """The stream on which this thread's operations are queued."""
+        return torch.accelerator.current_stream(self._device)
 
-    def new_stream(self) -> Stream:
-        return torch.cuda.Stream(self._device)
+    def new_stream(self) -> torch.Stream:
+        """A stream that runs beside the current one."""
+        return torch.Stream(self._device)
 
     @contextmanager
-    def using(self, stream: Any) -> Iterator[None]:
-        # The device comes first: `torch.cuda.stream` also looks at the current device's stream.
-        with torch.cuda.device(self._device), torch.cuda.stream(stream):
+    def using(self, stream: torch.Stream) -> Iterator[None]:
+        """Makes `stream` the current stream inside a `with` block."""
+        # The device comes first, as entering a stream also looks at the current device's stream.
+        with torch.cuda.device(self._device), stream:
             yield
 
     def copy(self, host: Tensor, source: Tensor) -> None:
+        """Queues a copy on the current stream."""
         host.copy_(source, non_blocking=True)
 
     def pin(self, address: int, size: int) -> bool:
+        """Registers host memory, so that copies into it do not block. False if that failed."""
         portable = 1  # pinned for every device of the process
         return self._call_runtime(lambda runtime: runtime.cudaHostRegister(address, size, portable))
 
     def unpin(self, address: int) -> None:
+        """Undoes `pin`."""
         self._call_runtime(lambda runtime: runtime.cudaHostUnregister(address))
 
     def staging(self, size: int) -> Tensor:
+        """Allocates `size` bytes of pinned host memory."""
         with torch.cuda.device(self._device):
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
@@ -106,8 +68,8 @@ class Cuda:
         return codes == [0]
 
 
-DEVICES: dict[str, Callable[[torch.device], Device]] = {"cuda": Cuda}
-"""The `Device` of each device type. Tensors of any other type of device are copied at once."""
+DEVICES: dict[str, Callable[[torch.device], Cuda]] = {"cuda": Cuda}
+"""The types of device that copy without waiting. A tensor on any other is copied at once."""
 
 
 uses_cuda: Callable[[], bool] = partial(is_cuda_initialized, torch.cuda)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sidecar.terms.guards import own_errors
 
-from .private import Node, gradient_metadata
+from .private import Node, gradient_metadata, hidden_from_modes
 
 _C: Any = torch._C
 _task_id, _saved_hooks = _C._current_graph_task_id, _C._autograd._top_saved_tensors_default_hooks
@@ -117,6 +117,11 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+def maxima_of(tensors: list[Tensor]) -> list[Tensor]:
+    """The largest element of each tensor, or NaN if it has one. On a GPU they share a kernel."""
+    return list(torch._foreach_max(tensors))
+
+
 def untraced_grad(output: Tensor, leaf: Tensor, grad: Tensor) -> Tensor:
     """`torch.autograd.grad` on a graph of our own, which it keeps. The tracer does not see it."""
     engine: Any = torch.autograd.Variable._execution_engine
@@ -176,8 +181,8 @@ class DropoutStateCopier(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._cudnn_rnn.default and args[-1] is not None:
-            with _C._DisableTorchDispatch(), suppress(own_errors(torch.OutOfMemoryError)):
-                self.state = args[-1].clone()
+            with suppress(torch.OutOfMemoryError):
+                self.state = hidden_from_modes(args[-1].clone)
         return func(*args, **(kwargs or {}))
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._base.devices import capturing, uses_cuda
 from .._base.private import Node, graph_task_id, is_plain, version
+from .._base.private_kernels import maxima_of
 from .._base.trees import outputs_in, tensors_in
 from .._graph.backward import BackwardPass
 from .._graph.forward_hooks import AfterForward, BeforeForward, ForwardCall
@@ -127,15 +128,20 @@ class Boundary:
         if self._snapshots is not None:
             given = forward.target.module, forward.args, forward.kwargs
             call.snapshot = self._snapshots.after_call(path, *given, [each for _, each in found])
-        is_finite = True
+        is_finite, on_device = True, []
         for number, tensor in outputs.items():
             hook = partial(self._note_gradient, call, number, tensor.output_nr)
             node: Node = tensor.grad_fn
             node.register_prehook(hook)
             if tensor.is_floating_point() and tensor.numel():
+                if not tensor.is_cpu:
+                    on_device.append(tensor.detach())
+                    continue
                 call.peaks.append(peak := tensor.detach().amax())
-                is_finite = is_finite and peak.is_cpu and peak.tolist() < math.inf  # type: ignore[operator]
-        if not is_finite:
+                is_finite = is_finite and peak.tolist() < math.inf  # type: ignore[operator]
+        if on_device:
+            call.peaks += maxima_of(on_device)
+        if on_device or not is_finite:
             self._check_output(call, list(outputs.values()), hook)
 
     def _note_gradient(self, call: BoundaryCall, number: int, output: int, grads: Any) -> None:

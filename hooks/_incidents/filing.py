@@ -12,8 +12,8 @@ from sidecar.client.telling import say
 from sidecar.terms.causes import Cause, bad_input
 from sidecar.terms.incidents import Captured, IncidentKind
 
-from .._recording.outlet import Outlet
-from .._recording.readback import Readback
+from .._recording.sender import Outlet
+from .._recording.copy_queue import Readback
 from .._recording.schedule import StepNumber
 from .arguments import CannotSave
 from .boundary import ReachedCall, is_bad_peak
@@ -69,7 +69,7 @@ class Filing:
                 self.say(outlet, incident, detail)
 
         tensors = list(contents.tensors.values()) if contents else []
-        self.describe(incident, lambda detail: self._readback.ask(tensors, partial(store, detail)))
+        self.describe(incident, lambda detail: self._readback.read(tensors, partial(store, detail)))
 
     def describe(self, incident: Incident, then: Callable[[dict[str, Any]], None]) -> None:
         """Has `then` called with the incident's `detail`."""
@@ -83,7 +83,7 @@ class Filing:
             detail["first_bad_output"] = next(bad, None)
             then({"source": _source(incident, detail), **detail, **incident.more})
 
-        self._readback.ask([*(peak for _, peak in peaks), *extremes.results], finish)
+        self._readback.read([*(peak for _, peak in peaks), *extremes.results], finish)
 
     def _contents(self, incident: Incident) -> Contents | None:
         kind = incident.trip.kind

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sidecar.terms.incidents import IncidentKind
 from sidecar.terms.spikes import SpikeDetector
 
-from .gauge import Reading
+from .grad_norm import Reading
 
 
 class Trip(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .._recording.payload import Reducing
-from .._recording.readback import Readback
+from .._recording.copy_queue import Readback
 from .._recording.schedule import StepNumber
 from .boundary import BoundaryCall, is_bad_peak
 
@@ -68,7 +68,7 @@ class ForwardMonitor:
     def _check(self, graph: "weakref.ref[Any]") -> None:
         number, call = self.on_device.pop(graph, (None, None))
         if number is not None and call is not None and not call.is_reached:
-            self._readback.ask(call.peaks, partial(self._judge, number, call))
+            self._readback.read(call.peaks, partial(self._judge, number, call))
 
     def _judge(self, number: StepNumber, call: BoundaryCall, peaks: list[Tensor]) -> None:
         if any(map(is_bad_peak, peaks)):

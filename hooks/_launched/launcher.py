@@ -28,8 +28,8 @@ from .._graph.loop import Loop
 from .._graph.protocols import Listener, LoopDemand
 from .._graph.targets import CustomModule, Tap, Target
 from .._intercept.process import TRACER
-from .._recording.courier import Courier
-from .._recording.outlet import Outlet, numbered
+from .._recording.ring_writer import Courier
+from .._recording.sender import Outlet, numbered
 from .._sites.select import shortlist
 from .._steering.rules import clamp
 from .._steering.steering import Steering
@@ -51,9 +51,13 @@ def activate(launch: Launch) -> None:
     require_supported_torch()
     report(ATTACHED, {})
 
+    inherited: list[object] = []
+
     def begin_again() -> None:
         """A forked child is a rank only if it runs a backward pass itself."""
         assert isinstance(TRACER.discoverer, Launcher)
+        # Freeing their pinned memory would record a CUDA event, which aborts a forked child.
+        inherited.append((TRACER.discoverer, TRACER.discoverer.watchers()))
         TRACER.discoverer.close_models()
         TRACER.discoverer = Launcher(launch, origins)
         TRACER.registry.forget_discovery()
@@ -96,7 +100,8 @@ class Launcher(Listener):
         for listener in self._outside:
             listener.close()
 
-    def _watchers(self) -> list[Watcher]:
+    def watchers(self) -> list[Watcher]:
+        """The watcher of each model."""
         outside = [each for each in self._outside if isinstance(each, Watcher)]
         return [*(model.watcher for model in self._models), *outside]
 
@@ -115,7 +120,7 @@ class Launcher(Listener):
 
     def outlet_for(self, watcher: Watcher) -> Outlet | None:
         """A model with no site sends its steps only if no other has one. It may be their head."""
-        if _has_site(watcher) or not any(map(_has_site, self._watchers())):
+        if _has_site(watcher) or not any(map(_has_site, self.watchers())):
             return self.named_outlet(watcher)
         return None
 
@@ -143,7 +148,7 @@ class Launcher(Listener):
     def on_event(self, event: Event) -> None:
         if isinstance(event, LoopCalled) and self._options.loops:
             self._find_model_of(event)
-        if isinstance(event, LoopsHidden) and self._options.loops and not self._watchers():
+        if isinstance(event, LoopsHidden) and self._options.loops and not self.watchers():
             self._name_hidden_loops(event)
         if not isinstance(event, TargetFound) or _has_found_model(event.target):
             return
@@ -324,7 +329,7 @@ class Launcher(Listener):
             )
 
     def _note_matches(self) -> None:
-        self._matches.note(self._watchers(), self._steerings())
+        self._matches.note(self.watchers(), self._steerings())
 
     def _report(self) -> None:
         """At exit: says which options matched nothing, and which sites were never trained."""

@@ -18,7 +18,7 @@ from .._graph.backward import BackwardPass
 from .._graph.forward_hooks import BeforeForward
 from .._graph.targets import Target
 from .._intercept.process import TRACER
-from .._recording.readback import Readback
+from .._recording.copy_queue import Readback
 from .._recording.recorder import Recorder
 from .._recording.schedule import StepCounter, StepNumber
 from .._replay.scan import plain_maths
@@ -155,8 +155,8 @@ class LearningChecks:
         groups = {"parameters": snapshot.tensors, **(loss.tensors if loss else {})}
         arrays: dict[str, list[Array]] = {}
         for key, tensors in groups.items():
-            self._readback.ask(tensors, partial(_put_arrays, arrays, key))
-        self._readback.ask([], lambda _: self._guarded(self._report, now, loss, snapshot, arrays))
+            self._readback.read(tensors, partial(_put_arrays, arrays, key))
+        self._readback.read([], lambda _: self._guarded(self._report, now, loss, snapshot, arrays))
 
     def _report(
         self,

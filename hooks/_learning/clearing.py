@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._recording.readback import Readback
+from .._recording.copy_queue import Readback
 from .parameters import Weight, norms
 
 
@@ -51,7 +51,7 @@ class ClearingWatch:
             uncleared = self._uncleared[optimizer]
             self._uncleared[optimizer] = set()
             # The norms may still be on their way, and answers come in the order of asking.
-            self._readback.ask([], lambda _: self._missed.update(uncleared))
+            self._readback.read([], lambda _: self._missed.update(uncleared))
 
     def before_pass(self, found: dict[Weight, Tensor], is_complete: bool) -> None:
         """After `autograd.grad`, which is not complete, a script sets `.grad` by hand."""
@@ -62,7 +62,7 @@ class ClearingWatch:
             kept = {name: grad for name, grad in grads.items() if grad is not None}
             uncleared.intersection_update(kept)
             if kept:
-                self._readback.ask(norms(kept.values()), partial(_drop_zeros, uncleared, [*kept]))
+                self._readback.read(norms(kept.values()), partial(_drop_zeros, uncleared, [*kept]))
 
     def not_cleared(self, weights: list[Weight]) -> list[Weight]:
         """The parameters whose gradient was left in half of the updates or more."""

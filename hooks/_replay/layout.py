@@ -187,6 +187,7 @@ class Layout:
 
         def make() -> NDArray[np.intp]:
             t, sample = self._timesteps_and_samples()
-            return np.take(self.offsets, self._lengths()[sample] - 1 - t) + sample
+            starts: NDArray[np.intp] = np.asarray(self.offsets)[self._lengths()[sample] - 1 - t]
+            return starts + sample
 
         return rows.index_select(0, self._index("mirrored", False, make))

@@ -18,8 +18,8 @@ from sidecar.terms.words import shortlist
 from .._base.private_distributed import has_subgroups
 from .._intercept.process import TRACER
 from .._intercept.tracer import ReplicaPasses
-from .._recording.connection import Connection
-from .._recording.outlet import IN_GROUP
+from .._recording.sender import Connection
+from .._recording.sender import IN_GROUP
 
 _NO_DDP = (
     "the job has process subgroups, and no one DDP group holds this model. Its aggregate takes "

@@ -16,8 +16,8 @@ from .._base.versions import UnsupportedTorch
 from .._graph.targets import Target
 from .._intercept.process import TRACER
 from .._recording.capture import chosen_signals
-from .._recording.courier import Courier
-from .._recording.outlet import Outlet, numbered
+from .._recording.ring_writer import Courier
+from .._recording.sender import Outlet, numbered
 from .._sites.copies import CopyGuard
 from .._sites.handle import Handle
 from .._sites.unseen import COPIED, may_hide_loop

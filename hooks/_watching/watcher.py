@@ -450,7 +450,7 @@ class Watcher(Recorder[Reducing]):
         try:
             self._lookout.flight.has_stored = False
             self._is_waiting = self._lookout.readback.poll()
-            self._is_waiting |= self.outlet is not None and self.outlet.courier.poll()
+            self._is_waiting |= self.outlet is not None and self.outlet.poll()
             if self._is_waiting:
                 TRACER.remind(self)
         except own_errors() as error:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from sidecar.hooks._incidents.budget import Budget
-from sidecar.hooks._incidents.gauge import Reading
+from sidecar.hooks._incidents.grad_norm import Reading
 from sidecar.hooks._incidents.trigger import Circumstances, Trigger
 
 PLAIN = Circumstances(micro=0, has_scaler=False, is_distributed=False, is_chained=False)

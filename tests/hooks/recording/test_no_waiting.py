@@ -9,7 +9,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sidecar.hooks import capture, clamp, clip_norm, steer, watch
-from sidecar.hooks._recording import courier, statistics
+from sidecar.hooks._recording import ring_writer
+from sidecar.hooks._recording import statistics
 from sidecar.hooks._signals import masks
 from sidecar.protocol.record import STATISTICS
 from sidecar.readers import open_run
@@ -21,9 +22,9 @@ RULES = clamp("rnn", "state", 0.1), clip_norm("rnn", "all", 1.0)
 
 @pytest.fixture
 def sent(monkeypatch):
-    """A meta tensor cannot be copied out, so the records stop at the courier."""
+    """A meta tensor cannot be copied out, so the records stop at the ring writer."""
     records = []
-    monkeypatch.setattr(courier.Courier, "send", lambda _, *record: records.append(record))
+    monkeypatch.setattr(ring_writer.Courier, "send", lambda _, *record: records.append(record))
     return records
 
 

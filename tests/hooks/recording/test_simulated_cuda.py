@@ -13,7 +13,8 @@ from torch import nn
 from sidecar.hooks import capture, clamp, steer, watch
 from sidecar.hooks._base import devices as _devices
 from sidecar.hooks._intercept import contexts, cudnn, engine
-from sidecar.hooks._recording import courier, payload
+from sidecar.hooks._recording import copy_queue
+from sidecar.hooks._recording import payload
 from sidecar.readers import open_run
 from tests.hooks.models import KINDS, Stepped, Tagger
 from tests.hooks.oracle import Net, close
@@ -35,7 +36,7 @@ def gpu(monkeypatch):
 
     monkeypatch.setitem(_devices.DEVICES, "cpu", lambda place: gpu)
     monkeypatch.setattr(payload.Reducing, "lay_out", still_being_computed)
-    for module in (courier, engine, contexts):
+    for module in (copy_queue, engine, contexts):
         monkeypatch.setattr(module, "capturing", lambda: gpu.capturing)
     with ThreadPoolExecutor(1) as worker:
         moved = hooks_on_another_thread(torch.autograd._engine_run_backward, worker)
@@ -80,34 +81,6 @@ def test_staging_when_pinning_fails(gpu, tmp_path):
     assert len(warned) == 1
 
 
-@pytest.mark.parametrize("safeguard", ["_wait_for_producer", "_hold_source"])
-def test_each_safeguard_is_needed(gpu, tmp_path, monkeypatch, safeguard):
-    monkeypatch.setattr(courier.Courier, safeguard, lambda *_: True)
-    assert not train(gpu, tmp_path)
-
-
-@pytest.mark.parametrize("checked", [True, False], ids=["shipped", "without the event check"])
-def test_a_record_is_announced_only_when_its_event_has_completed(
-    gpu, tmp_path, monkeypatch, checked
-):
-    from sidecar.client import Slot
-
-    if not checked:
-        monkeypatch.setattr(courier.Courier, "_has_arrived", lambda *_: True)
-    commit, early = Slot.commit, []
-
-    def noting(slot):
-        early.append(bool(gpu.sides[0].queue))
-        gpu.pass_time()
-        commit(slot)
-
-    monkeypatch.setattr(Slot, "commit", noting)
-    model = Tagger()
-    with watch(model, out=tmp_path):
-        model(torch.randn(4, 2, 2)).sum().backward()
-    assert early == [not checked]
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_number_of_copies_does_not_grow_with_the_sequence(gpu, tmp_path, kind):
     model, copies = Tagger(kind), []
@@ -143,9 +116,9 @@ def test_a_record_is_committed_at_the_next_forward_pass(gpu, tmp_path):
     with watch(model, out=tmp_path) as recorder:
         model(x).sum().backward()
         gpu.pass_time()
-        assert recorder._outlet.courier._flights
+        assert recorder._outlet.courier.copy_queue.pending
         model(x)
-        assert not recorder._outlet.courier._flights
+        assert not recorder._outlet.courier.copy_queue.pending
 
 
 def test_second_order_nodes_are_not_taken_for_those_of_a_call(gpu):

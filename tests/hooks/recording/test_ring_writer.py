@@ -1,13 +1,15 @@
-"""The courier on a simulated device, with and without each of its safeguards."""
+"""The ring writer on a simulated device, with and without each of its safeguards."""
 
 import mmap
+import os
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from sidecar.hooks._base import devices
-from sidecar.hooks._recording.courier import Courier
+from sidecar.hooks._recording.copy_queue import CopyQueue
+from sidecar.hooks._recording.ring_writer import Courier
 from tests.hooks.simulated import Simulated
 
 pytestmark = pytest.mark.simulated_cuda
@@ -50,7 +52,7 @@ def deliver_two(gpu):
     send(gpu, courier, 0)
     send(gpu, courier, 1)
     gpu.pass_time()
-    assert not courier.poll() and gpu.waits == 0
+    assert not courier.copy_queue.poll() and gpu.waits == 0
     return link.settled
 
 
@@ -58,9 +60,9 @@ def test_records_arrive_whole_and_in_order(gpu):
     assert deliver_two(gpu) == [[1] * SIZE, [2] * SIZE]
 
 
-@pytest.mark.parametrize("safeguard", ["_wait_for_producer", "_hold_source", "_has_arrived"])
+@pytest.mark.parametrize("safeguard", ["_wait_for_producer", "_hold_source", "_is_done"])
 def test_each_safeguard_is_needed(gpu, monkeypatch, safeguard):
-    monkeypatch.setattr(Courier, safeguard, lambda *_: True)
+    monkeypatch.setattr(CopyQueue if safeguard == "_is_done" else Courier, safeguard, lambda *_: True)
     first, _ = deliver_two(gpu)
     assert first != [1] * SIZE
 
@@ -69,8 +71,8 @@ def test_only_finish_waits_for_the_device(gpu):
     link = NotingLink()
     courier = Courier(link)
     send(gpu, courier, 0)
-    assert courier.poll() and not link.settled and gpu.waits == 0
-    courier.finish()
+    assert courier.copy_queue.poll() and not link.settled and gpu.waits == 0
+    courier.copy_queue.finish()
     assert link.settled == [[1] * SIZE] and gpu.waits == 1
 
 
@@ -85,5 +87,17 @@ def test_a_failed_copy_drops_its_own_step_only(gpu, monkeypatch):
         with gpu.using(gpu.main):  # the simulation does not restore its stream after an error
             send(gpu, courier, 0)
     send(gpu, courier, 1)
-    courier.finish()
+    courier.copy_queue.finish()
     assert link.settled == ["the copy failed with OutOfMemoryError", [2] * SIZE]
+
+
+def test_a_forked_child_neither_asks_the_device_nor_frees_what_is_on_its_way(gpu, monkeypatch):
+    link = NotingLink()
+    courier = Courier(link)
+    send(gpu, courier, 0)
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    courier.copy_queue.finish()
+    assert not courier.copy_queue.poll() and not gpu.threads and not gpu.waits
+    monkeypatch.undo()
+    courier.copy_queue.finish()
+    assert link.settled == [[1] * SIZE]
