@@ -82,7 +82,7 @@ class BackwardPass:
         """The calls that get a second-order gradient, as from a gradient penalty."""
         self.trained: dict[object, set[Target | None]] = {}
         """For each model's `StepDetector`: the modules whose parameters got a gradient."""
-        self.gauges: dict[object, Callable[[Tensor], None]] = {}
+        self.meters: dict[object, Callable[[Tensor], None]] = {}
         """By model: what is to be shown each parameter's gradient, before it is accumulated."""
         self.output_grads: dict[object, dict[Any, dict[int, Tensor]]] = {}
         """For each model's `Boundary`, and each outermost call: the gradient of each output."""

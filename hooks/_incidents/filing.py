@@ -12,9 +12,9 @@ from sidecar.client.telling import say
 from sidecar.terms.causes import Cause, bad_input
 from sidecar.terms.incidents import Captured, IncidentKind
 
-from .._recording.sender import Outlet
-from .._recording.copy_queue import Readback
+from .._recording.copy_queue import CopyQueue
 from .._recording.schedule import StepNumber
+from .._recording.sender import ModelSender
 from .arguments import CannotSave
 from .boundary import ReachedCall, is_bad_peak
 from .extremes import Extremes
@@ -43,13 +43,13 @@ class Incident:
 class Filing:
     """Turns one model's incidents into rows, without waiting for a device."""
 
-    def __init__(self, readback: Readback, snapshots: Snapshots | None) -> None:
-        self._readback, self._snapshots = readback, snapshots
+    def __init__(self, copy_queue: CopyQueue, snapshots: Snapshots | None) -> None:
+        self._copy_queue, self._snapshots = copy_queue, snapshots
         self._files = dict.fromkeys(IncidentKind, 0)
         self._lines = dict.fromkeys(IncidentKind, 0)
         self._last_step: dict[IncidentKind, int] = {}
 
-    def file(self, outlet: Outlet, incident: Incident) -> None:
+    def file(self, sender: ModelSender, incident: Incident) -> None:
         """Stores the row, once the boundary has been searched."""
         contents, file_reason = None, None
         try:
@@ -62,14 +62,16 @@ class Filing:
             number, (kind, factor, is_own) = incident.number, incident.trip
             file = None
             if contents is not None:
-                file = contents.to_bytes(saved, outlet.name, number.step, incident.scale)
+                file = contents.to_bytes(saved, sender.name, number.step, incident.scale)
             captured = Captured.BOUNDARY if incident.why_not_full else Captured.FULL
-            outlet.link.incident(outlet.name, *number, kind, factor, captured, reason, detail, file)
+            sender.link.incident(sender.name, *number, kind, factor, captured, reason, detail, file)
             if is_own:
-                self.say(outlet, incident, detail)
+                self.say(sender, incident, detail)
 
         tensors = list(contents.tensors.values()) if contents else []
-        self.describe(incident, lambda detail: self._readback.read(tensors, partial(store, detail)))
+        self.describe(
+            incident, lambda detail: self._copy_queue.read(tensors, partial(store, detail))
+        )
 
     def describe(self, incident: Incident, then: Callable[[dict[str, Any]], None]) -> None:
         """Has `then` called with the incident's `detail`."""
@@ -83,7 +85,7 @@ class Filing:
             detail["first_bad_output"] = next(bad, None)
             then({"source": _source(incident, detail), **detail, **incident.more})
 
-        self._readback.read([*(peak for _, peak in peaks), *extremes.results], finish)
+        self._copy_queue.read([*(peak for _, peak in peaks), *extremes.results], finish)
 
     def _contents(self, incident: Incident) -> Contents | None:
         kind = incident.trip.kind
@@ -96,7 +98,7 @@ class Filing:
         self._snapshots.is_enabled = min(self._files.values()) < _MOST_FILES
         return contents
 
-    def say(self, outlet: Outlet, incident: Incident, detail: dict[str, Any]) -> None:
+    def say(self, sender: ModelSender, incident: Incident, detail: dict[str, Any]) -> None:
         """Prints one line for a run of bad steps, and only for the first few of a kind."""
         number, kind = incident.number, incident.trip.kind
         previous, self._last_step[kind] = self._last_step.get(kind), number.step
@@ -106,9 +108,9 @@ class Filing:
         when = f"step {number.step}"
         if number.update and number.update != number.step:
             when += f" (update {number.update}, micro-batch {number.micro})"
-        line = f"rank {outlet.link.rank}: {outlet.name}, {when}: {_summary(incident.trip, detail)}."
-        if outlet.destination.out:
-            line += f" See: sidecar inspect {shlex.quote(outlet.destination.out)}"
+        line = f"rank {sender.link.rank}: {sender.name}, {when}: {_summary(incident.trip, detail)}."
+        if sender.destination.out:
+            line += f" See: sidecar inspect {shlex.quote(sender.destination.out)}"
         if self._lines[kind] == _MOST_LINES:
             line += " (later ones are not printed)"
         say(line)

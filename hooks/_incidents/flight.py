@@ -16,16 +16,16 @@ from sidecar.terms.events import EventKind
 from sidecar.terms.incidents import IncidentKind
 from sidecar.terms.reasons import DropReason
 
-from .._recording.outlet import Outlet
+from .._recording.copy_queue import CopyQueue, host_float
 from .._recording.payload import Payload
 from .._recording.problems import Problems
-from .._recording.readback import Readback, host_float
 from .._recording.schedule import StepNumber
+from .._recording.sender import ModelSender
 from .boundary import ReachedCall
 from .budget import Budget
 from .filing import Filing, Incident
 from .forward_states import first_bad_state
-from .gauge import Reading
+from .grad_norm import Reading
 from .standby import StandbyPass
 from .trigger import Circumstances, Trigger, Trip
 from .unreached import BadForward
@@ -63,9 +63,9 @@ class FlightRecorder:
     """Sends every step's metrics, the records of due steps, and those of incidents."""
 
     def __init__(
-        self, problems: Problems, readback: Readback, filing: Filing, judges: bool
+        self, problems: Problems, copy_queue: CopyQueue, filing: Filing, judges: bool
     ) -> None:
-        self._problems, self._readback, self._filing = problems, readback, filing
+        self._problems, self._copy_queue, self._filing = problems, copy_queue, filing
         self._trigger = Trigger() if judges else None
         self._budgets = {kind: Budget() for kind in IncidentKind}
         self._unjudged: deque[FinishedStep] = deque()
@@ -76,16 +76,16 @@ class FlightRecorder:
         """Until it is known whether backward reaches them. Only the first may be stored."""
         self._bad_forwards_told = 0
         self.has_stored = False
-        """An incident has been handed to the outlet, which must be polled to commit it."""
+        """An incident has been handed to the sender, which must be polled to commit it."""
         self.last_boundary_only: int | None = None
         """The latest incident of which the sites were not all kept."""
 
-    def add(self, outlet: Outlet, step: FinishedStep, numbers: Reading | list[Any]) -> None:
+    def add(self, sender: ModelSender, step: FinishedStep, numbers: Reading | list[Any]) -> None:
         """Takes a step, with the numbers that `Lookout.read` gave."""
         if isinstance(numbers, Reading) and not self._unjudged:
             if step.record is not None or step.dropped is not None or self._unsent:
                 self._unsent.append(step)
-            self._judge(outlet, step, numbers)
+            self._judge(sender, step, numbers)
             return
         if step.kept is not None:
             step.kept.hold()
@@ -97,37 +97,39 @@ class FlightRecorder:
                 old.why_not_full = _TOO_LATE
         if len(self._unjudged) > _HELD_BOUNDARIES:
             self._unjudged[-_HELD_BOUNDARIES - 1].crossings = []
-        self._readback.ask(numbers, partial(self._judge_oldest, outlet, type(numbers) is Reading))
-        self._send_ready(outlet)
+        self._copy_queue.read(
+            numbers, partial(self._judge_oldest, sender, type(numbers) is Reading)
+        )
+        self._send_ready(sender)
 
-    def _judge_oldest(self, outlet: Outlet, is_read: bool, numbers: list[Any]) -> None:
+    def _judge_oldest(self, sender: ModelSender, is_read: bool, numbers: list[Any]) -> None:
         reading = Reading(*numbers) if is_read else Reading.of(numbers)
-        self._judge(outlet, self._unjudged.popleft(), reading)
+        self._judge(sender, self._unjudged.popleft(), reading)
 
-    def _judge(self, outlet: Outlet, step: FinishedStep, reading: Reading) -> None:
+    def _judge(self, sender: ModelSender, step: FinishedStep, reading: Reading) -> None:
         try:
-            outlet.link.metrics(outlet.name, *step.number, reading.loss, reading.total_norm)
+            sender.link.metrics(sender.name, *step.number, reading.loss, reading.total_norm)
             trip = self._trigger.judge(reading, step.circumstances) if self._trigger else None
-            if trip is not None and self._admits(outlet, step.number, trip):
-                self._store(outlet, step, trip, reading)
+            if trip is not None and self._admits(sender, step.number, trip):
+                self._store(sender, step, trip, reading)
         finally:
             if step.kept is not None and (step.kept.is_held or step.kept.kept is not None):
                 step.kept.discard()
             step.kept = None
             if self._unsent:
-                self._send_ready(outlet)
+                self._send_ready(sender)
 
-    def _admits(self, outlet: Outlet, number: StepNumber, trip: Trip) -> bool:
+    def _admits(self, sender: ModelSender, number: StepNumber, trip: Trip) -> bool:
         budget = self._budgets[trip.kind]
         if number.step == self._last_incident:  # the table has one row for a step
             budget.omit(number.step)
         elif budget.admits(number.step, trip.factor):
             self._last_incident = number.step
             return True
-        self._report_omitted(outlet, is_final=False)
+        self._report_omitted(sender, is_final=False)
         return False
 
-    def _store(self, outlet: Outlet, step: FinishedStep, trip: Trip, reading: Reading) -> None:
+    def _store(self, sender: ModelSender, step: FinishedStep, trip: Trip, reading: Reading) -> None:
         why_not_full, self.has_stored = step.why_not_full, True
         if step.record is None and step.kept is not None:
             if isinstance(result := step.kept.reduce(), Payload):
@@ -139,7 +141,7 @@ class FlightRecorder:
         if why_not_full is not None:
             self.last_boundary_only = step.number.step
         step.drop_tape()
-        self._send_ready(outlet)
+        self._send_ready(sender)
         loss_is_finite = reading.loss is None or math.isfinite(reading.loss)
         known = (
             step.number,
@@ -149,23 +151,23 @@ class FlightRecorder:
             loss_is_finite,
             reading.scale,
         )
-        self._filing.file(outlet, Incident(*known, more={"backward_ran": True}))
+        self._filing.file(sender, Incident(*known, more={"backward_ran": True}))
 
-    def _send_ready(self, outlet: Outlet) -> None:
+    def _send_ready(self, sender: ModelSender) -> None:
         """Sends records in order, up to the first step that may still turn out to have one."""
         while self._unsent and self._unsent[0].kept is None:
-            if not self._is_marked(outlet, self._unsent[0]):
+            if not self._is_marked(sender, self._unsent[0]):
                 return
             step = self._unsent.popleft()
             if step.record is not None:
-                outlet.send(step.number, step.record, step.circumstances.has_scaler)
+                sender.send(step.number, step.record, step.circumstances.has_scaler)
             elif step.dropped is not None:
-                outlet.drop(step.number, step.dropped)
+                sender.drop(step.number, step.dropped)
             else:
                 continue
             self._last_record, step.record = step.number.step, None
 
-    def _is_marked(self, outlet: Outlet, step: FinishedStep) -> bool:
+    def _is_marked(self, sender: ModelSender, step: FinishedStep) -> bool:
         """Whether the host knows if a step's record is approximate. If not, it asks the device."""
         record = step.record
         if record is None or not record.mismatches:
@@ -175,11 +177,11 @@ class FlightRecorder:
             is_approximate = record.approximate or any(map(host_float, mismatches))
             step.record = record._replace(approximate=is_approximate, mismatches=())
             self._asked_about = None
-            self._send_ready(outlet)
+            self._send_ready(sender)
 
         if self._asked_about is not step:
             self._asked_about = step
-            self._readback.ask(record.mismatches, mark)
+            self._copy_queue.read(record.mismatches, mark)
         return False
 
     def would_store_forward(self, step: int) -> bool:
@@ -189,12 +191,12 @@ class FlightRecorder:
             return False
         return budget.may_admit(step)
 
-    def note_bad_forward(self, outlet: Outlet, bad: BadForward) -> None:
+    def note_bad_forward(self, sender: ModelSender, bad: BadForward) -> None:
         """Says at once that an output is not finite, in case the process does not live on."""
         is_news = self.would_store_forward(bad.number.step)
         self.bad_forwards.append(bad)
         while len(self.bad_forwards) > 2 and not self.bad_forwards[1].may_be_reached():
-            self._count_if_unreached(outlet, self.bad_forwards[1])
+            self._count_if_unreached(sender, self.bad_forwards[1])
             del self.bad_forwards[1]
         if not is_news:
             return
@@ -203,17 +205,17 @@ class FlightRecorder:
 
         def tell(detail: dict[str, object]) -> None:
             when = {"update": bad.number.update, "micro": bad.number.micro}
-            outlet.emit_event(EventKind.NONFINITE_OUTPUT, {**when, **detail}, bad.number.step)
-            self._filing.say(outlet, incident, detail)
+            sender.emit_event(EventKind.NONFINITE_OUTPUT, {**when, **detail}, bad.number.step)
+            self._filing.say(sender, incident, detail)
 
         self._filing.describe(incident, tell)
 
-    def _count_if_unreached(self, outlet: Outlet, bad: BadForward) -> None:
+    def _count_if_unreached(self, sender: ModelSender, bad: BadForward) -> None:
         if not bad.call.is_reached:
             self._budgets[IncidentKind.NONFINITE].omit(bad.number.step)
-            self._report_omitted(outlet, is_final=False)
+            self._report_omitted(sender, is_final=False)
 
-    def settle_bad_forwards(self, outlet: Outlet, is_last_chance: bool) -> None:
+    def settle_bad_forwards(self, sender: ModelSender, is_last_chance: bool) -> None:
         """Stores those as incidents that backward has not reached, and no longer may."""
         waiting, trip = self.bad_forwards, Trip(IncidentKind.NONFINITE)
         while waiting:
@@ -221,11 +223,11 @@ class FlightRecorder:
             if bad.may_be_reached() and not (is_last_chance or bad.call.is_reached):
                 return
             waiting.popleft()
-            if not bad.call.is_reached and self._admits(outlet, bad.number, trip):
-                why_not_full = self._send_states(outlet, bad)
-                self._filing.file(outlet, self._unreached_incident(bad, why_not_full))
+            if not bad.call.is_reached and self._admits(sender, bad.number, trip):
+                why_not_full = self._send_states(sender, bad)
+                self._filing.file(sender, self._unreached_incident(bad, why_not_full))
 
-    def _send_states(self, outlet: Outlet, bad: BadForward) -> str | None:
+    def _send_states(self, sender: ModelSender, bad: BadForward) -> str | None:
         """Sends a forward pass as its step's record, or gives the reason why it cannot be."""
         if bad.states is None:
             return _NOT_REDUCED
@@ -233,7 +235,7 @@ class FlightRecorder:
             return "no site was traced in that forward pass"
         if bad.number.step <= self._last_record or self._unsent:
             return _TAKEN
-        outlet.send(bad.number, bad.states.lay_out(), has_scaler=False)
+        sender.send(bad.number, bad.states.lay_out(), has_scaler=False)
         self._last_record = bad.number.step
         return None
 
@@ -242,15 +244,15 @@ class FlightRecorder:
         trip, crossings = Trip(IncidentKind.NONFINITE), [ReachedCall(bad.call, {})]
         return Incident(bad.number, trip, crossings, why_not_full, more=more)
 
-    def finish(self, outlet: Outlet) -> None:
+    def finish(self, sender: ModelSender) -> None:
         """Waits for the device, and stores all that is left."""
-        self._readback.finish()
-        self.settle_bad_forwards(outlet, is_last_chance=True)
-        self._readback.finish()
-        self._report_omitted(outlet, is_final=True)
+        self._copy_queue.finish()
+        self.settle_bad_forwards(sender, is_last_chance=True)
+        self._copy_queue.finish()
+        self._report_omitted(sender, is_final=True)
 
-    def _report_omitted(self, outlet: Outlet, is_final: bool) -> None:
+    def _report_omitted(self, sender: ModelSender, is_final: bool) -> None:
         for kind, budget in self._budgets.items():
             if (count := budget.count_to_report(is_final)) is not None:
                 detail = {"kind": kind, **count}
-                outlet.emit_event(EventKind.INCIDENTS_OMITTED, detail, count["last_step"])
+                sender.emit_event(EventKind.INCIDENTS_OMITTED, detail, count["last_step"])

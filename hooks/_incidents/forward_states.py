@@ -16,14 +16,14 @@ from .._graph.sequences import Sequence
 from .._graph.stack_call import StackCall
 from .._graph.targets import Target
 from .._intercept.call_log import logged_calls_at
-from .._recording.payload import Reducing
+from .._recording.payload import StatsSink
 from .._signals.blocks import SampleRows, SignalBlock
 from .._sites.site import Site
 
 _COUNT, _SAMPLE = COLUMNS.index("forward_nonfinite"), COLUMNS.index("forward_sample")
 
 
-def add_forward_states(sink: Reducing, sites: list[Site], outputs: list[Tensor]) -> None:
+def add_forward_states(sink: StatsSink, sites: list[Site], outputs: list[Tensor]) -> None:
     """Gives the sink a block for each state behind `outputs`, with a gradient of no elements."""
     calls: dict[Target, dict[Call, None]] = {site.target: {} for site in sites}
     nodes = walk(output.grad_fn for output in outputs)
@@ -81,7 +81,7 @@ class _WithoutGradient:
 
     statistics, entering = True, False
 
-    def __init__(self, sink: Reducing) -> None:
+    def __init__(self, sink: StatsSink) -> None:
         self._sink, self.miss = sink, sink.miss
 
     def add(self, block: SignalBlock) -> None:
@@ -89,7 +89,7 @@ class _WithoutGradient:
         self._sink.add(block)
 
 
-def first_bad_state(sink: Reducing) -> dict[str, object] | None:
+def first_bad_state(sink: StatsSink) -> dict[str, object] | None:
     """The place of the first non-finite state in the order of the forward pass. Only on the CPU."""
     for block, sequence, kept in sink.numbered():
         bad = (kept.rows[:, _COUNT] > 0).nonzero().flatten().tolist()

@@ -10,7 +10,7 @@ from .._base.devices import widest_float
 from .._base.options import Scale
 from .._base.private import local_part, norms_of
 from .._base.private_kernels import when_engine_is_done
-from .._recording.readback import host_float
+from .._recording.copy_queue import host_float
 
 Norms: TypeAlias = list[float | Tensor]
 """The norms of the parts of a gradient. A tensor is one number that is still on its device."""
@@ -30,7 +30,7 @@ class Reading(NamedTuple):
 
     @classmethod
     def of(cls, numbers: list[Any]) -> "Reading":
-        """From what `Gauge.read` gave, once it is on the host."""
+        """From what `GradNormMeter.read` gave, once it is on the host."""
         loss, scale = (host_float(n) if isinstance(n, Tensor) else n for n in numbers[:2])
         norms: tuple[list[float], list[float]] = [], []
         for kinds, values in zip(numbers[2::2], numbers[3::2], strict=True):
@@ -57,7 +57,7 @@ def _unscaled(number: float | None, scale: float) -> float | None:
     return number / scale if scale else math.nan
 
 
-class Gauge:
+class GradNormMeter:
     """Measures one backward pass. Call it with each parameter's gradient to get `own_norm`."""
 
     def __init__(self, scale: Scale, can_hold: bool) -> None:

@@ -13,16 +13,16 @@ from .._base.private import local_part
 from .._graph.backward import BackwardPass
 from .._graph.nodes import leaves_of
 from .._intercept.process import TRACER
-from .._recording.outlet import Outlet
-from .._recording.payload import Reducing
-from .._recording.readback import Readback
+from .._recording.copy_queue import CopyQueue
+from .._recording.payload import StatsSink
 from .._recording.recorder import Recorder
 from .._recording.schedule import StepCounter
+from .._recording.sender import ModelSender
 from .boundary import Boundary, BoundaryCall
 from .filing import Filing
 from .flight import FlightRecorder
 from .forward_states import add_forward_states
-from .gauge import Gauge, Reading, host_norm
+from .grad_norm import GradNormMeter, Reading, host_norm
 from .snapshot import Snapshots
 from .trigger import Circumstances
 from .unreached import BadForward, ForwardMonitor
@@ -33,19 +33,19 @@ class Lookout:
 
     def __init__(
         self,
-        recorder: Recorder[Reducing],
+        recorder: Recorder[StatsSink],
         choice: Choice,
         counter: StepCounter,
-        connect: Callable[[], Outlet | None],
+        connect: Callable[[], ModelSender | None],
     ) -> None:
         self._recorder, self._counter, self._connect = recorder, counter, connect
         self.is_on = choice.incidents != "off"
         """Incidents are looked for. Metrics are taken either way."""
         snapshots = Snapshots(recorder.index) if choice.incidents == "save" else None
-        self.readback = Readback()
-        filing = Filing(self.readback, snapshots)
-        self.flight = FlightRecorder(recorder.problems, self.readback, filing, judges=self.is_on)
-        self.outputs = ForwardMonitor(self.readback, self._reduce_states, self._on_bad_forward)
+        self.copy_queue = CopyQueue()
+        filing = Filing(self.copy_queue, snapshots)
+        self.flight = FlightRecorder(recorder.problems, self.copy_queue, filing, judges=self.is_on)
+        self.outputs = ForwardMonitor(self.copy_queue, self._reduce_states, self._on_bad_forward)
         self.boundary = Boundary(recorder.index, snapshots, self._on_call)
         self._context = Circumstances(0, False, False, False)
         self._needs_own_norm = self._is_distributed = self._has_looked = False
@@ -54,7 +54,7 @@ class Lookout:
         self._has_had_loss = False
         """A pass since the last update started from a scalar."""
 
-    def begin(self, backward: BackwardPass, scale: Scale, is_due: bool) -> Gauge | None:
+    def begin(self, backward: BackwardPass, scale: Scale, is_due: bool) -> GradNormMeter | None:
         """Called before any pass. Returns a meter if the pass's own gradient must be measured."""
         self._may_accumulate |= bool(self._counter.now.micro)
         if is_due or not self._has_looked:
@@ -64,9 +64,9 @@ class Lookout:
         if is_grad_enough and not (self._may_accumulate and self._has_gradients()):
             return None
         # FSDP, or an optimizer in a hook, changes gradients while the pass runs. DDP does not.
-        gauge = Gauge(scale, can_hold=bool(TRACER.replicas) or not self._needs_own_norm)
-        backward.gauges[self._recorder.index.steps] = gauge
-        return gauge
+        meter = GradNormMeter(scale, can_hold=bool(TRACER.replicas) or not self._needs_own_norm)
+        backward.meters[self._recorder.index.steps] = meter
+        return meter
 
     def _has_gradients(self) -> bool:
         """Whether `.grad` will come to hold more than this pass's gradient."""
@@ -76,7 +76,7 @@ class Lookout:
         return False
 
     def read(
-        self, backward: BackwardPass, scale: Scale, gauge: Gauge | None
+        self, backward: BackwardPass, scale: Scale, meter: GradNormMeter | None
     ) -> Reading | list[Any]:
         """The numbers of a step. If some are on a device, it is the argument of `Reading.of`."""
         index, outputs, loss = self._recorder.index, backward.outputs, None
@@ -91,10 +91,10 @@ class Lookout:
                 if each.is_leaf and each.grad is not None:
                     grads.append(each.grad)
             self._needs_own_norm |= not grads  # an optimizer in a hook has freed `.grad`
-        is_on_host = gauge is None and scale is None and loss is not None and loss.is_cpu
+        is_on_host = meter is None and scale is None and loss is not None and loss.is_cpu
         if is_on_host and (norm := host_norm(grads)) is not None:
             return Reading(loss.item(), norm, norm, None)  # type: ignore[union-attr]
-        numbers = (gauge or Gauge(scale, can_hold=False)).read(loss, grads)
+        numbers = (meter or GradNormMeter(scale, can_hold=False)).read(loss, grads)
         return [None if isinstance(each, Tensor) and each.is_meta else each for each in numbers]
 
     def circumstances(self, backward: BackwardPass, scale: Scale) -> Circumstances:
@@ -109,32 +109,32 @@ class Lookout:
             self._context = Circumstances(*now)
         return self._context
 
-    def settle(self, outlet: Outlet, is_last_chance: bool) -> None:
+    def settle(self, sender: ModelSender, is_last_chance: bool) -> None:
         """Deals with the forward passes that backward has not reached."""
         if is_last_chance:
             self.outputs.check_all()
         else:
             self.outputs.check_dead()
-        self.flight.settle_bad_forwards(outlet, is_last_chance)
+        self.flight.settle_bad_forwards(sender, is_last_chance)
 
-    def finish(self, outlet: Outlet) -> None:
+    def finish(self, sender: ModelSender) -> None:
         """Waits for the device, and stores all that is left."""
         self.outputs.check_all()
-        self.flight.finish(outlet)
+        self.flight.finish(sender)
 
     def _on_call(self, call: BoundaryCall, outputs: list[Tensor], graph: Any) -> None:
         self.outputs.note(self._counter.now, call, outputs, graph)
 
-    def _reduce_states(self, outputs: list[Tensor]) -> Reducing | None:
+    def _reduce_states(self, outputs: list[Tensor]) -> StatsSink | None:
         if not self.flight.would_store_forward(self._counter.now.step):
             return None
-        sink = Reducing(self._recorder.problems, None, tensors=False, entering=False)
+        sink = StatsSink(self._recorder.problems, None, tensors=False, entering=False)
         add_forward_states(sink, self._recorder.sites(), outputs)
         return sink
 
     def _on_bad_forward(self, bad: BadForward) -> None:
-        if (outlet := self._connect()) is not None:
-            self.flight.note_bad_forward(outlet, bad)
+        if (sender := self._connect()) is not None:
+            self.flight.note_bad_forward(sender, bad)
 
 
 def _is_distributed() -> bool:

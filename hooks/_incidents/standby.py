@@ -12,7 +12,7 @@ from .._graph.needs import Needs
 from .._graph.saved import ChangedInPlace
 from .._graph.targets import Builtin, Fused, Target
 from .._intercept.call_log import link_logged
-from .._recording.payload import Payload, Reducing
+from .._recording.payload import Payload, StatsSink
 from .._recording.recorder import KeptPass, Recorder
 from .._signals.builtin import BuiltinSignals
 from .._signals.outputs import Outputs
@@ -52,10 +52,10 @@ class StandbyPass:
     __slots__ = ("_backward", "_recorder", "_scale", "_sites", "is_held", "kept")
 
     def __init__(
-        self, recorder: Recorder[Reducing], backward: BackwardPass, sites: list[Site], scale: Scale
+        self, recorder: Recorder[StatsSink], backward: BackwardPass, sites: list[Site], scale: Scale
     ) -> None:
         self._recorder, self._backward, self._sites, self._scale = recorder, backward, sites, scale
-        self.kept: KeptPass[Reducing] | None = None
+        self.kept: KeptPass[StatsSink] | None = None
         self.is_held = False
 
     def hold(self) -> None:
@@ -63,7 +63,7 @@ class StandbyPass:
         self.is_held = True
         self._backward.hold()
 
-    def start_tape(self) -> KeptPass[Reducing]:
+    def start_tape(self) -> KeptPass[StatsSink]:
         """Call it before the pass, unless the calls of all sites are logged."""
         if self.kept is None:
             recorder, sites = self._recorder, self._sites

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._recording.payload import Reducing
-from .._recording.copy_queue import Readback
+from .._recording.copy_queue import CopyQueue
+from .._recording.payload import StatsSink
 from .._recording.schedule import StepNumber
 from .boundary import BoundaryCall, is_bad_peak
 
@@ -21,7 +21,7 @@ class BadForward:
     number: StepNumber
     """Of the step that it would have been."""
     call: BoundaryCall
-    states: Reducing | None
+    states: StatsSink | None
     """The statistics of the sites' forward states. None if they were not taken."""
     graph: "weakref.ref[Any] | None"
     """Alive while backward could still reach the call."""
@@ -36,11 +36,11 @@ class ForwardMonitor:
 
     def __init__(
         self,
-        readback: Readback,
-        reduce_states: Callable[[list[Tensor]], Reducing | None],
+        copy_queue: CopyQueue,
+        reduce_states: Callable[[list[Tensor]], StatsSink | None],
         on_bad: Callable[[BadForward], None],
     ) -> None:
-        self._readback, self._reduce_states, self._on_bad = readback, reduce_states, on_bad
+        self._copy_queue, self._reduce_states, self._on_bad = copy_queue, reduce_states, on_bad
         self.on_device: dict[weakref.ref[Any], tuple[StepNumber, BoundaryCall]] = {}
         self._dead: list[weakref.ref[Any]] = []
 
@@ -68,7 +68,7 @@ class ForwardMonitor:
     def _check(self, graph: "weakref.ref[Any]") -> None:
         number, call = self.on_device.pop(graph, (None, None))
         if number is not None and call is not None and not call.is_reached:
-            self._readback.read(call.peaks, partial(self._judge, number, call))
+            self._copy_queue.read(call.peaks, partial(self._judge, number, call))
 
     def _judge(self, number: StepNumber, call: BoundaryCall, peaks: list[Tensor]) -> None:
         if any(map(is_bad_peak, peaks)):

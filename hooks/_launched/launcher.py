@@ -28,8 +28,8 @@ from .._graph.loop import Loop
 from .._graph.protocols import Listener, LoopDemand
 from .._graph.targets import CustomModule, Tap, Target
 from .._intercept.process import TRACER
-from .._recording.ring_writer import Courier
-from .._recording.sender import Outlet, numbered
+from .._recording.ring_writer import RingWriter
+from .._recording.sender import ModelSender, numbered
 from .._sites.select import shortlist
 from .._steering.rules import clamp
 from .._steering.steering import Steering
@@ -87,8 +87,8 @@ class Launcher(Listener):
         self._modules, self._copies = LiveModules(origins), Copies(origins, self._models)
         self._matches = Matches(launch.choice, self._rules)
         self._names: set[str] = set()
-        self._outlets: weakref.WeakKeyDictionary[Watcher, Outlet] = weakref.WeakKeyDictionary()
-        self._connection: tuple[Link, Courier] | None = None
+        self._outlets: weakref.WeakKeyDictionary[Watcher, ModelSender] = weakref.WeakKeyDictionary()
+        self._connection: tuple[Link, RingWriter] | None = None
         self._pid: int | None = None
         """Set when the process becomes a rank, at its first backward pass."""
         self._has_reported = False
@@ -118,13 +118,13 @@ class Launcher(Listener):
             owner = self._owners[target] = watcher
         return owner is watcher
 
-    def outlet_for(self, watcher: Watcher) -> Outlet | None:
+    def sender_for(self, watcher: Watcher) -> ModelSender | None:
         """A model with no site sends its steps only if no other has one. It may be their head."""
         if _has_site(watcher) or not any(map(_has_site, self.watchers())):
             return self.named_outlet(watcher)
         return None
 
-    def named_outlet(self, watcher: Watcher) -> Outlet | None:
+    def named_outlet(self, watcher: Watcher) -> ModelSender | None:
         """Names a model. A script may make any number that have no site, so only a few get one."""
         if watcher in self._outlets or self._connection is None:
             return self._outlets.get(watcher)
@@ -138,7 +138,7 @@ class Launcher(Listener):
         name = numbered(watcher.class_name, self._names | names_in_use(destination))
         self._names.add(name)
         self._note_matches()
-        return self._outlets.setdefault(watcher, Outlet(name, destination, *self._connection))
+        return self._outlets.setdefault(watcher, ModelSender(name, destination, *self._connection))
 
     def on_error(self, error: Exception) -> None:
         if self._rules:
@@ -247,8 +247,8 @@ class Launcher(Listener):
     def _part(self, model: Model, copy: nn.Module, steps: int) -> None:
         """Makes a model of a copy that has proved to be long-lived."""
         self._add_model(copy, steps)
-        if model.watcher.outlet is not None:
-            name = model.watcher.outlet.name
+        if model.watcher.sender is not None:
+            name = model.watcher.sender.name
             warn(
                 f"a copy of {name!r} keeps training beside it, and is a model of its own from now "
                 f"on. Its first {steps} steps were counted as those of {name!r}"
@@ -259,7 +259,7 @@ class Launcher(Listener):
         held, dormant = set(map(id, root.modules())), []
         for model in list(self._models):
             parts = model.watcher.index.roots()
-            is_recorded = model.watcher.outlet is not None and _has_site(model.watcher)
+            is_recorded = model.watcher.sender is not None and _has_site(model.watcher)
             is_replaced = not is_recorded and any(id(p) in held for p in model.roots())
             if is_replaced and self._is_mere_wrapper(root):
                 is_replaced = not any(member.awaits_backward for member in model.members)
@@ -303,7 +303,7 @@ class Launcher(Listener):
                 self._admit(root)
         try:
             link = open_link(self._launch.destination, self._launch.choice)
-            self._connection = link, Courier(link)
+            self._connection = link, RingWriter(link)
         except own_errors() as error:
             stand_down(str(error))
         atexit.register(self._report)

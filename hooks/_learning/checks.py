@@ -18,7 +18,7 @@ from .._graph.backward import BackwardPass
 from .._graph.forward_hooks import BeforeForward
 from .._graph.targets import Target
 from .._intercept.process import TRACER
-from .._recording.copy_queue import Readback
+from .._recording.copy_queue import CopyQueue
 from .._recording.recorder import Recorder
 from .._recording.schedule import StepCounter, StepNumber
 from .._replay.scan import plain_maths
@@ -42,14 +42,14 @@ class LearningChecks:
         self,
         recorder: Recorder[Any],
         counter: StepCounter,
-        readback: Readback,
+        copy_queue: CopyQueue,
         emit: Callable[[dict[str, Any], int], None],
         is_on: bool,
     ) -> None:
-        self._recorder, self._counter, self._readback, self._emit = (
+        self._recorder, self._counter, self._copy_queue, self._emit = (
             recorder,
             counter,
-            readback,
+            copy_queue,
             emit,
         )
         self._first_step = counter.now.step
@@ -58,7 +58,7 @@ class LearningChecks:
         self._loss: LossCheck | None = None
         self._inputs = FirstInputs(recorder.index) if is_on else None
         self._targets, self._history = TargetPool(), ParameterHistory()
-        self._clearing, self._clipping = ClearingWatch(readback), ClippingWatch()
+        self._clearing, self._clipping = ClearingWatch(copy_queue), ClippingWatch()
         self._optimizer: str | None = None
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         """The optimizers that have stepped since the last pass."""
@@ -155,8 +155,10 @@ class LearningChecks:
         groups = {"parameters": snapshot.tensors, **(loss.tensors if loss else {})}
         arrays: dict[str, list[Array]] = {}
         for key, tensors in groups.items():
-            self._readback.read(tensors, partial(_put_arrays, arrays, key))
-        self._readback.read([], lambda _: self._guarded(self._report, now, loss, snapshot, arrays))
+            self._copy_queue.read(tensors, partial(_put_arrays, arrays, key))
+        self._copy_queue.read(
+            [], lambda _: self._guarded(self._report, now, loss, snapshot, arrays)
+        )
 
     def _report(
         self,

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._recording.copy_queue import Readback
+from .._recording.copy_queue import CopyQueue
 from .parameters import Weight, norms
 
 
 class ClearingWatch:
     """Follows each optimizer of one model for one update in each check."""
 
-    def __init__(self, readback: Readback) -> None:
-        self._readback = readback
+    def __init__(self, copy_queue: CopyQueue) -> None:
+        self._copy_queue = copy_queue
         self._uncleared: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
         """By optimizer, the parameters not yet seen to be cleared since its step."""
         self._missed: Counter[str] = Counter()
@@ -51,7 +51,7 @@ class ClearingWatch:
             uncleared = self._uncleared[optimizer]
             self._uncleared[optimizer] = set()
             # The norms may still be on their way, and answers come in the order of asking.
-            self._readback.read([], lambda _: self._missed.update(uncleared))
+            self._copy_queue.read([], lambda _: self._missed.update(uncleared))
 
     def before_pass(self, found: dict[Weight, Tensor], is_complete: bool) -> None:
         """After `autograd.grad`, which is not complete, a script sets `.grad` by hand."""
@@ -62,7 +62,9 @@ class ClearingWatch:
             kept = {name: grad for name, grad in grads.items() if grad is not None}
             uncleared.intersection_update(kept)
             if kept:
-                self._readback.read(norms(kept.values()), partial(_drop_zeros, uncleared, [*kept]))
+                self._copy_queue.read(
+                    norms(kept.values()), partial(_drop_zeros, uncleared, [*kept])
+                )
 
     def not_cleared(self, weights: list[Weight]) -> list[Weight]:
         """The parameters whose gradient was left in half of the updates or more."""

@@ -86,7 +86,7 @@ class _Parts:
         return offsets
 
 
-class Reducing(StepSink[_Reduced]):
+class StatsSink(StepSink[_Reduced]):
     """Keeps each block's statistics, and its values if they are to be stored too."""
 
     statistics = True

@@ -13,8 +13,8 @@ from sidecar.protocol.launch import Destination
 from sidecar.protocol.record import Record
 from sidecar.terms.events import EventKind
 
-from .ring_writer import Courier
 from .payload import Payload
+from .ring_writer import RingWriter
 from .schedule import StepNumber
 
 IN_GROUP = "@group"
@@ -22,13 +22,13 @@ IN_GROUP = "@group"
 
 
 @dataclass(frozen=True, slots=True)
-class Outlet:
+class ModelSender:
     """Sends steps and events under a model's name. Several models may share a link."""
 
     name: str
     destination: Destination
     link: Link
-    courier: Courier
+    writer: RingWriter
 
     def send(self, number: StepNumber, payload: Payload, has_scaler: bool) -> None:
         """Starts a step's record on its way. A later `poll` commits it, once it has arrived."""
@@ -37,11 +37,11 @@ class Outlet:
         record = Record(
             self.name, *when, payload.size, payload.blocks, has_scaler, payload.approximate
         )
-        self.courier.send(record, payload.parts)
+        self.writer.send(record, payload.parts)
 
     def poll(self) -> bool:
         """Commits the records that have left their devices. True if others are on their way."""
-        return self.courier.copy_queue.poll()
+        return self.writer.copy_queue.poll()
 
     def drop(self, number: StepNumber, reason: str) -> None:
         """Accounts for a chosen step that has no record."""
@@ -56,7 +56,7 @@ class Outlet:
         return _run_of(self.destination) == _run_of(destination)
 
 
-class Connection:
+class LazySender:
     """Opens a model's sender at first need, and flushes the model before the link closes.
 
     Under `sidecar run`, a model gets a sender only once it has something to record. Its events wait
@@ -64,24 +64,24 @@ class Connection:
     """
 
     def __init__(
-        self, open_outlet: Callable[[], Outlet | None], flush: Callable[[Outlet], None]
+        self, open_sender: Callable[[], ModelSender | None], flush: Callable[[ModelSender], None]
     ) -> None:
-        self._open_outlet, self._flush = open_outlet, flush
-        self.outlet: Outlet | None = None
+        self._open_sender, self._flush = open_sender, flush
+        self.sender: ModelSender | None = None
         self._waiting: list[tuple[EventKind, dict[str, Any], int]] = []
         self._pid = os.getpid()
         self._finalizer: Any = None
 
-    def connect(self) -> Outlet | None:
-        """The outlet, asked for again if there is none yet."""
-        if self.outlet is None and (outlet := self._open_outlet()) is not None:
-            self.outlet = outlet
+    def connect(self) -> ModelSender | None:
+        """The sender, asked for again if there is none yet."""
+        if self.sender is None and (sender := self._open_sender()) is not None:
+            self.sender = sender
             # Each runs before the link's own. A multiprocessing child runs only the second.
             atexit.register(self.close)
             self._finalizer = multiprocessing.util.Finalize(None, self.close, exitpriority=2)
-        while self.outlet is not None and self._waiting:
-            self.outlet.emit_event(*self._waiting.pop(0))
-        return self.outlet
+        while self.sender is not None and self._waiting:
+            self.sender.emit_event(*self._waiting.pop(0))
+        return self.sender
 
     def emit_event(self, kind: EventKind, detail: dict[str, Any], step: int) -> None:
         """Stores an event, now or once there is a sender."""
@@ -91,12 +91,12 @@ class Connection:
     def close(self) -> None:
         """Stores what is still held. A forked child leaves that to its parent."""
         finalizer, self._finalizer = self._finalizer, None
-        if finalizer is None or self.outlet is None:
+        if finalizer is None or self.sender is None:
             return
         finalizer.cancel()
         atexit.unregister(self.close)
         if self._pid == os.getpid():
-            self._flush(self.outlet)
+            self._flush(self.sender)
 
 
 def _run_of(destination: Destination) -> str | None:

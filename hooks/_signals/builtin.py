@@ -12,7 +12,7 @@ from .._base.private import readable
 from .._graph.builtin_call import FINAL_H, CellCall, FusedCall, direction_rows
 from .._graph.sequences import Sequence
 from .._graph.targets import Builtin
-from .._replay.backends.interface import Request, StateGradients
+from .._replay.backends.interface import StateGradients, StateRequest
 from .._replay.backends.registry import state_gradients
 from .._replay.families import Family
 from .._replay.scan import Incoming, Replay, plain_maths
@@ -167,5 +167,5 @@ def _read_by_backend(
     def replay() -> Replay:
         return made or segment.replay()
 
-    request = Request(direction, gradients.task, incoming, h, is_finite, replay)
+    request = StateRequest(direction, gradients.task, incoming, h, is_finite, replay)
     return state_gradients(layer.reader, request)

@@ -29,8 +29,8 @@ class _MarkStep:
             backward = self._passes.current()
         if backward is not None and grad is not None:
             backward.trained.setdefault(self.model, set()).add(self._target)
-            if isinstance(grad, Tensor) and (gauge := backward.gauges.get(self.model)) is not None:
-                backward.attempt(gauge, grad)
+            if isinstance(grad, Tensor) and (meter := backward.meters.get(self.model)) is not None:
+                backward.attempt(meter, grad)
 
 
 def parameters_of(target: Target) -> dict[str, Any]:

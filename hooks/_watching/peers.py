@@ -18,8 +18,7 @@ from sidecar.terms.words import shortlist
 from .._base.private_distributed import has_subgroups
 from .._intercept.process import TRACER
 from .._intercept.tracer import ReplicaPasses
-from .._recording.sender import Connection
-from .._recording.sender import IN_GROUP
+from .._recording.sender import IN_GROUP, LazySender
 
 _NO_DDP = (
     "the job has process subgroups, and no one DDP group holds this model. Its aggregate takes "
@@ -37,11 +36,11 @@ class Peers:
     def __init__(
         self,
         parameter_ids: Callable[[], set[int]],
-        connection: Connection,
+        lazy_sender: LazySender,
         emit: Callable[[EventKind, dict[str, Any]], None],
         is_explicit: bool,
     ) -> None:
-        self._parameter_ids, self._connection, self._emit = parameter_ids, connection, emit
+        self._parameter_ids, self._lazy_sender, self._emit = parameter_ids, lazy_sender, emit
         self._passes: ReplicaPasses | None = None
         self._groups: set[tuple[int, ...]] = set()
         self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -63,7 +62,7 @@ class Peers:
             if passes.shadowed > self._counted.shadowed:  # before the model's first forward pass
                 self._counted.shadowed = passes.shadowed
                 self._warn(_UNEVEN)
-        if not self._is_placed and self._connection.connect() is not None:
+        if not self._is_placed and self._lazy_sender.connect() is not None:
             self._place()
         self.is_needed = bool(TRACER.replicas) or not self._is_placed
 
@@ -96,8 +95,8 @@ class Peers:
 
     def _place(self) -> None:
         """Makes a model that only some ranks share a model of its own."""
-        self._is_placed, outlet = True, self._connection.outlet
-        if outlet is None or not has_subgroups():
+        self._is_placed, sender = True, self._lazy_sender.sender
+        if sender is None or not has_subgroups():
             return
         if len(self._groups) != 1:
             self._warn(_NO_DDP, aloud=dist.get_rank() == 0)
@@ -105,12 +104,12 @@ class Peers:
         [ranks] = self._groups
         if len(ranks) == dist.get_world_size():
             return
-        name = f"{outlet.name}{IN_GROUP}{min(ranks)}"
-        self._connection.outlet = replace(outlet, name=name)
-        outlet.link.subgroup(name, len(ranks))
+        name = f"{sender.name}{IN_GROUP}{min(ranks)}"
+        self._lazy_sender.sender = replace(sender, name=name)
+        sender.link.subgroup(name, len(ranks))
         self._emit(EventKind.SUBGROUP, {"ranks": ranks})
         if dist.get_rank() == min(ranks):
-            say(f"{outlet.name} of ranks {shortlist(ranks, 8)} is recorded apart, as {name}")
+            say(f"{sender.name} of ranks {shortlist(ranks, 8)} is recorded apart, as {name}")
 
     def _warn(self, reason: str, aloud: bool = True) -> None:
         """Marks the run, and says once that its aggregate may be wrong."""
@@ -118,5 +117,5 @@ class Peers:
             return
         self._said.add(reason)
         self._emit(EventKind.RANKS_UNPAIRED, {"reason": reason})
-        if aloud and (outlet := self._connection.outlet) is not None:
-            say(f"rank {outlet.link.rank}: {outlet.name}: {reason}")
+        if aloud and (sender := self._lazy_sender.sender) is not None:
+            say(f"rank {sender.link.rank}: {sender.name}: {reason}")

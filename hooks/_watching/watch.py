@@ -16,8 +16,8 @@ from .._base.versions import UnsupportedTorch
 from .._graph.targets import Target
 from .._intercept.process import TRACER
 from .._recording.capture import chosen_signals
-from .._recording.ring_writer import Courier
-from .._recording.sender import Outlet, numbered
+from .._recording.ring_writer import RingWriter
+from .._recording.sender import ModelSender, numbered
 from .._sites.copies import CopyGuard
 from .._sites.handle import Handle
 from .._sites.unseen import COPIED, may_hide_loop
@@ -36,7 +36,7 @@ class _OwnLink:
     def accepts(self, watcher: Watcher, target: Target) -> bool:
         return True
 
-    def outlet_for(self, watcher: Watcher) -> Outlet:
+    def sender_for(self, watcher: Watcher) -> ModelSender:
         taken = names_in_use(self.destination)
         if self.name in taken:
             raise UsageError(
@@ -44,17 +44,17 @@ class _OwnLink:
             )
         link = open_link(self.destination, self.choice)
         name = self.name or numbered(watcher.class_name, taken)
-        return Outlet(name, self.destination, link, Courier(link))
+        return ModelSender(name, self.destination, link, RingWriter(link))
 
-    named_outlet = outlet_for
+    named_outlet = sender_for
 
 
 class Recording(Handle):
     """What `watch` returns. Closing it waits until the sidecar has stored every step."""
 
-    def __init__(self, watcher: Watcher, outlet: Outlet) -> None:
+    def __init__(self, watcher: Watcher, sender: ModelSender) -> None:
         super().__init__(watcher.close)
-        self._watcher, self._outlet = watcher, outlet
+        self._watcher, self._sender = watcher, sender
         self._guard = CopyGuard(watcher, watcher.index, self._may_record, self._on_copy)
         if TRACER.discoverer is None:  # `sidecar run` records the copies
             self._guard.open()
@@ -72,7 +72,7 @@ class Recording(Handle):
     def close(self) -> None:
         self._guard.close()
         super().close()
-        self._outlet.link.close()
+        self._sender.link.close()
 
 
 def watch(
@@ -133,11 +133,11 @@ def watch(
         require_supported_torch()
         watcher = Watcher(model, choice, options, _OwnLink(destination, choice, name))
         watcher.check_names()
-        outlet = watcher.connect()
+        sender = watcher.connect()
     except (UnsupportedTorch, TooManyOpenFiles) as error:  # no fault of the arguments
         stand_down(str(error))
         return Handle(lambda: None)
-    assert outlet is not None
+    assert sender is not None
     watcher.open()
     TRACER.registry.claim(watcher.index.paths)
-    return Recording(watcher, outlet)
+    return Recording(watcher, sender)

@@ -23,17 +23,16 @@ from .._health.between_steps import WiringWatch, looks_at_arguments
 from .._health.schedule import HealthChecks, HealthPass
 from .._incidents import standby
 from .._incidents.flight import FinishedStep
-from .._incidents.gauge import Gauge, Reading
+from .._incidents.grad_norm import GradNormMeter, Reading
 from .._incidents.lookout import Lookout
 from .._intercept.call_log import keep_logged_weights, link_logged
 from .._intercept.process import TRACER
 from .._learning.checks import LearningChecks
-from .._recording.connection import Connection
-from .._recording.outlet import IN_GROUP, Outlet
-from .._recording.payload import Payload, Reducing
+from .._recording.payload import Payload, StatsSink
 from .._recording.recorder import KeptPass, Recorder
 from .._recording.rule_list import RuleList
 from .._recording.schedule import Schedule, StepCounter
+from .._recording.sender import IN_GROUP, LazySender, ModelSender
 from .._signals.choice import SignalChoice
 from .._signals.tape import Tape
 from .._sites.site import Site
@@ -54,10 +53,10 @@ class Host(Protocol):
     def accepts(self, watcher: "Watcher", target: Target) -> bool:
         """Whether a target is this watcher's to record."""
 
-    def outlet_for(self, watcher: "Watcher") -> Outlet | None:
-        """The watcher's outlet, or None if it is to stay silent for now."""
+    def sender_for(self, watcher: "Watcher") -> ModelSender | None:
+        """The watcher's sender, or None if it is to stay silent for now."""
 
-    def named_outlet(self, watcher: "Watcher") -> Outlet | None:
+    def named_outlet(self, watcher: "Watcher") -> ModelSender | None:
         """For the findings of a model that stays silent otherwise."""
 
 
@@ -69,9 +68,9 @@ class _Pass(PassListener):
     backward: BackwardPass
     is_measured: bool = False
     scale: Scale = None
-    gauge: Gauge | None = None
+    meter: GradNormMeter | None = None
     on_standby: standby.StandbyPass | None = None
-    kept: KeptPass[Reducing] | None = None
+    kept: KeptPass[StatsSink] | None = None
     why_not_full: str | None = None
     health: HealthPass | None = None
 
@@ -103,7 +102,7 @@ class _StandbySites(NamedTuple):
     why_not_full: str | None
 
 
-class Watcher(Recorder[Reducing]):
+class Watcher(Recorder[StatsSink]):
     """Records one model into a run."""
 
     follows_optimizers = True
@@ -117,15 +116,15 @@ class Watcher(Recorder[Reducing]):
         self._choice, self._host = choice, host
         self.counter, self._schedule = StepCounter(choice.start_step), Schedule(choice.every)
         self._health = HealthChecks(self, choice.every) if choice.health else None
-        self._connection = Connection(lambda: host.outlet_for(self), self._flush)
-        self.connect = self._connection.connect
+        self._lazy_sender = LazySender(lambda: host.sender_for(self), self._flush)
+        self.connect = self._lazy_sender.connect
         self._lookout = Lookout(self, choice, self.counter, self.connect)
         self._wiring = WiringWatch(self, choice.health)
         self._learning = LearningChecks(
-            self, self.counter, self._lookout.readback, self._emit_check, choice.health
+            self, self.counter, self._lookout.copy_queue, self._emit_check, choice.health
         )
         self._peers = Peers(
-            self.index.parameter_ids, self._connection, self.emit_event, host.is_explicit
+            self.index.parameter_ids, self._lazy_sender, self.emit_event, host.is_explicit
         )
         self._last_step_ended = self.index.since
         self._announced_sites: set[str] = set()
@@ -138,23 +137,23 @@ class Watcher(Recorder[Reducing]):
         self._update_mode()
 
     @property
-    def outlet(self) -> Outlet | None:
+    def sender(self) -> ModelSender | None:
         """None until the host has given one."""
-        return self._connection.outlet
+        return self._lazy_sender.sender
 
     def close(self) -> None:
-        self._connection.close()
+        self._lazy_sender.close()
         super().close()
 
-    def _flush(self, outlet: Outlet) -> None:
-        guarded(self, self._lookout.finish, outlet)
+    def _flush(self, sender: ModelSender) -> None:
+        guarded(self, self._lookout.finish, sender)
 
     def emit_event(self, kind: EventKind, detail: dict[str, Any]) -> None:
-        self._connection.emit_event(kind, detail, self.counter.now.step)
+        self._lazy_sender.emit_event(kind, detail, self.counter.now.step)
 
     def _emit_check(self, detail: dict[str, Any], step: int) -> None:
-        if (outlet := self.connect() or self._host.named_outlet(self)) is not None:
-            outlet.emit_event(EventKind.LEARNING, detail, step)
+        if (sender := self.connect() or self._host.named_outlet(self)) is not None:
+            sender.emit_event(EventKind.LEARNING, detail, step)
 
     def accepts(self, target: Target) -> bool:
         return self._host.accepts(self, target)
@@ -164,7 +163,7 @@ class Watcher(Recorder[Reducing]):
         step, lookout = self.counter.now.step, self._lookout
         is_due, age = self._schedule.is_due(step), step - self._choice.start_step
         # Under `sidecar run`, a model that sends nothing costs nothing between recorded steps.
-        may_send = self.is_explicit or self._connection.outlet is not None or not age
+        may_send = self.is_explicit or self._lazy_sender.sender is not None or not age
         is_on_standby = lookout.is_on and may_send and not is_due
         last = lookout.flight.last_boundary_only
         is_alert = is_on_standby and last is not None and step <= last + _FULL_AFTER_INCIDENT
@@ -205,8 +204,8 @@ class Watcher(Recorder[Reducing]):
             hooks += self._health.hooks(target)
         return replace(needs, hooks=hooks)
 
-    def new_sink(self, scale: Scale) -> Reducing:
-        return Reducing(self.problems, scale, self._choice.tensors, entering=True)
+    def new_sink(self, scale: Scale) -> StatsSink:
+        return StatsSink(self.problems, scale, self._choice.tensors, entering=True)
 
     def on_event(self, event: Event) -> None:
         super().on_event(event)
@@ -219,14 +218,14 @@ class Watcher(Recorder[Reducing]):
             self._poll()
 
     def on_optimizer_step(self, optimizer: Any) -> None:
-        counter, lookout, outlet = self.counter, self._lookout, self._connection.outlet
+        counter, lookout, sender = self.counter, self._lookout, self._lazy_sender.sender
         if counter.now.step >= self._learning.next_step:
             self._learning.on_optimizer_step(optimizer)
         update = counter.now.update
         counter.count_update(optimizer, self.index.parameters)
         has_unreached = lookout.flight.bad_forwards or lookout.outputs.on_device
-        if has_unreached and counter.now.update != update and outlet is not None:
-            lookout.settle(outlet, is_last_chance=True)
+        if has_unreached and counter.now.update != update and sender is not None:
+            lookout.settle(sender, is_last_chance=True)
         if self._is_waiting or has_unreached:
             self._poll()
 
@@ -244,10 +243,10 @@ class Watcher(Recorder[Reducing]):
                 self._rules.announce()
             if not self.prepare(backward, mode.is_due):
                 return part
-            if not (self._connection.outlet or mode.traces):
+            if not (self._lazy_sender.sender or mode.traces):
                 return part
             scale = part.scale = self.scale_of(backward)
-            part.gauge, part.is_measured = self._lookout.begin(backward, scale, mode.is_due), True
+            part.meter, part.is_measured = self._lookout.begin(backward, scale, mode.is_due), True
             if mode.is_due:
                 self._keep_due(part, self.new_sink(scale))
             elif mode.is_on_standby:
@@ -274,7 +273,7 @@ class Watcher(Recorder[Reducing]):
                 latest[site.name] = site
         return list(latest.values())
 
-    def _keep_due(self, part: _Pass, sink: Reducing) -> None:
+    def _keep_due(self, part: _Pass, sink: StatsSink) -> None:
         if self._choice.tensors:
             sink.size.expect_shares(part.backward.graph, self.sites(), self.signals)
         if sink.size.is_too_large:  # its tape has no site, so nothing is hooked or made
@@ -314,8 +313,8 @@ class Watcher(Recorder[Reducing]):
         try:
             step = self._finished_step(part)
             step.crossings = crossings
-            if (outlet := self._connection.outlet or self.connect()) is not None:
-                self._hand_over(outlet, part, step)
+            if (sender := self._lazy_sender.sender or self.connect()) is not None:
+                self._hand_over(sender, part, step)
         except own_errors() as error:
             self.problems.fail(error)
         finally:  # also if the script's exception passes through, so that ranks go on agreeing
@@ -388,7 +387,7 @@ class Watcher(Recorder[Reducing]):
         except own_errors() as error:  # out of memory, most likely
             return self.problems.fail(error)
 
-    def _is_too_large(self, kept: KeptPass[Reducing] | None) -> bool:
+    def _is_too_large(self, kept: KeptPass[StatsSink] | None) -> bool:
         if kept is None or not self._choice.tensors:
             return False
         kept.sink.expect(kept.tape, self.signals)
@@ -397,7 +396,7 @@ class Watcher(Recorder[Reducing]):
             say(kept.sink.size.advice(as_flags=not self.is_explicit))
         return kept.sink.size.is_too_large
 
-    def _check_health(self, part: _Pass, sink: Reducing | None) -> None:
+    def _check_health(self, part: _Pass, sink: StatsSink | None) -> None:
         if part.health is None or part.backward.raised:
             return
         try:
@@ -422,7 +421,7 @@ class Watcher(Recorder[Reducing]):
             structure = {name: known[name]._asdict() for name in sites}
             self.emit_event(EventKind.SITES, {"sites": sites, "structure": structure})
 
-    def _hand_over(self, outlet: Outlet, part: _Pass, step: FinishedStep) -> None:
+    def _hand_over(self, sender: ModelSender, part: _Pass, step: FinishedStep) -> None:
         if self._mode.is_due:
             self._announce_sites()
         if step.circumstances.is_chained and not self._has_announced_chain:
@@ -432,25 +431,25 @@ class Watcher(Recorder[Reducing]):
         numbers: Reading | list[Any] = _NO_NUMBERS
         if part.is_measured and not backward.raised:
             try:
-                numbers = lookout.read(backward, part.scale, part.gauge)
+                numbers = lookout.read(backward, part.scale, part.meter)
                 if step.kept is not None and not isinstance(numbers, Reading):
                     keep_logged_weights(backward)
             except own_errors() as error:
                 self.problems.fail(error)
         if step.kept is not None:
             part.on_standby = None  # the flight recorder discards it
-        flight.add(outlet, step, numbers)
+        flight.add(sender, step, numbers)
         if flight.bad_forwards or lookout.outputs.on_device:
-            lookout.settle(outlet, is_last_chance=False)
-        if self._mode.is_due or self._is_waiting or flight.has_stored or lookout.readback.pending:
+            lookout.settle(sender, is_last_chance=False)
+        if self._mode.is_due or self._is_waiting or flight.has_stored or lookout.copy_queue.pending:
             self._poll()
 
     def _poll(self) -> None:
         """Goes on with what has left its device, and asks to come back for the rest."""
         try:
             self._lookout.flight.has_stored = False
-            self._is_waiting = self._lookout.readback.poll()
-            self._is_waiting |= self.outlet is not None and self.outlet.poll()
+            self._is_waiting = self._lookout.copy_queue.poll()
+            self._is_waiting |= self.sender is not None and self.sender.poll()
             if self._is_waiting:
                 TRACER.remind(self)
         except own_errors() as error:
@@ -459,6 +458,6 @@ class Watcher(Recorder[Reducing]):
 
 def names_in_use(destination: Destination) -> set[str]:
     """The names of the models that this process is sending to a run."""
-    outlets = (each.outlet for each in TRACER.listeners if isinstance(each, Watcher))
-    names = (outlet.name for outlet in outlets if outlet and outlet.leads_to(destination))
+    outlets = (each.sender for each in TRACER.listeners if isinstance(each, Watcher))
+    names = (sender.name for sender in outlets if sender and sender.leads_to(destination))
     return {name.partition(IN_GROUP)[0] for name in names}

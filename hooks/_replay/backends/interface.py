@@ -25,7 +25,7 @@ class LayerRun:
 
 
 @dataclass(slots=True)
-class Request:
+class StateRequest:
     """Asks for the state gradients of one direction of a layer, after a backward pass."""
 
     direction: int
@@ -51,7 +51,7 @@ class StateGradients(NamedTuple):
 class LayerReader:
     """A backend's hold on one layer of one call. It must not keep the graph alive."""
 
-    def read(self, request: Request) -> StateGradients | None:
+    def read(self, request: StateRequest) -> StateGradients | None:
         """The total gradients. On any doubt it gives None, which hands over to the replay."""
         raise NotImplementedError
 

@@ -1,7 +1,7 @@
 """The backends that read the real backward pass, best first. The replay stands behind them all."""
 
 from . import replay, timesteps, workspace
-from .interface import Backend, LayerReader, LayerRun, Request, StateGradients
+from .interface import Backend, LayerReader, LayerRun, StateGradients, StateRequest
 
 BACKENDS: tuple[Backend, ...] = (workspace.attach, timesteps.attach)
 
@@ -14,7 +14,7 @@ def reader_for(run: LayerRun) -> LayerReader | None:
     return None
 
 
-def state_gradients(reader: LayerReader | None, request: Request) -> StateGradients:
+def state_gradients(reader: LayerReader | None, request: StateRequest) -> StateGradients:
     """What the reader gives if it is sure, and otherwise what the replay does."""
     found = None if reader is None else reader.read(request)
     return found or replay.read(request)

@@ -4,18 +4,15 @@ On the CPU those are GRUs, RNNs, and the LSTMs that are packed, projected or in 
 """
 
 from functools import partial
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from sidecar.terms.guards import own_errors
 
-from ..._base.arrays import as_array
 from ..._base.private import Node, graph_task_id, hidden_from_modes, readable
 from ..._base.private_kernels import cell_state_node, direction_nodes, timestep_nodes
-from .interface import LayerReader, LayerRun, Request, StateGradients
+from .interface import LayerReader, LayerRun, StateGradients, StateRequest
 
 _HOOK_BYTES = 2048  # about what a hook on one node takes
 _FEW_TIMESTEPS = 256
@@ -75,7 +72,7 @@ class _TimestepReader(LayerReader):
             rows.copy_(grad.detach() if grad.requires_grad else grad)
             self._missing[series] -= 1
 
-    def read(self, request: Request) -> StateGradients | None:
+    def read(self, request: StateRequest) -> StateGradients | None:
         own = slice(request.direction * self._states, (request.direction + 1) * self._states)
         if request.task != self._task or any(self._missing[own]):
             return None  # the engine left out a part of the layer

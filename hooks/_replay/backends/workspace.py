@@ -28,7 +28,7 @@ from ..._base.private_kernels import (
     running_node,
 )
 from . import replay
-from .interface import LayerReader, LayerRun, Request, StateGradients
+from .interface import LayerReader, LayerRun, StateGradients, StateRequest
 from .workspace_layout import Array, Regions, Sizes, regions_of
 
 PROVEN: dict[tuple[int, int, int], bool] = {}
@@ -90,7 +90,7 @@ class _WorkspaceReader(LayerReader):
         if _spots_agree(regions, dc[as_run], entered, as_run):
             self._readings[direction] = _Reading(graph_task_id(), dh, dc)
 
-    def read(self, request: Request) -> StateGradients | None:
+    def read(self, request: StateRequest) -> StateGradients | None:
         sizes, reading = self._sizes, self._readings.get(request.direction)
         kind = sizes.inputs, sizes.hidden, request.direction
         if reading is None or reading.task != request.task or PROVEN.get(kind) is False:

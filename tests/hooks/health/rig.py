@@ -17,10 +17,10 @@ class _NoOutlet:
     def accepts(self, watcher, target):
         return True
 
-    def outlet_for(self, watcher):
+    def sender_for(self, watcher):
         return None
 
-    named_outlet = outlet_for
+    named_outlet = sender_for
 
 
 class Check(dict):

@@ -29,7 +29,7 @@ def checked(model, health=True):
     def emit_event(kind, detail, step):
         checks[step] = msgspec.convert(detail, LearningCheck)
 
-    host = mock.Mock(is_explicit=True, **{"outlet_for.return_value": None})
+    host = mock.Mock(is_explicit=True, **{"sender_for.return_value": None})
     host.named_outlet.return_value.emit_event = emit_event
     watcher = Watcher(model, Choice(health=health), Options.of(None, None, None, True), host)
     watcher.open()

@@ -9,8 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sidecar.hooks import capture, clamp, clip_norm, steer, watch
-from sidecar.hooks._recording import ring_writer
-from sidecar.hooks._recording import statistics
+from sidecar.hooks._recording import ring_writer, statistics
 from sidecar.hooks._signals import masks
 from sidecar.protocol.record import STATISTICS
 from sidecar.readers import open_run
@@ -24,7 +23,7 @@ RULES = clamp("rnn", "state", 0.1), clip_norm("rnn", "all", 1.0)
 def sent(monkeypatch):
     """A meta tensor cannot be copied out, so the records stop at the ring writer."""
     records = []
-    monkeypatch.setattr(ring_writer.Courier, "send", lambda _, *record: records.append(record))
+    monkeypatch.setattr(ring_writer.RingWriter, "send", lambda _, *record: records.append(record))
     return records
 
 
@@ -104,7 +103,7 @@ def test_on_a_gpu_the_ring_is_pinned_and_nothing_waits(tmp_path, kind):
                 with torch.autocast("cuda"):
                     loss = model(x).float().sum() / 1000
                 scaler.scale(loss).backward()
-        ring = memoryview(recorder._outlet.link.ring)
+        ring = memoryview(recorder._sender.link.ring)
         assert torch.frombuffer(ring, dtype=torch.uint8).is_pinned()
         ring.release()
     assert [p.data_ptr() for p in model.parameters()] == pointers

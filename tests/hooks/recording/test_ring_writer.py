@@ -9,7 +9,7 @@ import torch
 
 from sidecar.hooks._base import devices
 from sidecar.hooks._recording.copy_queue import CopyQueue
-from sidecar.hooks._recording.ring_writer import Courier
+from sidecar.hooks._recording.ring_writer import RingWriter
 from tests.hooks.simulated import Simulated
 
 pytestmark = pytest.mark.simulated_cuda
@@ -39,20 +39,20 @@ def gpu(monkeypatch):
     return gpu
 
 
-def send(gpu, courier, number):
+def send(gpu, writer, number):
     """Sends a tensor that the device has yet to compute, and keeps no hold on it."""
     tensor = torch.full((SIZE,), number + 1, dtype=torch.uint8)
     gpu.computing(tensor)
-    courier.send(number, [(0, tensor)])
+    writer.send(number, [(0, tensor)])
 
 
 def deliver_two(gpu):
     link = NotingLink()
-    courier = Courier(link)
-    send(gpu, courier, 0)
-    send(gpu, courier, 1)
+    writer = RingWriter(link)
+    send(gpu, writer, 0)
+    send(gpu, writer, 1)
     gpu.pass_time()
-    assert not courier.copy_queue.poll() and gpu.waits == 0
+    assert not writer.copy_queue.poll() and gpu.waits == 0
     return link.settled
 
 
@@ -62,17 +62,19 @@ def test_records_arrive_whole_and_in_order(gpu):
 
 @pytest.mark.parametrize("safeguard", ["_wait_for_producer", "_hold_source", "_is_done"])
 def test_each_safeguard_is_needed(gpu, monkeypatch, safeguard):
-    monkeypatch.setattr(CopyQueue if safeguard == "_is_done" else Courier, safeguard, lambda *_: True)
+    monkeypatch.setattr(
+        CopyQueue if safeguard == "_is_done" else RingWriter, safeguard, lambda *_: True
+    )
     first, _ = deliver_two(gpu)
     assert first != [1] * SIZE
 
 
 def test_only_finish_waits_for_the_device(gpu):
     link = NotingLink()
-    courier = Courier(link)
-    send(gpu, courier, 0)
-    assert courier.copy_queue.poll() and not link.settled and gpu.waits == 0
-    courier.copy_queue.finish()
+    writer = RingWriter(link)
+    send(gpu, writer, 0)
+    assert writer.copy_queue.poll() and not link.settled and gpu.waits == 0
+    writer.copy_queue.finish()
     assert link.settled == [[1] * SIZE] and gpu.waits == 1
 
 
@@ -81,23 +83,23 @@ def test_a_failed_copy_drops_its_own_step_only(gpu, monkeypatch):
         raise torch.OutOfMemoryError
 
     link = NotingLink()
-    courier = Courier(link)
+    writer = RingWriter(link)
     with monkeypatch.context() as patch, pytest.warns(match="a step is dropped"):
         patch.setattr(gpu, "copy", fail)
         with gpu.using(gpu.main):  # the simulation does not restore its stream after an error
-            send(gpu, courier, 0)
-    send(gpu, courier, 1)
-    courier.copy_queue.finish()
+            send(gpu, writer, 0)
+    send(gpu, writer, 1)
+    writer.copy_queue.finish()
     assert link.settled == ["the copy failed with OutOfMemoryError", [2] * SIZE]
 
 
 def test_a_forked_child_neither_asks_the_device_nor_frees_what_is_on_its_way(gpu, monkeypatch):
     link = NotingLink()
-    courier = Courier(link)
-    send(gpu, courier, 0)
+    writer = RingWriter(link)
+    send(gpu, writer, 0)
     monkeypatch.setattr(os, "getpid", lambda: -1)
-    courier.copy_queue.finish()
-    assert not courier.copy_queue.poll() and not gpu.threads and not gpu.waits
+    writer.copy_queue.finish()
+    assert not writer.copy_queue.poll() and not gpu.threads and not gpu.waits
     monkeypatch.undo()
-    courier.copy_queue.finish()
+    writer.copy_queue.finish()
     assert link.settled == [[1] * SIZE]

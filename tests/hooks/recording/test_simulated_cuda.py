@@ -13,8 +13,7 @@ from torch import nn
 from sidecar.hooks import capture, clamp, steer, watch
 from sidecar.hooks._base import devices as _devices
 from sidecar.hooks._intercept import contexts, cudnn, engine
-from sidecar.hooks._recording import copy_queue
-from sidecar.hooks._recording import payload
+from sidecar.hooks._recording import copy_queue, payload
 from sidecar.readers import open_run
 from tests.hooks.models import KINDS, Stepped, Tagger
 from tests.hooks.oracle import Net, close
@@ -25,7 +24,7 @@ pytestmark = pytest.mark.simulated_cuda
 
 @pytest.fixture
 def gpu(monkeypatch):
-    gpu, lay_out = Simulated(), payload.Reducing.lay_out
+    gpu, lay_out = Simulated(), payload.StatsSink.lay_out
 
     def still_being_computed(take):
         made = lay_out(take)
@@ -35,7 +34,7 @@ def gpu(monkeypatch):
         return made._replace(parts=parts)
 
     monkeypatch.setitem(_devices.DEVICES, "cpu", lambda place: gpu)
-    monkeypatch.setattr(payload.Reducing, "lay_out", still_being_computed)
+    monkeypatch.setattr(payload.StatsSink, "lay_out", still_being_computed)
     for module in (copy_queue, engine, contexts):
         monkeypatch.setattr(module, "capturing", lambda: gpu.capturing)
     with ThreadPoolExecutor(1) as worker:
@@ -116,9 +115,9 @@ def test_a_record_is_committed_at_the_next_forward_pass(gpu, tmp_path):
     with watch(model, out=tmp_path) as recorder:
         model(x).sum().backward()
         gpu.pass_time()
-        assert recorder._outlet.courier.copy_queue.pending
+        assert recorder._sender.writer.copy_queue.pending
         model(x)
-        assert not recorder._outlet.courier.copy_queue.pending
+        assert not recorder._sender.writer.copy_queue.pending
 
 
 def test_second_order_nodes_are_not_taken_for_those_of_a_call(gpu):
