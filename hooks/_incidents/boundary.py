@@ -17,6 +17,7 @@ from .._base.private import Node, graph_task_id, is_plain, version
 from .._base.private_kernels import maxima_of
 from .._base.trees import outputs_in, tensors_in
 from .._graph.backward import BackwardPass
+from .._graph.events import GraphCalled
 from .._graph.forward_hooks import AfterForward, BeforeForward, ForwardCall
 from .._graph.memory import MOST_KEPT_BYTES
 from .._graph.targets import Target
@@ -108,8 +109,14 @@ class Boundary:
             self._snapshots.before_call()
         return self._after_call
 
-    def _after_call(self, forward: ForwardCall, output: Any) -> None:
-        path = self._index.paths.get(forward.target)
+    def note_graph(self, event: GraphCalled) -> None:
+        """Takes the call of a compiled function for the call of the model that it hides."""
+        call = ForwardCall()
+        call.target, call.args, call.kwargs = None, event.inputs, {}
+        self._after_call(call, event.outputs, event.name)
+
+    def _after_call(self, forward: ForwardCall, output: Any, path: str | None = None) -> None:
+        path = path or self._index.paths.get(forward.target)
         found = [((), output)] if type(output) is Tensor else outputs_in(output)
         outputs: dict[int, Tensor] = {}
         for number, (_, tensor) in enumerate(found):
@@ -125,7 +132,7 @@ class Boundary:
             if is_plain(tensor) and (has_room or not tensor.requires_grad):
                 call.given[number] = tensor.detach(), version(tensor)
                 self._input_bytes += tensor.nbytes * tensor.requires_grad
-        if self._snapshots is not None:
+        if self._snapshots is not None and forward.target is not None:
             given = forward.target.module, forward.args, forward.kwargs
             call.snapshot = self._snapshots.after_call(path, *given, [each for _, each in found])
         is_finite, on_device = True, []

@@ -22,6 +22,7 @@ from .._base.failures import warn
 from .._base.modules import is_scripted
 from .._base.options import Options
 from .._base.self_test import require_supported_torch
+from .._compiled.patches import patch_compiler
 from .._graph.backward import BackwardPass
 from .._graph.events import Event, LoopCalled, LoopsHidden, TargetFound
 from .._graph.loop import Loop
@@ -64,6 +65,7 @@ def activate(launch: Launch) -> None:
 
     origins = Origins()
     origins.open()
+    TRACER.also_patch(patch_compiler)
     TRACER.discover(Launcher(launch, origins))
     os.register_at_fork(after_in_child=begin_again)
 

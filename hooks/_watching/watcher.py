@@ -15,7 +15,7 @@ from sidecar.terms.sites import SiteKind, SiteStructure
 from .._base.modules import class_name, unwrap
 from .._base.options import Options, Scale
 from .._graph.backward import BackwardPass, Graph
-from .._graph.events import Event, Joined, LoopCalled, Reminder
+from .._graph.events import Event, GraphCalled, Joined, LoopCalled, Reminder
 from .._graph.needs import Needs
 from .._graph.protocols import LoopDemand, PassListener, guarded
 from .._graph.targets import Target
@@ -180,6 +180,9 @@ class Watcher(Recorder[StatsSink]):
     def is_active(self) -> bool:
         return self._mode.traces
 
+    def follows_compiled(self) -> bool:
+        return self._mode.follows_loops
+
     def loop_demand(self) -> LoopDemand:
         if not (self._mode.follows_loops and self.may_record_loops()):
             return LoopDemand.NONE
@@ -214,6 +217,8 @@ class Watcher(Recorder[StatsSink]):
         if isinstance(event, Joined) and (missed := self._peers.steps_missed()):
             self.counter.skip(missed)
             self._update_mode()
+        if isinstance(event, GraphCalled) and self._lookout.is_on and self._mode.sees_boundary:
+            self._lookout.boundary.note_graph(event)
         if isinstance(event, Reminder):
             self._poll()
 
