@@ -1,29 +1,32 @@
-"""How fast and how large the sidecar is. Linux only; about five minutes.
+"""How fast and how large the sidecar is. Linux only; about ten minutes.
 
-    python scripts/benchmarks/server.py [speed] [memory] [capacity] [link]
+    python scripts/benchmarks/server.py [speed] [memory] [capacity] [link] [ranks] [week]
 
 Ranks are real processes with real links, which send made-up records and never import torch. A
 record is that of a two-layer LSTM over 100 timesteps at the defaults: 400 rows of statistics.
 """
 
 import contextlib
+import io
 import multiprocessing
 import os
+import resource
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
-from sidecar.client import open_link
+from sidecar.client import identity, open_link
 from sidecar.protocol import ring
 from sidecar.protocol.launch import Choice, Destination
-from sidecar.protocol.record import COLUMNS, Block, Record, Values
+from sidecar.protocol.record import COLUMNS, HEALTH_BY_LAG, Block, Record, Values
 
 T, BATCH, HIDDEN = 100, 32, 128
 SERIES = [(f"rnn.l{layer}", name) for layer in range(2) for name in "hc"]
@@ -40,19 +43,26 @@ def header(tensors):
         if tensors:
             values = Values("float32", "float32", (T, BATCH, HIDDEN), size + T * BATCH, size)
             size += T * BATCH + 4 * T * BATCH * HIDDEN
-        blocks.append(Block(*series, 0, T, 0, T, 8 + index * T * len(COLUMNS) * 8, values))
+        blocks.append(
+            Block(*series, 0, T, 0, T, 8 + index * T * len(COLUMNS) * 8, values, is_single=True)
+        )
     return Record("Net", 0, 0.0, 0, 0, size, tuple(blocks))
 
 
 def send(link, record, step, random):
     """Every float is new: repeated ones would flatter a dictionary or a compressor."""
     slot = link.reserve(replace(record, step=step, update=step, time=time.time()))
+    if slot is None:
+        return
     numbers = np.frombuffer(slot.payload, np.float64, 1 + ROWS * len(COLUMNS))
     numbers[0] = np.nan
     rows = numbers[1:].reshape(ROWS, -1)
     rows[:] = BATCH, BATCH * HIDDEN, 0, 0, 0, 0, 0, 0, 0, 0, 0, np.nan, BATCH
     rows[:, 2:6] = np.exp(random.normal(-8, 2, (ROWS, 4)))
     rows[:, COLUMNS.index("worst_sample")] = random.integers(BATCH, size=ROWS)
+    for block in record.blocks_of(HEALTH_BY_LAG):
+        lags = np.frombuffer(slot.payload, np.float64, 2 * T, block.offset)
+        lags[::2], lags[1::2] = BATCH, random.random(T)
     for values in (block.values for block in record.blocks if block.values):
         np.frombuffer(slot.payload, np.uint8, T * BATCH, values.mask_offset)[:] = 1
         grads = np.frombuffer(slot.payload, np.float32, T * BATCH * HIDDEN, values.offset)
@@ -208,8 +218,91 @@ def link():
     print(f"reserve and commit: {median:.0f} µs, and {worst:.0f} µs at the 99th percentile")
 
 
+def host_main(first, count, world_size, where, gate, steps):
+    """Many ranks in one process, each with a link of its own, at the defaults."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    os.environ.update(WORLD_SIZE=str(world_size), GRAD_SIDECAR_RING_MB="2")
+    links, random, plain = [], np.random.default_rng(first), header(False)
+    lags = [
+        Block(site, name, 0, T, 0, T, plain.size + 16 * T * n, None, HEALTH_BY_LAG.kind)
+        for n, (site, name) in enumerate(SERIES)
+    ]
+    checked = replace(plain, blocks=(*plain.blocks, *lags), size=plain.size + 16 * ROWS)
+    for rank in range(first, first + count):
+        os.environ["RANK"] = str(rank)
+        identity.process_name = lambda rank=rank: f"rank:{rank}:0"
+        links.append(open_link(Destination(**where, job="benchmark"), Choice()))
+        links[-1].event("sites", {"model": "Net", "sites": ["rnn.l0", "rnn.l1"]})
+    gate.wait()
+    started = time.monotonic()
+    for step in range(steps):
+        for each in links:
+            if step % each.settings.at("Net", step).every == 0:
+                send(each, plain if step % 20 else checked, step, random)
+            each.metrics("Net", step, step, 0, *random.random(2).tolist())
+            if step == steps // 2:
+                each.incident("Net", step, step, 0, "spike", 12.0, "full", None, {}, None)
+        time.sleep(max(0, started + 0.1 * (step + 1) - time.monotonic()))
+    gate.wait()
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(lambda each: each.close(), links))
+
+
+def ranks(world_size=1024, hosts=4, steps=600):
+    """Rings of 2 MiB, a sixteenth of the default, so that a sidecar that lags soon drops steps."""
+    with tempfile.TemporaryDirectory() as folder:
+        run, where = Path(folder, "run"), {"connect": f"ipc://{folder}/socket"}
+        words = [*SIDECAR, "serve", "--out", run, "--bind", where["connect"]]
+        with subprocess.Popen(words, stdout=subprocess.PIPE) as sidecar:
+            sidecar.stdout.readline()
+            gate, each = processes.Barrier(hosts + 1, timeout=300), world_size // hosts
+            workers = [
+                processes.Process(target=host_main, args=(n, each, world_size, where, gate, steps))
+                for n in range(0, world_size, each)
+            ]
+            try:
+                for worker in workers:
+                    worker.start()
+                gate.wait()
+                started, before = time.monotonic(), cpu_seconds(sidecar)
+                gate.wait()
+                seconds = time.monotonic() - started
+                for worker in workers:
+                    worker.join()
+                cpu, peak = cpu_seconds(sidecar) - before, peak_megabytes(sidecar)
+            finally:
+                for worker in workers:
+                    worker.kill()
+                sidecar.terminate()
+            counts = sidecar.communicate()[0].decode().splitlines()[0].replace(f" in {run}", "")
+    print(
+        f"{world_size} ranks, {steps} steps of {1000 * seconds / steps:.0f} ms: {counts}. The "
+        f"sidecar took {1000 * cpu / steps:.0f} ms of CPU a step, and {peak:.0f} MB"
+    )
+
+
+def week(max_size=500 * 10**6):
+    """Two ranks with steps of 10 ms, in simulated time."""
+    sys.path.append(str(Path(__file__).parents[2]))
+    from tests.client.rig import read
+    from tests.server.simulation import simulate
+
+    day, memory = 24 * 3600 * 100, {}
+
+    def note_memory(builder, member, step):
+        memory[step // day] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        peak = simulate(Path(folder), max_size, 7 * day, each_commit=note_memory)
+        by_day = np.bincount(np.unique(read(folder, "steps")["step"]) // day).tolist()
+    print(
+        f"a week under {max_size / 1e6:.0f} MB: {peak / 1e6:.0f} MB at most; stored steps by day "
+        f"{by_day}; peak memory by day {list(memory.values())} MB"
+    )
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, memory, capacity, link)}
+    parts = {part.__name__: part for part in (speed, memory, capacity, link, ranks, week)}
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"unknown part {unknown.pop()!r}: choose from {', '.join(parts)}")
     for name in sys.argv[1:] or parts:

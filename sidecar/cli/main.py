@@ -11,7 +11,17 @@ from sidecar.native import statistics_in_use
 from sidecar.terms.errors import UsageError
 from sidecar.terms.words import printable
 
-_COMMANDS = ("run", "serve", "inspect", "report", "export", "verify", "recover", "keygen")
+_COMMANDS = (
+    "run",
+    "serve",
+    "control",
+    "inspect",
+    "report",
+    "export",
+    "verify",
+    "recover",
+    "keygen",
+)
 
 
 class _Commands(click.Group):

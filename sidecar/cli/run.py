@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import click
 
-from sidecar.cli._help import SectionedCommand
+from sidecar.cli._options import SectionedCommand, checked_option
 from sidecar.launch.options import parse_clamp, parse_dims, parse_sites
 from sidecar.protocol.launch import Choice, Destination, Launch
-from sidecar.terms.errors import UsageError
 from sidecar.terms.signals import ALL, GROUPS, Group, parse_signals
+from sidecar.terms.sizes import AUTO, parse_max_size
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -21,10 +21,7 @@ def _repeated(
     """An option that may be given several times, and whose errors name it."""
 
     def callback(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> object:
-        try:
-            return parse(texts)
-        except UsageError as error:
-            raise click.BadParameter(str(error)) from None
+        return checked_option(names[0], parse, texts)
 
     return click.option(*names, multiple=True, callback=callback, **more)
 
@@ -46,9 +43,14 @@ def _check_loss_scale(context: click.Context, option: click.Parameter, scale: fl
 @click.option(
     "--every",
     type=click.IntRange(min=1),
-    default=10,
     metavar="N",
     help="Store steps 0, N, 2N... A step with a NaN or a spike is always stored.  [default: 10]",
+)
+@click.option(
+    "--max-size",
+    default=AUTO,
+    metavar="SIZE|none",
+    help="Record less and less often, to stay under it.  [default: 10GB, unless --every is given]",
 )
 @_repeated(
     "--signals",
@@ -95,6 +97,13 @@ def _check_loss_scale(context: click.Context, option: click.Parameter, scale: fl
     help="The factor by which the script scales its loss by hand.  [default: the GradScaler's]",
 )
 @click.option("--resume", is_flag=True, help="Add to the run that is in --out.")
+@click.option(
+    "--start-step",
+    type=click.IntRange(0, 2**40),
+    default=0,
+    metavar="N",
+    help="The number of the first step, for a job that goes on from a checkpoint.",
+)
 @click.option("--connect", metavar="ADDR", help="Send to `sidecar serve`, for several hosts.")
 @click.option("--key", metavar="FILE", help="The key for --connect, from `sidecar keygen`.")
 @click.option(
@@ -130,6 +139,9 @@ def command(words: tuple[str, ...], clamps: tuple[Any, ...], **options: Any) -> 
         raise click.UsageError("--resume needs --out, the folder of the run to add to")
     if where.key is not None and where.connect is None:
         raise click.UsageError("--key goes with --connect. The sidecar of --out needs none")
+    every, max_size = options["every"], options["max_size"]
+    options["max_size"] = checked_option("--max-size", parse_max_size, max_size, every is not None)
+    options["every"] = every or Choice().every
 
     from sidecar.launch.launcher import run
 

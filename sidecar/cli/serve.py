@@ -5,6 +5,9 @@ from pathlib import Path
 
 import click
 
+from sidecar.cli._options import checked_option
+from sidecar.terms.sizes import parse_max_size
+
 
 @click.command("serve")
 @click.option(
@@ -15,7 +18,12 @@ import click
 )
 @click.option("--bind", required=True, metavar="ADDR", help="tcp://HOST:PORT or ipc://PATH.")
 @click.option("--key", metavar="FILE", help="From `sidecar keygen`. Needed for TCP.")
-def command(out: str, bind: str, key: str | None) -> None:
+@click.option(
+    "--max-size",
+    metavar="SIZE|none",
+    help="Record less often, to stay under it.  [default: the job's]",
+)
+def command(out: str, bind: str, key: str | None, max_size: str | None) -> None:
     """Store the run of a job on several hosts.
 
     Runs until Ctrl-C or SIGTERM, either of which finishes the files. For example:
@@ -29,8 +37,10 @@ def command(out: str, bind: str, key: str | None) -> None:
     from sidecar.protocol.address import parse_endpoint
 
     endpoint = parse_endpoint(bind, key, bind=True)
+    size = checked_option("--max-size", parse_max_size, max_size)
 
     from sidecar.launch.accounts import describe
+    from sidecar.server.size_limit import SizeLimit
     from sidecar.server.start import serve
     from sidecar.store.counts import count_run
     from sidecar.store.snapshot import open_snapshot
@@ -38,6 +48,8 @@ def command(out: str, bind: str, key: str | None) -> None:
     def ready(address: str, is_new: bool) -> None:
         click.echo(f"{'Writing' if is_new else 'Continuing'} {out}, listening at {address}")
 
-    path = serve(Path(out), endpoint, ready)
+    path = serve(
+        Path(out), endpoint, None if max_size is None else SizeLimit(size, is_fixed=True), ready
+    )
     lines = describe(count_run(open_snapshot(path)), path)
     click.echo("\n".join([*lines, f"next: sidecar inspect {shlex.quote(str(path))}"]))

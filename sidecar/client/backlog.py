@@ -19,17 +19,14 @@ class Backlog:
     """A queue of notes. When it is long, drops merge into ranges and events are only counted."""
 
     def __init__(self) -> None:
-        self._notes: deque[list[Note]] = deque()  # in boxes, so that a range can grow in place
+        self.notes: deque[list[Note]] = deque()  # in boxes, so that a range can grow in place
         self._ranges: dict[str, list[Note]] = {}
         self._omitted: list[Note] | None = None
         self._omitted_count = 0
 
-    def __len__(self) -> int:
-        return len(self._notes)
-
     def add(self, note: Note) -> None:
         box = [note]
-        if len(self._notes) < _DETAILED:
+        if len(self.notes) < _DETAILED:
             self._ranges.clear()
         elif isinstance(note, DropNote):
             if self._merge(note):
@@ -44,15 +41,15 @@ class Backlog:
                 self._omitted[0] = box[0]
                 return
             self._omitted = box
-        self._notes.append(box)
+        self.notes.append(box)
 
     def flush(self, ring_writer: RingWriter, share: float = USUAL_SHARE) -> bool:
         """Moves notes to the ring. Returns whether all went."""
-        while self._notes:
-            box = self._notes[0]
+        while self.notes:
+            box = self.notes[0]
             if ring_writer.append(encode_frame(box[0]), share) is None:
                 return False
-            self._notes.popleft()
+            self.notes.popleft()
             if box is self._omitted:
                 self._omitted, self._omitted_count = None, 0
             elif isinstance(box[0], DropNote) and self._ranges.get(box[0].model) is box:
@@ -61,7 +58,7 @@ class Backlog:
 
     def steps(self) -> int:
         """The number of dropped steps that wait."""
-        return sum(note.count for [note] in self._notes if isinstance(note, DropNote))
+        return sum(note.count for [note] in self.notes if isinstance(note, DropNote))
 
     def _merge(self, drop: DropNote) -> bool:
         """Extends the model's latest range of drops by this one. Returns whether it could."""
@@ -103,26 +100,23 @@ class OmittedRows:
     """Counts the rows of `metrics` and `incidents` that had no room, to report in an event."""
 
     def __init__(self) -> None:
-        self._gaps: dict[tuple[str, str], _Gap] = {}
-
-    def __len__(self) -> int:
-        return len(self._gaps)
+        self.gaps: dict[tuple[str, str], _Gap] = {}
 
     def add(self, table: str, model: str, step: int) -> None:
         """Counts one row that was left out."""
-        gap = self._gaps.setdefault((table, model), _Gap(table, model, step, step))
+        gap = self.gaps.setdefault((table, model), _Gap(table, model, step, step))
         gap.first_step, gap.last_step = min(gap.first_step, step), max(gap.last_step, step)
         gap.count += 1
 
     def rows(self, table: str) -> int:
         """The rows of a table that are counted here, and in no event yet."""
-        return sum(gap.count for gap in self._gaps.values() if gap.table == table)
+        return sum(gap.count for gap in self.gaps.values() if gap.table == table)
 
     def flush(self, ring_writer: RingWriter, share: float) -> bool:
         """Moves the counts to the ring as events. Returns whether all went."""
-        for key, gap in list(self._gaps.items()):
+        for key, gap in list(self.gaps.items()):
             event = event_note(EventKind.ROWS_OMITTED, asdict(gap), gap.first_step)
             if ring_writer.append(encode_frame(event), share) is None:
                 return False
-            del self._gaps[key]
+            del self.gaps[key]
         return True

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from sidecar.client import describe, identity
+from sidecar.client.live_settings import SettingsByStep
 from sidecar.client.local import LocalSidecar
 from sidecar.client.ring_writer import RingWriter
 from sidecar.client.sender import SenderThread
@@ -31,6 +32,7 @@ from sidecar.terms.reasons import DropReason
 
 _REPORTED = (EventKind.SITES, EventKind.NOT_CAPTURED, EventKind.CAPTURE_ERROR, EventKind.NO_MATCH)
 _QUIET_WAIT = 0.5  # a blocked rank explains itself after this long
+_ROWS_BETWEEN_LOOKS = 32  # at how full the ring is: `metrics` runs at every step
 _OPEN_SLOT_WAIT = 10.0
 _CLOSE_WAIT_FACTOR = 6  # times the close wait, while the sidecar still makes progress
 
@@ -70,7 +72,10 @@ class Link:
         self._stream = OutgoingStream(
             self._ring_writer, lambda: describe.identity_note(destination, choice)
         )
-        self._sender = SenderThread(endpoint, self._ring_writer, self._warn, self._on_beat)
+        self.settings = SettingsByStep(choice)
+        self._sender = SenderThread(
+            endpoint, self._ring_writer, self.settings, self._warn, self._on_beat
+        )
         if reason := self._ring_writer.shared_memory_error:
             self._warn("shm", f"no shared memory ({reason}), so records go through the socket")
             self.event(EventKind.NO_SHARED_MEMORY, {"reason": reason})
@@ -132,7 +137,7 @@ class Link:
         grad_norm: float | None,
     ) -> None:
         """Adds a row to `metrics`. If the ring has no room for it, it is counted in an event."""
-        if not self._is_usable():
+        if (os.getpid() != self._pid or self._stream.ended) and not self._is_usable():
             return
         if model not in self._models:
             model = clean(model, notes.MAX_NAME)
@@ -143,9 +148,9 @@ class Link:
         finally:  # Ctrl-C in the wait passes through here too
             if not sent:
                 self._stream.omit("metrics", model, step)
-        if sent:
+        if sent and not step % _ROWS_BETWEEN_LOOKS:
             self._announce(can_wait=True)
-        elif self._sender.refusal is None and "metrics" not in self._said:
+        elif not sent and self._sender.refusal is None and "metrics" not in self._said:
             self._warn("metrics", f"leaving out rows of metrics, as {self._sender.why_stuck()}")
 
     def incident(

@@ -78,9 +78,9 @@ class RingWriter:
 
     def append(self, frame: bytes, share: float = USUAL_SHARE) -> int | None:
         """Adds a frame, and its checksum. Returns its position, or None if there is no room."""
-        if not self.has_room(len(frame), share):
-            return None
         position = self.head
+        if position + len(frame) - self._words[ring.ACKED] > share * self._notes_bytes:
+            return None
         frame = add_checksum(frame, position)
         self._write(position, frame)
         self.head = self._words[ring.HEAD] = position + len(frame)

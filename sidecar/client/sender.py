@@ -14,6 +14,7 @@ from collections.abc import Callable
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from sidecar.client.live_settings import SettingsByStep
 from sidecar.client.ring_writer import RingWriter
 from sidecar.protocol import messages, notes
 from sidecar.protocol.address import Endpoint
@@ -54,6 +55,7 @@ class SenderThread:
         self,
         endpoint: Endpoint,
         ring_writer: RingWriter,
+        settings: SettingsByStep,
         warn: Callable[[str, str], None],
         on_beat: Callable[[bool], None],
     ) -> None:
@@ -69,6 +71,7 @@ class SenderThread:
             warn,
             on_beat,
         )
+        self._settings = settings
         self._status: Status | None = None
         self._heard = self._connected = time.monotonic()
         self._answered = True
@@ -209,6 +212,9 @@ class SenderThread:
             self._cursor = wanted
             self._cursor_at_hello.clear()
         self._status, self.mapped = reply, reply.mapped
+        if reply.changes:
+            self._settings.receive(reply.changes)
+            self._hello_due = True  # to confirm it
         if not reply.mapped:
             self._ring_writer.acknowledge(reply.acked)
         if self._replies.empty():
@@ -242,7 +248,16 @@ class SenderThread:
         try:
             self._send_parts(limit=4)
             self._serial += 1
-            hello = Hello(self._ring_writer.secret, self._serial, self._ring_writer.acked, urgent)
+            live = self._settings
+            hello = Hello(
+                self._ring_writer.secret,
+                self._serial,
+                self._ring_writer.acked,
+                urgent,
+                live.progress(),
+                live.serial,
+                live.was_late,
+            )
             self._socket.send(messages.encode(hello), zmq.NOBLOCK)
         except zmq.Again:
             self._urgent |= urgent

@@ -72,7 +72,7 @@ class OutgoingStream:
         with self._lock:
             if self.ended:
                 return False
-            if self.identity is None or self._is_holding_notes():
+            if not self.identity or self._backlog.notes or self._incidents or self._omissions.gaps:
                 self._identify_and_flush()
             if self._ring_writer.append(frame, METRICS_SHARE) is None:
                 return False
@@ -227,7 +227,7 @@ class OutgoingStream:
 
     def _is_holding_notes(self) -> bool:
         """Whether anything waits for room in the ring."""
-        return bool(self._backlog or self._incidents or self._omissions or self._close)
+        return bool(self._backlog.notes or self._incidents or self._omissions.gaps or self._close)
 
     def _identify_and_flush(self) -> bool:
         """Sends the identity if that is unsent, and what waits. Returns whether a slot may open."""
@@ -246,9 +246,11 @@ class OutgoingStream:
         if not self._backlog.flush(ring_writer, share):
             return False
         # A gap is reported when it is over, or there would be an event for each row.
-        if self._omissions and (self.ended or ring_writer.has_room(notes.MAX_NAME, METRICS_SHARE)):
+        if self._omissions.gaps and (
+            self.ended or ring_writer.has_room(notes.MAX_NAME, METRICS_SHARE)
+        ):
             self._omissions.flush(ring_writer, share)
-        is_last = self._close is not None and not incidents and not self._omissions
+        is_last = self._close is not None and not incidents and not self._omissions.gaps
         if (
             self._close
             and is_last

@@ -31,6 +31,8 @@ class Choice(msgspec.Struct, frozen=True, kw_only=True):
     every: int = 10
     tensors: bool = False
     start_step: int = 0
+    max_size: int | None = None
+    """The bytes that the run's folder may take."""
     incidents: Literal["off", "locate", "save"] = "locate"
     health: bool = True
     loops: bool = True

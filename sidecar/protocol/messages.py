@@ -10,6 +10,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from sidecar.protocol.control import Change
 from sidecar.protocol.notes import Count, Name, ProtocolError, decode_with
 from sidecar.terms.reasons import RefusalReason
 
@@ -34,6 +35,12 @@ class Hello(_Message, frozen=True):
     acked: Count
     urgent: bool = False
     """The rank waits, or soon will: commit now."""
+    progress: dict[Name, tuple[Count, Annotated[float, Meta(ge=0, le=1e9)]]] = {}
+    """Each model's step, and its steps a second."""
+    change: Count = 0
+    """The serial of the newest `Change` that the rank has."""
+    was_late: bool = False
+    """That change came after its first step had begun."""
 
 
 class Part(_Message, frozen=True):
@@ -87,6 +94,8 @@ class Status(_Message, frozen=True):
     """The sidecar reads the ring itself."""
     write_error: str = ""
     """Why it takes nothing for now."""
+    changes: list[Change] = []
+    """The latest ones, oldest first, unless the rank has them."""
 
 
 class Refusal(_Message, frozen=True):

@@ -35,6 +35,7 @@ HEADER_BYTES = 4096
 HEAD, ACKED, BEAT = 8, 16, 24
 KEPT_FOR_RECOVERY = 7 * 24 * 3600
 """Seconds for which a dead rank's ring is kept, if its sidecar could not write what it holds."""
+_USUAL_FRAME = 512  # most frames take one read
 _FOLDED_FROM = 64 << 10
 _FOLD_WORDS = 1021  # a prime, so that equal rows of a tensor do not fall on each other
 
@@ -72,11 +73,10 @@ def read_frame(read: Callable[[int, int], bytes], notes_bytes: int, position: in
         data = read(HEADER_BYTES + start, first)
         return data if first == size else data + read(HEADER_BYTES, size - first)
 
-    prefix = around(PREFIX.size)
-    if len(prefix) < PREFIX.size or (size := PREFIX.unpack(prefix)[0]) > MAX_FRAME:
+    raw = around(_USUAL_FRAME)
+    if len(raw) < PREFIX.size or (size := PREFIX.unpack_from(raw)[0]) > MAX_FRAME:
         raise ProtocolError("a damaged ring")
-    # Keep the state from the first read: a slot that was ready then is complete in the second.
-    return decode_frame(prefix + around(size)[PREFIX.size :])
+    return decode_frame(raw[:size] if size <= len(raw) else around(size))
 
 
 def add_checksum(frame: bytes, position: int) -> bytes:

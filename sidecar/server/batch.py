@@ -1,5 +1,6 @@
 """Turns the ranks' notes into journal entries. It touches no file and no socket."""
 
+import contextlib
 import signal
 import time
 from collections import Counter
@@ -10,10 +11,13 @@ import msgspec
 
 from sidecar.protocol import notes
 from sidecar.protocol.check import decode_record
+from sidecar.protocol.control import Change, index_at
+from sidecar.protocol.launch import Choice
 from sidecar.protocol.messages import Ending
 from sidecar.protocol.notes import FramedNote, ProtocolError
 from sidecar.server.barrier import StepBarrier
 from sidecar.server.ranks import RankRegistry, RankState
+from sidecar.server.size_limit import SizeLimit
 from sidecar.store import saved
 from sidecar.store.entries import (
     Bytes,
@@ -23,6 +27,7 @@ from sidecar.store.entries import (
     IncidentRow,
     Item,
     MetricsRow,
+    State,
     Stored,
 )
 from sidecar.store.replay import Replay
@@ -31,6 +36,8 @@ from sidecar.terms.reasons import DropReason, RefusalReason
 
 _ROW_WEIGHT = 128  # bytes that an entry, or a dropped step, counts for toward a checkpoint
 _REFUSALS_EVERY = 10.0
+_CHANGES, _KEPT_CHANGES = "changes", 8
+_changes_decoder = msgspec.msgpack.Decoder(tuple[int, list[Change]])
 _SIGNALS = {int(each): each.name for each in signal.Signals}
 _REOPEN_WAIT = 2.0  # a rank that has closed may be about to watch again
 
@@ -59,8 +66,17 @@ class _File(NamedTuple):
 class BatchBuilder:
     """Gathers the next batch of journal entries. None is acknowledged before it is written."""
 
-    def __init__(self, replay: Replay, rank_wait: float, any_job: bool) -> None:
+    def __init__(
+        self, replay: Replay, rank_wait: float, any_job: bool, limit: SizeLimit | None = None
+    ) -> None:
         self.registry = RankRegistry(replay.state, any_job)
+        self.limit = limit or SizeLimit(None)
+        self.config = Choice()
+        """The options that the job was started with."""
+        self.changed_attempt, self.changes = -1, [Change()]
+        """The latest changes to those options, and the attempt whose steps they name."""
+        if state := replay.state.get(_CHANGES):
+            self.changed_attempt, self.changes = _changes_decoder.decode(state)
         self.now = 0.0
         """Seconds for which the sidecar has been able to receive. Every wait is timed by it."""
         self.weight = 0
@@ -86,15 +102,43 @@ class BatchBuilder:
         self._next_refusals = 0.0
 
     def resume(self) -> None:
-        """Makes the next rank to join begin a new attempt."""
+        """Makes the next rank to join begin a new attempt, with its own options unchanged."""
         self.registry.resume()
         self._add(self.registry.state())
+        self._set_changes([Change()])
+
+    def configure(self, settings: dict[str, Any]) -> None:
+        """Takes the job's options, as run.json has them."""
+        with contextlib.suppress(msgspec.ValidationError):
+            self.config = msgspec.convert(settings, Choice)
+            self.limit.follow_job(self.config.max_size)
+
+    def change(self, change: Change, cause: str) -> None:
+        """Adds a change of the settings, and an event for it."""
+        self._set_changes(
+            [*self.changes_for(self.registry.latest_attempt), change][-_KEPT_CHANGES:]
+        )
+        settings = change.applied_to(self.config)._asdict()
+        detail = {"cause": cause, **settings, "first_steps": change.first_steps}
+        step = min(change.first_steps.values(), default=None)
+        text = msgspec.json.encode(detail).decode()
+        self._add(
+            Event(time.time(), self.changed_attempt, None, step, EventKind.SETTINGS_CHANGED, text)
+        )
+
+    def changes_for(self, attempt: int | None) -> list[Change]:
+        """The changes as an attempt's ranks get them. A later attempt begins with the newest."""
+        if attempt == self.changed_attempt:
+            return self.changes
+        return [msgspec.structs.replace(self.changes[-1], first_steps={})]
 
     def join(self, name: str, who: notes.Identity) -> RankState:
         """Admits the stream `name` to the run. Raises ProtocolError if it does not belong."""
         about = notes.decode_with(_about_decoder, who.about)
         member = self.registry.admit(name, who)
-        self.about = self.about or about
+        if self.about is None:
+            self.about = about
+            self.configure(about.settings)
         self._add(self.registry.state())
         detail = {"job": who.job, "host": who.host, "world_size": who.world_size}
         self.event(EventKind.RANK_JOINED, detail, member)
@@ -106,7 +150,11 @@ class BatchBuilder:
         self.weight += len(frame.raw)
         if isinstance(note, notes.MetricsNote):
             self._advance_rows(member, note.model, note.step)
-            self._add(MetricsRow(member.attempt, member.rank, *msgspec.structs.astuple(note)))
+            if note.step % self.changes[-1].thinning:
+                member.thinned_metrics += 1
+                self.weight -= len(frame.raw)
+            else:
+                self._add(MetricsRow(member.attempt, member.rank, *msgspec.structs.astuple(note)))
         elif isinstance(note, notes.SlotNote):
             self._take_slot(member, note, frame, data)
         elif isinstance(note, notes.IncidentNote):
@@ -127,16 +175,21 @@ class BatchBuilder:
             if note.kind == EventKind.RULES and isinstance(rules := detail.get("rules"), list):
                 model = {"model": detail.get("model")}
                 self.rules += [model | rule for rule in rules if isinstance(rule, dict)]
-            self._add(
-                Event(note.time, member.attempt, member.rank, note.step, note.kind, note.detail)
-            )
+            if self.limit.has_room(self.weight):
+                fields = member.attempt, member.rank, note.step, note.kind, note.detail
+                self._add(Event(note.time, *fields))
+            else:
+                member.omitted_events += 1
         elif isinstance(note, notes.Subgroup):
             if len(member.subgroups) < notes.MAX_MODELS:
                 member.subgroups[note.model] = min(note.size, member.world_size)
         elif isinstance(note, notes.Close):
             member.status = "closed"
             self._closed_at[member.name] = self.now
-            counts = {"chosen": note.chosen, "metrics": note.metrics, "incidents": note.incidents}
+            metrics = note.metrics - member.thinned_metrics
+            counts = {"chosen": note.chosen, "metrics": metrics, "incidents": note.incidents}
+            if member.omitted_events:
+                self.event(EventKind.EVENTS_OMITTED, {"count": member.omitted_events}, member)
             self.event(EventKind.RANK_CLOSED, {**counts, "last_steps": member.last}, member)
         else:
             raise ProtocolError("a stream said twice who it is")
@@ -244,6 +297,8 @@ class BatchBuilder:
             reason = data
         elif slot.model not in member.last:
             reason = DropReason.TOO_MANY_MODELS
+        elif not self.limit.has_room(self.weight + slot.size) or self._is_overtaken(member, slot):
+            reason = DropReason.MAX_SIZE
         else:
             view = memoryview(data)
             try:
@@ -262,6 +317,20 @@ class BatchBuilder:
         when = slot.time, slot.update, slot.micro
         self._add(Dropped(*place, slot.model, slot.step, 1, 1, *when, reason))
 
+    def _is_overtaken(self, member: RankState, slot: notes.SlotNote) -> bool:
+        """Whether a run fills so fast that a step is too many even before its rank can be told."""
+        changes = self.changes_for(member.attempt)
+        held = changes[index_at(changes, slot.model, slot.step)]
+        behind = self.limit.thinning // held.thinning
+        if behind <= 2:
+            return False
+        count, is_incident = divmod(slot.step, held.applied_to(self.config).every)
+        return not is_incident and count % behind != 0
+
+    def _set_changes(self, changes: list[Change]) -> None:
+        self.changed_attempt, self.changes = self.registry.latest_attempt, changes
+        self._add(State(_CHANGES, msgspec.msgpack.encode((self.changed_attempt, changes))))
+
     def _take_incident(
         self, member: RankState, note: notes.IncidentNote, data: Bytes | DropReason
     ) -> None:
@@ -273,6 +342,10 @@ class BatchBuilder:
             self._add(_incident_row(place, note))
         elif isinstance(data, DropReason):
             self._add(_incident_row(place, note.without_file(f"it did not arrive ({data})")))
+        elif not self.limit.has_room_to_save(
+            sum(len(f.data) for f in self._files) + note.size, note.kind
+        ):
+            self._add(_incident_row(place, note.without_file("--max-size leaves no room for it")))
         else:
             name = saved.saved_name(_incident_row(place, note), member.name, member.position)
             self._files.append(_File(place, note, name, data))

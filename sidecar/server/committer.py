@@ -10,12 +10,15 @@ from sidecar.client.telling import say
 from sidecar.protocol import settings
 from sidecar.server.batch import BatchBuilder
 from sidecar.server.forecast import RecordRate, forecast
+from sidecar.server.size_limit import Usage
 from sidecar.store.entries import Item
 from sidecar.store.writer import Writer
 from sidecar.terms.events import EventKind
 
 _PAUSE, _LONGEST_PAUSE = 0.25, 4.0
 _MOST_RULES = 1000  # the `rules` events have them all
+_ROOM_FOR_SMALL_FILES = 10 << 20
+_RANKS_PER_JOURNAL = 512
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _YOUNGEST_FILE, _OLDEST_FILE = 60.0, 6 * 3600.0
 _SLOW = 1 << 20  # bytes a second, up to which tight files take some 3% of a core
@@ -41,6 +44,7 @@ class Committer:
         self.path = writer.path
         """Where the run's folder was last seen."""
         self._rate = None if writer.crashed else RecordRate()  # a run is forecast once
+        self._measure()
 
     @property
     def room(self) -> int:
@@ -50,7 +54,11 @@ class Committer:
     @property
     def _capacity(self) -> int:
         # Waiting records are copied at each checkpoint, which must not cost more than the rest.
-        return max(self._limit, self._writer.carried)
+        # So the journal also holds at least one step of all ranks.
+        registry = self._builder.registry
+        ranks = len(registry.attempts.get(registry.latest_attempt, ()))
+        limit = self._limit * max(1, ranks / _RANKS_PER_JOURNAL)
+        return max(int(min(limit, self._builder.limit.journal_bytes)), self._writer.carried)
 
     def commit(self, last: bool = False) -> bool:
         """Writes the current batch. Returns whether all that was received is now durable.
@@ -70,12 +78,14 @@ class Committer:
             if weight >= min(self.room, self._capacity // 2) and not self.write_error:
                 self._checkpoint(batch)
             elif batch:
+                before = self._writer.journal_bytes
                 self._writer.append(batch)
-                self._weight += weight
+                self._weight += max(weight, self._writer.journal_bytes - before)
             self._builder.written()
         except OSError as error:
             self._fail(error)
             return False
+        self._measure()
         if self.room > 0:
             self.write_error = ""
         if not last:
@@ -86,6 +96,8 @@ class Committer:
         """Turns the journal into Parquet files if it is full or old, or if `now` is set."""
         moment = time.monotonic()
         old = moment - self._checkpointed > checkpoint_interval(moment - self._started)
+        # Small files are mostly footer, for which a small limit has no room.
+        old &= self._builder.limit.left_for_tables > _ROOM_FOR_SMALL_FILES
         if self._weight and (now or old or self.room <= 0) and moment >= self._retry_at:
             try:
                 self._checkpoint([])
@@ -111,8 +123,15 @@ class Committer:
     def _checkpoint(self, batch: list[Item]) -> None:
         weight = self._weight + (self._builder.weight if batch else 0)
         self._writer.checkpoint(more=batch, compress_more=self._has_time_to_compress(weight))
+        self._measure()
         self._pause = _PAUSE
         self._weight, self._checkpointed, self.write_error = 0, time.monotonic(), ""
+
+    def _measure(self) -> None:
+        writer = self._writer
+        self._builder.limit.usage = Usage(
+            writer.table_bytes, writer.saved_bytes, writer.journal_bytes
+        )
 
     def _has_time_to_compress(self, weight: int) -> bool:
         """Whether data arrives slowly enough to leave time for zstd's slower level."""
@@ -138,7 +157,11 @@ class Committer:
             self._rate = None
             with contextlib.suppress(OSError):
                 free = self._writer.folder.free_bytes()
-                say(forecast(self._writer.bytes_written(), seconds, free))
+                say(
+                    forecast(
+                        self._writer.bytes_written(), seconds, free, self._builder.limit.max_size
+                    )
+                )
 
     def _describe(self) -> None:
         """Copies to run.json what the ranks have said of their job."""
@@ -152,7 +175,7 @@ class Committer:
             fields |= {
                 "job": manifest.get("job") or self._builder.registry.job,
                 "command": manifest.get("command") or about.command,
-                "settings": about.settings,
+                "settings": about.settings | {"max_size": self._builder.limit.max_size},
                 "versions": manifest.get("versions", {}) | {"torch": about.versions.get("torch")},
             }
         with contextlib.suppress(RecursionError):  # JSON nested too deeply to write

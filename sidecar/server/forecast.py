@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from sidecar.store.entries import Item, Stored
+from sidecar.terms.sizes import size_text
 
 _LEAST_SECONDS, _LEAST_RECORDS = 5.0, 3
 _HOUR, _DAY, _WEEK = 3600, 24 * 3600, 7 * 24 * 3600
@@ -36,26 +37,21 @@ class RecordRate:
         return between * self._records / (self._records - 1)
 
 
-def forecast(sizes: Counter[str], seconds: float, free: int) -> str:
+def forecast(sizes: Counter[str], seconds: float, free: int, max_size: int | None = None) -> str:
     """The line, from the bytes that each table gained in so many seconds."""
     rate = sizes.total() / seconds
-    line = f"the run will grow by about {_size(rate * _HOUR)} an hour"
+    line = f"the run will grow by about {size_text(rate * _HOUR)} an hour"
+    if max_size is not None and max_size <= free:
+        return f"{line} at first, and stay under {size_text(max_size)}"
     if rate * _WEEK <= free:
         return line
     if 2 * sizes["tensors"] > sizes.total():
         fix = "Leave out --tensors, or raise --every"
     else:
-        fix = "Raise --every, or choose fewer --signals or --sites"
-    return f"{line}, which fills the {_size(free)} left on its disk in {_time(free / rate)}. {fix}"
-
-
-def _size(count: float) -> str:
-    """Bytes in round figures: "4.2 GB", "420 MB"."""
-    for unit in ("kB", "MB", "GB", "TB"):
-        count /= 1000
-        if count < 995 or unit == "TB":
-            break
-    return f"{float(f'{count:.2g}'):g} {unit}"
+        fix = "Raise --every, or give a --max-size"
+    return (
+        f"{line}, which fills the {size_text(free)} left on its disk in {_time(free / rate)}. {fix}"
+    )
 
 
 def _time(seconds: float) -> str:

@@ -28,6 +28,9 @@ class RankState(msgspec.Struct, array_like=True):
     """The highest step of each model that has a row in `metrics` or `incidents`."""
     subgroups: dict[str, int] = {}
     """For each model that only some ranks share, their number."""
+    thinned_metrics: int = 0
+    omitted_events: int = 0
+    """The rows of `metrics` and of `events` that the size limit has left out."""
 
     def sharing(self, model: str) -> int:
         """The number of ranks that share a model."""
@@ -61,15 +64,20 @@ class RankRegistry:
         self._run = msgspec.msgpack.decode(state["run"], type=_Run) if "run" in state else _Run()
         self.members: dict[str, RankState] = {}
         self.attempts: dict[int, list[RankState]] = defaultdict(list)
+        self._by_rank: dict[int, list[RankState]] = defaultdict(list)
         for key, value in state.items():
             if key.startswith("stream/"):
                 member = msgspec.msgpack.decode(value, type=RankState)
-                self.members[member.name] = member
+                self._add(member)
                 self.attempts[member.attempt].append(member)
 
     @property
     def job(self) -> str | None:
         return self._run.job
+
+    @property
+    def latest_attempt(self) -> int:
+        return max(self.attempts, default=-1)
 
     def state(self) -> State:
         """The journal entry from which a later sidecar restores the job and first open attempt."""
@@ -82,7 +90,7 @@ class RankRegistry:
 
     def resume(self) -> None:
         """Whoever comes next begins a new attempt, of a job that may have a new name."""
-        self._run = _Run(None, max(self.attempts, default=-1) + 1)
+        self._run = _Run(None, self.latest_attempt + 1)
 
     def admit(self, name: str, who: Identity) -> RankState:
         """Adds a stream to an attempt. Raises ProtocolError for a wrong rank or another job."""
@@ -96,7 +104,7 @@ class RankRegistry:
             )
         self._run.job = self.job or who.job
         member = RankState(name, who.rank, who.world_size, who.host, who.process, who.generation)
-        self.members[name] = member
+        self._add(member)
         self._assign(member, self._run.first_open_attempt)
         return member
 
@@ -108,27 +116,27 @@ class RankRegistry:
         """
         moved = False
         while any(
-            other is not member and other.rank == member.rank and other.highest(model) >= step
-            for other in self.attempts[member.attempt]
+            other is not member and other.attempt == member.attempt and other.highest(model) >= step
+            for other in self._by_rank[member.rank]
         ):
             self.attempts[member.attempt].remove(member)
             self._assign(member, member.attempt + 1)
             moved = True
         return moved
 
+    def _add(self, member: RankState) -> None:
+        self.members[member.name] = member
+        self._by_rank[member.rank].append(member)
+
     def _assign(self, member: RankState, least: int) -> None:
         """Puts a member in its process's attempt, the latest or a new one, from `least` on."""
-        latest = max(self.attempts, default=-1)
-        own = [
-            other.attempt
-            for other in self.members.values()
-            if other.process == member.process and other is not member
-        ]
-        for attempt in (max(own, default=-1), latest):
+        others = (each for each in self._by_rank[member.rank] if each is not member)
+        own = max((each.attempt for each in others if each.process == member.process), default=-1)
+        for attempt in (own, self.latest_attempt):
             if attempt >= least and all(_agree(member, other) for other in self.attempts[attempt]):
                 break
         else:
-            attempt = max(latest + 1, least)
+            attempt = max(self.latest_attempt + 1, least)
         member.attempt = attempt
         self.attempts[attempt].append(member)
 

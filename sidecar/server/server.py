@@ -12,7 +12,9 @@ from sidecar.protocol.notes import ProtocolError
 from sidecar.protocol.ring import stream_name, tag_of
 from sidecar.server.batch import BatchBuilder
 from sidecar.server.committer import Committer
+from sidecar.server.control import Controller
 from sidecar.server.receiver import Receiver
+from sidecar.server.size_limit import SizeLimit
 from sidecar.server.stream import IncomingStream
 from sidecar.server.streams import Streams
 from sidecar.store.manifest import created_at
@@ -21,7 +23,7 @@ from sidecar.store.writer import Writer
 from sidecar.terms.events import EventKind
 from sidecar.terms.reasons import RefusalReason
 
-_TICK = 0.1
+_TICK, _TICK_PER_RANK = 0.1, 0.0005
 _STOP_WAIT = 3 * HEARTBEAT  # how long a stopping sidecar waits for its ranks
 _FIRST_RANK_WAIT = 10.0
 
@@ -37,13 +39,18 @@ class Server:
         *,
         private: bool,
         resume: bool,
+        limit: SizeLimit | None = None,
     ) -> None:
         """Without a receiver, it can only `finish`, with what rings on this host hold."""
         self._is_private = private
         self._signals: list[int] = []
         self._writer, self._receiver = writer, receiver
         self._rank_wait = settings.rank_wait()
-        self._builder = builder = BatchBuilder(writer.replay(), self._rank_wait, any_job=private)
+        self._builder = builder = BatchBuilder(
+            writer.replay(), self._rank_wait, any_job=private, limit=limit
+        )
+        builder.configure(writer.manifest.get("settings", {}))
+        self._controller = Controller(builder, writer.folder)
         self._committer = Committer(writer, builder)
         self._clock = time.monotonic()
         self._refusal: str | None = None
@@ -82,7 +89,7 @@ class Server:
     def _serve(self, is_launcher_gone: Callable[[], bool]) -> None:
         behind, streams = False, self._streams
         while not self._signals:
-            behind = self._receive_batch(0 if behind else _TICK)
+            behind = self._receive_batch(0 if behind else self._tick)
             if not streams.is_any_open() and is_launcher_gone():
                 streams.scan()  # a rank that has only just opened its link
                 has_waited = streams.has_had_rank or self._builder.now > _FIRST_RANK_WAIT
@@ -139,6 +146,11 @@ class Server:
             self._store()
             behind = self._receive_batch(0 if behind else _TICK)
 
+    @property
+    def _tick(self) -> float:
+        """Seconds between batches. Each looks at every ring, so many ranks get fewer of them."""
+        return min(max(_TICK, len(self._streams) * _TICK_PER_RANK), HEARTBEAT / 2)
+
     def _is_full(self) -> bool:
         """Whether the batch must be written before more is received."""
         return bool(self._committer.write_error) or self._builder.weight >= self._committer.room
@@ -157,6 +169,7 @@ class Server:
 
     def _store(self) -> None:
         """Commits the batch, acknowledges it, and writes files if they are due."""
+        self._controller.poll(self._streams)
         if self._committer.commit():
             members = [stream for stream in self._streams if stream.member]
             if not any(stream.is_open for stream in members) and any(
@@ -169,7 +182,7 @@ class Server:
     def _listen(self, receiver: Receiver, seconds: float) -> None:
         """Handles messages for this long, or until the batch is full or a rank waits for it."""
         deadline = time.monotonic() + seconds
-        latest = deadline + _TICK  # a flood must not keep the rings waiting
+        latest = deadline + self._tick  # a flood must not keep the rings waiting
         while True:
             receiver.wait(deadline - time.monotonic(), self._builder.refuse)
             while time.monotonic() < latest and (
@@ -205,6 +218,7 @@ class Server:
         if stream.member is not None and not stream.ended:
             self._builder.mark_returned(stream.member)
         if isinstance(message, Hello):
+            stream.hello, stream.hello_at = message, self._builder.now
             stream.skip_to(message.acked)
             stream.is_awaited |= message.urgent
             self._reply(receiver, stream, message.serial)
@@ -223,8 +237,16 @@ class Server:
         stream.reply_due = False
         if stream.route is not None:
             wanted = stream.position, len(stream.partial)
+            changes = self._builder.changes_for(stream.member.attempt if stream.member else None)
+            if changes[-1].serial == stream.hello.change:
+                changes = []
             status = Status(
-                serial, *wanted, stream.acked, bool(stream.ring), self._committer.write_error
+                serial,
+                *wanted,
+                stream.acked,
+                bool(stream.ring),
+                self._committer.write_error,
+                changes,
             )
             refusal = stream.refusal or self._refusal
             receiver.send(stream.route, Refusal(refusal) if refusal else status)

@@ -12,6 +12,7 @@ from sidecar.protocol.address import Endpoint, private_endpoint
 from sidecar.protocol.launch import SidecarConfig
 from sidecar.server.receiver import Receiver
 from sidecar.server.server import Server
+from sidecar.server.size_limit import SizeLimit
 from sidecar.server.streams import MAX_STREAMS
 from sidecar.store.manifest import read_manifest
 from sidecar.store.writer import Writer
@@ -20,7 +21,9 @@ from sidecar.terms.errors import UsageError
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def serve(path: Path, endpoint: Endpoint, ready: Callable[[str, bool], None]) -> Path:
+def serve(
+    path: Path, endpoint: Endpoint, limit: SizeLimit | None, ready: Callable[[str, bool], None]
+) -> Path:
     """`sidecar serve`. Calls `ready` with the address, and whether the run is new.
 
     Returns the run's folder, which the user may have moved.
@@ -32,7 +35,9 @@ def serve(path: Path, endpoint: Endpoint, ready: Callable[[str, bool], None]) ->
         folder.sign_lock(path)
         if writer.manifest.get("started_by"):
             writer.describe(started_by=None)
-        server = Server(writer, receiver.endpoint, receiver, private=False, resume=False)
+        server = Server(
+            writer, receiver.endpoint, receiver, private=False, resume=False, limit=limit
+        )
         ready(receiver.endpoint.address, writer.is_new)
         server.run(signals)
     return server.path

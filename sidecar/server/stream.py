@@ -1,7 +1,7 @@
 """One rank's stream as the sidecar sees it."""
 
 from sidecar.protocol import notes
-from sidecar.protocol.messages import Part
+from sidecar.protocol.messages import Hello, Part
 from sidecar.protocol.notes import FramedNote, ProtocolError
 from sidecar.protocol.ring import ACKED, HEAD
 from sidecar.server.batch import BatchBuilder
@@ -24,6 +24,8 @@ class IncomingStream:
         self.refusal: str | None = None
         self.route: bytes | None = None
         self.heard = self._last_alive = builder.now
+        self.hello, self.hello_at = Hello(bytes(16), 0, 0), 0.0
+        """The latest one, and when it came."""
         self.reply_due = False
         self.is_awaited = False
         """The rank has asked for a commit, and is told of the next one."""

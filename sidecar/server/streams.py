@@ -11,6 +11,7 @@ from sidecar.terms.reasons import RefusalReason
 
 MAX_STREAMS = 4096
 _SCAN_EVERY = 5.0
+_NOTES_A_TURN = 64
 
 
 class Streams:
@@ -29,6 +30,9 @@ class Streams:
 
     def __iter__(self) -> Iterator[IncomingStream]:
         return iter(list(self._streams.values()))
+
+    def __len__(self) -> int:
+        return len(self._streams)
 
     def get(self, name: str) -> IncomingStream | None:
         return self._streams.get(name)
@@ -55,7 +59,7 @@ class Streams:
     def read_rings(
         self, is_full: Callable[[], bool], silence: float, is_last: bool = False
     ) -> None:
-        """Takes one note from each ring in turn, but skips a rank that is ahead of another.
+        """Takes one record from each ring in turn, but skips a rank that is ahead of another.
 
         What is taken ahead must wait for its aggregate, and is copied at every checkpoint. A rank
         is lost after `silence` seconds.
@@ -100,12 +104,15 @@ class Streams:
                 stream.ring = None
 
     def _read_ring(self, stream: IncomingStream) -> bool:
-        """Takes one note from a ring. Returns whether it did."""
-        if not stream.read_ring():
+        """Takes a ring's notes up to its next record. Returns whether there may be more."""
+        before, taken = stream.latest, 0
+        while taken < _NOTES_A_TURN and stream.latest is before and stream.read_ring():
+            taken += 1
+        if not taken:
             return False
         # To the back of the line: a batch may fill before everyone has had a turn.
         self._streams[stream.name] = self._streams.pop(stream.name)
-        return True
+        return stream.has_unread
 
     def _open(self, name: str, ring: rings.RingReader | None = None) -> IncomingStream:
         stream = IncomingStream(name, self._builder, ring or rings.attach(name))

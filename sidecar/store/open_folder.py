@@ -8,6 +8,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -104,6 +105,20 @@ class OpenFolder:
         self.check()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(name, dir_fd=self._root)
+
+    def take_own_file(self, prefix: str) -> tuple[str, bytes] | None:
+        """Removes a file of this user's from journal/. Returns the rest of its name, and it."""
+        for name in os.listdir(self._drafts):
+            if not name.startswith(prefix):
+                continue
+            status = os.lstat(name, dir_fd=self._drafts)
+            if stat.S_ISREG(status.st_mode) and status.st_uid == os.getuid():
+                flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+                with _opened(name, flags, self._drafts) as descriptor:
+                    data = os.read(descriptor, 1 << 16)
+                os.unlink(name, dir_fd=self._drafts)  # raises if its writer has withdrawn it
+                return name.removeprefix(prefix), data
+        return None
 
     def _has_lock(self) -> bool:
         try:

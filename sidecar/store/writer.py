@@ -32,7 +32,7 @@ from sidecar.store.parquet import (
     write_files,
 )
 from sidecar.store.replay import Replay, read_journal
-from sidecar.store.saved import SAVED
+from sidecar.store.saved import SAVED, listed
 from sidecar.store.schemas import FORMAT_VERSION
 from sidecar.store.sync import sync
 from sidecar.store.tables import TABLES
@@ -67,6 +67,7 @@ class Writer:
             self.crashed = not self.is_new and not self._checkpoint.finished
             self.torn, self.damaged = found.torn, found.damaged
             self._items = found.items
+            self.saved_bytes = sum(file.size for file in listed(found.items))
             _check_vacant(path, self._missing_tables(), self._checkpoint.number + 1)
             self.describe(format_version=FORMAT_VERSION)  # before any newer entry is written
             if found.damaged:  # the next checkpoint would replace the evidence
@@ -86,8 +87,10 @@ class Writer:
     def append(self, items: Sequence[Item]) -> None:
         """Returns once the items are durable."""
         self.folder.check()
-        size = _write(self._descriptor, journal.encode_batch(items, self._size), self._size)
-        self._size += size
+        size = _write(
+            self._descriptor, journal.encode_batch(items, self.journal_bytes), self.journal_bytes
+        )
+        self.journal_bytes += size
         self._items += items
 
     def checkpoint(
@@ -115,6 +118,7 @@ class Writer:
         """Writes an incident's file, whose data and weights only the owner may read."""
         self.folder.make_folder(SAVED)
         self.folder.replace(name, data, mode=0o600)
+        self.saved_bytes += len(data)
 
     def bytes_written(self) -> Counter[str]:
         """By table, the bytes that this writer's rows take, or will take once they are in files."""
@@ -202,8 +206,8 @@ class Writer:
                 os.close(descriptor)
                 raise
         old, self._descriptor = self._descriptor, descriptor
-        self._checkpoint, self._items, self._size = checkpoint, items, size
-        self.carried = size
+        self._checkpoint, self._items, self.journal_bytes = checkpoint, items, size
+        self.carried, self.table_bytes = size, sum(file.size for file in checkpoint.files)
         with contextlib.suppress(OSError):  # the checkpoint stands, so nothing may raise now
             os.close(old)
 

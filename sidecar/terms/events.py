@@ -39,6 +39,7 @@ class EventKind(StrEnum):
     REFUSED = "refused"
 
     # From the sidecar, about itself and the run.
+    SETTINGS_CHANGED = "settings_changed"
     COMMAND_ENDED = "command_ended"
     SIDECAR_RESTARTED = "sidecar_restarted"
     RECOVERED = "recovered"

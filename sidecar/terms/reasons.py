@@ -23,6 +23,7 @@ class DropReason(StrEnum):
     # From the client and the sidecar.
     RING_FULL = "ring_full"
     TOO_LARGE = "too_large"
+    MAX_SIZE = "max_size"
     RANK_LOST = "rank_lost"
     UNFINISHED_AT_CLOSE = "unfinished_at_close"
     MALFORMED = "malformed"

@@ -9,6 +9,7 @@ answers each with a line of JSON. So a test decides exactly what has happened be
 import json
 import math
 import os
+import select
 import sys
 import time
 
@@ -142,6 +143,17 @@ def carry_out(link, order, *numbers):
                 dropped.append(step)
             time.sleep(pause / 1000)
         return dropped
+    if order == "train":  # FIRST MILLISECONDS; until the next order comes
+        step, changes = numbers[0], {}
+        while not select.select([sys.stdin], [], [], 0)[0]:
+            settings = link.settings.at("Net", step)
+            changes.setdefault(settings, step)
+            link.metrics("Net", step, step, 0, 1.0, 1.0)
+            if step % settings.every == 0 and not settings.paused:
+                send(link, step)
+            step += 1
+            time.sleep(numbers[1] / 1000)
+        return [[first, *settings] for settings, first in changes.items()]
     if order == "metrics":  # FIRST END
         for step in range(*numbers):
             link.metrics("Net", step, step, 0, step / 2, None)

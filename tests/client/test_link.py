@@ -226,3 +226,14 @@ def test_a_spawned_worker_that_imports_the_scripts_watch_is_no_rank(rig):
     assert process.finish() == 0, process.said
     wait_for(lambda: not private_sidecars(rig.run))
     assert accounts(rig.run) == ([0], {}) and len(events(rig.run, "rank_joined")) == 1
+
+
+def test_a_row_of_metrics_takes_six_python_calls(rig):
+    link, calls = link_to(rig.run), []
+    link.metrics("Net", 0, 0, 0, 1.0, 1.0)
+    send(link, 0)
+    sys.setprofile(lambda frame, event, _: calls.append(event))
+    link.metrics("Net", 1, 1, 0, 1.0, 1.0)
+    sys.setprofile(None)
+    link.close()
+    assert calls.count("call") == 6 and read(rig.run, "metrics").num_rows == 2

@@ -50,7 +50,7 @@ def test_a_long_absence_takes_little_memory_and_forgets_no_step(ring_writer):
             backlog.add(notes.DropNote(model, step, 1, 1, 1.0, 0, 0, "ring_full"))
         if step % 1000 == 0:
             backlog.add(event_note("tick", {}, step))
-    assert len(backlog) < 1010 and backlog.steps() == 2 * len(steps)
+    assert len(backlog.notes) < 1010 and backlog.steps() == 2 * len(steps)
     assert backlog.flush(ring_writer)
     sent = [frame.note for frame in ring_writer.unacknowledged()]
     for model in "AB":
@@ -77,5 +77,5 @@ def test_a_range_of_drops_stays_within_the_limit_on_names():
     backlog = Backlog()
     for step in range(20_000):
         backlog.add(notes.DropNote("N" * 1000, step, 1, 1, 1.0, 0, 0, "ring_full"))
-    ranges = [note for [note] in backlog._notes if note.count > 1]
+    ranges = [note for [note] in backlog.notes if note.count > 1]
     assert [note.count for note in ranges] == [16_627, 2373] and backlog.steps() == 20_000

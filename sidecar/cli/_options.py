@@ -1,9 +1,21 @@
-"""Help that groups a command's options."""
+"""What the commands' options share: errors that name the option, and help in sections."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import click
+
+from sidecar.terms.errors import UsageError
+
+_T = TypeVar("_T")
+
+
+def checked_option(name: str, parse: Callable[..., _T], *given: Any) -> _T:
+    """An option's value. If it is wrong, the command ends as click would end it."""
+    try:
+        return parse(*given)
+    except UsageError as error:
+        raise click.BadParameter(str(error), param_hint=f"'{name}'") from None
 
 
 class SectionedCommand(click.Command):
