@@ -21,8 +21,8 @@ Piece = tuple[str, pa.Table]
 _KEYS = ("attempt", "model", "step", "rank", "site", "signal", "kind", "status")
 _VALUES = ("values.list.element", "values64.list.element")
 _RISING = ("step", "time", "update", "t", "lag")
-# Levels of zstd. On statistics the second saves up to 5%, and takes five times as long.
-_QUICK, _TIGHT = 1, 15
+# Levels of zstd. On statistics the last saves a further 3%, and takes four times as long.
+_FASTEST, _QUICK, _TIGHT = 1, 3, 15
 # Reading one step costs one row group. A group is written once it is half of either size.
 _GROUP_ROWS = 1 << 16
 _GROUP_BYTES = 16 << 20
@@ -168,7 +168,7 @@ def _open(place: Path | pa.NativeFile, table: str, compress_more: bool) -> pq.Pa
         place,
         schema,
         compression="zstd",
-        compression_level=_TIGHT if compress_more and not has_gradients else _QUICK,
+        compression_level=_FASTEST if has_gradients else _TIGHT if compress_more else _QUICK,
         use_dictionary=[column for column in plain if column not in encodings],
         column_encoding=encodings,
         # DuckDB misses the NaNs in a column that has statistics.
