@@ -1,1 +1,1 @@
-"""From a model and the user's patterns to named sites."""
+"""Turns a model and the user's patterns into sites: targets under the names that the user sees."""

@@ -1,4 +1,8 @@
-"""Noticing that a copy of the model trains, which `watch` and `steer` do not follow."""
+"""Notices when a copy of the model is trained, which `watch` and `steer` do not follow.
+
+One short-lived copy beside a model that also trains is ignored. Otherwise the handle is told, so
+that it can warn or raise.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,12 +20,12 @@ from .._intercept.process import TRACER
 from .index import SiteIndex
 from .steps import StepDetector, parameters_of
 
-_PER_TASK = 3  # copies that trained while the model itself never did
-_BRIEF = 10  # steps of a copy, with none of the model between
+_PER_TASK = 3  # after this many copies trained and the model never did, they train in its place
+_BRIEF = 10  # a single copy may take this many steps alone before it is reported
 
 
 class CopyGuard(Listener):
-    """Tells a handle of the copies of its model that train without it."""
+    """Hooks the parameters of each copy of one handle's model, to see whether they train."""
 
     def __init__(
         self,
@@ -30,8 +34,10 @@ class CopyGuard(Listener):
         concerns: Callable[[Target], bool],
         on_copy: Callable[[Target, bool], None],
     ) -> None:
-        """`on_copy` gets a copied target that `concerns` the owner, and whether it is certain
-        that such copies train in the model's place.
+        """`concerns(target)` says whether the handle records or steers a target.
+
+        `on_copy(target, is_certain)` is called when a copy of such a target trains. `is_certain`
+        says that copies train in the model's place.
         """
         self._owner, self._index = owner, index
         self._concerns, self._on_copy = concerns, on_copy
@@ -40,11 +46,11 @@ class CopyGuard(Listener):
         self._trained_copies = self._steps_alone = 0
 
     def open(self) -> None:
-        """Starts to look out."""
+        """Starts to listen for copies."""
         TRACER.attach(self)
 
     def close(self) -> None:
-        """Takes its hooks off the copies."""
+        """Removes its hooks from the copies."""
         self._steps.unhook()
         TRACER.detach(self)
 
@@ -72,6 +78,7 @@ class CopyGuard(Listener):
                 self._has_copies = self.follows_passes = True
 
     def _find_original(self, copy: nn.Module) -> None:
+        """Reports the module whose parameter a functional copy's weight was computed from."""
         behind = parameter_behind(next(iter(own_parameters(copy).values())))
         if behind is None:
             return
@@ -82,7 +89,7 @@ class CopyGuard(Listener):
                 return
 
     def _concerned(self, target: Target) -> Target | None:
-        """The target, or the nearest one around it, that matters to the owner."""
+        """The target, or the nearest module around it, that the handle records or steers."""
         return next(filter(self._concerns, (target, *self._index.ancestors(target))), None)
 
     def on_backward(self, backward: BackwardPass) -> PassListener | None:
@@ -90,7 +97,7 @@ class CopyGuard(Listener):
         return _AfterPass(self, backward)
 
     def end_pass(self, backward: BackwardPass) -> None:
-        """Reports copies that train with no handle, but for a brief one beside the model."""
+        """Reports the copies that trained in this pass and have no handle of their own."""
         if self._index.steps.trained_in(backward):
             self._has_model_trained, self._steps_alone = True, 0
         trained = self._steps.trained_in(backward)
@@ -111,7 +118,7 @@ class CopyGuard(Listener):
                 self._on_copy(original, is_per_task)
 
     def _rank(self, copy: "_Copy") -> tuple[bool, bool, str]:
-        """Orders the modules of a copy, so that a site is the one to be named."""
+        """A sort key for the modules of a copy, so that the message names a site if it can."""
         index, target = self._index, copy.original
         return not index.is_default(target), index.is_root(target), index.paths.get(target, "")
 
@@ -126,7 +133,7 @@ class CopyGuard(Listener):
 
 
 class _Copy(Target):
-    """One module of a deep copy. The tracer does not know it."""
+    """One module of a deep copy. It only labels our hooks, and is not registered."""
 
     def __init__(self, original: Target, module: Any) -> None:
         super().__init__(id(module), module)

@@ -12,7 +12,7 @@ class Handle:
         self._close = close
 
     def close(self) -> None:
-        """Stops it. The model is then as it was."""
+        """Stops recording or steering, and removes every hook."""
         self._close()
 
     def __enter__(self) -> Self:

@@ -23,16 +23,19 @@ _SHORTEST = 3  # calls in a sequence, for a module to be a site without being na
 
 
 class SiteIndex:
-    """Making one changes nothing, so a wrong argument can still raise. `open` starts tracing."""
+    """Maps one model's targets to their paths, and subscribes one listener to them.
+
+    The constructor changes nothing, so the arguments can be checked first. `open` starts tracing.
+    """
 
     def __init__(
         self, listener: Listener, model: Any, options: Options, named: Iterable[str]
     ) -> None:
-        """`named` are the paths that the user gave, which a shared module takes as its own."""
+        """`named` are the paths that the user gave. A shared module takes one of these."""
         roots, tensors = parts(model)
         self._listener, self.options = listener, options
         self._roots = [(path, weakref.ref(root)) for path, root in roots.items()]
-        # The user's model may be a ModuleList made for the call. One that was found may die.
+        # The user may pass a temporary ModuleList, so we hold it. A discovered model may be freed.
         self._held = roots if listener.is_explicit else None
         self.is_dict = not isinstance(model, nn.Module)
         self.has_modules = bool(roots)
@@ -43,11 +46,11 @@ class SiteIndex:
         self.found: set[Target] = set()
         """The modules that have been seen in a loop. They stay sites, so that names are stable."""
         self.since = TRACER.passes.begun
-        """A module last called before this many passes took no visible part in the current step."""
+        """A module whose `last_called` is below this has not been seen in the current step."""
         self.steps = StepDetector(TRACER.passes, lambda: self.paths)
         self.is_closed = False
         self.whole = "model"
-        """The path of the model itself."""
+        """The site name of the model itself: `model`, or `(model)` if a submodule has that path."""
         self._parents: dict[Target, Target] = {}
         self._names: dict[Target, SignalNames] = {}
         self._survey()
@@ -98,6 +101,7 @@ class SiteIndex:
         self.invalidate()
 
     def _survey(self) -> None:
+        """Rebuilds `paths` from the model. Taps and loops stay while they are registered."""
         self.paths = {
             target: name
             for target, name in self.paths.items()
@@ -125,7 +129,7 @@ class SiteIndex:
         return list(targets.values())
 
     def invalidate(self) -> None:
-        """Has the listener asked again what it needs."""
+        """Makes the tracer ask the listener again about each target."""
         TRACER.registry.invalidate(self.paths)
 
     def on_event(self, event: Event) -> bool:
@@ -144,10 +148,10 @@ class SiteIndex:
         return False
 
     def _owns_tap(self, event: TapCalled) -> bool:
-        """A tap inside a model is that model's.
+        """Whether a tap belongs to this model: it does if one of the model's modules calls it.
 
-        Every handle gets a tap from outside its model, unless it is inside a module of the same
-        class as one of the model's, such as a target network.
+        A tap from elsewhere goes to every handle that the user opened, unless it is in another
+        handle's model, or in a module of the same class as one of ours, such as a target network.
         """
         registry = TRACER.registry
         if any(
@@ -194,13 +198,13 @@ class SiteIndex:
         return [target for target in self.paths if isinstance(target, Loop)]
 
     def names(self, target: Target) -> SignalNames:
-        """What names a target's signals for this listener."""
+        """This listener's names for a target's signals."""
         if target not in self._names:
             self._names[target] = target.new_names()
         return self._names[target]
 
     def find_sites(self) -> bool:
-        """Adds the outermost modules whose calls have formed a sequence. True if there is one."""
+        """Adds to `found` the outermost modules that were called in a loop. True if any are new."""
         count = len(self.found)
         for target in self.paths:
             longest = target.history.longest

@@ -1,4 +1,4 @@
-"""Choosing sites by name or pattern."""
+"""Matches the user's site patterns against a model's targets."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -22,7 +22,7 @@ def chooses(pattern: str, name: str) -> bool:
 
 
 def candidates(index: SiteIndex, target: Target, patterns: Patterns) -> list[Site]:
-    """A target's sites that the patterns choose. Those not `named` count only once `found`."""
+    """The sites of a target that the patterns choose. See `is_live` for which count so far."""
     path, names = index.paths[target], index.names(target)
 
     def is_chosen(name: str) -> bool:
@@ -49,12 +49,12 @@ def candidates(index: SiteIndex, target: Target, patterns: Patterns) -> list[Sit
 
 
 def is_live(index: SiteIndex, site: Site) -> bool:
-    """Whether a candidate is a site by now. A copy of the model may have gone already."""
+    """Whether a candidate is a site by now: it is named or was seen in a loop, and is alive."""
     return (site.named or site.target in index.found) and not site.target.has_died
 
 
 def callable_targets(index: SiteIndex) -> list[Target]:
-    """Every target but the mere containers."""
+    """Every target except containers without a `forward`."""
     return [each for each in index.paths if each.module is None or is_callable(each.module)]
 
 
@@ -73,5 +73,5 @@ def exists(index: SiteIndex, pattern: str) -> bool:
 
 
 def shortlist(names: Iterable[str]) -> str:
-    """Names for a message."""
+    """Joins names for a message, and cuts a long list short."""
     return words.shortlist(names, _LISTED)

@@ -22,14 +22,14 @@ class Timesteps(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Site:
-    """Where gradients are taken or changed."""
+    """A place where gradients are recorded or steered."""
 
     path: str
-    """The target's, which all layers of a fused module share."""
+    """The target's path, which all layers of a fused module share."""
     target: Target
     names: SignalNames
     layer: int = 0
-    """In a fused module, counting both directions."""
+    """In a fused module: `depth * directions + direction`."""
     named: bool = False
     """It is a site whether or not its calls form a sequence."""
     time_dim: int | None = None
@@ -56,7 +56,7 @@ class Site:
         return 2 if self.layer and getattr(self.target.module, "bidirectional", False) else 1
 
     def structure(self, index: SiteIndex) -> SiteStructure:
-        """Its place in the model, for the readers."""
+        """Describes its place in the model, for the readers."""
         kind, module = SiteKind.MODULE, self.path
         if isinstance(self.target, Fused):
             kind = SiteKind.FUSED

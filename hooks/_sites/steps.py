@@ -1,4 +1,4 @@
-"""Knowing that a backward pass was a step of a model: one of its parameters got a gradient."""
+"""Tells whether a backward pass is a step of a model: one of its parameters got a gradient."""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -11,7 +11,7 @@ from .._graph.backward import BackwardPass, Passes
 from .._graph.forward_hooks import AfterForward, ForwardCall
 from .._graph.targets import Target
 
-_FEW_HOOKS = 32  # beyond that, dead ones are dropped: parameters may be new at every step
+_FEW_HOOKS = 32  # beyond this, dead hooks are pruned: parameters may be new at every step
 
 
 class _MarkStep:
@@ -40,9 +40,9 @@ def parameters_of(target: Target) -> dict[str, Any]:
 
 
 class StepDetector:
-    """Hooks a model's parameters. It holds none: even a weak reference breaks `swap_tensors`.
+    """Hooks a model's parameters. It holds none, as even a weak reference breaks `swap_tensors`.
 
-    The steps of a frozen model are the passes that reach a site, which `before_call` finds.
+    A frozen model has no such hook that fires. Its steps are the passes that reach a site's output.
     """
 
     def __init__(self, passes: Passes, targets: Callable[[], Iterable[Target]]) -> None:
@@ -50,7 +50,7 @@ class StepDetector:
         self._handles: list[Any] = []
         self._prune_at = _FEW_HOOKS
         self._witness: tuple[Target, str, int] | None = None
-        """One parameter that is trained, so that the others need not be looked at."""
+        """One trainable parameter. While it stays so, the others need not be looked at."""
         self._looked_at = -1
 
     def trained_in(self, backward: BackwardPass) -> Collection[Target | None]:
@@ -99,7 +99,7 @@ class StepDetector:
         return self._witness is None
 
     def rehook_if_swapped(self) -> None:
-        """`module.to(...)` may have swapped the tensors under our hooks."""
+        """Hooks the parameters again if `module.to(...)` has swapped their tensors."""
         if self._witness is None and self.is_frozen():
             return
         assert self._witness is not None
@@ -118,7 +118,7 @@ class StepDetector:
             self._handles.pop().remove()
 
     def before_call(self, call: ForwardCall) -> AfterForward | None:
-        """The `BeforeForward` hook of each site."""
+        """A hook for each site. If the model is frozen, the site's outputs mark the step."""
         return self.mark_outputs if self.is_frozen() else None
 
     def mark_outputs(self, call: ForwardCall, output: Any) -> None:

@@ -1,7 +1,7 @@
-"""Telling the name of a tap that has not run yet from a mistyped path.
+"""Tells the name of a tap that has not run yet from a mistyped site path.
 
 A wrong path must raise at once, and a tap's name must not. The only evidence at that moment is
-whether the user's code refers to the `tap` function itself, under whatever name.
+whether the user's code refers to the `tap` function, under whatever name.
 """
 
 import dis
@@ -37,7 +37,7 @@ def may_be_tapped(index: SiteIndex, name: str) -> bool:
 
 
 def _calls_tap(code: CodeType, scope: Mapping[str, Any]) -> bool:
-    """Whether a variable that the code reads is `tap`, or an attribute of a Python module is."""
+    """Whether code loads `tap`, from a variable or as an attribute of a Python module."""
     value: Any = None
     imported: Any = None
     for instruction in dis.get_instructions(code):

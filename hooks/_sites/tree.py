@@ -20,7 +20,7 @@ class Placed(NamedTuple):
 
 
 def tree(roots: Iterable[tuple[str, nn.Module]], preferred: Collection[str]) -> list[Placed]:
-    """Each module once, parents first. A shared one has its first path, or one in `preferred`."""
+    """Lists each module once, parents first. A shared one gets a `preferred` path, or its first."""
     found: dict[int, Placed] = {}
     stack = [Placed(path, root, None) for path, root in roots][::-1]
     while stack:
@@ -35,7 +35,7 @@ def tree(roots: Iterable[tuple[str, nn.Module]], preferred: Collection[str]) -> 
 
 
 def parts(model: Any) -> tuple[dict[str, nn.Module], dict[str, Tensor]]:
-    """The modules and the bare tensors of what the user gave as a model, by name."""
+    """Splits the user's `model` argument into named modules and named tensors."""
     if isinstance(model, nn.Module):
         return {"": unwrap(model)}, {}
     if not isinstance(model, Mapping):

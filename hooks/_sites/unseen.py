@@ -1,4 +1,4 @@
-"""Why a module's calls are hidden from us."""
+"""Explains why a module's calls were not seen, and how the user can fix that."""
 
 from torch import nn
 
@@ -52,7 +52,7 @@ def _is_in_recorded_loop(index: SiteIndex, target: Target) -> bool:
 
 
 def may_hide_loop(target: Target) -> bool:
-    """A hidden Linear or LayerNorm is hardly a recurrence, and naming each would bury the rest."""
+    """Whether an unseen module could be recurrent. A Linear or LayerNorm is not worth a warning."""
     module = target.module
     if is_scripted(module):
         name = class_name(module)

@@ -1,4 +1,4 @@
-"""One rule, bound to one signal of one call in one backward pass."""
+"""Applies one rule to one signal of one call, in one backward pass."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from .rules import At, Clamp, ClipNorm, Route, Rule, Surrogate
 
 @dataclass(slots=True)
 class CallValues:
-    """Copies of what a call took and returned, if a rule of the user's own may read them."""
+    """Copies of a call's arguments and output, for the `At` that a user's function gets."""
 
     inputs: tuple[Any, ...] = ()
     output: Any = None
@@ -24,7 +24,7 @@ class CallValues:
 
 @dataclass(slots=True)
 class Pending:
-    """Gradients that rules have made in one pass, until the node that hands them on has run."""
+    """Gradients that routes and surrogates have made, until one of our nodes hands them on."""
 
     routed: dict[Route, Tensor] = field(default_factory=dict)
     replaced: dict[tuple[Path, ...], Tensor] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class InputSpec(NamedTuple):
 
 @dataclass(slots=True)
 class Action:
-    """Applies a rule, free of the loss scale, and says where it was if that fails."""
+    """A rule bound to a site, signal and call. The rule sees gradients without the loss scale."""
 
     rule: Rule
     site: Site
@@ -53,7 +53,7 @@ class Action:
 
     @property
     def is_order_free(self) -> bool:
-        """It treats all samples and timesteps alike, so they need no particular arrangement."""
+        """Whether the rule treats all samples alike, so that their order does not matter."""
         return isinstance(self.rule, Clamp | ClipNorm)
 
     def apply(self, step: int, grad: Tensor, sample_axis: int | None = 0) -> None:
@@ -77,7 +77,7 @@ class Action:
             grad.copy_(new)
 
     def surrogate(self, grads: list[Tensor], inputs: list[InputSpec]) -> list[Tensor | None]:
-        """The gradient that the user's function gives to each input, from those of the outputs."""
+        """Calls the user's surrogate on the outputs' gradients. Returns one for each input."""
         assert isinstance(self.rule, Surrogate)
         t, scale = self.timesteps.first, self._scale_beside(grads[0])
         plain = [
@@ -108,6 +108,7 @@ class Action:
         return self.scale
 
     def _route(self, rule: Route, t: int, grad: Tensor) -> None:
+        """If `t` is the route's timestep, adds the gradient to what its parameter will get."""
         length = self.timesteps.sequence.length(self.site.time_dim)
         if not -length <= rule.t < length:
             raise ValueError(
@@ -128,6 +129,7 @@ class Action:
         routed[rule] = routed[rule] + share if rule in routed else share
 
     def _ask(self, function: Callable[[Any, At], Any], t: int, grad: Any) -> Any:
+        """Calls the user's function. If it raises, a note says at which site and timestep."""
         site, values = self.site, self.values
         at = At(t, site.name, self.signal, site.target.module, values.inputs, values.output)
         try:

@@ -1,4 +1,8 @@
-"""A built-in layer or cell under rules: its forward is torch's kernel, its backward our scan."""
+"""A built-in layer or cell with rules, as one autograd node of ours.
+
+Its forward pass is torch's kernel. Its backward pass is the replay's scan, which stops at each
+timestep so that the rules can act.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -90,7 +94,7 @@ class SteeredLayer:
 
     @contextmanager
     def _settings_of_forward(self) -> Iterator[None]:
-        """cuDNN has no second derivative, so users turn it off for just that forward pass."""
+        """Restores autocast and cuDNN as they were. Users turn cuDNN off for second derivatives."""
         cudnn = bool(torch.backends.cudnn.enabled)
         set_cudnn_enabled(self._cudnn)
         try:
@@ -167,7 +171,8 @@ class _SteeredNode(torch.autograd.Function):
             return None, *ctx.layer.differentiable_backward(tensors, needed, grads)
         with plain_maths():
             found = ctx.layer.scan(output, gates, tensors, needed, grads)
-        if not (keeps_graph() or TRACER.passes.is_paused()):  # a shadow comes before the real pass
+        # a paused, side pass comes before the real one
+        if not (keeps_graph() or TRACER.passes.is_paused()):
             ctx.layer.saved = None
         sent: list[Tensor | None] = [None] * len(tensors)
         for k, (grad, like) in enumerate(zip(found, tensors, strict=True)):

@@ -1,4 +1,4 @@
-"""Rules on loops without a module, which are known only once they have run."""
+"""Rules on loops without a module. Such a loop is not known until it has run."""
 
 from sidecar.terms.signals import is_loop_state, may_choose_loop_state
 
@@ -12,7 +12,7 @@ from .ruleset import RuleSet
 
 
 class LoopRules:
-    """Has loops traced at every step while a rule may act on one, and raises if they are not."""
+    """Asks for loop tracing while a rule may act on a loop, and raises if a loop is missed."""
 
     def __init__(self, ruleset: RuleSet) -> None:
         self._ruleset = ruleset
@@ -23,7 +23,7 @@ class LoopRules:
         self._rules = None
 
     def rules(self) -> list[Rule]:
-        """Those that may act on a loop."""
+        """The rules that may act on a loop."""
         if self._rules is None:
             self._rules = [
                 rule
@@ -34,7 +34,7 @@ class LoopRules:
         return self._rules
 
     def demand(self, is_first_step: bool) -> LoopDemand:
-        """A pause is safe for a loop inside a module's call. `check_new` covers any other."""
+        """How far loops must be traced. After the first step, `check_new` catches a missed loop."""
         if not self.rules():
             return LoopDemand.NONE
         return LoopDemand.ALL if is_first_step else LoopDemand.SEARCH
@@ -63,7 +63,7 @@ class LoopRules:
                 raise RuntimeError(f"{rule!r} cannot act on a loop of {path!r}: {reason}")
 
     def _needs_loop(self, rule: Rule) -> bool:
-        """False if the rule has other sites, and nothing says that it is meant for a loop too."""
+        """Whether a rule must be meant for a loop: it names loop state, or has no other site."""
         ruleset = self._ruleset
         targets = [site.target for each, site in ruleset.all_matches() if each is rule]
         if any(map(is_loop_state, rule.signals)) or any(type(each) is Loop for each in targets):

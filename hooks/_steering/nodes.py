@@ -11,7 +11,10 @@ from .steered_call import SteeredCall
 
 
 class RouteNode(torch.autograd.Function):
-    """Ties an input to the parameters of routes, so that DDP sees their gradients arrive."""
+    """Makes a call's input depend on the routes' parameters, and gives those their gradients.
+
+    They get them through autograd, so that DDP's hooks see them arrive.
+    """
 
     @staticmethod
     def forward(ctx: Any, rules: SteeredCall, routes: list[Route], x: Tensor, *_: Tensor) -> Tensor:
@@ -27,7 +30,7 @@ class RouteNode(torch.autograd.Function):
 
 
 class SurrogateNode(torch.autograd.Function):
-    """Leads from a module's outputs to its inputs, whether or not the module itself does.
+    """Connects a module's outputs to its inputs, even if the module is not differentiable.
 
     It takes the inputs and then the outputs, and returns copies of the outputs.
     """

@@ -1,4 +1,4 @@
-"""The forward half of steering: it gives a call the nodes on which its rules will act."""
+"""The forward half of steering: adds the nodes to a call's graph on which its rules will act."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -45,7 +45,7 @@ class TargetRules(Rewriter):
         self.surrogate = next((rule for rule in self.rules if isinstance(rule, Surrogate)), None)
         self.reads_values = any(isinstance(rule, Replace | Surrogate) for rule in self.rules)
         self.adds_gradient = bool(self.surrogate or self.routes)
-        """A rule gives a gradient to something that would get none from the call."""
+        """Whether a surrogate or route gives a gradient to a tensor that may otherwise get none."""
 
     def join(self, later: Rewriter) -> Rewriter:
         assert isinstance(later, TargetRules)
@@ -56,7 +56,7 @@ class TargetRules(Rewriter):
 
 
 class _Alias(NamedTuple):
-    """An input with a node of its own, which gets just what this call sends to it."""
+    """A view of an input. Its node gets only the gradient that this call sends to that input."""
 
     paths: Paths
     tensor: Tensor
@@ -70,11 +70,13 @@ class _Inputs:
     tensors: list[Tensor]
     aliases: list[_Alias]
     added_keys: list[tuple[Path, Key]]
-    """Of the inputs that have a gradient only because of a rule."""
+    """The keys of the inputs that require a gradient only because of a rule."""
     substitution: Substitution
 
 
 class _Rewrite(CallRewrite):
+    """Rewrites one call. `CallRewrite` describes the methods."""
+
     rules: SteeredCall
 
     def __init__(
@@ -194,7 +196,7 @@ def _snapshot(value: Any) -> Any:
 
 
 def _with_own_node(tensor: Tensor, first_node: int) -> Tensor:
-    """A tensor that is only passed on needs a node per call, or every call's rule would hit it."""
+    """Gives an output that an earlier call made a new node, or both calls' rules would hit it."""
     if tensor.grad_fn is not None and node_id(tensor.grad_fn) < first_node:
         return tensor.view_as(tensor)
     return tensor

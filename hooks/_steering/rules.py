@@ -58,7 +58,8 @@ class Rule:
     def change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
         """Returns one timestep's new gradient, which may be `grad` changed in place.
 
-        `grad` is free of the loss scale. `sample_axis` is None if it is a single sample.
+        The loss scale has been divided out of `grad`. `sample_axis` is None if it is a single
+        sample.
         """
         raise NotImplementedError(f"{self!r} does not rewrite the gradient of a timestep")
 

@@ -33,7 +33,7 @@ class PassState:
     options: Options
     graph: Graph
     routes: dict[tuple[Route, Sequence], str | None] = field(default_factory=dict)
-    """The site at which a route has yet to meet its timestep, or None once it has."""
+    """For each route and sequence: its site's name, or None once its timestep has been reached."""
 
     @cached_property
     def scale(self) -> Scale:
@@ -42,7 +42,7 @@ class PassState:
 
 
 class RuleSet:
-    """Knows which rule may act where, and which have."""
+    """Matches one handle's rules to the model's sites, and notes which have acted."""
 
     def __init__(self, index: SiteIndex, rules: tuple[Rule, ...]) -> None:
         self.index, self.rules = index, rules
@@ -71,7 +71,7 @@ class RuleSet:
         return self._matches[target]
 
     def live_matches(self, target: Target) -> list[Match]:
-        """Those of `matches` whose site is one by now. None, once the handle is closed."""
+        """Those `matches` whose site is live. Empty once the handle is closed."""
         if self.index.is_closed:
             return []
         return [match for match in self.matches(target) if is_live(self.index, match.site)]
@@ -85,13 +85,13 @@ class RuleSet:
         return any(each is rule for each, _ in self.applied)
 
     def state(self, backward: BackwardPass) -> PassState:
-        """What it has done in a pass that is running."""
+        """The rule set's state in a running pass."""
         if backward not in self._states:
             self._states[backward] = PassState(self.index.options, backward.graph)
         return self._states[backward]
 
     def end(self, backward: BackwardPass) -> PassState:
-        """Like `state`, when the pass is over."""
+        """Returns and forgets the state of a pass that is over."""
         state = self.state(backward)
         del self._states[backward]
         return state

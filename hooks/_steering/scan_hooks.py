@@ -24,7 +24,7 @@ Hook: TypeAlias = Callable[[int, Tensor], None]
 def scan_hooks(
     rules: SteeredCall, backward: BackwardPass, call: Call, site: int, layout: Layout
 ) -> dict[str, Hook]:
-    """By signal, for one layer and direction."""
+    """The hook for each signal that has rules, for one layer and direction."""
     assert isinstance(call.target, Builtin)
     family, gradients = call.target.family, backward.gradients_of(call)
     hooks = {}
@@ -46,7 +46,7 @@ def _if_chosen(site: int, signal: str, match: Match) -> str | None:
 
 
 def _as_bounds(actions: list[Action]) -> Hook | None:
-    """The scan's own quick clamp, if that is all that the actions do."""
+    """If the actions are a single clamp, returns the scan's own faster clamp in their place."""
     rule = actions[0].rule
     if len(actions) > 1 or actions[0].scale is not None or not isinstance(rule, Clamp):
         return None
@@ -70,6 +70,8 @@ def _apply(actions: list[Action], layout: Layout, t: int, grad: Tensor) -> None:
 def _noting_changes(
     actions: list[Action], layout: Layout, gradients: CallGradients, key: tuple[int, str]
 ) -> Hook:
+    """A hook that applies the actions, and marks which elements changed for `clipped`."""
+
     def apply_and_note(t: int, grad: Tensor) -> None:
         before, changed = grad.clone(), gradients.changed
         _apply(actions, layout, t, grad)

@@ -1,4 +1,4 @@
-"""The rules of one call, as the backward pass meets them."""
+"""The backward half of steering: applies the rules of one call when its gradients arrive."""
 
 import weakref
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from .ruleset import Match, RuleSet
 
 
 class SteeredCall:
-    """The `CallRules` of a call. It holds no tensor of the graph, as the graph holds it."""
+    """The `CallRules` of one call. The graph holds it, so it holds no tensor of the graph."""
 
     def __init__(self, rulesets: tuple[RuleSet, ...], values: CallValues) -> None:
         self.rulesets, self.values = rulesets, values
@@ -42,7 +42,7 @@ class SteeredCall:
     def actions(
         self, backward: BackwardPass, call: Call, signal_of: Callable[[Match], str | None]
     ) -> list[Action]:
-        """Binds each rule for which `signal_of` gives the signal that it is to act on."""
+        """Makes an `Action` of each live match for which `signal_of` returns a signal."""
         return [
             self._bind(backward, call, ruleset, match, signal)
             for ruleset in self.rulesets
@@ -51,7 +51,7 @@ class SteeredCall:
         ]
 
     def surrogates(self, backward: BackwardPass, call: Call) -> list[Action]:
-        """Binds each surrogate."""
+        """Makes an `Action` of each surrogate."""
         return self.actions(
             backward, call, lambda match: "input" if isinstance(match.rule, Surrogate) else None
         )
@@ -70,7 +70,7 @@ class SteeredCall:
         return Action(rule, site, signal, timesteps, self.values, pending, state.scale)
 
     def apply(self, side: Side, paths: tuple[Path, ...], grad: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradient of a custom call's tensor, before the rules that edit it and after."""
+        """Applies the rules to a custom module's gradient. Returns it before and after."""
         reached = self.reached()
         if reached is None or reached[0].creates_graph:
             return grad, grad
@@ -79,7 +79,7 @@ class SteeredCall:
             grad = self.pending(backward).replaced.pop(paths, grad)
 
         def signal_of(match: Match) -> str | None:
-            """A tensor with several names is changed once, whichever the rule chooses."""
+            """The first of the tensor's names that the rule chooses, so that it acts only once."""
             names = (match.site.names.name(side, path) for path in paths)
             return next(filter(match.rule.chooses, names), None)
 

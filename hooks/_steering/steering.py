@@ -20,7 +20,7 @@ from .verify import verify
 
 
 class Steering(Listener):
-    """Applies rules to one model. It raises any failure: training without them is wrong."""
+    """Applies rules to one model. Any failure is raised, as training must not go on without."""
 
     has_rules = True
 

@@ -1,4 +1,4 @@
-"""After each backward pass: a rule is never silently skipped."""
+"""Checks after each backward pass that no rule was skipped, and raises if one was."""
 
 from collections.abc import Collection
 
@@ -54,6 +54,7 @@ def _check_routes(
     state: PassState,
     calls: list[tuple[SteeredCall, Target]],
 ) -> None:
+    """Raises if a route's timestep got no gradient, or its parameter did not receive it."""
     for rules, target in calls:
         for route in rules.pending(backward).routed:
             raise RuntimeError(
