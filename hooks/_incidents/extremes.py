@@ -29,11 +29,11 @@ class _Searched(NamedTuple):
 class Extremes:
     """Searches on the tensors' own devices. `describe` takes the `results` on the host."""
 
-    def __init__(self, crossings: Iterable[ReachedCall]) -> None:
+    def __init__(self, model_calls: Iterable[ReachedCall]) -> None:
         self._searched: list[_Searched] = []
         self.results: list[Tensor] = []
         calls: dict[str, int] = {}
-        for order, (call, grads) in enumerate(crossings):
+        for order, (call, grads) in enumerate(model_calls):
             count = calls[call.path] = calls.get(call.path, -1) + 1
             for side, tensors in (("inputs", call.inputs()), ("output_gradients", grads)):
                 for number, tensor in tensors.items():

@@ -23,18 +23,18 @@ from .._recording.schedule import StepNumber
 from .._recording.sender import ModelSender
 from .boundary import ReachedCall
 from .budget import Budget
-from .filing import Filing, Incident
+from .detector import Anomaly, AnomalyDetector, StepContext
 from .forward_states import first_bad_state
-from .grad_norm import Reading
+from .grad_norm import StepMetrics
 from .standby import StandbyPass
-from .trigger import Circumstances, Trigger, Trip
 from .unreached import BadForward
+from .writer import Incident, IncidentWriter
 
 _HELD_TAPES, _HELD_BOUNDARIES = 2, 8
 _TOO_LATE = f"the device was more than {_HELD_TAPES} steps behind"
 _TAKEN = "the step's record is that of a later forward pass, which backward did reach"
 _NOT_REDUCED = "the forward pass had been let go by the time that its output was looked at"
-_MOST_TOLD = 20  # a model may return NaN at every step, in places that its loss leaves out
+_MOST_REPORTED = 20  # a model may return NaN at every step, in places that its loss leaves out
 
 
 @dataclass(slots=True)
@@ -42,7 +42,7 @@ class FinishedStep:
     """A step whose backward pass is over."""
 
     number: StepNumber
-    circumstances: Circumstances
+    context: StepContext
     record: Payload | None
     """Of a step that was due."""
     dropped: str | None
@@ -50,7 +50,7 @@ class FinishedStep:
     kept: StandbyPass | None
     """Of a step that is to be reduced only if it is an incident."""
     why_not_full: str | None
-    crossings: list[Any]
+    model_calls: list[Any]
 
     def drop_tape(self) -> None:
         """Lets go of what was kept of the sites."""
@@ -63,55 +63,57 @@ class FlightRecorder:
     """Sends every step's metrics, the records of due steps, and those of incidents."""
 
     def __init__(
-        self, problems: Problems, copy_queue: CopyQueue, filing: Filing, judges: bool
+        self, problems: Problems, copy_queue: CopyQueue, writer: IncidentWriter, judges: bool
     ) -> None:
-        self._problems, self._copy_queue, self._filing = problems, copy_queue, filing
-        self._trigger = Trigger() if judges else None
+        self._problems, self._copy_queue, self._writer = problems, copy_queue, writer
+        self._detector = AnomalyDetector() if judges else None
         self._budgets = {kind: Budget() for kind in IncidentKind}
-        self._unjudged: deque[FinishedStep] = deque()
+        self._awaiting_metrics: deque[FinishedStep] = deque()
         self._unsent: deque[FinishedStep] = deque()
-        self._asked_about: FinishedStep | None = None
+        self._awaiting_mismatches: FinishedStep | None = None
         self._last_record = self._last_incident = -1
         self.bad_forwards: deque[BadForward] = deque()
         """Until it is known whether backward reaches them. Only the first may be stored."""
-        self._bad_forwards_told = 0
+        self._bad_forwards_reported = 0
         self.has_stored = False
         """An incident has been handed to the sender, which must be polled to commit it."""
         self.last_boundary_only: int | None = None
         """The latest incident of which the sites were not all kept."""
 
-    def add(self, sender: ModelSender, step: FinishedStep, numbers: Reading | list[Any]) -> None:
-        """Takes a step, with the numbers that `Lookout.read` gave."""
-        if isinstance(numbers, Reading) and not self._unjudged:
+    def add(
+        self, sender: ModelSender, step: FinishedStep, numbers: StepMetrics | list[Any]
+    ) -> None:
+        """Takes a step, with the numbers that `StepMonitor.read` gave."""
+        if isinstance(numbers, StepMetrics) and not self._awaiting_metrics:
             if step.record is not None or step.dropped is not None or self._unsent:
                 self._unsent.append(step)
             self._judge(sender, step, numbers)
             return
         if step.kept is not None:
             step.kept.hold()
-        self._unjudged.append(step)
+        self._awaiting_metrics.append(step)
         self._unsent.append(step)
-        for old in list(self._unjudged)[:-_HELD_TAPES]:
+        for old in list(self._awaiting_metrics)[:-_HELD_TAPES]:
             if old.kept is not None:
                 old.drop_tape()
                 old.why_not_full = _TOO_LATE
-        if len(self._unjudged) > _HELD_BOUNDARIES:
-            self._unjudged[-_HELD_BOUNDARIES - 1].crossings = []
+        if len(self._awaiting_metrics) > _HELD_BOUNDARIES:
+            self._awaiting_metrics[-_HELD_BOUNDARIES - 1].model_calls = []
         self._copy_queue.read(
-            numbers, partial(self._judge_oldest, sender, type(numbers) is Reading)
+            numbers, partial(self._on_oldest_metrics, sender, type(numbers) is StepMetrics)
         )
         self._send_ready(sender)
 
-    def _judge_oldest(self, sender: ModelSender, is_read: bool, numbers: list[Any]) -> None:
-        reading = Reading(*numbers) if is_read else Reading.of(numbers)
-        self._judge(sender, self._unjudged.popleft(), reading)
+    def _on_oldest_metrics(self, sender: ModelSender, is_read: bool, numbers: list[Any]) -> None:
+        metrics = StepMetrics(*numbers) if is_read else StepMetrics.of(numbers)
+        self._judge(sender, self._awaiting_metrics.popleft(), metrics)
 
-    def _judge(self, sender: ModelSender, step: FinishedStep, reading: Reading) -> None:
+    def _judge(self, sender: ModelSender, step: FinishedStep, metrics: StepMetrics) -> None:
         try:
-            sender.link.metrics(sender.name, *step.number, reading.loss, reading.total_norm)
-            trip = self._trigger.judge(reading, step.circumstances) if self._trigger else None
-            if trip is not None and self._admits(sender, step.number, trip):
-                self._store(sender, step, trip, reading)
+            sender.link.metrics(sender.name, *step.number, metrics.loss, metrics.total_norm)
+            anomaly = self._detector.judge(metrics, step.context) if self._detector else None
+            if anomaly is not None and self._admits(sender, step.number, anomaly):
+                self._store(sender, step, anomaly, metrics)
         finally:
             if step.kept is not None and (step.kept.is_held or step.kept.kept is not None):
                 step.kept.discard()
@@ -119,17 +121,19 @@ class FlightRecorder:
             if self._unsent:
                 self._send_ready(sender)
 
-    def _admits(self, sender: ModelSender, number: StepNumber, trip: Trip) -> bool:
-        budget = self._budgets[trip.kind]
+    def _admits(self, sender: ModelSender, number: StepNumber, anomaly: Anomaly) -> bool:
+        budget = self._budgets[anomaly.kind]
         if number.step == self._last_incident:  # the table has one row for a step
             budget.omit(number.step)
-        elif budget.admits(number.step, trip.factor):
+        elif budget.admits(number.step, anomaly.factor):
             self._last_incident = number.step
             return True
         self._report_omitted(sender, is_final=False)
         return False
 
-    def _store(self, sender: ModelSender, step: FinishedStep, trip: Trip, reading: Reading) -> None:
+    def _store(
+        self, sender: ModelSender, step: FinishedStep, anomaly: Anomaly, metrics: StepMetrics
+    ) -> None:
         why_not_full, self.has_stored = step.why_not_full, True
         if step.record is None and step.kept is not None:
             if isinstance(result := step.kept.reduce(), Payload):
@@ -142,32 +146,32 @@ class FlightRecorder:
             self.last_boundary_only = step.number.step
         step.drop_tape()
         self._send_ready(sender)
-        loss_is_finite = reading.loss is None or math.isfinite(reading.loss)
+        loss_is_finite = metrics.loss is None or math.isfinite(metrics.loss)
         known = (
             step.number,
-            trip,
-            [ReachedCall(*each) for each in step.crossings],
+            anomaly,
+            [ReachedCall(*each) for each in step.model_calls],
             why_not_full,
             loss_is_finite,
-            reading.scale,
+            metrics.scale,
         )
-        self._filing.file(sender, Incident(*known, more={"backward_ran": True}))
+        self._writer.file(sender, Incident(*known, more={"backward_ran": True}))
 
     def _send_ready(self, sender: ModelSender) -> None:
         """Sends records in order, up to the first step that may still turn out to have one."""
         while self._unsent and self._unsent[0].kept is None:
-            if not self._is_marked(sender, self._unsent[0]):
+            if not self._knows_if_approximate(sender, self._unsent[0]):
                 return
             step = self._unsent.popleft()
             if step.record is not None:
-                sender.send(step.number, step.record, step.circumstances.has_scaler)
+                sender.send(step.number, step.record, step.context.has_scaler)
             elif step.dropped is not None:
                 sender.drop(step.number, step.dropped)
             else:
                 continue
             self._last_record, step.record = step.number.step, None
 
-    def _is_marked(self, sender: ModelSender, step: FinishedStep) -> bool:
+    def _knows_if_approximate(self, sender: ModelSender, step: FinishedStep) -> bool:
         """Whether the host knows if a step's record is approximate. If not, it asks the device."""
         record = step.record
         if record is None or not record.mismatches:
@@ -176,18 +180,18 @@ class FlightRecorder:
         def mark(mismatches: list[Tensor]) -> None:
             is_approximate = record.approximate or any(map(host_float, mismatches))
             step.record = record._replace(approximate=is_approximate, mismatches=())
-            self._asked_about = None
+            self._awaiting_mismatches = None
             self._send_ready(sender)
 
-        if self._asked_about is not step:
-            self._asked_about = step
+        if self._awaiting_mismatches is not step:
+            self._awaiting_mismatches = step
             self._copy_queue.read(record.mismatches, mark)
         return False
 
     def would_store_forward(self, step: int) -> bool:
         """Whether a bad forward pass is worth reducing. In a run that stays NaN, it is not."""
         budget = self._budgets[IncidentKind.NONFINITE]
-        if self.bad_forwards or self._bad_forwards_told >= _MOST_TOLD:
+        if self.bad_forwards or self._bad_forwards_reported >= _MOST_REPORTED:
             return False
         return budget.may_admit(step)
 
@@ -200,15 +204,15 @@ class FlightRecorder:
             del self.bad_forwards[1]
         if not is_news:
             return
-        self._bad_forwards_told += 1
+        self._bad_forwards_reported += 1
         incident = self._unreached_incident(bad, None)
 
         def tell(detail: dict[str, object]) -> None:
             when = {"update": bad.number.update, "micro": bad.number.micro}
             sender.emit_event(EventKind.NONFINITE_OUTPUT, {**when, **detail}, bad.number.step)
-            self._filing.say(sender, incident, detail)
+            self._writer.say(sender, incident, detail)
 
-        self._filing.describe(incident, tell)
+        self._writer.describe(incident, tell)
 
     def _count_if_unreached(self, sender: ModelSender, bad: BadForward) -> None:
         if not bad.call.is_reached:
@@ -217,15 +221,15 @@ class FlightRecorder:
 
     def settle_bad_forwards(self, sender: ModelSender, is_last_chance: bool) -> None:
         """Stores those as incidents that backward has not reached, and no longer may."""
-        waiting, trip = self.bad_forwards, Trip(IncidentKind.NONFINITE)
+        waiting, anomaly = self.bad_forwards, Anomaly(IncidentKind.NONFINITE)
         while waiting:
             bad = waiting[0]
             if bad.may_be_reached() and not (is_last_chance or bad.call.is_reached):
                 return
             waiting.popleft()
-            if not bad.call.is_reached and self._admits(sender, bad.number, trip):
+            if not bad.call.is_reached and self._admits(sender, bad.number, anomaly):
                 why_not_full = self._send_states(sender, bad)
-                self._filing.file(sender, self._unreached_incident(bad, why_not_full))
+                self._writer.file(sender, self._unreached_incident(bad, why_not_full))
 
     def _send_states(self, sender: ModelSender, bad: BadForward) -> str | None:
         """Sends a forward pass as its step's record, or gives the reason why it cannot be."""
@@ -241,8 +245,8 @@ class FlightRecorder:
 
     def _unreached_incident(self, bad: BadForward, why_not_full: str | None) -> Incident:
         more = {"backward_ran": False, "place": bad.states and first_bad_state(bad.states)}
-        trip, crossings = Trip(IncidentKind.NONFINITE), [ReachedCall(bad.call, {})]
-        return Incident(bad.number, trip, crossings, why_not_full, more=more)
+        anomaly, model_calls = Anomaly(IncidentKind.NONFINITE), [ReachedCall(bad.call, {})]
+        return Incident(bad.number, anomaly, model_calls, why_not_full, more=more)
 
     def finish(self, sender: ModelSender) -> None:
         """Waits for the device, and stores all that is left."""

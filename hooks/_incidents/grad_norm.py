@@ -18,7 +18,7 @@ _SAFE_IN_FLOAT32 = (1e-15, 1e18)  # outside this, the squares underflow or overf
 _MOST_ELEMENTS_HELD = 1 << 24
 
 
-class Reading(NamedTuple):
+class StepMetrics(NamedTuple):
     """One step's numbers, with the loss scale divided out."""
 
     loss: float | None
@@ -29,7 +29,7 @@ class Reading(NamedTuple):
     scale: float | None
 
     @classmethod
-    def of(cls, numbers: list[Any]) -> "Reading":
+    def of(cls, numbers: list[Any]) -> "StepMetrics":
         """From what `GradNormMeter.read` gave, once it is on the host."""
         loss, scale = (host_float(n) if isinstance(n, Tensor) else n for n in numbers[:2])
         norms: tuple[list[float], list[float]] = [], []
@@ -85,7 +85,7 @@ class GradNormMeter:
         self._own += norms(held)
 
     def read(self, loss: Tensor | None, grads: list[Tensor]) -> list[Any]:
-        """The argument of `Reading.of`: the loss, the scale, and then two items for each device.
+        """Returns what `StepMetrics.of` takes: the loss, the scale, and two items per device.
 
         Those are which of its norms belong to `own_norm`, and the norms, to be copied at once.
         """

@@ -53,7 +53,7 @@ class Header(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True, slots=True)
-class Contents:
+class SavedStep:
     """A step to be saved. Its tensors may still be on a device."""
 
     tensors: dict[str, Tensor]
@@ -61,10 +61,10 @@ class Contents:
     calls: list[SavedCall]
 
     @classmethod
-    def of(cls, crossings: list[ReachedCall]) -> "Contents":
+    def of(cls, model_calls: list[ReachedCall]) -> "SavedStep":
         """Raises CannotSave if the step cannot be saved."""
-        snapshots = [each.call.snapshot for each in crossings if each.call.snapshot is not None]
-        if not snapshots or len(snapshots) < len(crossings):
+        snapshots = [each.call.snapshot for each in model_calls if each.call.snapshot is not None]
+        if not snapshots or len(snapshots) < len(model_calls):
             raise CannotSave("no call of the model was seen from its start")
         for snapshot in snapshots:
             if snapshot.obstacle is not None:
@@ -73,11 +73,11 @@ class Contents:
         tensors = {f"state.{name}": tensor for name, tensor in model.tensors.items()}
         made: dict[Key | None, tuple[int, int]] = {}
         calls = []
-        for n, (snapshot, crossing) in enumerate(zip(snapshots, crossings, strict=True)):
+        for n, (snapshot, model_call) in enumerate(zip(snapshots, model_calls, strict=True)):
             parts: dict[str, dict[Any, Tensor]] = {
                 "input": dict(enumerate(snapshot.inputs)),
                 "output": snapshot.outputs,
-                "grad": crossing.grads,
+                "grad": model_call.grads,
                 "random": snapshot.random.tensors,
             }
             for part, some in parts.items():

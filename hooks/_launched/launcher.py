@@ -35,11 +35,18 @@ from .._sites.select import shortlist
 from .._steering.rules import clamp
 from .._steering.steering import Steering
 from .._watching.watcher import Watcher, names_in_use
-from .copies import Copies, was_called
-from .matches import Matches
+from .classifier import CopyClassifier, was_called
+from .matches import OptionMatches
 from .model import Model
-from .modules import Kind, LiveModules, holders, is_functional, live_roots, weights
-from .origins import Origins
+from .modules import (
+    LiveModules,
+    ModelSignature,
+    is_functional,
+    live_roots,
+    parameter_holders,
+    weights,
+)
+from .tracker import CopyTracker
 
 _MOST_DORMANT = 16  # models with no module alive, of which another copy may yet come
 _MOST_WITHOUT_SITE = 16
@@ -60,13 +67,13 @@ def activate(launch: Launch) -> None:
         # Freeing their pinned memory would record a CUDA event, which aborts a forked child.
         inherited.append((TRACER.discoverer, TRACER.discoverer.watchers()))
         TRACER.discoverer.close_models()
-        TRACER.discoverer = Launcher(launch, origins)
+        TRACER.discoverer = Launcher(launch, tracker)
         TRACER.registry.forget_discovery()
 
-    origins = Origins()
-    origins.open()
+    tracker = CopyTracker()
+    tracker.open()
     TRACER.also_patch(patch_compiler)
-    TRACER.discover(Launcher(launch, origins))
+    TRACER.discover(Launcher(launch, tracker))
     os.register_at_fork(after_in_child=begin_again)
 
 
@@ -75,8 +82,8 @@ class Launcher(Listener):
 
     is_explicit = False
 
-    def __init__(self, launch: Launch, origins: Origins) -> None:
-        self._launch, self._origins = launch, origins
+    def __init__(self, launch: Launch, tracker: CopyTracker) -> None:
+        self._launch, self._tracker = launch, tracker
         choice = launch.choice
         self._options = Options(choice.time_dim, choice.batch_dim, choice.loss_scale, choice.loops)
         self._rules = tuple(clamp(c.sites, c.signals, (c.low, c.high)) for c in launch.clamps)
@@ -86,8 +93,11 @@ class Launcher(Listener):
         """The listeners of what runs outside all modules, which is one model."""
         self._owners: weakref.WeakKeyDictionary[Target, Watcher] = weakref.WeakKeyDictionary()
         """A module that two models share is recorded by the first."""
-        self._modules, self._copies = LiveModules(origins), Copies(origins, self._models)
-        self._matches = Matches(launch.choice, self._rules)
+        self._modules, self._classifier = (
+            LiveModules(tracker),
+            CopyClassifier(tracker, self._models),
+        )
+        self._matches = OptionMatches(launch.choice, self._rules)
         self._names: set[str] = set()
         self._outlets: weakref.WeakKeyDictionary[Watcher, ModelSender] = weakref.WeakKeyDictionary()
         self._connection: tuple[Link, RingWriter] | None = None
@@ -164,7 +174,7 @@ class Launcher(Listener):
         # A loss or an activation, perhaps made anew at every step, is not worth a scan.
         is_plain = isinstance(target, CustomModule) and not target.has_state
         if not (is_plain and type(target.module).__module__.startswith("torch.nn.")):
-            self._admit(self._modules.outermost(target.module))
+            self._add_root(self._modules.outermost(target.module))
 
     def loop_demand(self) -> LoopDemand:
         """Until a model is found, the script may have nothing but a loop on bare tensors."""
@@ -181,7 +191,7 @@ class Launcher(Listener):
         before = list(TRACER.listeners)
         for root in live_roots():
             if not loop.leaves.isdisjoint(map(id, weights(root))):
-                self._admit(root)
+                self._add_root(root)
         TRACER.tell([each for each in TRACER.listeners if each not in before], event)
         if not _has_found_model(loop):
             self._open_outside(TRACER.passes.completed if event.may_have_run_unseen else 0)
@@ -191,7 +201,7 @@ class Launcher(Listener):
 
     def _name_hidden_loops(self, event: LoopsHidden) -> None:
         """With no model so far, the listeners of what runs outside all modules say so."""
-        if not any(holders(root) for root in live_roots()):
+        if not any(parameter_holders(root) for root in live_roots()):
             self._open_outside()
             TRACER.tell([*self._outside], event)
 
@@ -215,38 +225,40 @@ class Launcher(Listener):
             return watcher, None
         return watcher, Steering(model, self._rules, self._options, is_explicit=False)
 
-    def _admit(self, root: nn.Module) -> None:
+    def _add_root(self, root: nn.Module) -> None:
         """Makes an outermost module a new model, or a member of a known one."""
         if _has_found_model(TRACER.registry.target_of(root)):
             return
-        copies = self._copies
-        if (model := copies.model_wrapped_by(root)) is not None:
-            model.add(root, model.kin).has_own_weights = False
-        elif (model := copies.model_copied_by(root)) is not None:
-            model.add(root, copies.origin(root).kin)
+        classifier = self._classifier
+        if (model := classifier.model_wrapped_by(root)) is not None:
+            model.add(root, model.group).has_own_weights = False
+        elif (model := classifier.model_copied_by(root)) is not None:
+            model.add(root, classifier.copy_info(root).group)
         else:
-            self._retire(root)
+            self._close_superseded(root)
             if not self._is_mere_wrapper(root):
                 self._add_model(root)
 
     def _is_mere_wrapper(self, root: nn.Module) -> bool:
         """Whether all its parameters are those of one known model, which records their calls."""
-        inner = holders(root)
+        inner = parameter_holders(root)
         return bool(inner) and any(all(map(model.has, inner)) for model in self._models)
 
     def _add_model(self, root: nn.Module, steps: int = 0) -> Model:
-        kind, origin = Kind.of(root), self._copies.origin(root)
-        if is_functional(root) and (source := origin.kin.source()) is not None:
-            kind = Kind.of(source)  # its class may have been made for this one copy
-        if kind in origin.kin.models:
-            origin = self._origins.set_apart(self._copies.core(root))
+        signature, copy_info = ModelSignature.of(root), self._classifier.copy_info(root)
+        if is_functional(root) and (source := copy_info.group.source()) is not None:
+            signature = ModelSignature.of(source)  # its class may have been made for this one copy
+        if signature in copy_info.group.models:
+            copy_info = self._tracker.start_group(self._classifier.copied_part(root))
         watcher, steering = self._new_listeners(root, steps)
-        watcher.class_name = kind.name
-        model = origin.kin.models[kind] = Model(root, origin.kin, watcher, steering, self._part)
+        watcher.class_name = signature.name
+        model = copy_info.group.models[signature] = Model(
+            root, copy_info.group, watcher, steering, self._split_off
+        )
         self._models.append(model)
         return model
 
-    def _part(self, model: Model, copy: nn.Module, steps: int) -> None:
+    def _split_off(self, model: Model, copy: nn.Module, steps: int) -> None:
         """Makes a model of a copy that has proved to be long-lived."""
         self._add_model(copy, steps)
         if model.watcher.sender is not None:
@@ -256,7 +268,7 @@ class Launcher(Listener):
                 f"on. Its first {steps} steps were counted as those of {name!r}"
             )
 
-    def _retire(self, root: nn.Module) -> None:
+    def _close_superseded(self, root: nn.Module) -> None:
         """Closes what has died, and what a larger model now holds before it has been recorded."""
         held, dormant = set(map(id, root.modules())), []
         for model in list(self._models):
@@ -278,7 +290,9 @@ class Launcher(Listener):
         self._matches.note([model.watcher], [model.steering] if model.steering else [])
         self._models.remove(model)
         model.close()
-        model.kin.models = {k: each for k, each in model.kin.models.items() if each is not model}
+        model.group.models = {
+            k: each for k, each in model.group.models.items() if each is not model
+        }
         for target in [t for t, owner in self._owners.items() if owner is model.watcher]:
             del self._owners[target]
 
@@ -302,7 +316,7 @@ class Launcher(Listener):
             known = {key for model in self._models for key in model.watcher.index.parameter_ids()}
             # The module that was scripted may still be alive, with the same parameters.
             if set(map(id, weights(root))) - known and not self._is_template(root):
-                self._admit(root)
+                self._add_root(root)
         try:
             link = open_link(self._launch.destination, self._launch.choice)
             self._connection = link, RingWriter(link)
@@ -314,8 +328,8 @@ class Launcher(Listener):
 
     def _is_template(self, root: nn.Module) -> bool:
         """Whether only copies of a module have been trained."""
-        origin = self._copies.origin(root)
-        return not (origin.is_copy or was_called(root)) and bool(origin.kin.models)
+        copy_info = self._classifier.copy_info(root)
+        return not (copy_info.is_copy or was_called(root)) and bool(copy_info.group.models)
 
     def _check_rules(self) -> None:
         """A typo must not train unclamped for a week. But the recurrent model may come later."""

@@ -13,7 +13,7 @@ from .._steering.steering import Steering
 from .._watching.watcher import Watcher
 
 
-class Matches:
+class OptionMatches:
     """The options that have yet to match, and the names that they could have matched."""
 
     def __init__(self, choice: Choice, rules: Iterable[Rule]) -> None:

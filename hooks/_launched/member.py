@@ -13,8 +13,8 @@ from .._graph.needs import Needs
 from .._graph.protocols import Listener
 from .._graph.targets import Target
 from .._intercept.process import TRACER
-from .modules import holders, is_functional
-from .origins import Kin
+from .modules import is_functional, parameter_holders
+from .tracker import CopyGroup
 
 _LONGEST_HOLD = 100  # backward passes
 
@@ -28,9 +28,9 @@ class Member(Listener):
 
     is_explicit = False
 
-    def __init__(self, root: nn.Module, kin: Kin, step_marker: AfterForward) -> None:
+    def __init__(self, root: nn.Module, group: CopyGroup, step_marker: AfterForward) -> None:
         """`step_marker` counts the steps of a functional copy, which has no parameters to hook."""
-        self.root, self.kin = weakref.ref(root), kin
+        self.root, self.group = weakref.ref(root), group
         self.is_functional = is_functional(root)
         self.has_own_weights = not self.is_functional
         self.is_lasting = False
@@ -41,13 +41,15 @@ class Member(Listener):
         self._step_marker = step_marker
         self._held: nn.Module | None = None
         self._token: weakref.ref[_Token] | None = None
-        self._targets = [TRACER.registry.target_of(each) for each in (root, *holders(root))]
+        self._targets = [
+            TRACER.registry.target_of(each) for each in (root, *parameter_holders(root))
+        ]
         for target in self._targets:
             TRACER.registry.subscribe(self, target)
 
     def close(self) -> None:
         """Stops following the module's calls."""
-        self._let_go()
+        self._release()
         for target in self._targets:
             TRACER.registry.unsubscribe(self, target)
 
@@ -56,7 +58,7 @@ class Member(Listener):
         """Whether a graph of its calls is alive, and no pass has gone through it."""
         return self._token is not None
 
-    def settle(self) -> None:
+    def mark_lasting(self) -> None:
         """Makes its calls cost nothing from now on."""
         self.is_lasting = True
         TRACER.registry.invalidate(self._targets)
@@ -71,12 +73,12 @@ class Member(Listener):
         root = self.root()
         if root is None:
             return
-        self.kin.is_used, self.last_used = True, TRACER.passes.begun
+        self.group.is_used, self.last_used = True, TRACER.passes.begun
         if self.is_functional and is_functional(root):  # not so after `functional_call`
             self._step_marker(call, output)
         if self._token is None:
             token = _Token()
-            self._held, self._token = root, weakref.ref(token, self._let_go)
+            self._held, self._token = root, weakref.ref(token, self._release)
             for _, tensor in tensors_in(output):
                 node: Node = tensor.grad_fn
                 if node is not None:
@@ -93,11 +95,11 @@ class Member(Listener):
             self.steps += 1
             self.last_step = self.last_used = now
             if self.has_own_weights and not retains_graph:
-                self._let_go()
+                self._release()
         elif self._held is not None and now - self.last_used > _LONGEST_HOLD and _has_graph(root):
             self._held = None  # it holds its own graph, so the token would never die
 
-    def _let_go(self, _: object = None) -> None:
+    def _release(self, _: object = None) -> None:
         self._held = self._token = None
 
     def on_event(self, event: Event) -> None:

@@ -13,8 +13,8 @@ from .._intercept.process import TRACER
 from .._steering.steering import Steering
 from .._watching.watcher import Watcher
 from .member import Member
-from .modules import Kind, weights
-from .origins import Kin
+from .modules import ModelSignature, weights
+from .tracker import CopyGroup
 
 _FEW_MEMBERS = 8
 _LONG_LIFE = 10  # steps
@@ -28,17 +28,22 @@ class Model(Listener):
     def __init__(
         self,
         root: nn.Module,
-        kin: Kin,
+        group: CopyGroup,
         watcher: Watcher,
         steering: Steering | None,
-        on_parting: Callable[["Model", nn.Module, int], None],
+        on_split: Callable[["Model", nn.Module, int], None],
     ) -> None:
-        """`on_parting` takes a copy that turns out to be a model of its own, and its steps."""
-        self.kind, self.kin, self.watcher, self.steering = Kind.of(root), kin, watcher, steering
+        """`on_split` takes a copy that turns out to be a model of its own, and its steps."""
+        self.signature, self.group, self.watcher, self.steering = (
+            ModelSignature.of(root),
+            group,
+            watcher,
+            steering,
+        )
         self._listeners: list[Watcher | Steering] = [watcher, *([steering] if steering else [])]
-        self._on_parting = on_parting
+        self._on_split = on_split
         self.has_stepped = False
-        self.follows_optimizers = kin.has_copies
+        self.follows_optimizers = group.has_copies
         self._has_real_weights = isinstance(next(weights(root), None), nn.Parameter)
         self._longest_life = 0
         """The most steps of a member that has gone."""
@@ -48,7 +53,7 @@ class Model(Listener):
         for listener in self._listeners:
             listener.open()
         TRACER.attach(self)  # last, so that a pass lets go of no copy before it is recorded
-        self.members = [Member(root, kin, watcher.index.steps.mark_outputs)]
+        self.members = [Member(root, group, watcher.index.steps.mark_outputs)]
 
     def close(self) -> None:
         """Stops recording and steering."""
@@ -68,9 +73,9 @@ class Model(Listener):
 
     def may_return(self) -> bool:
         """Whether a copy may yet come when all its modules have gone."""
-        return self.kin.has_copies or not self._has_real_weights
+        return self.group.has_copies or not self._has_real_weights
 
-    def add(self, root: nn.Module, kin: Kin) -> Member:
+    def add(self, root: nn.Module, group: CopyGroup) -> Member:
         """Takes in a copy. What was learnt about the loops of the others holds for it too."""
         if not self.follows_passes:  # it has trained all along
             self.members[0].steps = self.watcher.counter.now.step
@@ -87,8 +92,8 @@ class Model(Listener):
             if path in self._found:
                 for listener in self._listeners:
                     listener.index.found.add(target)
-        self.members.append(Member(root, kin, self.watcher.index.steps.mark_outputs))
-        self.follows_passes, self.follows_optimizers = True, self.kin.has_copies
+        self.members.append(Member(root, group, self.watcher.index.steps.mark_outputs))
+        self.follows_passes, self.follows_optimizers = True, self.group.has_copies
         return self.members[-1]
 
     def is_active(self) -> bool:
@@ -107,17 +112,17 @@ class Model(Listener):
         done = [member for member in self.members if member.root() is None]
         if len(self.members) > _FEW_MEMBERS:  # the script may keep every copy that it has made
             done = [member for member in self.members if member in done or _is_idle(member)]
-        parting = [member for member in self.members if self._lives_apart(member)]
-        if done or parting or len(self.members) > 1 or self.kin.has_copies:
+        splitting = [member for member in self.members if self._is_separate_model(member)]
+        if done or splitting or len(self.members) > 1 or self.group.has_copies:
             self._learn()
-        self._remove(done, parting)
+        self._remove(done, splitting)
         for member in self.members:
-            if member.steps > 1 and not (member.is_lasting or self.kin.has_copies):
-                member.settle()
+            if member.steps > 1 and not (member.is_lasting or self.group.has_copies):
+                member.mark_lasting()
         # There is nothing to follow in the usual script, which trains one module for good.
         self.follows_passes = len(self.members) != 1 or not self.members[0].is_lasting
 
-    def _lives_apart(self, member: Member) -> bool:
+    def _is_separate_model(self, member: Member) -> bool:
         """Whether a copy has trained beside an older member for longer than any task took."""
         long = max(_LONG_LIFE, 2 * self._longest_life)
         if member.steps <= long or member.awaits_backward or not member.has_own_weights:
@@ -135,9 +140,9 @@ class Model(Listener):
                 if target in listener.index.found:
                     self._found.add(path)
 
-    def _remove(self, done: list[Member], parting: Iterable[Member] = ()) -> None:
+    def _remove(self, done: list[Member], splitting: Iterable[Member] = ()) -> None:
         """A member that is still alive is found again if it is called again."""
-        leaving = [*done, *parting]
+        leaving = [*done, *splitting]
         if not leaving:
             return
         self._longest_life = max([self._longest_life, *(member.steps for member in done)])
@@ -148,7 +153,7 @@ class Model(Listener):
         roots = [*(("", root) for root in self.roots()), *self._parts_outside(alive)]
         before = list(index.paths)
         for listener in self._listeners:
-            if parting:
+            if splitting:
                 listener.index.steps.unhook()
             listener.index.set_roots(roots)
             listener.on_event(ModelChanged())
@@ -158,9 +163,9 @@ class Model(Listener):
                 TRACER.registry.invalidate([target])
         if self.steering is not None:
             _forget_targets(self.steering)
-        for member in parting:
+        for member in splitting:
             if (root := member.root()) is not None:
-                self._on_parting(self, root, member.steps)
+                self._on_split(self, root, member.steps)
 
     def _parts_outside(self, roots: list[nn.Module]) -> list[tuple[str, nn.Module]]:
         """The modules that have outlived the wrapper around them, which keep their paths."""
@@ -182,7 +187,7 @@ class Model(Listener):
 
     def on_optimizer_step(self, optimizer: Any) -> None:
         # The original may never be called, and yet its optimizer is the one that counts.
-        if (source := self.kin.source()) is not None:
+        if (source := self.group.source()) is not None:
             own = self.watcher.index.parameters
             self.watcher.counter.count_update(optimizer, lambda: [*own(), *weights(source)])
 

@@ -10,33 +10,33 @@ from torch import nn
 from .._base.modules import class_name, unwrap
 from .._base.private import own_parameters
 from .._sites.tree import tree
-from .origins import Origins
+from .tracker import CopyTracker
 
 Found = TypeVar("Found")
 
 
-class Kind(NamedTuple):
+class ModelSignature(NamedTuple):
     """What a model and its copies have in common."""
 
     name: str
     paths: tuple[str, ...]
 
     @classmethod
-    def of(cls, root: nn.Module) -> "Kind":
+    def of(cls, root: nn.Module) -> "ModelSignature":
         return cls(class_name(root), tuple(each.path for each in tree([("", root)], ())))
 
 
 class LiveModules:
     """Finds outermost modules. A scan of the heap is sure but slow, so each kind gets just one."""
 
-    def __init__(self, origins: Origins) -> None:
-        self._origins = origins
-        self._outermost_kinds: set[Kind] = set()
+    def __init__(self, tracker: CopyTracker) -> None:
+        self._tracker = tracker
+        self._outermost_signatures: set[ModelSignature] = set()
 
     def outermost(self, module: nn.Module) -> nn.Module:
         """The outermost module that holds this one."""
         guess = self._guess(module)
-        if Kind.of(guess) in self._outermost_kinds:
+        if ModelSignature.of(guess) in self._outermost_signatures:
             return guess
         parents: dict[int, nn.Module] = {}
         for parent in live_modules():
@@ -44,13 +44,13 @@ class LiveModules:
                 parents.setdefault(id(child), parent)
         while id(module) in parents:
             module = parents.pop(id(module))
-        self._outermost_kinds.add(Kind.of(unwrap(module)))
+        self._outermost_signatures.add(ModelSignature.of(unwrap(module)))
         return unwrap(module)
 
     def _guess(self, module: nn.Module) -> nn.Module:
         """The outermost module that was seen to take this one in."""
         seen = {id(module)}
-        while (parent := self._origins.parent(module)) is not None and id(parent) not in seen:
+        while (parent := self._tracker.parent(module)) is not None and id(parent) not in seen:
             module = parent
             seen.add(id(module))
         return unwrap(module)
@@ -85,7 +85,7 @@ def weights(root: nn.Module) -> Iterator[Any]:
         yield from (each for each in own_parameters(module).values() if each is not None)
 
 
-def holders(root: nn.Module) -> list[nn.Module]:
+def parameter_holders(root: nn.Module) -> list[nn.Module]:
     """The modules that have parameters of their own."""
     return [module for module in root.modules() if own_parameters(module)]
 

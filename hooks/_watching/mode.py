@@ -8,14 +8,14 @@ from .._graph.targets import Target
 from .._incidents import standby
 
 
-class Mode(NamedTuple):
+class StepMode(NamedTuple):
     """The tracer asks a watcher for new `Needs` only when its mode changes."""
 
     is_due: bool
     """The step is recorded."""
     is_on_standby: bool
     """It is kept, and recorded only if it turns out to be an incident."""
-    is_alert: bool
+    follows_incident: bool
     """An incident came just before, so on standby even costly sites are kept."""
     health: Needs | None
     """What the health checks need of each site."""
@@ -35,7 +35,7 @@ class Mode(NamedTuple):
     @property
     def follows_loops(self) -> bool:
         """Whether loops without a module are traced."""
-        return self.is_due or self.is_alert or self.health is not None
+        return self.is_due or self.follows_incident or self.health is not None
 
     def narrow(self, needs: Needs, target: Target, is_site: bool) -> Needs:
         """The needs of a target in this step, from those in a step that is due."""
@@ -44,7 +44,9 @@ class Mode(NamedTuple):
             return replace(merged, may_summarise=needs.may_summarise, inner_hooks=needs.inner_hooks)
         if self.is_due:
             return needs
-        if not (is_site and self.is_on_standby) or standby.why_not_kept(target, self.is_alert):
+        if not (is_site and self.is_on_standby) or standby.why_not_kept(
+            target, self.follows_incident
+        ):
             return Needs()
         if not target.kept_on_standby:
             return needs

@@ -23,8 +23,8 @@ from .._health.between_steps import WiringWatch, looks_at_arguments
 from .._health.schedule import HealthChecks, HealthPass
 from .._incidents import standby
 from .._incidents.flight import FinishedStep
-from .._incidents.grad_norm import GradNormMeter, Reading
-from .._incidents.lookout import Lookout
+from .._incidents.grad_norm import GradNormMeter, StepMetrics
+from .._incidents.monitor import StepMonitor
 from .._intercept.call_log import keep_logged_weights, link_logged
 from .._intercept.process import TRACER
 from .._learning.checks import LearningChecks
@@ -36,12 +36,12 @@ from .._recording.sender import IN_GROUP, LazySender, ModelSender
 from .._signals.choice import SignalChoice
 from .._signals.tape import Tape
 from .._sites.site import Site
-from .mode import Mode
+from .mode import StepMode
 from .peers import Peers
 
 _FULL_AFTER_INCIDENT = 3  # steps, when only the boundary of an incident could be kept
 
-_NO_NUMBERS = Reading(None, None, None, None)
+_NO_NUMBERS = StepMetrics(None, None, None, None)
 _SITES_PER_EVENT = 100  # an event's size is limited
 
 
@@ -118,10 +118,10 @@ class Watcher(Recorder[StatsSink]):
         self._health = HealthChecks(self, choice.every) if choice.health else None
         self._lazy_sender = LazySender(lambda: host.sender_for(self), self._flush)
         self.connect = self._lazy_sender.connect
-        self._lookout = Lookout(self, choice, self.counter, self.connect)
+        self._monitor = StepMonitor(self, choice, self.counter, self.connect)
         self._wiring = WiringWatch(self, choice.health)
         self._learning = LearningChecks(
-            self, self.counter, self._lookout.copy_queue, self._emit_check, choice.health
+            self, self.counter, self._monitor.copy_queue, self._emit_check, choice.health
         )
         self._peers = Peers(
             self.index.parameter_ids, self._lazy_sender, self.emit_event, host.is_explicit
@@ -133,7 +133,7 @@ class Watcher(Recorder[StatsSink]):
         self._is_waiting = False
         """Something may still be on its way from a device."""
         self._standby_sites: _StandbySites | None = None
-        self._mode = Mode(False, False, False, None, True)
+        self._mode = StepMode(False, False, False, None, True)
         self._update_mode()
 
     @property
@@ -146,7 +146,7 @@ class Watcher(Recorder[StatsSink]):
         super().close()
 
     def _flush(self, sender: ModelSender) -> None:
-        guarded(self, self._lookout.finish, sender)
+        guarded(self, self._monitor.finish, sender)
 
     def emit_event(self, kind: EventKind, detail: dict[str, Any]) -> None:
         self._lazy_sender.emit_event(kind, detail, self.counter.now.step)
@@ -160,18 +160,20 @@ class Watcher(Recorder[StatsSink]):
 
     def _update_mode(self) -> None:
         """Decides what to keep of the next step."""
-        step, lookout = self.counter.now.step, self._lookout
+        step, monitor = self.counter.now.step, self._monitor
         is_due, age = self._schedule.is_due(step), step - self._choice.start_step
         # Under `sidecar run`, a model that sends nothing costs nothing between recorded steps.
         may_send = self.is_explicit or self._lazy_sender.sender is not None or not age
-        is_on_standby = lookout.is_on and may_send and not is_due
-        last = lookout.flight.last_boundary_only
-        is_alert = is_on_standby and last is not None and step <= last + _FULL_AFTER_INCIDENT
+        is_on_standby = monitor.is_on and may_send and not is_due
+        last = monitor.flight.last_boundary_only
+        follows_incident = (
+            is_on_standby and last is not None and step <= last + _FULL_AFTER_INCIDENT
+        )
         health = None if self._health is None else self._health.needs(step)
         is_looking = (is_due or self._mode.checks_wiring) and looks_at_arguments(age, is_due)
-        mode = is_due, is_on_standby, is_alert, health, is_looking
+        mode = is_due, is_on_standby, follows_incident, health, is_looking
         if mode != self._mode:
-            self._mode = Mode(*mode)
+            self._mode = StepMode(*mode)
             self.index.invalidate()
             if age and not is_due and health is None and not self.index.is_closed:
                 TRACER.plan_now(self.index.paths)
@@ -196,8 +198,8 @@ class Watcher(Recorder[StatsSink]):
         is_site = bool(self.sites_of(target))
         needs = self._mode.narrow(super().needs(target), target, is_site)
         mode, hooks = self._mode, self._learning.hooks(target)
-        if self._lookout.is_on and mode.sees_boundary:
-            hooks = self._lookout.boundary.hooks(target, mode.is_due) + hooks
+        if self._monitor.is_on and mode.sees_boundary:
+            hooks = self._monitor.boundary.hooks(target, mode.is_due) + hooks
         if mode.checks_wiring:
             hooks += self._wiring.hooks(target)
         is_recorded = is_site or any(loop.owner is target for loop in self.index.loops())
@@ -217,20 +219,20 @@ class Watcher(Recorder[StatsSink]):
         if isinstance(event, Joined) and (missed := self._peers.steps_missed()):
             self.counter.skip(missed)
             self._update_mode()
-        if isinstance(event, GraphCalled) and self._lookout.is_on and self._mode.sees_boundary:
-            self._lookout.boundary.note_graph(event)
+        if isinstance(event, GraphCalled) and self._monitor.is_on and self._mode.sees_boundary:
+            self._monitor.boundary.note_graph(event)
         if isinstance(event, Reminder):
             self._poll()
 
     def on_optimizer_step(self, optimizer: Any) -> None:
-        counter, lookout, sender = self.counter, self._lookout, self._lazy_sender.sender
+        counter, monitor, sender = self.counter, self._monitor, self._lazy_sender.sender
         if counter.now.step >= self._learning.next_step:
             self._learning.on_optimizer_step(optimizer)
         update = counter.now.update
         counter.count_update(optimizer, self.index.parameters)
-        has_unreached = lookout.flight.bad_forwards or lookout.outputs.on_device
+        has_unreached = monitor.flight.bad_forwards or monitor.outputs.on_device
         if has_unreached and counter.now.update != update and sender is not None:
-            lookout.settle(sender, is_last_chance=True)
+            monitor.settle(sender, is_last_chance=True)
         if self._is_waiting or has_unreached:
             self._poll()
 
@@ -251,7 +253,7 @@ class Watcher(Recorder[StatsSink]):
             if not (self._lazy_sender.sender or mode.traces):
                 return part
             scale = part.scale = self.scale_of(backward)
-            part.meter, part.is_measured = self._lookout.begin(backward, scale, mode.is_due), True
+            part.meter, part.is_measured = self._monitor.begin(backward, scale, mode.is_due), True
             if mode.is_due:
                 self._keep_due(part, self.new_sink(scale))
             elif mode.is_on_standby:
@@ -289,7 +291,7 @@ class Watcher(Recorder[StatsSink]):
     def _find_standby_sites(self) -> _StandbySites:
         sites, why_not_full = [], None
         for site in self.sites():
-            if (reason := standby.why_not_kept(site.target, self._mode.is_alert)) is None:
+            if (reason := standby.why_not_kept(site.target, self._mode.follows_incident)) is None:
                 sites.append(site)
             else:
                 why_not_full = why_not_full or f"{site.path} is not kept: {reason}"
@@ -305,7 +307,7 @@ class Watcher(Recorder[StatsSink]):
     def end_pass(self, part: _Pass) -> None:
         """Counts a pass if it was a step of the model, and has it judged and sent."""
         backward, index = part.backward, self.index
-        crossings = self._lookout.boundary.end(backward)
+        model_calls = self._monitor.boundary.end(backward)
         is_step = not index.is_closed and (
             index.steps in backward.trained or self._is_frozen_step(backward)
         )
@@ -317,9 +319,9 @@ class Watcher(Recorder[StatsSink]):
             return
         try:
             step = self._finished_step(part)
-            step.crossings = crossings
+            step.model_calls = model_calls
             if (sender := self._lazy_sender.sender or self.connect()) is not None:
-                self._hand_over(sender, part, step)
+                self._submit(sender, part, step)
         except own_errors() as error:
             self.problems.fail(error)
         finally:  # also if the script's exception passes through, so that ranks go on agreeing
@@ -340,8 +342,8 @@ class Watcher(Recorder[StatsSink]):
     def _finished_step(self, part: _Pass) -> FinishedStep:
         """Reduces a step that is due. Any other keeps its calls."""
         number, schedule, backward = self.counter.now, self._schedule, part.backward
-        circumstances = self._lookout.circumstances(backward, part.scale)
-        step = FinishedStep(number, circumstances, None, None, None, part.why_not_full, [])
+        context = self._monitor.context(backward, part.scale)
+        step = FinishedStep(number, context, None, None, None, part.why_not_full, [])
         if not self._mode.is_due:
             if self.problems.failure is not None:
                 step.why_not_full = self.problems.take_failure()
@@ -426,34 +428,34 @@ class Watcher(Recorder[StatsSink]):
             structure = {name: known[name]._asdict() for name in sites}
             self.emit_event(EventKind.SITES, {"sites": sites, "structure": structure})
 
-    def _hand_over(self, sender: ModelSender, part: _Pass, step: FinishedStep) -> None:
+    def _submit(self, sender: ModelSender, part: _Pass, step: FinishedStep) -> None:
         if self._mode.is_due:
             self._announce_sites()
-        if step.circumstances.is_chained and not self._has_announced_chain:
+        if step.context.is_chained and not self._has_announced_chain:
             self._has_announced_chain = True
             self.emit_event(EventKind.CHAINED_PASSES, {})
-        lookout, flight, backward = self._lookout, self._lookout.flight, part.backward
-        numbers: Reading | list[Any] = _NO_NUMBERS
+        monitor, flight, backward = self._monitor, self._monitor.flight, part.backward
+        numbers: StepMetrics | list[Any] = _NO_NUMBERS
         if part.is_measured and not backward.raised:
             try:
-                numbers = lookout.read(backward, part.scale, part.meter)
-                if step.kept is not None and not isinstance(numbers, Reading):
+                numbers = monitor.read(backward, part.scale, part.meter)
+                if step.kept is not None and not isinstance(numbers, StepMetrics):
                     keep_logged_weights(backward)
             except own_errors() as error:
                 self.problems.fail(error)
         if step.kept is not None:
             part.on_standby = None  # the flight recorder discards it
         flight.add(sender, step, numbers)
-        if flight.bad_forwards or lookout.outputs.on_device:
-            lookout.settle(sender, is_last_chance=False)
-        if self._mode.is_due or self._is_waiting or flight.has_stored or lookout.copy_queue.pending:
+        if flight.bad_forwards or monitor.outputs.on_device:
+            monitor.settle(sender, is_last_chance=False)
+        if self._mode.is_due or self._is_waiting or flight.has_stored or monitor.copy_queue.pending:
             self._poll()
 
     def _poll(self) -> None:
         """Goes on with what has left its device, and asks to come back for the rest."""
         try:
-            self._lookout.flight.has_stored = False
-            self._is_waiting = self._lookout.copy_queue.poll()
+            self._monitor.flight.has_stored = False
+            self._is_waiting = self._monitor.copy_queue.poll()
             self._is_waiting |= self.sender is not None and self.sender.poll()
             if self._is_waiting:
                 TRACER.remind(self)

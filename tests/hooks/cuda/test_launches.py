@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from sidecar.hooks import capture, watch
-from sidecar.hooks._incidents.trigger import Trigger
+from sidecar.hooks._incidents.trigger import AnomalyDetector
 from sidecar.readers import open_run
 from tests.hooks.oracle import MODES, build, no_waiting
 from tests.mock_cuda import controls
@@ -94,7 +94,7 @@ def test_a_step_that_is_not_recorded_under_ddp(tmp_path, device, monkeypatch, is
         return future
 
     readings = []
-    monkeypatch.setattr(Trigger, "judge", lambda _, reading, step: readings.append(reading))
+    monkeypatch.setattr(AnomalyDetector, "judge", lambda _, reading, step: readings.append(reading))
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     try:
         model = nn.LSTM(2, 4, 2, dropout=0.2).to(device)

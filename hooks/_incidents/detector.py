@@ -6,10 +6,10 @@ from typing import NamedTuple
 from sidecar.terms.incidents import IncidentKind
 from sidecar.terms.spikes import SpikeDetector
 
-from .grad_norm import Reading
+from .grad_norm import StepMetrics
 
 
-class Trip(NamedTuple):
+class Anomaly(NamedTuple):
     """A step that is an incident."""
 
     kind: IncidentKind
@@ -19,7 +19,7 @@ class Trip(NamedTuple):
     """False if this rank's own gradient was sound, and the all-reduce brought another's."""
 
 
-class Circumstances(NamedTuple):
+class StepContext(NamedTuple):
     """What decides how a step's numbers are to be read."""
 
     micro: int
@@ -29,37 +29,37 @@ class Circumstances(NamedTuple):
     """The pass carries on, by hand, the gradient of an earlier one."""
 
 
-class Trigger:
+class AnomalyDetector:
     """Judges one model's steps, in order. It depends on no clock, so that ranks agree."""
 
     def __init__(self) -> None:
         self._own, self._total = SpikeDetector(), SpikeDetector()
         self._total_was_finite = True
 
-    def judge(self, reading: Reading, step: Circumstances) -> Trip | None:
+    def judge(self, metrics: StepMetrics, step: StepContext) -> Anomaly | None:
         """None for an ordinary step."""
-        own, total = reading.own_norm, reading.total_norm
+        own, total = metrics.own_norm, metrics.total_norm
         total_was_finite = self._total_was_finite or not step.micro
         self._total_was_finite = total is None or math.isfinite(total)
         if own is None:  # no parameter is trained, so the loss is all that there is
-            return None if _is_finite(reading.loss) else Trip(IncidentKind.NONFINITE)
+            return None if _is_finite(metrics.loss) else Anomaly(IncidentKind.NONFINITE)
         if not (math.isfinite(own) and self._total_was_finite):
-            if _is_routine_overflow(reading, step):
+            if _is_routine_overflow(metrics, step):
                 return None
             if not _is_finite(own):
-                return Trip(IncidentKind.NONFINITE)
+                return Anomaly(IncidentKind.NONFINITE)
             if step.is_distributed and total_was_finite:
-                return Trip(IncidentKind.NONFINITE, is_own=False)
+                return Anomaly(IncidentKind.NONFINITE, is_own=False)
             return None  # `.grad` still holds an earlier micro-batch's NaN
         if step.is_chained:
             return None
-        own_factor, total_factor = self._own.spike_factor(own, reading.loss), None
+        own_factor, total_factor = self._own.spike_factor(own, metrics.loss), None
         if step.is_distributed and not step.micro and total is not None:
             total_factor = self._total.spike_factor(total, None)
         if own_factor is not None:
-            return Trip(IncidentKind.SPIKE, own_factor)
+            return Anomaly(IncidentKind.SPIKE, own_factor)
         if total_factor is not None:
-            return Trip(IncidentKind.SPIKE, total_factor, is_own=False)
+            return Anomaly(IncidentKind.SPIKE, total_factor, is_own=False)
         return None
 
 
@@ -67,7 +67,7 @@ def _is_finite(number: float | None) -> bool:
     return number is None or math.isfinite(number)
 
 
-def _is_routine_overflow(reading: Reading, step: Circumstances) -> bool:
+def _is_routine_overflow(metrics: StepMetrics, step: StepContext) -> bool:
     """A scaler raises its scale until gradients overflow. That cannot explain a NaN loss."""
-    can_back_off = step.has_scaler and reading.scale is not None and reading.scale > 1
-    return can_back_off and _is_finite(reading.loss)
+    can_back_off = step.has_scaler and metrics.scale is not None and metrics.scale > 1
+    return can_back_off and _is_finite(metrics.loss)

@@ -17,10 +17,10 @@ from .._recording.schedule import StepNumber
 from .._recording.sender import ModelSender
 from .arguments import CannotSave
 from .boundary import ReachedCall, is_bad_peak
+from .detector import Anomaly
 from .extremes import Extremes
-from .saved_file import Contents
+from .saved_file import SavedStep
 from .snapshot import Snapshots
-from .trigger import Trip
 
 _MOST_LINES = 3  # on the terminal, for each kind
 _MOST_FILES = 3  # for each kind
@@ -31,8 +31,8 @@ class Incident:
     """All that is known of an incident when it trips."""
 
     number: StepNumber
-    trip: Trip
-    crossings: list[ReachedCall]
+    anomaly: Anomaly
+    model_calls: list[ReachedCall]
     why_not_full: str | None
     loss_is_finite: bool = True
     scale: float | None = None
@@ -40,7 +40,7 @@ class Incident:
     """Further entries of `detail`."""
 
 
-class Filing:
+class IncidentWriter:
     """Turns one model's incidents into rows, without waiting for a device."""
 
     def __init__(self, copy_queue: CopyQueue, snapshots: Snapshots | None) -> None:
@@ -51,32 +51,34 @@ class Filing:
 
     def file(self, sender: ModelSender, incident: Incident) -> None:
         """Stores the row, once the boundary has been searched."""
-        contents, file_reason = None, None
+        saved_step, file_reason = None, None
         try:
-            contents = self._contents(incident)
+            saved_step = self._saved_step(incident)
         except CannotSave as obstacle:
             file_reason = f"not saved: {obstacle}"
         reason = "; ".join(filter(None, (incident.why_not_full, file_reason))) or None
 
         def store(detail: dict[str, Any], saved: list[Tensor]) -> None:
-            number, (kind, factor, is_own) = incident.number, incident.trip
+            number, (kind, factor, is_own) = incident.number, incident.anomaly
             file = None
-            if contents is not None:
-                file = contents.to_bytes(saved, sender.name, number.step, incident.scale)
+            if saved_step is not None:
+                file = saved_step.to_bytes(saved, sender.name, number.step, incident.scale)
             captured = Captured.BOUNDARY if incident.why_not_full else Captured.FULL
             sender.link.incident(sender.name, *number, kind, factor, captured, reason, detail, file)
             if is_own:
                 self.say(sender, incident, detail)
 
-        tensors = list(contents.tensors.values()) if contents else []
+        tensors = list(saved_step.tensors.values()) if saved_step else []
         self.describe(
             incident, lambda detail: self._copy_queue.read(tensors, partial(store, detail))
         )
 
     def describe(self, incident: Incident, then: Callable[[dict[str, Any]], None]) -> None:
         """Has `then` called with the incident's `detail`."""
-        extremes = Extremes(incident.crossings)
-        peaks = [(k, peak) for k, each in enumerate(incident.crossings) for peak in each.call.peaks]
+        extremes = Extremes(incident.model_calls)
+        peaks = [
+            (k, peak) for k, each in enumerate(incident.model_calls) for peak in each.call.peaks
+        ]
 
         def finish(on_host: list[Tensor]) -> None:
             detail: dict[str, Any] = extremes.describe(on_host[len(peaks) :], incident.scale)
@@ -87,20 +89,20 @@ class Filing:
 
         self._copy_queue.read([*(peak for _, peak in peaks), *extremes.results], finish)
 
-    def _contents(self, incident: Incident) -> Contents | None:
-        kind = incident.trip.kind
-        if self._snapshots is None or not incident.trip.is_own:
+    def _saved_step(self, incident: Incident) -> SavedStep | None:
+        kind = incident.anomaly.kind
+        if self._snapshots is None or not incident.anomaly.is_own:
             return None
         if self._files[kind] >= _MOST_FILES:
             raise CannotSave(f"{_MOST_FILES} incidents of this kind have been saved already")
-        contents = Contents.of(incident.crossings)
+        saved_step = SavedStep.of(incident.model_calls)
         self._files[kind] += 1
         self._snapshots.is_enabled = min(self._files.values()) < _MOST_FILES
-        return contents
+        return saved_step
 
     def say(self, sender: ModelSender, incident: Incident, detail: dict[str, Any]) -> None:
         """Prints one line for a run of bad steps, and only for the first few of a kind."""
-        number, kind = incident.number, incident.trip.kind
+        number, kind = incident.number, incident.anomaly.kind
         previous, self._last_step[kind] = self._last_step.get(kind), number.step
         if previous in (number.step, number.step - 1) or self._lines[kind] >= _MOST_LINES:
             return
@@ -108,7 +110,9 @@ class Filing:
         when = f"step {number.step}"
         if number.update and number.update != number.step:
             when += f" (update {number.update}, micro-batch {number.micro})"
-        line = f"rank {sender.link.rank}: {sender.name}, {when}: {_summary(incident.trip, detail)}."
+        line = (
+            f"rank {sender.link.rank}: {sender.name}, {when}: {_summary(incident.anomaly, detail)}."
+        )
         if sender.destination.out:
             line += f" See: sidecar inspect {shlex.quote(sender.destination.out)}"
         if self._lines[kind] == _MOST_LINES:
@@ -118,9 +122,9 @@ class Filing:
 
 def _source(incident: Incident, detail: dict[str, Any]) -> Cause | None:
     """Where a NaN came from, as far as the boundary shows. The readers refine it with the sites."""
-    if not incident.trip.is_own:
+    if not incident.anomaly.is_own:
         return Cause.OTHER_RANK
-    if incident.trip.kind is IncidentKind.SPIKE:
+    if incident.anomaly.kind is IncidentKind.SPIKE:
         return None
     if bad_input(detail) is not None:
         return Cause.INPUT
@@ -133,9 +137,9 @@ def _source(incident: Incident, detail: dict[str, Any]) -> Cause | None:
     return Cause.BACKWARD
 
 
-def _summary(trip: Trip, detail: dict[str, Any]) -> str:
-    if trip.factor is not None:
-        return f"a spike, with {trip.factor:.4g} times the usual gradient norm"
+def _summary(anomaly: Anomaly, detail: dict[str, Any]) -> str:
+    if anomaly.factor is not None:
+        return f"a spike, with {anomaly.factor:.4g} times the usual gradient norm"
     if (found := bad_input(detail)) is not None:
         return (
             f"NaN or infinity in input {found['number']} of {found['module']}, at {found['index']}"

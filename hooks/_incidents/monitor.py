@@ -19,16 +19,16 @@ from .._recording.recorder import Recorder
 from .._recording.schedule import StepCounter
 from .._recording.sender import ModelSender
 from .boundary import Boundary, BoundaryCall
-from .filing import Filing
+from .detector import StepContext
 from .flight import FlightRecorder
 from .forward_states import add_forward_states
-from .grad_norm import GradNormMeter, Reading, host_norm
+from .grad_norm import GradNormMeter, StepMetrics, host_norm
 from .snapshot import Snapshots
-from .trigger import Circumstances
 from .unreached import BadForward, ForwardMonitor
+from .writer import IncidentWriter
 
 
-class Lookout:
+class StepMonitor:
     """Sees one model's outermost calls and its backward passes."""
 
     def __init__(
@@ -43,11 +43,11 @@ class Lookout:
         """Incidents are looked for. Metrics are taken either way."""
         snapshots = Snapshots(recorder.index) if choice.incidents == "save" else None
         self.copy_queue = CopyQueue()
-        filing = Filing(self.copy_queue, snapshots)
-        self.flight = FlightRecorder(recorder.problems, self.copy_queue, filing, judges=self.is_on)
+        writer = IncidentWriter(self.copy_queue, snapshots)
+        self.flight = FlightRecorder(recorder.problems, self.copy_queue, writer, judges=self.is_on)
         self.outputs = ForwardMonitor(self.copy_queue, self._reduce_states, self._on_bad_forward)
         self.boundary = Boundary(recorder.index, snapshots, self._on_call)
-        self._context = Circumstances(0, False, False, False)
+        self._context = StepContext(0, False, False, False)
         self._needs_own_norm = self._is_distributed = self._has_looked = False
         self._may_accumulate = False
         """There has been more than one step to an update."""
@@ -77,8 +77,8 @@ class Lookout:
 
     def read(
         self, backward: BackwardPass, scale: Scale, meter: GradNormMeter | None
-    ) -> Reading | list[Any]:
-        """The numbers of a step. If some are on a device, it is the argument of `Reading.of`."""
+    ) -> StepMetrics | list[Any]:
+        """The metrics of a step. If some are on a device, it is what `StepMetrics.of` takes."""
         index, outputs, loss = self._recorder.index, backward.outputs, None
         root: Any = outputs[0] if len(outputs) == 1 else None
         is_scalar = isinstance(root, Tensor) and root.numel() == 1
@@ -93,11 +93,11 @@ class Lookout:
             self._needs_own_norm |= not grads  # an optimizer in a hook has freed `.grad`
         is_on_host = meter is None and scale is None and loss is not None and loss.is_cpu
         if is_on_host and (norm := host_norm(grads)) is not None:
-            return Reading(loss.item(), norm, norm, None)  # type: ignore[union-attr]
+            return StepMetrics(loss.item(), norm, norm, None)  # type: ignore[union-attr]
         numbers = (meter or GradNormMeter(scale, can_hold=False)).read(loss, grads)
         return [None if isinstance(each, Tensor) and each.is_meta else each for each in numbers]
 
-    def circumstances(self, backward: BackwardPass, scale: Scale) -> Circumstances:
+    def context(self, backward: BackwardPass, scale: Scale) -> StepContext:
         """How to read the numbers of a step. Call it once for each, in order."""
         micro, outputs = self._counter.now.micro, backward.outputs
         has_loss = len(outputs) == 1 and isinstance(outputs[0], Tensor) and outputs[0].numel() == 1
@@ -106,7 +106,7 @@ class Lookout:
         is_fixed = isinstance(self._recorder.index.options.loss_scale, float)
         now = micro, scale is not None and not is_fixed, self._is_distributed, is_chained
         if now != self._context:
-            self._context = Circumstances(*now)
+            self._context = StepContext(*now)
         return self._context
 
     def settle(self, sender: ModelSender, is_last_chance: bool) -> None:

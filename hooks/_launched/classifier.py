@@ -8,34 +8,34 @@ from .._base.private import own_parameters
 from .._intercept.process import TRACER
 from .model import Model
 from .modules import (
-    Kind,
-    holders,
+    ModelSignature,
     is_functional,
     live_modules,
     optimized_parameters,
+    parameter_holders,
     weights,
 )
-from .origins import Origin, Origins
+from .tracker import CopyInfo, CopyTracker
 
 
-class Copies:
+class CopyClassifier:
     """Tells the copies that a script makes per task from those that it trains side by side.
 
     Only time can prove which it is. `Model` sets a copy apart if that shows the choice was wrong.
     """
 
-    def __init__(self, origins: Origins, models: list[Model]) -> None:
-        self._origins, self._models = origins, models
+    def __init__(self, tracker: CopyTracker, models: list[Model]) -> None:
+        self._tracker, self._models = tracker, models
 
-    def origin(self, root: nn.Module) -> Origin:
+    def copy_info(self, root: nn.Module) -> CopyInfo:
         """Where a model came from. A wrapper came from where the module inside it did."""
-        return self._origins.of(self.core(root))
+        return self._tracker.of(self.copied_part(root))
 
-    def core(self, module: nn.Module) -> nn.Module:
+    def copied_part(self, module: nn.Module) -> nn.Module:
         """The copied module inside any wrappers, or else the module itself."""
         inner = module
-        while not self._origins.is_related(inner):
-            trained = [child for child in inner.children() if holders(child)]
+        while not self._tracker.is_related(inner):
+            trained = [child for child in inner.children() if parameter_holders(child)]
             if own_parameters(inner) or len(trained) != 1:
                 return module
             (inner,) = trained
@@ -43,9 +43,9 @@ class Copies:
 
     def model_wrapped_by(self, root: nn.Module) -> Model | None:
         """The model that had a module just like this one around the same parameters."""
-        kind, inner = Kind.of(root), holders(root)
+        signature, inner = ModelSignature.of(root), parameter_holders(root)
         for model in self._models:
-            if model.kind == kind:
+            if model.signature == signature:
                 known = list(map(model.has, inner))
                 if any(known) and all(known):
                     return model
@@ -57,34 +57,36 @@ class Copies:
         """The model of which a module is a short-lived copy, or the original of such copies."""
         if is_functional(root):
             return self._model_of_functional(root)
-        origin = self.origin(root)
-        model: Model | None = origin.kin.models.get(Kind.of(root))
-        if model is None or origin.is_late:
+        copy_info = self.copy_info(root)
+        model: Model | None = copy_info.group.models.get(ModelSignature.of(root))
+        if model is None or copy_info.is_late:
             return model
-        if not origin.is_copy:
+        if not copy_info.is_copy:
             is_functional_model = any(member.is_functional for member in model.members)
             if model.has_stepped or is_functional_model or not torch.is_grad_enabled():
                 return model
             return None
         # Made before training: the copies of a first batch of tasks, or the members of an ensemble.
-        source = origin.kin.source()
+        source = copy_info.group.source()
         if source is None or was_called(source):
             return None
-        if origin.kin.optimized is None:
-            origin.kin.optimized = optimized_parameters()
-        if id(next(weights(root), None)) in origin.kin.optimized:
+        if copy_info.group.optimized is None:
+            copy_info.group.optimized = optimized_parameters()
+        if id(next(weights(root), None)) in copy_info.group.optimized:
             return None
         return model
 
     def _model_of_functional(self, root: nn.Module) -> Model | None:
         """Finds the original, as nothing that we wrap sees such a copy being made."""
-        known = [source for model in self._models if (source := model.kin.source()) is not None]
+        known = [source for model in self._models if (source := model.group.source()) is not None]
         source = _original_of(root, known) or _original_of(root, live_modules())
         if source is None:
-            kind = Kind.of(root)
-            return next((m for m in self._models if m.kind == kind and not m.roots()), None)
-        self._origins.note_copy(self.core(source), root)
-        model: Model | None = self.origin(source).kin.models.get(Kind.of(source))
+            signature = ModelSignature.of(root)
+            return next(
+                (m for m in self._models if m.signature == signature and not m.roots()), None
+            )
+        self._tracker.note_copy(self.copied_part(source), root)
+        model: Model | None = self.copy_info(source).group.models.get(ModelSignature.of(source))
         return model
 
 
@@ -95,11 +97,11 @@ def was_called(root: nn.Module) -> bool:
 
 def _original_of(copy: nn.Module, modules: list[nn.Module]) -> nn.Module | None:
     """Such a copy has its original's structure, and its class or one that is derived from that."""
-    paths, behind = Kind.of(copy).paths, parameter_behind(next(weights(copy), None))
+    paths, behind = ModelSignature.of(copy).paths, parameter_behind(next(weights(copy), None))
     for module in modules:
         if not isinstance(copy, type(module)) or is_functional(module):
             continue
-        if Kind.of(module).paths != paths or not holders(module):
+        if ModelSignature.of(module).paths != paths or not parameter_holders(module):
             continue
         if behind is None or any(behind is each for each in weights(module)):
             return module

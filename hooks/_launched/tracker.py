@@ -32,7 +32,7 @@ class ByModule(Generic[Value]):
 
 
 @dataclass(eq=False)
-class Kin:
+class CopyGroup:
     """A module and all its copies."""
 
     source: "weakref.ref[nn.Module]"
@@ -46,20 +46,20 @@ class Kin:
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class CopyInfo:
     """Where a module came from."""
 
-    kin: Kin
+    group: CopyGroup
     is_copy: bool = False
     is_late: bool = False
     """It was copied after the training of its kin had begun."""
 
 
-class Origins:
+class CopyTracker:
     """Sees `copy.deepcopy(a)`, `b.load_state_dict(a.state_dict())`, and modules being nested."""
 
     def __init__(self) -> None:
-        self._origins: ByModule[Origin] = ByModule()
+        self._tracker: ByModule[CopyInfo] = ByModule()
         self._parents: ByModule[weakref.ref[nn.Module]] = ByModule()
         self._exported: weakref.ref[nn.Module] | None = None
         """The module whose `state_dict` returned last."""
@@ -77,26 +77,26 @@ class Origins:
         """Undoes `open`."""
         self._patches.undo()
 
-    def of(self, module: nn.Module) -> Origin:
+    def of(self, module: nn.Module) -> CopyInfo:
         """A module's origin. One that is no copy is the source of its own kin."""
-        return self._origins.get(module) or self.set_apart(module)
+        return self._tracker.get(module) or self.start_group(module)
 
     def is_related(self, module: nn.Module) -> bool:
         """Whether a module is a copy, or has been copied."""
-        origin = self._origins.get(module)
-        return origin is not None and origin.kin.has_copies
+        copy_info = self._tracker.get(module)
+        return copy_info is not None and copy_info.group.has_copies
 
-    def set_apart(self, module: nn.Module) -> Origin:
+    def start_group(self, module: nn.Module) -> CopyInfo:
         """Makes a module the source of a new kin."""
-        origin = Origin(Kin(weakref.ref(module)))
-        self._origins.set(module, origin)
-        return origin
+        copy_info = CopyInfo(CopyGroup(weakref.ref(module)))
+        self._tracker.set(module, copy_info)
+        return copy_info
 
     def note_copy(self, source: nn.Module, copy: nn.Module) -> None:
         """Adds a module to the kin of the one that it was made from."""
-        kin = self.of(source).kin
-        kin.has_copies = True
-        self._origins.set(copy, Origin(kin, is_copy=True, is_late=kin.is_used))
+        group = self.of(source).group
+        group.has_copies = True
+        self._tracker.set(copy, CopyInfo(group, is_copy=True, is_late=group.is_used))
 
     def parent(self, module: nn.Module) -> nn.Module | None:
         """The last module that was seen to take this one in, if it still holds it."""
@@ -130,8 +130,8 @@ class Origins:
         if source is None or source is module or type(source) is not type(module):
             return
         # A target network is loaded again and again, and stays what it was.
-        origin = self._origins.get(module)
-        if not (origin and origin.kin.models) and _holds_weights_of(state_dict, source):
+        copy_info = self._tracker.get(module)
+        if not (copy_info and copy_info.group.models) and _holds_weights_of(state_dict, source):
             self.note_copy(source, module)
 
 

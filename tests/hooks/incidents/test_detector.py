@@ -5,16 +5,18 @@ import random
 import pytest
 
 from sidecar.hooks._incidents.budget import Budget
-from sidecar.hooks._incidents.grad_norm import Reading
-from sidecar.hooks._incidents.trigger import Circumstances, Trigger
+from sidecar.hooks._incidents.detector import AnomalyDetector, StepContext
+from sidecar.hooks._incidents.grad_norm import StepMetrics
 
-PLAIN = Circumstances(micro=0, has_scaler=False, is_distributed=False, is_chained=False)
+PLAIN = StepContext(micro=0, has_scaler=False, is_distributed=False, is_chained=False)
 
 
 def spikes(norms, losses=None):
-    trigger, losses = Trigger(), losses or [1.0] * len(norms)
-    readings = (Reading(loss, norm, norm, None) for norm, loss in zip(norms, losses, strict=True))
-    return [step for step, each in enumerate(readings) if trigger.judge(each, PLAIN)]
+    detector, losses = AnomalyDetector(), losses or [1.0] * len(norms)
+    readings = (
+        StepMetrics(loss, norm, norm, None) for norm, loss in zip(norms, losses, strict=True)
+    )
+    return [step for step, each in enumerate(readings) if detector.judge(each, PLAIN)]
 
 
 def test_in_a_steady_run_ten_times_the_median_is_a_spike():
