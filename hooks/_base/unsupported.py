@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
-from sidecar.client.telling import stand_down
+from sidecar.client.reporting import stand_down
 
 from .versions import UnsupportedTorch
 

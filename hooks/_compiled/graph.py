@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from sidecar.client.telling import say
 from sidecar.terms.guards import own_errors
+from sidecar.terms.terminal import say
 
 from .._base import private_compiler as dynamo
 from .._base.devices import capturing

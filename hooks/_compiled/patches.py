@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from sidecar.client.telling import say
 from sidecar.terms.guards import own_errors
+from sidecar.terms.terminal import say
 
 from .._base import private_compiler as dynamo
 from .._base.private import eager_shell

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sidecar.protocol.launch import Choice
+from sidecar.protocol.launch import RecordConfig
 
 from .._base.options import Scale
 from .._base.private import local_part
@@ -34,14 +34,14 @@ class StepMonitor:
     def __init__(
         self,
         recorder: Recorder[StatsSink],
-        choice: Choice,
+        config: RecordConfig,
         counter: StepCounter,
         connect: Callable[[], ModelSender | None],
     ) -> None:
         self._recorder, self._counter, self._connect = recorder, counter, connect
-        self.is_on = choice.incidents != "off"
+        self.is_on = config.incidents != "off"
         """Incidents are looked for. Metrics are taken either way."""
-        snapshots = Snapshots(recorder.index) if choice.incidents == "save" else None
+        snapshots = Snapshots(recorder.index) if config.incidents == "save" else None
         self.copy_queue = CopyQueue()
         writer = IncidentWriter(self.copy_queue, snapshots)
         self.flight = FlightRecorder(recorder.problems, self.copy_queue, writer, judges=self.is_on)

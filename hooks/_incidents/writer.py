@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from sidecar.client.telling import say
 from sidecar.terms.causes import Cause, bad_input
 from sidecar.terms.incidents import Captured, IncidentKind
+from sidecar.terms.terminal import say
 
 from .._recording.copy_queue import CopyQueue
 from .._recording.schedule import StepNumber

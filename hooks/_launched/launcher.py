@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torch import nn
 
 from sidecar.client import Link, open_link
-from sidecar.client.telling import report, stand_down
+from sidecar.client.reporting import report, stand_down
 from sidecar.protocol.launch import Launch
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
@@ -84,8 +84,8 @@ class Launcher(Listener):
 
     def __init__(self, launch: Launch, tracker: CopyTracker) -> None:
         self._launch, self._tracker = launch, tracker
-        choice = launch.choice
-        self._options = Options(choice.time_dim, choice.batch_dim, choice.loss_scale, choice.loops)
+        config = launch.config
+        self._options = Options(config.time_dim, config.batch_dim, config.loss_scale, config.loops)
         self._rules = tuple(clamp(c.sites, c.signals, (c.low, c.high)) for c in launch.clamps)
         self._unchecked_rules = list(self._rules)
         self._models: list[Model] = []
@@ -97,7 +97,7 @@ class Launcher(Listener):
             LiveModules(tracker),
             CopyClassifier(tracker, self._models),
         )
-        self._matches = OptionMatches(launch.choice, self._rules)
+        self._matches = OptionMatches(launch.config, self._rules)
         self._names: set[str] = set()
         self._outlets: weakref.WeakKeyDictionary[Watcher, ModelSender] = weakref.WeakKeyDictionary()
         self._connection: tuple[Link, RingWriter] | None = None
@@ -218,9 +218,9 @@ class Launcher(Listener):
             listener.index.adopt(tap)
 
     def _new_listeners(self, model: object, steps: int = 0) -> tuple[Watcher, Steering | None]:
-        choice = self._launch.choice
-        choice = replace(choice, start_step=choice.start_step + steps)
-        watcher = Watcher(model, choice, self._options, self)
+        config = self._launch.config
+        config = replace(config, start_step=config.start_step + steps)
+        watcher = Watcher(model, config, self._options, self)
         if not self._rules:
             return watcher, None
         return watcher, Steering(model, self._rules, self._options, is_explicit=False)
@@ -318,7 +318,7 @@ class Launcher(Listener):
             if set(map(id, weights(root))) - known and not self._is_template(root):
                 self._add_root(root)
         try:
-            link = open_link(self._launch.destination, self._launch.choice)
+            link = open_link(self._launch.destination, self._launch.config)
             self._connection = link, RingWriter(link)
         except own_errors() as error:
             stand_down(str(error))

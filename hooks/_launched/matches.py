@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from sidecar.protocol.launch import Choice
+from sidecar.protocol.launch import RecordConfig
 from sidecar.terms.signals import ALL, GROUPS
 
 from .._sites.checks import could_give
@@ -16,12 +16,12 @@ from .._watching.watcher import Watcher
 class OptionMatches:
     """The options that have yet to match, and the names that they could have matched."""
 
-    def __init__(self, choice: Choice, rules: Iterable[Rule]) -> None:
+    def __init__(self, config: RecordConfig, rules: Iterable[Rule]) -> None:
         self._unmatched = [
-            *(("--sites", pattern) for pattern in choice.sites or ()),
-            *(("--time-dim", pattern) for pattern in choice.time_dim),
-            *(("--batch-dim", pattern) for pattern in choice.batch_dim),
-            *(("--signals", signal) for signal in choice.signals if signal not in (ALL, *GROUPS)),
+            *(("--sites", pattern) for pattern in config.sites or ()),
+            *(("--time-dim", pattern) for pattern in config.time_dim),
+            *(("--batch-dim", pattern) for pattern in config.batch_dim),
+            *(("--signals", signal) for signal in config.signals if signal not in (ALL, *GROUPS)),
             *(("--clamp", repr(rule)) for rule in rules),
         ]
         self.sites: dict[str, None] = {}

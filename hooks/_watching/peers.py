@@ -11,8 +11,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from sidecar.client.telling import say
 from sidecar.terms.events import EventKind
+from sidecar.terms.terminal import say
 from sidecar.terms.words import shortlist
 
 from .._base.private_distributed import has_subgroups

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from sidecar.client import open_link
-from sidecar.client.telling import stand_down
+from sidecar.client.reporting import stand_down
 from sidecar.protocol.descriptors import TooManyOpenFiles
-from sidecar.protocol.launch import Choice, Destination
+from sidecar.protocol.launch import Destination, RecordConfig
 from sidecar.terms.errors import UsageError
 
 from .._base.options import Dims, LossScale, Names, Options, site_patterns, whole_number
@@ -29,7 +29,7 @@ class _OwnLink:
     """The host of a watcher that the user made. It gives the watcher a link of its own."""
 
     destination: Destination
-    choice: Choice
+    config: RecordConfig
     name: str | None
     is_explicit: bool = True
 
@@ -42,7 +42,7 @@ class _OwnLink:
             raise UsageError(
                 f"another model is already watched as {self.name!r}. Choose another name="
             )
-        link = open_link(self.destination, self.choice)
+        link = open_link(self.destination, self.config)
         name = self.name or numbered(watcher.class_name, taken)
         return ModelSender(name, self.destination, link, RingWriter(link))
 
@@ -109,7 +109,7 @@ def watch(
     if incidents not in ("off", "locate", "save"):
         raise UsageError(f"incidents must be 'off', 'locate' or 'save', not {incidents!r}")
     options = Options.of(time_dim, batch_dim, loss_scale, loops)
-    choice = Choice(
+    config = RecordConfig(
         sites=None if sites is None else site_patterns(sites),
         signals=chosen_signals(model, signals),
         time_dim=dict(options.time_dim),
@@ -131,7 +131,7 @@ def watch(
     )
     try:
         require_supported_torch()
-        watcher = Watcher(model, choice, options, _OwnLink(destination, choice, name))
+        watcher = Watcher(model, config, options, _OwnLink(destination, config, name))
         watcher.check_names()
         sender = watcher.connect()
     except (UnsupportedTorch, TooManyOpenFiles) as error:  # no fault of the arguments

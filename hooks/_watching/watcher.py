@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
-from sidecar.client.telling import say
-from sidecar.protocol.launch import Choice, Destination
+from sidecar.protocol.launch import Destination, RecordConfig
 from sidecar.terms.events import EventKind
 from sidecar.terms.guards import own_errors
 from sidecar.terms.reasons import DropReason
 from sidecar.terms.sites import SiteKind, SiteStructure
+from sidecar.terms.terminal import say
 
 from .._base.modules import class_name, unwrap
 from .._base.options import Options, Scale
@@ -107,21 +107,21 @@ class Watcher(Recorder[StatsSink]):
 
     follows_optimizers = True
 
-    def __init__(self, model: Any, choice: Choice, options: Options, host: Host) -> None:
+    def __init__(self, model: Any, config: RecordConfig, options: Options, host: Host) -> None:
         needs = Needs(
-            statistics=True, may_summarise=SignalChoice(choice.signals).groups == {"state"}
+            statistics=True, may_summarise=SignalChoice(config.signals).groups == {"state"}
         )
-        super().__init__(model, choice.sites, choice.signals, options, needs, host.is_explicit)
+        super().__init__(model, config.sites, config.signals, options, needs, host.is_explicit)
         self.class_name = class_name(unwrap(model)) if isinstance(model, nn.Module) else "model"
-        self._choice, self._host = choice, host
-        self.counter, self._schedule = StepCounter(choice.start_step), Schedule(choice.every)
-        self._health = HealthChecks(self, choice.every) if choice.health else None
+        self._config, self._host = config, host
+        self.counter, self._schedule = StepCounter(config.start_step), Schedule(config.every)
+        self._health = HealthChecks(self, config.every) if config.health else None
         self._lazy_sender = LazySender(lambda: host.sender_for(self), self._flush)
         self.connect = self._lazy_sender.connect
-        self._monitor = StepMonitor(self, choice, self.counter, self.connect)
-        self._wiring = WiringWatch(self, choice.health)
+        self._monitor = StepMonitor(self, config, self.counter, self.connect)
+        self._wiring = WiringWatch(self, config.health)
         self._learning = LearningChecks(
-            self, self.counter, self._monitor.copy_queue, self._emit_check, choice.health
+            self, self.counter, self._monitor.copy_queue, self._emit_check, config.health
         )
         self._peers = Peers(
             self.index.parameter_ids, self._lazy_sender, self.emit_event, host.is_explicit
@@ -161,7 +161,7 @@ class Watcher(Recorder[StatsSink]):
     def _update_mode(self) -> None:
         """Decides what to keep of the next step."""
         step, monitor = self.counter.now.step, self._monitor
-        is_due, age = self._schedule.is_due(step), step - self._choice.start_step
+        is_due, age = self._schedule.is_due(step), step - self._config.start_step
         # Under `sidecar run`, a model that sends nothing costs nothing between recorded steps.
         may_send = self.is_explicit or self._lazy_sender.sender is not None or not age
         is_on_standby = monitor.is_on and may_send and not is_due
@@ -188,7 +188,7 @@ class Watcher(Recorder[StatsSink]):
     def loop_demand(self) -> LoopDemand:
         if not (self._mode.follows_loops and self.may_record_loops()):
             return LoopDemand.NONE
-        if self.counter.now.step > self._choice.start_step:
+        if self.counter.now.step > self._config.start_step:
             return LoopDemand.RECORD
         if self.is_explicit and not self.index.has_modules:
             return LoopDemand.ALL  # no module's call would end a pause
@@ -210,7 +210,7 @@ class Watcher(Recorder[StatsSink]):
         return replace(needs, hooks=hooks)
 
     def new_sink(self, scale: Scale) -> StatsSink:
-        return StatsSink(self.problems, scale, self._choice.tensors, entering=True)
+        return StatsSink(self.problems, scale, self._config.tensors, entering=True)
 
     def on_event(self, event: Event) -> None:
         super().on_event(event)
@@ -281,7 +281,7 @@ class Watcher(Recorder[StatsSink]):
         return list(latest.values())
 
     def _keep_due(self, part: _Pass, sink: StatsSink) -> None:
-        if self._choice.tensors:
+        if self._config.tensors:
             sink.size.expect_shares(part.backward.graph, self.sites(), self.signals)
         if sink.size.is_too_large:  # its tape has no site, so nothing is hooked or made
             part.kept = KeptPass(Tape(self, part.backward, [], self.signals, sink), sink)
@@ -395,7 +395,7 @@ class Watcher(Recorder[StatsSink]):
             return self.problems.fail(error)
 
     def _is_too_large(self, kept: KeptPass[StatsSink] | None) -> bool:
-        if kept is None or not self._choice.tensors:
+        if kept is None or not self._config.tensors:
             return False
         kept.sink.expect(kept.tape, self.signals)
         if kept.sink.size.is_too_large and not self._has_advised_on_size:

@@ -25,7 +25,7 @@ from msgspec.structs import replace
 
 from sidecar.client import identity, open_link
 from sidecar.protocol import ring
-from sidecar.protocol.launch import Choice, Destination
+from sidecar.protocol.launch import Destination, RecordConfig
 from sidecar.protocol.record import COLUMNS, HEALTH_BY_LAG, Block, Record, Values
 
 T, BATCH, HIDDEN = 100, 32, 128
@@ -77,7 +77,7 @@ def rank_main(rank, world_size, where, gate, phases, tensors, ring_mb, pause, re
         os.nice(10)  # on a small machine, so many would crowd out the sidecar
     if remote:  # where the sidecar will not find it, as on another host
         ring.ring_folder = lambda: Path(remote)
-    link = open_link(Destination(**where, job="benchmark", on_full="block"), Choice())
+    link = open_link(Destination(**where, job="benchmark", on_full="block"), RecordConfig())
     record, random = header(tensors), np.random.default_rng(rank)
     for steps in phases:
         gate.wait()
@@ -205,7 +205,7 @@ def capacity():
 
 def link():
     with tempfile.TemporaryDirectory() as folder:
-        opened = open_link(Destination(out=folder), Choice())
+        opened = open_link(Destination(out=folder), RecordConfig())
         record, times = header(False), []
         for step in range(1000):
             each = replace(record, step=step)
@@ -231,7 +231,7 @@ def host_main(first, count, world_size, where, gate, steps):
     for rank in range(first, first + count):
         os.environ["RANK"] = str(rank)
         identity.process_name = lambda rank=rank: f"rank:{rank}:0"
-        links.append(open_link(Destination(**where, job="benchmark"), Choice()))
+        links.append(open_link(Destination(**where, job="benchmark"), RecordConfig()))
         links[-1].event("sites", {"model": "Net", "sites": ["rnn.l0", "rnn.l1"]})
     gate.wait()
     started = time.monotonic()

@@ -21,7 +21,7 @@ from tasks import TASKS
 from train import train
 
 from sidecar.hooks._launched import activate
-from sidecar.protocol.launch import Choice, Destination, Launch
+from sidecar.protocol.launch import Destination, Launch, RecordConfig
 from sidecar.readers import open_run
 
 FIXED = ("exploding", "vanishing", "truncated", "saturated", "learning_rate", "dead")
@@ -116,7 +116,7 @@ def _rank(
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
         dist.init_process_group("gloo", f"file://{file}.ranks", rank=rank, world_size=size)
     if run is not None:
-        activate(Launch(destination=Destination(out=str(run), job=run.name), choice=Choice()))
+        activate(Launch(destination=Destination(out=str(run), job=run.name), config=RecordConfig()))
     torch.manual_seed(seed)
     score = work()
     if rank == 0:

@@ -8,7 +8,7 @@ import click
 
 from sidecar.cli._options import SectionedCommand, checked_option
 from sidecar.launch.options import parse_clamp, parse_dims, parse_sites
-from sidecar.protocol.launch import Choice, Destination, Launch
+from sidecar.protocol.launch import Destination, Launch, RecordConfig
 from sidecar.terms.signals import ALL, GROUPS, Group, parse_signals
 from sidecar.terms.sizes import AUTO, parse_max_size
 
@@ -141,8 +141,10 @@ def command(words: tuple[str, ...], clamps: tuple[Any, ...], **options: Any) -> 
         raise click.UsageError("--key goes with --connect. The sidecar of --out needs none")
     every, max_size = options["every"], options["max_size"]
     options["max_size"] = checked_option("--max-size", parse_max_size, max_size, every is not None)
-    options["every"] = every or Choice().every
+    options["every"] = every or RecordConfig().every
 
     from sidecar.launch.launcher import run
 
-    raise SystemExit(run(Launch(destination=where, choice=Choice(**options), clamps=clamps), words))
+    raise SystemExit(
+        run(Launch(destination=where, config=RecordConfig(**options), clamps=clamps), words)
+    )

@@ -8,19 +8,19 @@ from typing import Any
 import msgspec
 
 from sidecar.client import identity
-from sidecar.client.telling import clean, to_json
-from sidecar.protocol.launch import Choice, Destination
+from sidecar.client.reporting import clean, to_json
+from sidecar.protocol.launch import Destination, RecordConfig
 from sidecar.protocol.notes import MAX_DETAIL, MAX_NAME, EventNote, Identity, IncidentNote
 from sidecar.terms.incidents import Captured, IncidentKind
 from sidecar.terms.masking import mask_command
 
 
-def identity_note(destination: Destination, choice: Choice) -> Identity:
+def identity_note(destination: Destination, config: RecordConfig) -> Identity:
     """The note with which this process begins a stream."""
     rank, world_size = identity.rank_and_world_size() or (0, 1)
     about = {
         "command": [clean(word, MAX_DETAIL) for word in mask_command(sys.orig_argv)],
-        "settings": {**msgspec.structs.asdict(choice), "on_full": destination.on_full},
+        "settings": {**msgspec.structs.asdict(config), "on_full": destination.on_full},
         "versions": {"torch": getattr(sys.modules.get("torch"), "__version__", None)},
     }
     return Identity(

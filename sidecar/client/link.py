@@ -16,19 +16,20 @@ import msgspec
 from sidecar.client import describe, identity
 from sidecar.client.live_settings import SettingsByStep
 from sidecar.client.local import LocalSidecar
+from sidecar.client.reporting import clean, report
 from sidecar.client.ring_writer import RingWriter
 from sidecar.client.sender import SenderThread
 from sidecar.client.stream import OutgoingStream, Slot
-from sidecar.client.telling import clean, report, say
 from sidecar.protocol import notes, settings
 from sidecar.protocol.address import Endpoint
-from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Choice, Destination
+from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Destination, RecordConfig
 from sidecar.protocol.record import Record
 from sidecar.protocol.ring import tag_of
 from sidecar.terms.events import EventKind
 from sidecar.terms.guards import own_errors
 from sidecar.terms.incidents import Captured, IncidentKind
 from sidecar.terms.reasons import DropReason
+from sidecar.terms.terminal import say
 
 _REPORTED = (EventKind.SITES, EventKind.NOT_CAPTURED, EventKind.CAPTURE_ERROR, EventKind.NO_MATCH)
 _QUIET_WAIT = 0.5  # a blocked rank explains itself after this long
@@ -50,7 +51,7 @@ class Link:
         self,
         endpoint: Endpoint,
         destination: Destination,
-        choice: Choice,
+        config: RecordConfig,
         local: LocalSidecar | None = None,
     ) -> None:
         self.before_wait: Callable[[], None] | None = None
@@ -67,12 +68,12 @@ class Link:
         self._asked_to_commit_at = -1  # the acknowledged position when a commit was last asked for
         self._first_to_close = threading.Lock()
         tag = tag_of(endpoint.address, endpoint.public_key)
-        self._ring_writer = RingWriter(settings.ring_bytes(choice.tensors), tag)
+        self._ring_writer = RingWriter(settings.ring_bytes(config.tensors), tag)
         self.ring: mmap.mmap | None = self._ring_writer.memory
         self._stream = OutgoingStream(
-            self._ring_writer, lambda: describe.identity_note(destination, choice)
+            self._ring_writer, lambda: describe.identity_note(destination, config)
         )
-        self.settings = SettingsByStep(choice)
+        self.settings = SettingsByStep(config)
         self._sender = SenderThread(
             endpoint, self._ring_writer, self.settings, self._warn, self._on_beat
         )

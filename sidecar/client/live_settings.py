@@ -3,7 +3,7 @@
 import time
 
 from sidecar.protocol.control import Change, LiveSettings, index_at
-from sidecar.protocol.launch import Choice
+from sidecar.protocol.launch import RecordConfig
 from sidecar.protocol.messages import HEARTBEAT
 from sidecar.protocol.notes import MAX_MODELS
 
@@ -11,7 +11,7 @@ from sidecar.protocol.notes import MAX_MODELS
 class SettingsByStep:
     """The training thread asks it for a step's settings, and the sender gives it the changes."""
 
-    def __init__(self, config: Choice) -> None:
+    def __init__(self, config: RecordConfig) -> None:
         self.serial = 0
         """Of the newest change."""
         self.was_late = False

@@ -12,8 +12,8 @@ from pathlib import Path
 import msgspec
 
 from sidecar.client import identity
+from sidecar.client.reporting import clean
 from sidecar.client.spawn import close_pipes, spawn, wait_until_ready
-from sidecar.client.telling import clean
 from sidecar.protocol import folder, launch
 from sidecar.protocol.address import private_endpoint
 from sidecar.protocol.launch import Destination, SidecarConfig

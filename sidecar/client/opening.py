@@ -4,15 +4,15 @@ from pathlib import Path
 
 from sidecar.client.link import Link
 from sidecar.client.local import LocalSidecar
-from sidecar.client.telling import clean
+from sidecar.client.reporting import clean
 from sidecar.protocol import descriptors, settings
 from sidecar.protocol.address import parse_endpoint
-from sidecar.protocol.launch import Choice, Destination
+from sidecar.protocol.launch import Destination, RecordConfig
 from sidecar.protocol.notes import MAX_NAME
 from sidecar.terms.errors import UsageError
 
 
-def open_link(destination: Destination, choice: Choice) -> Link:
+def open_link(destination: Destination, config: RecordConfig) -> Link:
     """Connects to a sidecar, which is started first if the destination is a folder.
 
     Raises UsageError or OSError, naming the cause and the fix. Nothing raises afterwards.
@@ -30,13 +30,13 @@ def open_link(destination: Destination, choice: Choice) -> Link:
     if destination.connect is not None:
         if destination.resume:
             raise UsageError("resume goes with out=. With connect=, name the run's job to go on")
-        return Link(parse_endpoint(destination.connect, destination.key), destination, choice)
+        return Link(parse_endpoint(destination.connect, destination.key), destination, config)
     if destination.key is not None:
         raise UsageError("a key goes with connect=. The sidecar of out= is private, and needs none")
     if not destination.out:
         raise UsageError("out is empty. Give the folder for the run, such as 'runs/a'")
     local = LocalSidecar(Path(destination.out), destination)
-    return Link(local.endpoint, destination, choice, local)
+    return Link(local.endpoint, destination, config, local)
 
 
 def check_job_name(job: object) -> None:

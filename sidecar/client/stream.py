@@ -10,8 +10,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from sidecar.client.backlog import Backlog, OmittedRows
+from sidecar.client.reporting import clean
 from sidecar.client.ring_writer import INCIDENT_SHARE, METRICS_SHARE, USUAL_SHARE, RingWriter
-from sidecar.client.telling import clean
 from sidecar.protocol import notes
 from sidecar.protocol.record import Record
 from sidecar.protocol.ring import data_checksum

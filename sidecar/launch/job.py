@@ -13,7 +13,6 @@ import zmq
 
 from sidecar.client import identity
 from sidecar.client.sender import new_socket
-from sidecar.client.telling import say
 from sidecar.launch.reports import read_reports
 from sidecar.launch.signals import SignalRelay
 from sidecar.launch.supervisor import Supervisor
@@ -21,6 +20,7 @@ from sidecar.protocol import folder, messages
 from sidecar.protocol.address import Endpoint, parse_endpoint, private_endpoint
 from sidecar.protocol.launch import LINK_OPENED, Destination
 from sidecar.terms.errors import UsageError
+from sidecar.terms.terminal import say
 from sidecar.terms.words import counted
 
 _POLL = 0.05

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sidecar.client.telling import say
 from sidecar.launch.accounts import LISTED, describe, first_lines, steps_text
 from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Clamp, Destination, Report
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
 from sidecar.terms.reasons import NO_SITE_REASONS
 from sidecar.terms.reports import ATTACHED, IDLE_SITES, UNRECORDED
+from sidecar.terms.terminal import say
 from sidecar.terms.words import LOOKED_FOR, counted, shortlist
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from sidecar.client.identity import process_name
 from sidecar.client.local import folder_lock
+from sidecar.client.reporting import clean
 from sidecar.client.spawn import close_pipes, has_answered, spawn, wait_until_ready
-from sidecar.client.telling import clean, say
 from sidecar.protocol import folder
 from sidecar.protocol.address import private_endpoint
 from sidecar.protocol.launch import SidecarConfig
@@ -24,6 +24,7 @@ from sidecar.protocol.ring import tag_of
 from sidecar.server import rings
 from sidecar.terms.errors import UsageError
 from sidecar.terms.masking import mask_command
+from sidecar.terms.terminal import say
 
 _FINISH_WAIT = 120.0
 _LONGEST_PAUSE = 10.0

@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from sidecar.protocol.launch import Choice
+from sidecar.protocol.launch import RecordConfig
 from sidecar.protocol.notes import MAX_STRIDE, Count, Name
 
 REQUEST, ANSWER = "request-", "answer-"
@@ -50,7 +50,7 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
     slowdown: _Factor = 1
     """What the size limit has multiplied `every` by, since that was last asked for."""
 
-    def applied_to(self, config: Choice) -> LiveSettings:
+    def applied_to(self, config: RecordConfig) -> LiveSettings:
         """The settings of a rank that was started with `config`."""
         asked = self.asked
         every = (asked.every or config.every) * self.slowdown

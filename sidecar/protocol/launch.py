@@ -21,7 +21,7 @@ class Destination(msgspec.Struct, frozen=True, kw_only=True):
     on_full: Literal["drop", "block"] = "drop"
 
 
-class Choice(msgspec.Struct, frozen=True, kw_only=True):
+class RecordConfig(msgspec.Struct, frozen=True, kw_only=True):
     """What a rank records."""
 
     sites: tuple[str, ...] | None = None
@@ -57,7 +57,7 @@ class Launch(msgspec.Struct, frozen=True, kw_only=True):
     """The options of one `sidecar run`."""
 
     destination: Destination
-    choice: Choice
+    config: RecordConfig
     clamps: tuple[Clamp, ...] = ()
 
 

@@ -12,7 +12,7 @@ import msgspec
 from sidecar.protocol import notes
 from sidecar.protocol.check import decode_record
 from sidecar.protocol.control import Change, index_at
-from sidecar.protocol.launch import Choice
+from sidecar.protocol.launch import RecordConfig
 from sidecar.protocol.messages import Ending
 from sidecar.protocol.notes import FramedNote, ProtocolError
 from sidecar.server.barrier import StepBarrier
@@ -71,7 +71,7 @@ class BatchBuilder:
     ) -> None:
         self.registry = RankRegistry(replay.state, any_job)
         self.limit = limit or SizeLimit(None)
-        self.config = Choice()
+        self.config = RecordConfig()
         """The options that the job was started with."""
         self.changed_attempt, self.changes = -1, [Change()]
         """The latest changes to those options, and the attempt whose steps they name."""
@@ -110,7 +110,7 @@ class BatchBuilder:
     def configure(self, settings: dict[str, Any]) -> None:
         """Takes the job's options, as run.json has them."""
         with contextlib.suppress(msgspec.ValidationError):
-            self.config = msgspec.convert(settings, Choice)
+            self.config = msgspec.convert(settings, RecordConfig)
             self.limit.follow_job(self.config.max_size)
 
     def change(self, change: Change, cause: str) -> None:

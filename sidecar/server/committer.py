@@ -6,7 +6,6 @@ import os
 import time
 from typing import Any
 
-from sidecar.client.telling import say
 from sidecar.protocol import settings
 from sidecar.server.batch import BatchBuilder
 from sidecar.server.forecast import RecordRate, forecast
@@ -14,6 +13,7 @@ from sidecar.server.size_limit import Usage
 from sidecar.store.entries import Item
 from sidecar.store.writer import Writer
 from sidecar.terms.events import EventKind
+from sidecar.terms.terminal import say
 
 _PAUSE, _LONGEST_PAUSE = 0.25, 4.0
 _MOST_RULES = 1000  # the `rules` events have them all

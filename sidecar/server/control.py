@@ -7,13 +7,13 @@ from collections.abc import Iterable
 import msgspec
 from msgspec.structs import asdict, replace
 
-from sidecar.client.telling import say
 from sidecar.protocol.control import ANSWER, REQUEST, Change, ControlAnswer, ControlRequest
 from sidecar.protocol.notes import MAX_STEP, MAX_STRIDE
 from sidecar.server.batch import BatchBuilder
 from sidecar.server.stream import IncomingStream
 from sidecar.store.open_folder import OpenFolder
 from sidecar.terms.sizes import size_text
+from sidecar.terms.terminal import say
 
 # Seconds for a change to reach every rank. Thinning cannot wait long, and a late rank costs little.
 _CONTROL_LEAD, _THINNING_LEAD = 2.0, 0.3

@@ -5,9 +5,9 @@ import json
 
 from msgspec.structs import replace
 
-from sidecar.client.telling import say
 from sidecar.store.entries import Dropped, Event, Item
 from sidecar.store.writer import Writer
+from sidecar.terms.terminal import say
 from tests.client.fakes import gradients, make_record
 from tests.store.building import stored
 from tests.store.test_snapshot import command

@@ -17,7 +17,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from sidecar.client import open_link
-from sidecar.protocol.launch import VARIABLE, Choice, Destination
+from sidecar.protocol.launch import VARIABLE, Destination, RecordConfig
 from sidecar.protocol.record import COLUMNS, Block, Record, Values
 from sidecar.protocol.ring import ring_path, stream_name
 
@@ -181,7 +181,7 @@ def carry_out(link, order, *numbers):
 
 def main(destination, *orders):
     where = json.loads(destination) or json.loads(os.environ[VARIABLE])["destination"]
-    link = open_link(Destination(**where), Choice(every=1))
+    link = open_link(Destination(**where), RecordConfig(every=1))
     print(json.dumps(os.getpid()), flush=True)
     for source in (orders, sys.stdin):
         for line in source:

@@ -13,7 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 from sidecar.client import open_link
-from sidecar.protocol.launch import Choice, Destination
+from sidecar.protocol.launch import Destination, RecordConfig
 from sidecar.store.snapshot import open_snapshot
 from tests.client.fakes import make_record, send
 from tests.client.rig import FAKE_RANK, accounts, events, private_sidecars, read, wait_for
@@ -26,7 +26,7 @@ def patient(monkeypatch):
 
 
 def link_to(run, **more):
-    return open_link(Destination(out=str(run), **more), Choice(every=1))
+    return open_link(Destination(out=str(run), **more), RecordConfig(every=1))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def link_to(run, **more):
 def test_wrong_arguments_raise_at_once(tmp_path, monkeypatch, where, complaint):
     monkeypatch.chdir(tmp_path)
     with pytest.raises((ValueError, OSError), match=complaint):
-        open_link(Destination(**where), Choice())
+        open_link(Destination(**where), RecordConfig())
     assert not list(tmp_path.iterdir())
 
 
@@ -116,7 +116,7 @@ def test_the_rank_is_looked_up_at_the_first_step(rig, monkeypatch):
 
 
 def test_a_waiting_rank_polls_less_and_less(rig, monkeypatch):
-    link = open_link(Destination(connect=rig.address, on_full="block"), Choice())
+    link = open_link(Destination(connect=rig.address, on_full="block"), RecordConfig())
     naps = []
 
     def sleep(timeout):

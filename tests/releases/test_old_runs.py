@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from sidecar.client import open_link
-from sidecar.protocol.launch import Choice, Destination
+from sidecar.protocol.launch import Destination, RecordConfig
 from sidecar.readers import open_run
 from sidecar.store.schemas import FORMAT_VERSION
 from sidecar.store.writer import Writer
@@ -44,7 +44,7 @@ def test_an_old_run_opens_whole_and_can_be_resumed(commit, state, tmp_path):
     for name in ("verify", "inspect", "report"):
         assert command(name, path)[0] == 0
 
-    link = open_link(Destination(out=str(path), job="test", resume=True), Choice())
+    link = open_link(Destination(out=str(path), job="test", resume=True), RecordConfig())
     send(link, 0)
     link.close()
     assert accounts(path, attempt=0) == ([0, 2, 4], {})

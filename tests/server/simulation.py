@@ -13,7 +13,7 @@ import numpy as np
 
 from sidecar.client.live_settings import SettingsByStep
 from sidecar.protocol import notes
-from sidecar.protocol.launch import Choice
+from sidecar.protocol.launch import RecordConfig
 from sidecar.protocol.messages import Hello
 from sidecar.protocol.record import COLUMNS, Block, Record
 from sidecar.server import committer
@@ -43,7 +43,7 @@ def take_record(builder, member, step, rows, random):
 
 def simulate(path, max_size, steps, *, step_seconds=0.01, rows=400, ranks=2, each_commit=None):
     """Returns the most bytes that the folder held whenever a file was about to be replaced."""
-    config, random, peak = Choice(max_size=max_size), np.random.default_rng(0), 0
+    config, random, peak = RecordConfig(max_size=max_size), np.random.default_rng(0), 0
     about = msgspec.json.encode({"settings": config}).decode()
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(contextlib.closing(Writer(path)))

@@ -87,7 +87,7 @@ def _activate(launch: str) -> None:
 
 
 def _report_unrecorded(reason: str) -> None:
-    """Does what `sidecar.client.telling` would, if it could be imported."""
+    """Does what `sidecar.client.reporting` would, if it could be imported."""
     line = {"process": "", "kind": "unrecorded", "detail": {"reason": reason}}
     path = os.environ.get("GRAD_SIDECAR_REPORTS", "")
     if os.access(path, os.W_OK):

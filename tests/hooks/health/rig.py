@@ -8,7 +8,7 @@ import numpy as np
 from sidecar.hooks._base.options import Options
 from sidecar.hooks._health.schedule import HealthPass
 from sidecar.hooks._watching.watcher import Watcher
-from sidecar.protocol.launch import Choice
+from sidecar.protocol.launch import RecordConfig
 
 
 class _NoOutlet:
@@ -50,7 +50,9 @@ def checked(model, may_skip=False, every=10):
             assert len(checks[-1]) == len(measures), "a measure was given twice"
         return measures
 
-    watcher = Watcher(model, Choice(every=every), Options.of(None, None, None, True), _NoOutlet())
+    watcher = Watcher(
+        model, RecordConfig(every=every), Options.of(None, None, None, True), _NoOutlet()
+    )
     with mock.patch.object(HealthPass, "finish", noting):
         watcher.open()
         try:

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from sidecar.hooks._base.options import Options
 from sidecar.hooks._base.private_saved import saved_tensor, saved_value
 from sidecar.hooks._watching.watcher import Watcher
-from sidecar.protocol.launch import Choice
+from sidecar.protocol.launch import RecordConfig
 from sidecar.terms.learning import LearningCheck
 from tests.hooks.oracle import no_waiting
 from tests.mock_cuda import controls, loading
@@ -31,7 +31,7 @@ def checked(model, health=True):
 
     host = mock.Mock(is_explicit=True, **{"sender_for.return_value": None})
     host.named_outlet.return_value.emit_event = emit_event
-    watcher = Watcher(model, Choice(health=health), Options.of(None, None, None, True), host)
+    watcher = Watcher(model, RecordConfig(health=health), Options.of(None, None, None, True), host)
     watcher.open()
     try:
         yield checks

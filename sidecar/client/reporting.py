@@ -1,7 +1,6 @@
-"""Messages to the user, and reports to the launcher. Neither ever raises."""
+"""Reports from a rank to the launcher. Sending one never raises."""
 
 import os
-import sys
 from typing import Any
 
 import msgspec
@@ -10,17 +9,7 @@ from sidecar.client.identity import process_name
 from sidecar.protocol.launch import REPORTS, Report
 from sidecar.terms.guards import own_errors
 from sidecar.terms.reports import UNRECORDED
-from sidecar.terms.words import printable
-
-
-def say(message: str) -> None:
-    """Prints one line on standard error."""
-    # Not warnings.warn: a filter may turn that into an exception in the training loop.
-    try:
-        sys.stderr.write(f"grad-sidecar: {printable(message)}\n")
-        sys.stderr.flush()
-    except own_errors():  # the terminal may have gone, or the log's disk may be full
-        pass
+from sidecar.terms.terminal import say
 
 
 def stand_down(reason: str) -> None:
