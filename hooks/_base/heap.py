@@ -1,16 +1,18 @@
-"""Keeping the C heap from swelling during a long backward pass.
+"""Keeps the C heap from growing by gigabytes during a long backward pass.
 
-Each timestep allocates and frees a gradient the size of a weight. Before glibc 2.38, an aligned
-allocation never fits the hole that its twin left, so whatever small thing a hook keeps beside the
-hole strands it. A few hundred timesteps can strand gigabytes.
+Each timestep allocates and frees a gradient the size of a weight. Before glibc 2.38, the next
+aligned allocation of that size does not fit the freed hole if a hook has kept anything small beside
+it. So the holes pile up, until `malloc_trim` gives their pages back.
 """
 
 import ctypes
 import mmap
+import sys
 import time
 from pathlib import Path
 
-_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
+# Only glibc has it. On Windows, `CDLL(None)` raises.
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 _STATM = Path("/proc/self/statm")
 _SECONDS_BETWEEN_LOOKS = 0.02
 _MOST_GROWTH = 64 << 20
@@ -23,8 +25,8 @@ class HeapTrimmer:
         self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         self._least: int | None = None
 
-    def tend(self) -> None:
-        """Cheap enough to call from every hook."""
+    def maybe_trim(self) -> None:
+        """Trims the heap if it is time to. It is cheap enough to call from every hook."""
         if time.monotonic() < self._next_look or _TRIM is None or not _STATM.exists():
             return
         size = _resident_bytes()

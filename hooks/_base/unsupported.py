@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
-from sidecar.client.reporting import stand_down
-
 from .versions import UnsupportedTorch
 
 
@@ -21,6 +19,8 @@ def fallbacks(names: Iterable[str], unsupported: UnsupportedTorch) -> dict[str, 
         raise unsupported
 
     def watch(model: Any, **options: Any) -> ExitStack:
+        from sidecar.client.reporting import stand_down  # the client needs Unix
+
         stand_down(str(unsupported))
         return ExitStack()  # like a handle, it can be closed, or used in a `with`
 

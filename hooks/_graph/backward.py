@@ -113,7 +113,7 @@ class BackwardPass:
             try:
                 hidden_from_modes(work, *args)
                 self._heap = self._heap or HeapTrimmer()
-                self._heap.tend()
+                self._heap.maybe_trim()
             except own_errors() as error:
                 self.failure = error
 

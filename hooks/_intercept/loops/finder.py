@@ -49,7 +49,8 @@ class Finder:
         self._sessions: list[Session] = []
         self._forget()
         atexit.register(self._close_sessions)  # a trace function would outlive its modules
-        os.register_at_fork(after_in_child=self._close_sessions)  # a worker must not be slowed
+        if hasattr(os, "register_at_fork"):  # a DataLoader worker must not be slowed
+            os.register_at_fork(after_in_child=self._close_sessions)
 
     def _forget(self) -> None:
         self._thread, self._cache = _Thread(), SessionCache(KnownLoops(self._tracer))
