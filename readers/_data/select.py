@@ -101,6 +101,8 @@ def integers(column: pa.Array, null: int = 0) -> NDArray[np.int64]:
 
 def filter_rows(batch: pa.RecordBatch, where: Where) -> pa.RecordBatch:
     """The rows of a batch that a filter chooses."""
+    if not where:
+        return batch
     keep = np.ones(batch.num_rows, bool)
     for column, chosen in where.items():
         keep &= chosen.mask(batch[column])

@@ -1,6 +1,6 @@
 """Rows of a run, from its Parquet files and then the journal's tail, in batches of bounded size."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -40,7 +40,8 @@ class Source:
         self.steps: range | None = None
         """The steps that the user asked to see, if not all."""
         self._cache, self._uses_cache = FileCache(), False
-        self._small_tables: dict[Hashable, dict[str, pa.RecordBatch]] = {}
+        self._small_tables: dict[str, dict[str | None, pa.RecordBatch]] = {}
+        """By table: all its rows under None, and each model's under its name."""
         self._within: dict[str, Where] = {}
         self._whole = self
         """The same run with nothing left out."""
@@ -113,7 +114,8 @@ class Source:
             where["site"] = replace(sites, paths_of=self.structures.paths_of)
         wanted = list(columns or SCHEMAS[table].names)
         query = Query(table, where, tuple(dict.fromkeys([*wanted, *where])), reduce)
-        is_small = self._uses_cache and reduce is None and self._rows[table] <= _SMALL_TABLE
+        may_keep = self._uses_cache and reduce is None and table != "tensors"  # its rows are large
+        is_small = may_keep and self._rows[table] <= _SMALL_TABLE
         for batch in self._from_memory(query) if is_small else self._batches(query, task):
             if batch.num_rows and (chosen := filter_rows(batch, overridden)).num_rows:
                 yield chosen if reduce else chosen.select(wanted)
@@ -185,21 +187,19 @@ class Source:
 
     def _from_memory(self, query: Query) -> Iterator[pa.RecordBatch]:
         """A small table is read once and split by model, so that many models cost no more."""
-        model = query.where.get("model")
-        is_split = isinstance(model, Patterns) and len(model.patterns) == 1
-        key = query.table, query.columns, is_split
-        if key not in self._small_tables:
-            parts = list(join_batches(self._batches(query._replace(where={})), _SMALL_TABLE))
-            self._small_tables[key] = {
-                name: rows
-                for batch in parts
-                for name, rows in (by_model(batch) if is_split else [("", batch)])
-            }
-        name = model.patterns[0] if is_split and isinstance(model, Patterns) else ""
-        if (rows := self._small_tables[key].get(name)) is not None:
-            yield filter_rows(
-                rows, {n: c for n, c in query.where.items() if not name or n != "model"}
-            )
+        table, where = query.table, dict(query.where)
+        if table not in self._small_tables:
+            everything = self._batches(Query(table, {}, tuple(SCHEMAS[table].names)))
+            rows = next(join_batches(everything, _SMALL_TABLE), None)
+            self._small_tables[table] = {} if rows is None else {None: rows}
+        parts, model = self._small_tables[table], None
+        if isinstance(chosen := where.get("model"), Patterns) and len(chosen.patterns) == 1:
+            if list(parts) == [None]:
+                parts.update(by_model(parts[None]))
+            (model,) = chosen.patterns
+            del where["model"]
+        if model in parts:
+            yield filter_rows(parts[model].select(query.columns), where)
 
 
 def join_batches(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:

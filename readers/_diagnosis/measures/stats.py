@@ -189,11 +189,9 @@ def summarise_stats(source: Source, where: Where) -> list[StatsSummary]:
 
 def _over_timesteps(batch: pa.RecordBatch) -> pa.RecordBatch:
     """One row for each signal of a record: its greatest `l2`, and the sums of its counts."""
-    keys = {name: batch[name] for name in _KEYS}
-    starts = run_starts(
-        *(getattr(column, "indices", column).to_numpy() for column in keys.values())
-    )
-    columns = {name: column.take(starts) for name, column in keys.items()}
+    keys = batch.select(_KEYS)
+    starts = run_starts(*(getattr(column, "indices", column).to_numpy() for column in keys.columns))
+    columns = dict(zip(_KEYS, keys.take(pa.array(starts)).columns, strict=True))
     columns["l2"] = np.fmax.reduceat(batch["l2"].to_numpy(zero_copy_only=False), starts)
     for name in _COUNTS:
         columns[name] = np.add.reduceat(integers(batch[name]), starts)
