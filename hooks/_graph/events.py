@@ -59,6 +59,22 @@ class ModuleCopied(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class WeightsLoaded(Event):
+    """The script has run `copy.load_state_dict(source.state_dict())`. Only under `sidecar run`."""
+
+    source: nn.Module
+    copy: nn.Module
+
+
+@dataclass(frozen=True, slots=True)
+class ChildAdded(Event):
+    """Some module has been given a submodule. Only `Tracer.discoverer` gets this event."""
+
+    parent: nn.Module
+    child: nn.Module
+
+
+@dataclass(frozen=True, slots=True)
 class FunctionalCopyCalled(Event):
     """An unknown module is called whose weights are computed tensors, as a copy's are in MAML."""
 

@@ -14,14 +14,13 @@ from torch.utils.checkpoint import CheckpointFunction
 from sidecar.terms.guards import own_errors
 
 from .._base import private
-from .._base.frames import being_copied
-from .._graph.events import ModuleCopied
 from .._replay.families import FAMILIES
 from .checkpoints import reentrant_backward, reentrant_forward
 from .data_parallel import patch_data_parallel
 from .engine import wrap_engine
 from .forward import wrap_scripted_call
 from .kernels import wrap_kernel
+from .module_changes import patch_modules
 from .patches import Function
 from .tracer import Tracer
 
@@ -39,7 +38,7 @@ def patch_torch(tracer: Tracer) -> None:
     _patch_checkpoints(tracer)
     _patch_optimizers(tracer)
     patch_data_parallel(tracer)
-    _follow_changes_to_modules(tracer)
+    patch_modules(tracer)
     if tracer.discoverer is not None:
         _wrap_every_class(tracer)
 
@@ -139,31 +138,6 @@ def _patch_optimizers(tracer: Tracer) -> None:
 
     wrap_scaler(torch.amp.GradScaler)
     tracer.patches.set(torch.amp.GradScaler, "__init_subclass__", classmethod(wrap_scaler))
-
-
-def _follow_changes_to_modules(tracer: Tracer) -> None:
-    def on_registration(module: nn.Module, name: str, new: Any) -> None:
-        entry = tracer.registry.entries.get(id(module))
-        if entry is None:
-            return
-        tracer.note_changed(entry)
-        if isinstance(new, nn.Module):
-            for inner in new.modules():
-                tracer.wrap_class(type(inner))
-
-    def wrap_restore(restore: Function) -> Function:
-        @functools.wraps(restore)
-        def restore_and_note(module: nn.Module, state: Any) -> None:
-            restore(module, state)
-            if not is_dynamo_compiling() and type(source := being_copied()) is type(module):
-                tracer.tell(tracer.listeners, ModuleCopied(source, module))
-
-        return restore_and_note
-
-    tracer.patches.wrap(nn.Module, "__setstate__", wrap_restore)
-    hooks = nn.modules.module
-    tracer.patches.keep(hooks.register_module_module_registration_hook(on_registration))
-    tracer.patches.keep(hooks.register_module_parameter_registration_hook(on_registration))
 
 
 def _wrap_every_class(tracer: Tracer) -> None:

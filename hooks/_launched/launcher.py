@@ -71,7 +71,6 @@ def activate(launch: Launch) -> None:
         TRACER.registry.forget_discovery()
 
     tracker = CopyTracker()
-    tracker.open()
     TRACER.also_patch(patch_compiler)
     TRACER.discover(Launcher(launch, tracker))
     os.register_at_fork(after_in_child=begin_again)
@@ -158,6 +157,7 @@ class Launcher(Listener):
         warn(f"a model is not recorded: {type(error).__name__}: {error}")
 
     def on_event(self, event: Event) -> None:
+        self._tracker.on_event(event)
         if isinstance(event, LoopCalled) and self._options.loops:
             self._find_model_of(event)
         if isinstance(event, LoopsHidden) and self._options.loops and not self.watchers():
