@@ -1,4 +1,4 @@
-"""What we need of a GPU: streams, pinned memory, and transfers that do not wait."""
+"""Streams, events and copies on a device, behind an interface that the tests can simulate."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -73,7 +73,7 @@ DEVICES: dict[str, Callable[[torch.device], Cuda]] = {"cuda": Cuda}
 
 
 uses_cuda: Callable[[], bool] = partial(is_cuda_initialized, torch.cuda)
-"""Runs no Python, so code that runs at every step asks this before `capturing`."""
+"""Whether CUDA is initialised. It runs no Python, so hot code tests it before `capturing`."""
 
 
 def capturing() -> bool:
@@ -100,12 +100,12 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def with_float64(tensor: Tensor) -> Tensor:
-    """The tensor where float64 can be had: on its own device, or else on the host."""
+    """Moves a tensor to the CPU if its device has no float64. Its dtype is not changed."""
     if tensor.is_cpu or widest_float(tensor.device) is torch.float64:
         return tensor
     return tensor.cpu()
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    """A tensor's bytes, flat. A lone element may have any stride, which `view` would refuse."""
+    """A tensor's bytes as a flat uint8 tensor."""
     return tensor.contiguous().unsqueeze(-1).view(torch.uint8).reshape(-1)

@@ -28,7 +28,7 @@ ONEDNN_NODE = "MkldnnRnnLayerBackward0"
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 """Whether the running backward pass retains its graph."""
 running_node: Callable[[], Node] = _C._current_autograd_node
-"""In a node's hook: that node. It has its saved tensors until all its hooks have run."""
+"""Inside a node's hook, returns that node. Its saved tensors last until all its hooks have run."""
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 """Whether autocast is on for any type of device."""
 
@@ -39,9 +39,9 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def is_ordinary() -> bool:
-    """Whether a call runs in no backward pass, checkpoint, dispatch mode or transform.
+    """Whether a call runs outside any backward pass, checkpoint, dispatch mode or transform.
 
-    It asks in one frame what `in_backward`, `checkpoint_frame` and `transforming` ask in several.
+    It combines `in_backward`, `checkpoint_frame` and `transforming` into one Python call.
     """
     return not (
         _task_id() != -1
@@ -80,7 +80,7 @@ def direction_nodes(output: Tensor, directions: int) -> list[Node]:
 
 
 def timestep_nodes(joined: Node) -> list[Node]:
-    """The node of each timestep's `h`, if `joined` puts them together and all need a gradient."""
+    """The node of each timestep's `h`, given the node that stacks them. Empty if any has none."""
     if joined.name() not in ("StackBackward0", "CatBackward0"):
         return []
     nodes = [source for source, _ in joined.next_functions]

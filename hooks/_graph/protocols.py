@@ -118,6 +118,16 @@ class PassListener:
         """Called when the engine has returned or raised."""
 
 
+class AfterPass(PassListener):
+    """A `PassListener` that only calls a function with the pass, when that has ended."""
+
+    def __init__(self, function: Callable[[BackwardPass], None], backward: BackwardPass) -> None:
+        self._function, self._backward = function, backward
+
+    def finish(self) -> None:
+        self._function(self._backward)
+
+
 class LoopDemand(IntEnum):
     """How much a listener needs Python's loops to be traced until the next backward pass."""
 
@@ -171,9 +181,9 @@ class Listener(ABC):
         """Called when any optimizer has stepped, or a GradScaler has skipped its step."""
         return None
 
-    @abstractmethod
     def on_event(self, event: Event) -> None:
         """Handles an event about one of its targets, or about the process."""
+        return None
 
     @abstractmethod
     def on_error(self, error: Exception) -> None:

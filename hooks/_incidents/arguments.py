@@ -1,4 +1,4 @@
-"""A call's arguments as JSON, with the tensors set apart. Nothing is pickled."""
+"""Encodes a call's arguments as JSON and a list of tensors, so that nothing is pickled."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ class CannotSave(Exception):
 
 
 def encode(value: Any, tensors: list[Tensor]) -> Any:
-    """The JSON form of a value. Each tensor is appended to `tensors`, and stands as its number."""
+    """The JSON form of a value. Each tensor is appended to `tensors`, and replaced by its index."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Tensor) and is_plain(value):

@@ -1,6 +1,7 @@
-"""The boundary of a model: the inputs of its outermost calls, and the gradients of their outputs.
+"""Keeps a model's boundary: the inputs of its outermost calls, and their outputs' gradients.
 
-It can be kept for any model, even one whose insides are hidden.
+That works for any model, even one whose sites cannot be traced. It shows whether a NaN came from
+the input, the forward pass, the loss or the backward pass.
 """
 
 import math
@@ -27,14 +28,14 @@ from .snapshot import CallSnapshot, Snapshots
 
 
 class BoundaryCall:
-    """One call of a module that no other module of the model made. It holds no graph."""
+    """One outermost call of a module of the model. It holds only detached tensors."""
 
     __slots__ = ("__weakref__", "given", "is_reached", "path", "peaks", "serial", "snapshot")
 
     def __init__(self, path: str, serial: int) -> None:
         self.path, self.serial = path, serial
         self.given: dict[int, tuple[Tensor, int]] = {}
-        """By number: each input, and its version when the call returned."""
+        """Each input by its number, with its version counter when the call returned."""
         self.peaks: list[Tensor] = []
         """The largest element of each output, which is NaN if any is."""
         self.snapshot: CallSnapshot | None = None
@@ -54,7 +55,7 @@ class ReachedCall(NamedTuple):
 
 
 def is_bad_peak(peak: Tensor) -> bool:
-    """True for NaN and +inf, on the host. Masked logits are -inf on purpose."""
+    """Whether a CPU tensor is NaN or +inf. -inf is allowed, as masked logits have it on purpose."""
     return not peak.tolist() < math.inf  # type: ignore[operator]
 
 
@@ -67,8 +68,9 @@ class Boundary:
         snapshots: Snapshots | None,
         check_output: Callable[[BoundaryCall, list[Tensor], object], None],
     ) -> None:
-        """`check_output` is given each call that is not known to be finite, with its outputs and
-        an object that dies with its graph.
+        """`check_output(call, outputs, graph)` gets each call that is not known to be finite.
+
+        `graph` is an object that dies with the call's autograd graph.
         """
         self._index, self._snapshots, self._check_output = index, snapshots, check_output
         self.calls = self._input_bytes = self._gradient_bytes = 0
@@ -76,17 +78,17 @@ class Boundary:
         """By path: whether a module has ever been called with no other of the model around it."""
 
     def hooks(self, target: Target, is_due: bool) -> tuple[BeforeForward, ...]:
-        """Between recorded steps, a module that has only run inside others needs no hook."""
+        """The hook for a module. Between records, one that only runs inside others gets none."""
         is_needed = is_due or self._is_outermost.get(self._index.paths[target], True)
         return (self._before_call,) if is_needed and target.module is not None else ()
 
     def end(self, backward: BackwardPass) -> list[tuple[BoundaryCall, dict[int, Tensor]]]:
-        """The calls that the pass reached, in the order in which they were made."""
+        """Returns the calls that a pass reached, in call order, with their outputs' gradients."""
         grads, reached = backward.output_grads.pop(self, {}), []
         self._input_bytes = self._gradient_bytes = 0
         for call in sorted(grads, key=attrgetter("serial")):
             kept = call
-            if not backward.retains_graph:  # the spent graph keeps `call`, but not its tensors
+            if not backward.retains_graph:  # the user's `loss` keeps `call` alive, so empty it
                 kept = BoundaryCall(call.path, call.serial)
                 kept.given, kept.peaks, kept.snapshot = call.given, call.peaks, call.snapshot
                 call.given, call.snapshot = {}, None

@@ -1,4 +1,4 @@
-"""Bounds what a run that stays NaN, or spikes often, stores. It counts what it leaves out."""
+"""Limits how many incidents are stored, as a run may stay NaN, and counts those left out."""
 
 import copy
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ _BURST = 10
 _STEPS_PER_REFILL = 100
 _MOST_STORED = 100
 _MOST_IN_A_ROW = 3
-_NEW_RECORD = 10.0  # a spike this many times the steepest so far is stored all the same
+_NEW_RECORD = 10.0  # a spike this many times the largest so far is always stored
 _COUNT_EVERY = 1024
 
 
@@ -21,7 +21,7 @@ class _Omitted:
 
 
 class Budget:
-    """For one kind of incident of one model. It goes by step numbers, so that ranks agree."""
+    """A token bucket for one kind of incident. It counts steps, not time, so that ranks agree."""
 
     def __init__(self) -> None:
         self.stored = 0
@@ -32,7 +32,7 @@ class Budget:
         self._omitted: _Omitted | None = None
 
     def admits(self, step: int, factor: float | None) -> bool:
-        """Notes an incident, and tells whether to store it. If not, it has been counted."""
+        """Returns whether to store an incident. If not, it is counted as omitted."""
         gap = _STEPS_PER_REFILL if self._last_step is None else step - self._last_step
         self._last_step = step
         self._allowance = min(_BURST, self._allowance + gap / _STEPS_PER_REFILL)
@@ -48,7 +48,7 @@ class Budget:
         return True
 
     def may_admit(self, step: int) -> bool:
-        """Whether `admits` would store a non-finite step. It notes nothing."""
+        """Whether `admits` would store a non-finite step. It changes nothing."""
         return copy.deepcopy(self).admits(step, None)
 
     def omit(self, step: int) -> None:
@@ -59,7 +59,7 @@ class Budget:
         self._omitted.last_step = step
 
     def count_to_report(self, is_final: bool) -> dict[str, Any] | None:
-        """The total left out so far, each time that it has doubled, and at the end."""
+        """The count of omitted incidents, if it has doubled since the last report or is final."""
         omitted = self._omitted
         if omitted is None or omitted.count == omitted.reported:
             return None

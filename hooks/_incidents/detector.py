@@ -1,4 +1,4 @@
-"""Deciding from a step's numbers whether it is an incident."""
+"""Decides from a step's loss and gradient norm whether it is an incident."""
 
 import math
 from typing import NamedTuple
@@ -10,23 +10,23 @@ from .grad_norm import StepMetrics
 
 
 class Anomaly(NamedTuple):
-    """A step that is an incident."""
+    """What is wrong with a step: a NaN or a spike."""
 
     kind: IncidentKind
     factor: float | None = None
-    """Of a spike: its norm over the recent median."""
+    """For a spike: its norm divided by the recent median."""
     is_own: bool = True
-    """False if this rank's own gradient was sound, and the all-reduce brought another's."""
+    """False if this rank's own gradient was fine, and the all-reduce brought in another's."""
 
 
 class StepContext(NamedTuple):
-    """What decides how a step's numbers are to be read."""
+    """The facts about a step that decide how its metrics are judged."""
 
     micro: int
     has_scaler: bool
     is_distributed: bool
     is_chained: bool
-    """The pass carries on, by hand, the gradient of an earlier one."""
+    """The pass continues an earlier one by hand, as in `hidden.backward(grad)`."""
 
 
 class AnomalyDetector:
@@ -37,7 +37,7 @@ class AnomalyDetector:
         self._total_was_finite = True
 
     def judge(self, metrics: StepMetrics, step: StepContext) -> Anomaly | None:
-        """None for an ordinary step."""
+        """Returns what is wrong with a step, or None if it is ordinary."""
         own, total = metrics.own_norm, metrics.total_norm
         total_was_finite = self._total_was_finite or not step.micro
         self._total_was_finite = total is None or math.isfinite(total)
@@ -68,6 +68,6 @@ def _is_finite(number: float | None) -> bool:
 
 
 def _is_routine_overflow(metrics: StepMetrics, step: StepContext) -> bool:
-    """A scaler raises its scale until gradients overflow. That cannot explain a NaN loss."""
+    """Whether a GradScaler explains it: it raises its scale until gradients overflow."""
     can_back_off = step.has_scaler and metrics.scale is not None and metrics.scale > 1
     return can_back_off and _is_finite(metrics.loss)

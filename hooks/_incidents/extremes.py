@@ -1,4 +1,4 @@
-"""Finding the first non-finite, or else the largest, element of each tensor on the boundary."""
+"""Finds the first non-finite element, or else the largest, in each tensor of the boundary."""
 
 import math
 from collections.abc import Iterable
@@ -15,19 +15,21 @@ _MOST_LISTED = 32
 
 
 class _Searched(NamedTuple):
+    """Which tensor a search result is for."""
+
     side: str
     module: str
     number: int
     call: int
-    """Among that module's outermost calls in the step."""
+    """The call's index among that module's outermost calls in the step."""
     order: int
-    """Among all outermost calls."""
+    """The call's index among all outermost calls in the step."""
     shape: tuple[int, ...]
     is_floating: bool
 
 
 class Extremes:
-    """Searches on the tensors' own devices. `describe` takes the `results` on the host."""
+    """Starts the searches on the tensors' devices. Copy `results` to the host for `describe`."""
 
     def __init__(self, model_calls: Iterable[ReachedCall]) -> None:
         self._searched: list[_Searched] = []
@@ -62,7 +64,7 @@ class Extremes:
 
 
 def _search(tensor: Tensor) -> Tensor:
-    """The element's flat position and its value, and the mean size of the finite ones."""
+    """Returns the extreme element's flat index, its value, and the mean finite magnitude."""
     flat = tensor.reshape(-1)
     if flat.is_complex():
         flat = flat.abs()

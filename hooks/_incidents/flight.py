@@ -1,7 +1,10 @@
-"""One model's steps on their way out: each is measured, judged, and then stored or let go.
+"""Decides what to send of each finished step, and sends the records in step order.
 
-On the CPU all of that happens before `backward` returns. A device gives its numbers later, so a
-few steps are held meanwhile, and records wait behind them to stay in order.
+Every step sends its loss and gradient norm. A step that the schedule selected sends its record. Any
+other is on standby: it is reduced to a record only if its metrics show an incident.
+
+On the CPU all of that happens before `backward` returns. On a GPU the metrics arrive later, so
+steps wait in two queues: `_awaiting_metrics`, and `_unsent`, which keeps the records in order.
 """
 
 import math
@@ -34,7 +37,7 @@ _HELD_TAPES, _HELD_BOUNDARIES = 2, 8
 _TOO_LATE = f"the device was more than {_HELD_TAPES} steps behind"
 _TAKEN = "the step's record is that of a later forward pass, which backward did reach"
 _NOT_REDUCED = "the forward pass had been let go by the time that its output was looked at"
-_MOST_REPORTED = 20  # a model may return NaN at every step, in places that its loss leaves out
+_MOST_REPORTED = 20  # a model may return NaN at every step, in places that its loss ignores
 
 
 @dataclass(slots=True)
@@ -44,23 +47,25 @@ class FinishedStep:
     number: StepNumber
     context: StepContext
     record: Payload | None
-    """Of a step that was due."""
+    """The step's record, if the schedule selected it or it has turned out to be an incident."""
     dropped: str | None
-    """Why a step that was due has no record, if that is to be stored."""
+    """Why a selected step has no record. The reason is stored in its place."""
     kept: StandbyPass | None
-    """Of a step that is to be reduced only if it is an incident."""
+    """The tensors of a step on standby, to be reduced only if it is an incident."""
     why_not_full: str | None
+    """Why an incident in this step would have only its boundary, and no sites."""
     model_calls: list[Any]
+    """The outermost calls that the pass reached, as `Boundary.end` returns them."""
 
     def drop_tape(self) -> None:
-        """Lets go of what was kept of the sites."""
+        """Frees the tensors of the sites."""
         if self.kept is not None:
             self.kept.discard()
             self.kept = None
 
 
 class FlightRecorder:
-    """Sends every step's metrics, the records of due steps, and those of incidents."""
+    """Sends one model's metrics, records and incidents."""
 
     def __init__(
         self, problems: Problems, copy_queue: CopyQueue, writer: IncidentWriter, judges: bool
@@ -73,17 +78,21 @@ class FlightRecorder:
         self._awaiting_mismatches: FinishedStep | None = None
         self._last_record = self._last_incident = -1
         self.bad_forwards: deque[BadForward] = deque()
-        """Until it is known whether backward reaches them. Only the first may be stored."""
+        """Non-finite forward passes that backward may still reach. Only the first may be stored."""
         self._bad_forwards_reported = 0
         self.has_stored = False
-        """An incident has been handed to the sender, which must be polled to commit it."""
+        """An incident has just been sent, so the sender must be polled to commit it."""
         self.last_boundary_only: int | None = None
-        """The latest incident of which the sites were not all kept."""
+        """The step of the latest incident for which some sites had not been kept."""
 
     def add(
         self, sender: ModelSender, step: FinishedStep, numbers: StepMetrics | list[Any]
     ) -> None:
-        """Takes a step, with the numbers that `StepMonitor.read` gave."""
+        """Takes a finished step, with the metrics from `StepMonitor.read`.
+
+        If they are still on a device, the step waits for them. Only the last few keep their
+        tensors.
+        """
         if isinstance(numbers, StepMetrics) and not self._awaiting_metrics:
             if step.record is not None or step.dropped is not None or self._unsent:
                 self._unsent.append(step)
@@ -109,6 +118,7 @@ class FlightRecorder:
         self._judge(sender, self._awaiting_metrics.popleft(), metrics)
 
     def _judge(self, sender: ModelSender, step: FinishedStep, metrics: StepMetrics) -> None:
+        """Sends a step's metrics, stores it if it is an incident, and frees its tensors."""
         try:
             sender.link.metrics(sender.name, *step.number, metrics.loss, metrics.total_norm)
             anomaly = self._detector.judge(metrics, step.context) if self._detector else None
@@ -122,6 +132,7 @@ class FlightRecorder:
                 self._send_ready(sender)
 
     def _admits(self, sender: ModelSender, number: StepNumber, anomaly: Anomaly) -> bool:
+        """Whether the budget allows an incident to be stored. If not, it is counted."""
         budget = self._budgets[anomaly.kind]
         if number.step == self._last_incident:  # the table has one row for a step
             budget.omit(number.step)
@@ -134,6 +145,7 @@ class FlightRecorder:
     def _store(
         self, sender: ModelSender, step: FinishedStep, anomaly: Anomaly, metrics: StepMetrics
     ) -> None:
+        """Reduces a step on standby to a record, and writes the incident's row."""
         why_not_full, self.has_stored = step.why_not_full, True
         if step.record is None and step.kept is not None:
             if isinstance(result := step.kept.reduce(), Payload):
@@ -172,7 +184,7 @@ class FlightRecorder:
             self._last_record, step.record = step.number.step, None
 
     def _knows_if_approximate(self, sender: ModelSender, step: FinishedStep) -> bool:
-        """Whether the host knows if a step's record is approximate. If not, it asks the device."""
+        """Whether a record's `approximate` flag is on the host. If not, it starts the copy."""
         record = step.record
         if record is None or not record.mismatches:
             return True
@@ -196,7 +208,7 @@ class FlightRecorder:
         return budget.may_admit(step)
 
     def note_bad_forward(self, sender: ModelSender, bad: BadForward) -> None:
-        """Says at once that an output is not finite, in case the process does not live on."""
+        """Reports a non-finite output at once, in case the script exits before backward."""
         is_news = self.would_store_forward(bad.number.step)
         self.bad_forwards.append(bad)
         while len(self.bad_forwards) > 2 and not self.bad_forwards[1].may_be_reached():
@@ -220,7 +232,7 @@ class FlightRecorder:
             self._report_omitted(sender, is_final=False)
 
     def settle_bad_forwards(self, sender: ModelSender, is_last_chance: bool) -> None:
-        """Stores those as incidents that backward has not reached, and no longer may."""
+        """Stores as incidents the bad forward passes that backward will never reach."""
         waiting, anomaly = self.bad_forwards, Anomaly(IncidentKind.NONFINITE)
         while waiting:
             bad = waiting[0]
@@ -232,7 +244,7 @@ class FlightRecorder:
                 self._writer.file(sender, self._unreached_incident(bad, why_not_full))
 
     def _send_states(self, sender: ModelSender, bad: BadForward) -> str | None:
-        """Sends a forward pass as its step's record, or gives the reason why it cannot be."""
+        """Sends a bad forward pass's states as its step's record. Returns why not, if it cannot."""
         if bad.states is None:
             return _NOT_REDUCED
         if bad.states.is_empty:

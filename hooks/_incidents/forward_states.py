@@ -1,4 +1,4 @@
-"""The sites' states in a forward pass that has had no backward pass."""
+"""Finds the first non-finite state in a forward pass that has had no backward pass."""
 
 from collections.abc import Iterator
 
@@ -24,7 +24,7 @@ _COUNT, _SAMPLE = COLUMNS.index("forward_nonfinite"), COLUMNS.index("forward_sam
 
 
 def add_forward_states(sink: StatsSink, sites: list[Site], outputs: list[Tensor]) -> None:
-    """Gives the sink a block for each state behind `outputs`, with a gradient of no elements."""
+    """Adds the sites' forward states behind `outputs` to the sink, with empty gradients."""
     calls: dict[Target, dict[Call, None]] = {site.target: {} for site in sites}
     nodes = walk(output.grad_fn for output in outputs)
     for call in (
@@ -90,7 +90,7 @@ class _WithoutGradient:
 
 
 def first_bad_state(sink: StatsSink) -> dict[str, object] | None:
-    """The place of the first non-finite state in the order of the forward pass. Only on the CPU."""
+    """The site, timestep and sample of the first non-finite state. For CPU tensors only."""
     for block, sequence, kept in sink.numbered():
         bad = (kept.rows[:, _COUNT] > 0).nonzero().flatten().tolist()
         if bad:

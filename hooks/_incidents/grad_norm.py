@@ -1,4 +1,4 @@
-"""The few numbers that are taken at every step: the loss, and the norm of the gradient."""
+"""Measures the loss and the gradient's norm, which are taken at every step."""
 
 import math
 from typing import Any, NamedTuple, TypeAlias
@@ -19,13 +19,13 @@ _MOST_ELEMENTS_HELD = 1 << 24
 
 
 class StepMetrics(NamedTuple):
-    """One step's numbers, with the loss scale divided out."""
+    """One step's loss and gradient norms, with the loss scale divided out."""
 
     loss: float | None
     total_norm: float | None
-    """Of the parameters' `.grad` after the pass: accumulated, and all-reduced under DDP."""
+    """The norm of `.grad` after the pass: accumulated, and all-reduced under DDP."""
     own_norm: float | None
-    """Of what this pass alone computed on this rank."""
+    """The norm of what this pass alone computed on this rank."""
     scale: float | None
 
     @classmethod
@@ -104,7 +104,7 @@ class GradNormMeter:
 
 
 def norms(grads: list[Tensor]) -> Norms:
-    """Norms whose own norm is that of all the gradients together. They are right at any size."""
+    """Partial norms, whose own norm is that of all the gradients. They do not overflow."""
     if (quick := host_norm(grads)) is not None:
         return [quick]
     by_device: dict[torch.device, list[Tensor]] = {}

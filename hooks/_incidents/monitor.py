@@ -29,7 +29,7 @@ from .writer import IncidentWriter
 
 
 class StepMonitor:
-    """Sees one model's outermost calls and its backward passes."""
+    """Takes the metrics of one model's steps, and owns the parts that look for incidents."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class StepMonitor:
     ) -> None:
         self._recorder, self._counter, self._connect = recorder, counter, connect
         self.is_on = config.incidents != "off"
-        """Incidents are looked for. Metrics are taken either way."""
+        """Whether incidents are looked for. Metrics are taken either way."""
         snapshots = Snapshots(recorder.index) if config.incidents == "save" else None
         self.copy_queue = CopyQueue()
         writer = IncidentWriter(self.copy_queue, snapshots)
@@ -55,7 +55,10 @@ class StepMonitor:
         """A pass since the last update started from a scalar."""
 
     def begin(self, backward: BackwardPass, scale: Scale, is_due: bool) -> GradNormMeter | None:
-        """Called before any pass. Returns a meter if the pass's own gradient must be measured."""
+        """Called before each pass. Returns a meter if `.grad` will not show this pass's gradient.
+
+        That is so under gradient accumulation, DDP, `autograd.grad`, and optimizers in hooks.
+        """
         self._may_accumulate |= bool(self._counter.now.micro)
         if is_due or not self._has_looked:
             self._is_distributed, self._has_looked = _is_distributed(), True
@@ -98,7 +101,7 @@ class StepMonitor:
         return [None if isinstance(each, Tensor) and each.is_meta else each for each in numbers]
 
     def context(self, backward: BackwardPass, scale: Scale) -> StepContext:
-        """How to read the numbers of a step. Call it once for each, in order."""
+        """The `StepContext` of a step. Call it once for each, in order."""
         micro, outputs = self._counter.now.micro, backward.outputs
         has_loss = len(outputs) == 1 and isinstance(outputs[0], Tensor) and outputs[0].numel() == 1
         is_chained = bool(micro) and self._has_had_loss and not has_loss
@@ -110,7 +113,7 @@ class StepMonitor:
         return self._context
 
     def settle(self, sender: ModelSender, is_last_chance: bool) -> None:
-        """Deals with the forward passes that backward has not reached."""
+        """Stores the non-finite forward passes that backward will not reach."""
         if is_last_chance:
             self.outputs.check_all()
         else:

@@ -33,7 +33,7 @@ class SavedCall(msgspec.Struct, frozen=True):
     on_host: list[bool]
     """For each input: it was on the CPU, as lengths are even when the model is not."""
     strides: list[list[int]]
-    """Of each input, since another layout may round otherwise."""
+    """The strides of each input, as another memory layout may round differently."""
     links: dict[int, tuple[int, int]]
     """For an input that an earlier call returned: that call's number, and the output's."""
     autocast: dict[str, str]
@@ -42,7 +42,7 @@ class SavedCall(msgspec.Struct, frozen=True):
 
 
 class Header(msgspec.Struct, frozen=True):
-    """All that is not a tensor."""
+    """Everything in the file that is not a tensor."""
 
     version: int
     model: str
@@ -62,7 +62,7 @@ class SavedStep:
 
     @classmethod
     def of(cls, model_calls: list[ReachedCall]) -> "SavedStep":
-        """Raises CannotSave if the step cannot be saved."""
+        """Collects the snapshots of a step's calls. Raises CannotSave if any is missing."""
         snapshots = [each.call.snapshot for each in model_calls if each.call.snapshot is not None]
         if not snapshots or len(snapshots) < len(model_calls):
             raise CannotSave("no call of the model was seen from its start")
@@ -89,7 +89,7 @@ class SavedStep:
         return cls(tensors, model.in_eval, calls)
 
     def to_bytes(self, on_host: list[Tensor], model: str, step: int, scale: float | None) -> bytes:
-        """The file, given the host's copy of each of `tensors`."""
+        """The file's bytes, given a host copy of each of `tensors`."""
         copies = (each.clone(memory_format=torch.contiguous_format) for each in on_host)
         tensors = dict(zip(self.tensors, copies, strict=True))
         header = Header(_VERSION, model, step, scale, self.in_eval, self.calls)

@@ -1,4 +1,4 @@
-"""With `incidents="save"`: copies of all that it takes to run a step again."""
+"""With `incidents="save"`: copies the weights, inputs and random state of every step."""
 
 import random
 from collections.abc import Iterable, Iterator
@@ -39,7 +39,7 @@ class ModelState(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CallSnapshot:
-    """One outermost call."""
+    """Copies of what one outermost call took and returned."""
 
     path: str
     model: ModelState
@@ -80,7 +80,7 @@ class Snapshots:
         self._random: RandomState | None = None
 
     def before_call(self) -> None:
-        """Notes what the call may change: the generators and, once per pass, the model."""
+        """Saves the random state before a call and, once per step, the model's tensors."""
         if not (self.is_enabled and torch.is_grad_enabled()):
             return
         tensors = {"cpu": torch.get_rng_state()}
@@ -88,7 +88,7 @@ class Snapshots:
             tensors["cuda"] = torch.cuda.get_rng_state()
         self._random = RandomState(tensors, random.getstate(), np.random.get_state())
         if self._model is None or self._model[0] != TRACER.passes.completed:
-            self._model = None  # so that two copies are never alive on its account
+            self._model = None  # free the old copy before making the new one
             self._model = TRACER.passes.completed, self._copy_model()
 
     def _copy_model(self) -> ModelState | CannotSave:

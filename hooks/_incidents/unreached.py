@@ -1,4 +1,4 @@
-"""Forward passes whose output is not finite, and which backward may never reach."""
+"""Catches a forward pass with a non-finite output, as the script may then skip backward."""
 
 import weakref
 from collections.abc import Callable
@@ -19,12 +19,12 @@ class BadForward:
     """An outermost call with a NaN or +inf in its output."""
 
     number: StepNumber
-    """Of the step that it would have been."""
+    """The number that its step would have had."""
     call: BoundaryCall
     states: StatsSink | None
     """The statistics of the sites' forward states. None if they were not taken."""
     graph: "weakref.ref[Any] | None"
-    """Alive while backward could still reach the call."""
+    """A weak reference that is alive while backward could still reach the call."""
 
     def may_be_reached(self) -> bool:
         """Whether its graph is still alive."""
@@ -32,7 +32,7 @@ class BadForward:
 
 
 class ForwardMonitor:
-    """Looks at each output: at once on the CPU, and on a device only if backward does not come."""
+    """Checks each model output: at once on the CPU, and on a GPU only if backward skips it."""
 
     def __init__(
         self,
@@ -55,12 +55,12 @@ class ForwardMonitor:
             self._on_bad(BadForward(number, call, self._reduce_states(outputs), weakref.ref(graph)))
 
     def check_dead(self) -> None:
-        """Asks the device about the calls whose graph was dropped."""
+        """Checks the calls whose graph was freed with no backward pass."""
         while self._dead:
             self._check(self._dead.pop(0))
 
     def check_all(self) -> None:
-        """Asks the device about every call so far: an update, or the run, is over."""
+        """Checks every call that is left, at the end of an update or of the run."""
         for graph in list(self.on_device):
             self._check(graph)
         self._dead.clear()

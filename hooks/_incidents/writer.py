@@ -1,4 +1,4 @@
-"""Storing an incident's row, and saying so on the terminal."""
+"""Writes an incident's row and saved file, and prints a line about it."""
 
 import shlex
 from collections.abc import Callable
@@ -28,12 +28,13 @@ _MOST_FILES = 3  # for each kind
 
 @dataclass(frozen=True, slots=True)
 class Incident:
-    """All that is known of an incident when it trips."""
+    """What is known of an incident when it is detected."""
 
     number: StepNumber
     anomaly: Anomaly
     model_calls: list[ReachedCall]
     why_not_full: str | None
+    """Why the sites' gradients are missing, if only the boundary was kept."""
     loss_is_finite: bool = True
     scale: float | None = None
     more: dict[str, Any] = field(default_factory=dict)
@@ -50,7 +51,7 @@ class IncidentWriter:
         self._last_step: dict[IncidentKind, int] = {}
 
     def file(self, sender: ModelSender, incident: Incident) -> None:
-        """Stores the row, once the boundary has been searched."""
+        """Sends the incident's row, once the search of its boundary has reached the host."""
         saved_step, file_reason = None, None
         try:
             saved_step = self._saved_step(incident)
@@ -74,7 +75,7 @@ class IncidentWriter:
         )
 
     def describe(self, incident: Incident, then: Callable[[dict[str, Any]], None]) -> None:
-        """Has `then` called with the incident's `detail`."""
+        """Builds the incident's `detail`, and calls `then` with it when it is on the host."""
         extremes = Extremes(incident.model_calls)
         peaks = [
             (k, peak) for k, each in enumerate(incident.model_calls) for peak in each.call.peaks
@@ -101,7 +102,7 @@ class IncidentWriter:
         return saved_step
 
     def say(self, sender: ModelSender, incident: Incident, detail: dict[str, Any]) -> None:
-        """Prints one line for a run of bad steps, and only for the first few of a kind."""
+        """Prints one line for consecutive bad steps, and only for the first few of each kind."""
         number, kind = incident.number, incident.anomaly.kind
         previous, self._last_step[kind] = self._last_step.get(kind), number.step
         if previous in (number.step, number.step - 1) or self._lines[kind] >= _MOST_LINES:

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from .._base.private import node_id
-from .._graph.events import Event
 from .._graph.nodes import PLACEHOLDERS
 from .._graph.protocols import Listener
 from .._graph.targets import Target
@@ -28,9 +27,6 @@ _FIRST_PASS = "sidecar.first_pass"
 
 class _IdleListener(Listener):
     """A listener that asks for nothing. It keeps torch patched while a checkpoint recomputes."""
-
-    def on_event(self, event: Event) -> None:
-        pass
 
     def on_error(self, error: Exception) -> None:
         raise error

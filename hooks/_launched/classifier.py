@@ -19,16 +19,17 @@ from .tracker import CopyInfo, CopyTracker
 
 
 class CopyClassifier:
-    """Tells the copies that a script makes per task from those that it trains side by side.
+    """Tells short-lived copies, one per task, from copies that train side by side.
 
-    Only time can prove which it is. `Model` sets a copy apart if that shows the choice was wrong.
+    The first kind joins its original's model, and the second is a model of its own. The guess may
+    be wrong: `Model` splits a copy off if it turns out to keep training.
     """
 
     def __init__(self, tracker: CopyTracker, models: list[Model]) -> None:
         self._tracker, self._models = tracker, models
 
     def copy_info(self, root: nn.Module) -> CopyInfo:
-        """Where a model came from. A wrapper came from where the module inside it did."""
+        """A model's place in its `CopyGroup`. A wrapper has that of the module inside it."""
         return self._tracker.of(self.copied_part(root))
 
     def copied_part(self, module: nn.Module) -> nn.Module:
@@ -42,7 +43,7 @@ class CopyClassifier:
         return inner
 
     def model_wrapped_by(self, root: nn.Module) -> Model | None:
-        """The model that had a module just like this one around the same parameters."""
+        """The model that has these parameters, if `root` is its wrapper that was made anew."""
         signature, inner = ModelSignature.of(root), parameter_holders(root)
         for model in self._models:
             if model.signature == signature:
@@ -54,7 +55,7 @@ class CopyClassifier:
         return None
 
     def model_copied_by(self, root: nn.Module) -> Model | None:
-        """The model of which a module is a short-lived copy, or the original of such copies."""
+        """The model of which `root` is a short-lived copy, or the original of such copies."""
         if is_functional(root):
             return self._model_of_functional(root)
         copy_info = self.copy_info(root)
@@ -66,7 +67,7 @@ class CopyClassifier:
             if model.has_stepped or is_functional_model or not torch.is_grad_enabled():
                 return model
             return None
-        # Made before training: the copies of a first batch of tasks, or the members of an ensemble.
+        # Copied before training began: for a first batch of tasks, or for an ensemble.
         source = copy_info.group.source()
         if source is None or was_called(source):
             return None
@@ -77,7 +78,7 @@ class CopyClassifier:
         return model
 
     def _model_of_functional(self, root: nn.Module) -> Model | None:
-        """Finds the original, as nothing that we wrap sees such a copy being made."""
+        """Searches for a functional copy's original, as no hook sees such a copy being made."""
         known = [source for model in self._models if (source := model.group.source()) is not None]
         source = _original_of(root, known) or _original_of(root, live_modules())
         if source is None:
@@ -96,7 +97,7 @@ def was_called(root: nn.Module) -> bool:
 
 
 def _original_of(copy: nn.Module, modules: list[nn.Module]) -> nn.Module | None:
-    """Such a copy has its original's structure, and its class or one that is derived from that."""
+    """The module that a functional copy was made from: it has the same class and structure."""
     paths, behind = ModelSignature.of(copy).paths, parameter_behind(next(weights(copy), None))
     for module in modules:
         if not isinstance(copy, type(module)) or is_functional(module):

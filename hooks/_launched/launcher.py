@@ -1,4 +1,4 @@
-"""The listener that gives each model of a launched script a watcher, and its rules."""
+"""`Launcher` gives each model of a script under `sidecar run` a watcher, and its rules."""
 
 import atexit
 import multiprocessing.util
@@ -48,7 +48,7 @@ from .modules import (
 )
 from .tracker import CopyTracker
 
-_MOST_DORMANT = 16  # models with no module alive, of which another copy may yet come
+_MOST_DORMANT = 16  # models whose modules have all died, but of which another copy may come
 _MOST_WITHOUT_SITE = 16
 
 
@@ -62,7 +62,7 @@ def activate(launch: Launch) -> None:
     inherited: list[object] = []
 
     def begin_again() -> None:
-        """A forked child is a rank only if it runs a backward pass itself."""
+        """Starts afresh in a forked child, which is a rank only if it runs backward itself."""
         assert isinstance(TRACER.discoverer, Launcher)
         # Freeing their pinned memory would record a CUDA event, which aborts a forked child.
         inherited.append((TRACER.discoverer, TRACER.discoverer.watchers()))
@@ -89,9 +89,9 @@ class Launcher(Listener):
         self._unchecked_rules = list(self._rules)
         self._models: list[Model] = []
         self._outside: list[Watcher | Steering] = []
-        """The listeners of what runs outside all modules, which is one model."""
+        """The watcher and rules of the taps and loops outside all modules, which are one model."""
         self._owners: weakref.WeakKeyDictionary[Target, Watcher] = weakref.WeakKeyDictionary()
-        """A module that two models share is recorded by the first."""
+        """The watcher of each target. A module that two models share is recorded by the first."""
         self._modules, self._classifier = (
             LiveModules(tracker),
             CopyClassifier(tracker, self._models),
@@ -130,7 +130,7 @@ class Launcher(Listener):
         return owner is watcher
 
     def sender_for(self, watcher: Watcher) -> ModelSender | None:
-        """A model with no site sends its steps only if no other has one. It may be their head."""
+        """None for a model with no site if another has one, as it may be only that one's head."""
         if _has_site(watcher) or not any(map(_has_site, self.watchers())):
             return self.named_outlet(watcher)
         return None
@@ -184,7 +184,7 @@ class Launcher(Listener):
         return LoopDemand.SEARCH if self._pid is None or may_be_steered else LoopDemand.RECORD
 
     def _find_model_of(self, event: LoopCalled) -> None:
-        """A loop that no model has adopted runs on a module that is never called, or on none."""
+        """Finds a model for a loop that none has adopted, by the weights that the loop uses."""
         loop = event.loop
         if loop.owner is not None or _has_found_model(loop) or TRACER.registry.is_claimed(loop):
             return
@@ -200,7 +200,7 @@ class Launcher(Listener):
                 listener.on_event(event)
 
     def _name_hidden_loops(self, event: LoopsHidden) -> None:
-        """With no model so far, the listeners of what runs outside all modules say so."""
+        """Warns of loops that cannot be traced, in a script that has no module with weights."""
         if not any(parameter_holders(root) for root in live_roots()):
             self._open_outside()
             TRACER.tell([*self._outside], event)
@@ -259,7 +259,7 @@ class Launcher(Listener):
         return model
 
     def _split_off(self, model: Model, copy: nn.Module, steps: int) -> None:
-        """Makes a model of a copy that has proved to be long-lived."""
+        """Makes a copy that has turned out to keep training into a model of its own."""
         self._add_model(copy, steps)
         if model.watcher.sender is not None:
             name = model.watcher.sender.name
@@ -269,7 +269,7 @@ class Launcher(Listener):
             )
 
     def _close_superseded(self, root: nn.Module) -> None:
-        """Closes what has died, and what a larger model now holds before it has been recorded."""
+        """Closes the models that have died, and the unrecorded ones that `root` contains."""
         held, dormant = set(map(id, root.modules())), []
         for model in list(self._models):
             parts = model.watcher.index.roots()
@@ -306,10 +306,11 @@ class Launcher(Listener):
                 # Its weights are bare tensors, which the script may replace at every step.
                 backward.trained.setdefault(listener.index.steps, set()).add(None)
         passes = TRACER.passes.begun
-        if passes & (passes - 1) == 0:  # ever more rarely. At exit, all copies may be gone.
+        if passes & (passes - 1) == 0:  # at powers of two, as all copies may be gone at exit
             self._note_matches()
 
     def _become_rank(self) -> None:
+        """Connects to the sidecar, at the process's first backward pass."""
         self._pid = os.getpid()
         # Scripted and compiled models pass no wrapper of ours, but must be named.
         for root in sorted(live_roots(), key=is_scripted, reverse=True):
@@ -327,12 +328,15 @@ class Launcher(Listener):
         self._note_matches()
 
     def _is_template(self, root: nn.Module) -> bool:
-        """Whether only copies of a module have been trained."""
+        """Whether a module is never trained itself, but only copied."""
         copy_info = self._classifier.copy_info(root)
         return not (copy_info.is_copy or was_called(root)) and bool(copy_info.group.models)
 
     def _check_rules(self) -> None:
-        """A typo must not train unclamped for a week. But the recurrent model may come later."""
+        """Raises for a `--clamp` that matches nothing, once some model has a site.
+
+        A typo must not let a job train unclamped for a week.
+        """
         matched = {rule for each in self._steerings() for rule, _ in each.ruleset.all_matches()}
         self._unchecked_rules = [rule for rule in self._unchecked_rules if rule not in matched]
         indexes = [steering.index for steering in self._steerings()]

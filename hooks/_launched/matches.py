@@ -1,4 +1,4 @@
-"""Which options of `sidecar run` have matched something. That is known only as models appear."""
+"""Tracks which options of `sidecar run` have matched a site or signal, as models appear."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,7 +14,7 @@ from .._watching.watcher import Watcher
 
 
 class OptionMatches:
-    """The options that have yet to match, and the names that they could have matched."""
+    """The options that have not matched yet, and the names that they could have matched."""
 
     def __init__(self, config: RecordConfig, rules: Iterable[Rule]) -> None:
         self._unmatched = [

@@ -1,4 +1,4 @@
-"""One outermost module of a model: the original, a copy, or a wrapper that was made anew."""
+"""One outermost module of a `Model`: the original, a copy, or a wrapper that was made anew."""
 
 import weakref
 from typing import Any
@@ -7,7 +7,6 @@ from torch import nn
 
 from .._base.private import Node
 from .._base.trees import tensors_in
-from .._graph.events import Event
 from .._graph.forward_hooks import AfterForward, ForwardCall
 from .._graph.needs import Needs
 from .._graph.protocols import Listener
@@ -20,11 +19,14 @@ _LONGEST_HOLD = 100  # backward passes
 
 
 class _Token:
-    """Kept by a graph, so that we learn when the graph has gone."""
+    """Stored in a graph's metadata, so that a weak reference tells when the graph is freed."""
 
 
 class Member(Listener):
-    """Keeps its module alive from a forward pass to the backward pass, as the script may not."""
+    """Counts one module's steps, and keeps it alive from its forward pass until backward.
+
+    A script may drop a copy as soon as it has called it, and its sites would go with it.
+    """
 
     is_explicit = False
 
@@ -34,10 +36,10 @@ class Member(Listener):
         self.is_functional = is_functional(root)
         self.has_own_weights = not self.is_functional
         self.is_lasting = False
-        """The script holds it, so we need not."""
+        """It is the script's one long-lived model, so its calls need no hook."""
         self.steps = 0
         self.first_step = self.last_step = self.last_used = TRACER.passes.begun
-        """In backward passes since the process began."""
+        """Counted in backward passes since the process began."""
         self._step_marker = step_marker
         self._held: nn.Module | None = None
         self._token: weakref.ref[_Token] | None = None
@@ -59,7 +61,7 @@ class Member(Listener):
         return self._token is not None
 
     def mark_lasting(self) -> None:
-        """Makes its calls cost nothing from now on."""
+        """Removes the hook from its calls, as the script keeps the module alive itself."""
         self.is_lasting = True
         TRACER.registry.invalidate(self._targets)
 
@@ -85,7 +87,7 @@ class Member(Listener):
                     node.metadata[_Token, id(self)] = token
 
     def end_pass(self, trained: set[int], retains_graph: bool) -> None:
-        """`trained` has the `id` of each module whose parameters got a gradient."""
+        """Counts a pass if it trained this module. `trained` has the `id` of each that it did."""
         root, now = self.root(), TRACER.passes.begun
         if root is None:
             return
@@ -101,9 +103,6 @@ class Member(Listener):
 
     def _release(self, _: object = None) -> None:
         self._held = self._token = None
-
-    def on_event(self, event: Event) -> None:
-        """Takes no interest."""
 
     def on_error(self, error: Exception) -> None:
         raise error

@@ -1,4 +1,4 @@
-"""A model of a launched script: one watcher and one set of rules, for all its copies."""
+"""One model of a launched script: a watcher and a set of rules, shared by all its copies."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from .._graph.backward import BackwardPass
-from .._graph.events import Event, ModelChanged
-from .._graph.protocols import Listener, PassListener
+from .._graph.events import ModelChanged
+from .._graph.protocols import AfterPass, Listener, PassListener
 from .._graph.targets import Target
 from .._intercept.process import TRACER
 from .._steering.steering import Steering
@@ -21,7 +21,7 @@ _LONG_LIFE = 10  # steps
 
 
 class Model(Listener):
-    """Takes copies in as they are called, and lets them go, so that time and memory stay flat."""
+    """Adds each copy when it is called, and removes it when done, so that memory stays flat."""
 
     is_explicit = False
 
@@ -33,7 +33,7 @@ class Model(Listener):
         steering: Steering | None,
         on_split: Callable[["Model", nn.Module, int], None],
     ) -> None:
-        """`on_split` takes a copy that turns out to be a model of its own, and its steps."""
+        """`on_split(model, copy, steps)` is called for a copy that is a model of its own."""
         self.signature, self.group, self.watcher, self.steering = (
             ModelSignature.of(root),
             group,
@@ -64,7 +64,7 @@ class Model(Listener):
         TRACER.detach(self)
 
     def roots(self) -> list[nn.Module]:
-        """The members that are alive."""
+        """The modules of the members that are alive."""
         return [root for member in self.members if (root := member.root()) is not None]
 
     def has(self, module: nn.Module) -> bool:
@@ -72,11 +72,11 @@ class Model(Listener):
         return TRACER.registry.target_of(module) in self.watcher.index.paths
 
     def may_return(self) -> bool:
-        """Whether a copy may yet come when all its modules have gone."""
+        """Whether another copy may still come, after all its modules have died."""
         return self.group.has_copies or not self._has_real_weights
 
     def add(self, root: nn.Module, group: CopyGroup) -> Member:
-        """Takes in a copy. What was learnt about the loops of the others holds for it too."""
+        """Adds a copy. Its modules inherit what is known of which ones run in loops."""
         if not self.follows_passes:  # it has trained all along
             self.members[0].steps = self.watcher.counter.now.step
             self.members[0].last_step = TRACER.passes.begun
@@ -100,10 +100,12 @@ class Model(Listener):
         return False
 
     def on_backward(self, backward: BackwardPass) -> PassListener | None:
-        return _AfterPass(self, backward)
+        return AfterPass(self.end_pass, backward)
 
     def end_pass(self, backward: BackwardPass) -> None:
         """Counts each member's steps, and removes the members that are done."""
+        if self.watcher.index.is_closed:
+            return
         targets = self.watcher.index.steps.trained_in(backward)
         self.has_stepped |= bool(targets)
         trained = {id(target.module) for target in targets if target is not None}
@@ -133,6 +135,7 @@ class Model(Listener):
         )
 
     def _learn(self) -> None:
+        """Remembers by path which modules have run in loops, for the copies to come."""
         for listener in self._listeners:
             for target, path in listener.index.paths.items():
                 longest = max(target.history.longest, self._longest_sequences.get(path, 0))
@@ -141,7 +144,7 @@ class Model(Listener):
                     self._found.add(path)
 
     def _remove(self, done: list[Member], splitting: Iterable[Member] = ()) -> None:
-        """A member that is still alive is found again if it is called again."""
+        """Removes members. One that is still alive is discovered again at its next call."""
         leaving = [*done, *splitting]
         if not leaving:
             return
@@ -182,9 +185,6 @@ class Model(Listener):
             if parts.keys().isdisjoint(index.ancestors(target))
         ]
 
-    def on_event(self, event: Event) -> None:
-        """Takes no interest."""
-
     def on_optimizer_step(self, optimizer: Any) -> None:
         # The original may never be called, and yet its optimizer is the one that counts.
         if (source := self.group.source()) is not None:
@@ -195,22 +195,13 @@ class Model(Listener):
         (self.steering or self.watcher).on_error(error)
 
 
-class _AfterPass(PassListener):
-    def __init__(self, model: Model, backward: BackwardPass) -> None:
-        self._model, self._backward = model, backward
-
-    def finish(self) -> None:
-        if not self._model.watcher.index.is_closed:
-            self._model.end_pass(self._backward)
-
-
 def _is_idle(member: Member) -> bool:
     is_recent = member.last_used >= TRACER.passes.begun - 1
     return not (is_recent or member.awaits_backward or member.is_lasting)
 
 
 def _forget_targets(steering: Steering) -> None:
-    """Drops the targets that have left, but for one per rule, to show that the rule has acted."""
+    """Forgets the targets that have left, except one per rule, to show that the rule has acted."""
     ruleset, paths = steering.ruleset, steering.index.paths
     ruleset.met.intersection_update(paths)
     gone: dict[Any, Target] = {r: target for r, target in ruleset.applied if target not in paths}

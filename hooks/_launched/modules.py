@@ -1,4 +1,4 @@
-"""Finding the model that a module belongs to, when nobody has named one."""
+"""Finds the outermost module that holds a given one, as the script names no model."""
 
 import gc
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ Found = TypeVar("Found")
 
 
 class ModelSignature(NamedTuple):
-    """What a model and its copies have in common."""
+    """A class name and the paths of all submodules, which a model and its copies share."""
 
     name: str
     paths: tuple[str, ...]
@@ -27,7 +27,7 @@ class ModelSignature(NamedTuple):
 
 
 class LiveModules:
-    """Finds outermost modules. A scan of the heap is sure but slow, so each kind gets just one."""
+    """Finds outermost modules by a heap scan, which is slow, and so done once per signature."""
 
     def __init__(self, tracker: CopyTracker) -> None:
         self._tracker = tracker
@@ -48,7 +48,7 @@ class LiveModules:
         return unwrap(module)
 
     def _guess(self, module: nn.Module) -> nn.Module:
-        """The outermost module that was seen to take this one in."""
+        """The outermost module according to the registration hooks, which may have missed some."""
         seen = {id(module)}
         while (parent := self._tracker.parent(module)) is not None and id(parent) not in seen:
             module = parent
@@ -91,5 +91,5 @@ def parameter_holders(root: nn.Module) -> list[nn.Module]:
 
 
 def is_functional(root: nn.Module) -> bool:
-    """Whether other tensors stand in the place of its parameters, as in MAML."""
+    """Whether computed tensors have replaced a module's parameters, as in MAML."""
     return not isinstance(next(weights(root), None), nn.Parameter | None)

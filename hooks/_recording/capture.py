@@ -24,6 +24,8 @@ from .sinks import StepSink, unscaled
 
 
 class _WholeBlocks(StepSink[None]):
+    """The sink of `capture`: it keeps each block's values, without the loss scale."""
+
     def keep(self, block: SignalBlock) -> None:
         block.values = unscaled(block.values, block.signal, self.scale)
         block.state = block.changed = None

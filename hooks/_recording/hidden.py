@@ -1,4 +1,4 @@
-"""Finding the modules whose parameters got a gradient from calls that we did not see."""
+"""Explains why a site got no gradients although its module's parameters did."""
 
 from collections.abc import Collection
 
@@ -19,7 +19,7 @@ def explain_unreached(
     reached: set[Target],
     trained: Collection[Target | None],
 ) -> dict[Target, str]:
-    """The reason for each. Those that will not pass by themselves are named to the user.
+    """Returns the reason for each such target, and warns of those that will persist.
 
     `chosen` are the targets that the user's patterns allow, and `sites` those that are sites now.
     """

@@ -25,6 +25,8 @@ _DOUBLE = ("float64", "complex128")
 
 @dataclass(slots=True)
 class _Reduced:
+    """What is kept of one block."""
+
     rows: Tensor
     """The statistics."""
     dtype: str
@@ -101,7 +103,7 @@ class StatsSink(StepSink[_Reduced]):
         """Those of the step's health check."""
 
     def expect(self, tape: Tape, signals: SignalChoice) -> None:
-        """Called before a tape is reduced, so that a record that is too large is never built."""
+        """Counts a tape's size before it is reduced, so that too large a record is never built."""
         if self._tensors:
             self.size.expect_builtins(tape, signals)
 
@@ -131,7 +133,7 @@ class StatsSink(StepSink[_Reduced]):
         return super().numbered()
 
     def lay_out(self) -> Payload:
-        """Places everything that has been kept."""
+        """Builds the payload, by giving each kept tensor its offset."""
         numbered, parts = self.numbered(), _Parts(self.scale)
         rows = [*(kept.rows for _, _, kept in numbered), *(each.rows for each in self.measures)]
         offsets = iter(parts.add_together(rows))

@@ -1,4 +1,4 @@
-"""What could not be recorded. Each thing is said once, as a warning and as an event."""
+"""Reports what could not be recorded. Each problem gives one warning and one event."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -11,7 +11,7 @@ EmitEvent: TypeAlias = Callable[[EventKind, dict[str, Any]], None]
 
 
 class Problems:
-    """The sites that are not captured, and our own failures."""
+    """One recorder's sites that are not captured, and its own failures."""
 
     def __init__(self, emit_event: EmitEvent) -> None:
         self._emit_event = emit_event
@@ -42,14 +42,14 @@ class Problems:
         return reason
 
     def spoil_step(self, error: Exception) -> None:
-        """Reports a failure that came before the step's end, and keeps it for `take_failure`."""
+        """Reports a failure in the middle of a step, so that the step is dropped at its end."""
         self.failure = self.fail(error)
 
     def drop_step(self, reason: str) -> None:
-        """Keeps a reason for `take_failure` that is no failure of ours."""
+        """Has the step dropped at its end, for a reason that is no failure of ours."""
         self.failure = reason
 
     def take_failure(self) -> str | None:
-        """Why the step that is ending was spoilt, if it was."""
+        """Returns and clears the reason why the current step must be dropped, if any."""
         failure, self.failure = self.failure, None
         return failure

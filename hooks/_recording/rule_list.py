@@ -1,4 +1,4 @@
-"""Puts the rules that act on a recorded model into its run."""
+"""Stores in a run which steering rules act on the recorded model."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ _BOUNDS = ("low", "high", "max_norm")
 
 
 class RuleList:
-    """Announces each rule once, and again if it comes to act on other sites."""
+    """Sends an event for each rule once, and again if the rule comes to act on other sites."""
 
     def __init__(self, recorder: Recorder[Any]) -> None:
         self._recorder = recorder

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 class StepNumber(NamedTuple):
-    """Where a backward pass stands in training."""
+    """A backward pass's number, the optimizer updates before it, and its index since the last."""
 
     step: int
     update: int
@@ -25,7 +25,7 @@ class StepCounter:
 
     def __init__(self, start_step: int) -> None:
         self.now = StepNumber(start_step, 0, 0)
-        """Of the step that is in progress, or comes next."""
+        """The number of the step that is in progress, or comes next."""
         self._last_optimizer: weakref.ref[Any] | None = None
 
     def count_step(self) -> None:
@@ -34,7 +34,7 @@ class StepCounter:
         self.now = _step_number((step + 1, update, micro + 1))
 
     def skip(self, steps: int) -> None:
-        """Passes over the numbers of steps that only other ranks took."""
+        """Skips the numbers of steps that only other ranks took."""
         self.now = self.now._replace(step=self.now.step + steps)
 
     def count_update(self, optimizer: Any, parameters: Callable[[], Collection[Tensor]]) -> None:
@@ -70,7 +70,7 @@ class Schedule:
     def __init__(self, every: int) -> None:
         self._every = every
         self.record_next = False
-        """The last step that was due gave nothing, so the next is due too."""
+        """The last selected step gave no record, so the next is recorded in its place."""
 
     def is_chosen(self, step: int) -> bool:
         """Whether a step is one of those that the user asked for."""

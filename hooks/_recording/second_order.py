@@ -1,4 +1,4 @@
-"""Naming the signals that a second-order gradient passes by, as in a gradient penalty."""
+"""Warns of the signals that miss a second-order gradient, as from a gradient penalty."""
 
 from .._graph.calls import Call
 from .._graph.targets import Builtin, CustomModule, Fused
@@ -17,7 +17,7 @@ _NO_SHARE = (
 def name_second_order(
     recorder: object, tape: Tape, signals: SignalChoice, sink: StepSink[object]
 ) -> None:
-    """Such a gradient enters a call from the inside, so it need not reach any of our hooks."""
+    """Reports each such signal. The gradient enters a call from inside, and passes no hook."""
     backward = tape.backward
     for site in tape.sites:
         calls = [each for each in backward.second_order if each.target is site.target]
@@ -31,7 +31,7 @@ def name_second_order(
 
 
 def _is_unnoticed(calls: list[Call], tape: Tape) -> bool:
-    """The collector has spoken for itself if the pass reached one of the calls."""
+    """Whether the pass reached none of the calls. If it did, their collector has warned."""
     return bool(calls) and not any(call in tape.backward.reached for call in calls)
 
 

@@ -1,4 +1,8 @@
-"""What the sinks of `capture` and `watch` have in common."""
+"""A sink takes the results of one backward pass, a block at a time, and keeps what it needs.
+
+A block is some timesteps of one signal at one site. `capture` keeps the blocks' values, and `watch`
+their statistics. This file has what the two share.
+"""
 
 from typing import Generic, NamedTuple, TypeVar
 
@@ -24,10 +28,12 @@ class Numbered(NamedTuple, Generic[Kept]):
 
 
 class StepSink(Generic[Kept]):
-    """Takes the blocks of one pass. A subclass decides what to keep of each."""
+    """Collects the blocks of one pass. A subclass's `keep` decides what to keep of each."""
 
     statistics = False
+    """Whether blocks should carry forward values, to count those that are not finite."""
     entering = False
+    """Whether blocks should carry the `entering` column."""
 
     def __init__(self, problems: Problems, scale: Scale) -> None:
         self._problems, self.scale = problems, scale
@@ -36,7 +42,7 @@ class StepSink(Generic[Kept]):
         self.is_approximate = False
         """Some gradients were computed with other dropout masks than training's."""
         self.mismatches: set[Tensor] = set()
-        """Booleans that are still on their devices. If any is true, the same holds."""
+        """Like `is_approximate`, as boolean tensors that are still on their devices."""
         self._blocks: list[tuple[SignalBlock, Kept]] = []
 
     @property
@@ -45,7 +51,7 @@ class StepSink(Generic[Kept]):
         return not self._blocks
 
     def keep(self, block: SignalBlock) -> Kept:
-        """Reduces a block, and lets go of those of its tensors that are not needed."""
+        """Returns what to keep of a block, and drops the block's tensors that are not needed."""
         raise NotImplementedError
 
     def add(self, block: SignalBlock) -> None:
@@ -53,19 +59,19 @@ class StepSink(Generic[Kept]):
         self._blocks.append((block, self.keep(block)))
 
     def miss(self, site: Site, signal: str, reason: str) -> None:
-        """Names what cannot be captured."""
+        """Warns that a signal of a site cannot be captured."""
         self.missed.append(reason)
         self._problems.miss(site.name, f"{signal}: {reason}")
 
     def note_approximate(self, approximate: Tensor | bool) -> None:
-        """Takes whether one call's dropout masks were not those of training."""
+        """Notes whether one call was rebuilt with other dropout masks than training's."""
         if isinstance(approximate, Tensor):
             self.mismatches.add(approximate)
         else:
             self.is_approximate |= approximate
 
     def numbered(self) -> list[Numbered[Kept]]:
-        """The blocks, with sites and sequences in the order of the forward pass."""
+        """Numbers each module's sequences from 0, and sorts the blocks in forward order."""
         serials: dict[tuple[str, bool], set[int]] = {}
         for block, _ in self._blocks:
             serials.setdefault(_series(block), set()).add(block.sequence.serial)
@@ -80,7 +86,7 @@ class StepSink(Generic[Kept]):
 
 
 def _series(block: SignalBlock) -> tuple[str, bool]:
-    """The sequences that are numbered together. For `influence`, each call is one."""
+    """Blocks with the same key have their sequences numbered together."""
     return block.site.path, group_of(block.signal) is Group.INFLUENCE
 
 

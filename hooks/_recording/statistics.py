@@ -29,7 +29,7 @@ _READ_AS_THEY_ARE = (torch.float32, torch.float64, torch.bool)
 
 
 class Statistics:
-    """Summarises the blocks of one pass. On a device, like blocks wait and share their launches."""
+    """Summarises the blocks of one pass. On a GPU, blocks of one shape share their kernels."""
 
     def __init__(self, scale: Scale) -> None:
         self._scale = scale
@@ -37,7 +37,7 @@ class Statistics:
         self._elements = 0
 
     def add(self, block: SignalBlock) -> Tensor:
-        """The block's statistics, which are filled in by the time that `finish` returns."""
+        """Returns the tensor for a block's statistics. `finish` fills it in, at the latest."""
         values = block.values
         if values.is_cpu or widest_float(values.device) is not torch.float64:
             return summarize(block, self._scale)
@@ -52,7 +52,7 @@ class Statistics:
         return rows
 
     def finish(self) -> None:
-        """Summarises the blocks that wait. Timesteps do not mix, so they can be put end to end."""
+        """Summarises the waiting blocks. Those of one shape are joined along time, as one block."""
         waiting, self._waiting, self._elements = self._waiting, {}, 0
         for alike in waiting.values():
             blocks, rows = map(list, zip(*alike, strict=True))

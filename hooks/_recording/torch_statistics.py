@@ -34,7 +34,7 @@ class _Measures(NamedTuple):
 
 
 def summarize_with_torch(block: SignalBlock, scale: Scale, on_host: bool) -> Tensor:
-    """See `summarize`. Only if the block is `on_host` do its values choose the quickest way."""
+    """Like `statistics.summarize`. If the block is `on_host`, it tries a quicker way first."""
     share = is_share(block.signal)
     values = _cube(block.values.unsqueeze(1) if share else block.values)
     steps, _, features = values.shape
@@ -126,7 +126,7 @@ def _measure_carefully(values: Tensor, mask: Tensor | None) -> _Measures:
 
 
 def _measure_quickly(values: Tensor, mask: Tensor | None, count: Tensor) -> _Measures | None:
-    """Measures in a third of the passes. None if any value is not finite, or if all are alike."""
+    """Reads the values fewer times. None if any is not finite, or if they are nearly constant."""
     steps, samples, features = values.shape
     most_steps = min(steps, max(1, _CPU_ELEMENTS // (samples * features)))
     norms, sums = count.new_empty((steps, samples)), torch.empty_like(count)

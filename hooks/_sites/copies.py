@@ -14,7 +14,7 @@ from .._base.modules import parameter_behind
 from .._base.private import own_parameters
 from .._graph.backward import BackwardPass
 from .._graph.events import Event, FunctionalCopyCalled, ModuleCopied
-from .._graph.protocols import Listener, PassListener
+from .._graph.protocols import AfterPass, Listener, PassListener
 from .._graph.targets import Target
 from .._intercept.process import TRACER
 from .index import SiteIndex
@@ -94,7 +94,7 @@ class CopyGuard(Listener):
 
     def on_backward(self, backward: BackwardPass) -> PassListener | None:
         self.follows_passes = self._has_copies or not self._has_model_trained
-        return _AfterPass(self, backward)
+        return AfterPass(self.end_pass, backward)
 
     def end_pass(self, backward: BackwardPass) -> None:
         """Reports the copies that trained in this pass and have no handle of their own."""
@@ -139,11 +139,3 @@ class _Copy(Target):
         super().__init__(id(module), module)
         self.original = original
         self.has_trained = False
-
-
-class _AfterPass(PassListener):
-    def __init__(self, guard: CopyGuard, backward: BackwardPass) -> None:
-        self._guard, self._backward = guard, backward
-
-    def finish(self) -> None:
-        self._guard.end_pass(self._backward)

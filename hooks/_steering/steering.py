@@ -7,7 +7,7 @@ from .._base.options import Options
 from .._graph.backward import BackwardPass
 from .._graph.events import CallHidden, Event, LoopCalled, LoopsHidden, Obstacle
 from .._graph.needs import Needs
-from .._graph.protocols import Listener, LoopDemand, PassListener, Rewriter
+from .._graph.protocols import AfterPass, Listener, LoopDemand, PassListener, Rewriter
 from .._graph.targets import Builtin, Target
 from .._intercept.process import TRACER
 from .._sites.index import SiteIndex
@@ -77,7 +77,7 @@ class Steering(Listener):
     def on_backward(self, backward: BackwardPass) -> PassListener:
         self.index.steps.rehook_if_swapped()
         self.index.find_sites()
-        return _Verifying(self, backward)
+        return AfterPass(self.verify, backward)
 
     def verify(self, backward: BackwardPass) -> None:
         """Raises if a rule was skipped in a pass that has just ended."""
@@ -137,11 +137,3 @@ class Steering(Listener):
         if message not in self._warnings:
             self._warnings.add(message)
             warn(message)
-
-
-class _Verifying(PassListener):
-    def __init__(self, steering: Steering, backward: BackwardPass) -> None:
-        self._steering, self._backward = steering, backward
-
-    def finish(self) -> None:
-        self._steering.verify(self._backward)

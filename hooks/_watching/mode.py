@@ -1,4 +1,4 @@
-"""What a watcher keeps of one step."""
+"""What a watcher keeps of the next step."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,18 +9,18 @@ from .._incidents import standby
 
 
 class StepMode(NamedTuple):
-    """The tracer asks a watcher for new `Needs` only when its mode changes."""
+    """The watcher's state for one step. Its specs are asked for again only when this changes."""
 
     is_due: bool
-    """The step is recorded."""
+    """The schedule has selected the step, so it is recorded."""
     is_on_standby: bool
-    """It is kept, and recorded only if it turns out to be an incident."""
+    """The step is kept, and recorded only if it turns out to be an incident."""
     follows_incident: bool
-    """An incident came just before, so on standby even costly sites are kept."""
+    """An incident came just before, so even sites that are costly to keep are on standby."""
     health: Needs | None
     """What the health checks need of each site."""
     checks_wiring: bool
-    """The arguments of calls are looked at, for a state that is not passed on."""
+    """The arguments of calls are checked for a state that is not passed on."""
 
     @property
     def sees_boundary(self) -> bool:
@@ -38,7 +38,7 @@ class StepMode(NamedTuple):
         return self.is_due or self.follows_incident or self.health is not None
 
     def narrow(self, needs: Needs, target: Target, is_site: bool) -> Needs:
-        """The needs of a target in this step, from those in a step that is due."""
+        """What to keep of a target in this step, given what a recorded step keeps."""
         if self.health is not None and needs.groups and (self.is_due or is_site):
             merged = Needs.merged([needs, self.health])
             return replace(merged, may_summarise=needs.may_summarise, inner_hooks=needs.inner_hooks)

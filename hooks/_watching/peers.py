@@ -1,4 +1,4 @@
-"""Which ranks and steps a model's steps are aggregated with. No collective is added to find out.
+"""Works out which ranks and steps a model's steps are aggregated with, using no collective.
 
 By default they are all ranks' steps of the same number. That is wrong for DDP over a subgroup, and
 after a `join()` in which this rank ran out of inputs first.
@@ -31,7 +31,7 @@ _UNEVEN = (
 
 
 class Peers:
-    """Follows the DDP wrapper around one model."""
+    """Follows the DDP wrapper around one model, to see its process group and its `join()`."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Peers:
         return missed
 
     def _find(self) -> ReplicaPasses | None:
-        """The passes of the first DDP that has run with the model's parameters."""
+        """The pass counts of the first DDP that has run with the model's parameters."""
         if self._passes is not None:
             return self._passes
         for ddp, passes in list(TRACER.replicas.items()):
@@ -94,7 +94,7 @@ class Peers:
         return self._passes
 
     def _place(self) -> None:
-        """Makes a model that only some ranks share a model of its own."""
+        """Renames a model that only some ranks share, so that it is aggregated apart."""
         self._is_placed, sender = True, self._lazy_sender.sender
         if sender is None or not has_subgroups():
             return

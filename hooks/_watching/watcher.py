@@ -46,7 +46,7 @@ _SITES_PER_EVENT = 100  # an event's size is limited
 
 
 class Host(Protocol):
-    """Whoever made a watcher: the user's call of `watch`, or `sidecar run`."""
+    """What made a watcher, and gives it a sender: the user's call of `watch`, or the launcher."""
 
     is_explicit: bool
 
@@ -62,7 +62,7 @@ class Host(Protocol):
 
 @dataclass(slots=True)
 class _Pass(PassListener):
-    """A watcher's part in one pass."""
+    """What a watcher holds during one backward pass."""
 
     watcher: "Watcher"
     backward: BackwardPass
@@ -94,7 +94,7 @@ class _Pass(PassListener):
 
 
 class _StandbySites(NamedTuple):
-    """The sites that a step on standby keeps, for as long as no plan changes."""
+    """The sites that a step on standby keeps. It is valid until `Registry.changes` moves on."""
 
     changes: int
     sites: list[Site]
@@ -131,7 +131,7 @@ class Watcher(Recorder[StatsSink]):
         self._has_announced_chain = self._has_advised_on_size = False
         self._rules, self._listeners_seen = RuleList(self), 0
         self._is_waiting = False
-        """Something may still be on its way from a device."""
+        """Some copy from a device may not have arrived yet."""
         self._standby_sites: _StandbySites | None = None
         self._mode = StepMode(False, False, False, None, True)
         self._update_mode()
@@ -273,7 +273,7 @@ class Watcher(Recorder[StatsSink]):
         return part
 
     def _latest_of_each_name(self) -> list[Site]:
-        """Copies of a model have sites of one name. The one that ran last stands for them all."""
+        """One site for each name. Of a model's copies, it is that of the one that ran last."""
         latest: dict[str, Site] = {}
         for site in self.sites():
             if site.target.last_called > latest.setdefault(site.name, site).target.last_called:
@@ -340,7 +340,7 @@ class Watcher(Recorder[StatsSink]):
         )
 
     def _finished_step(self, part: _Pass) -> FinishedStep:
-        """Reduces a step that is due. Any other keeps its calls."""
+        """Builds the record of a selected step. Any other step keeps its tensors on standby."""
         number, schedule, backward = self.counter.now, self._schedule, part.backward
         context = self._monitor.context(backward, part.scale)
         step = FinishedStep(number, context, None, None, None, part.why_not_full, [])
@@ -373,12 +373,12 @@ class Watcher(Recorder[StatsSink]):
         return step
 
     def _is_early(self, backward: BackwardPass) -> bool:
-        """Whether a due step's whole forward pass ran on standby, with less kept than is needed."""
+        """Whether a step's forward pass ran before it was selected, and so kept too little."""
         ours = [call for call in backward.reached if self in call.recorders]
         return bool(ours) and all(call.needs.is_standby for call in ours)
 
     def _record(self, part: _Pass) -> Payload | str:
-        """A due step's record, or the reason why it has none."""
+        """Builds a selected step's record, or returns the reason why it has none."""
         if not part.backward.raised and self._is_early(part.backward):
             return self.problems.take_failure() or DropReason.EARLY
         if self._is_too_large(part.kept):
@@ -429,6 +429,7 @@ class Watcher(Recorder[StatsSink]):
             self.emit_event(EventKind.SITES, {"sites": sites, "structure": structure})
 
     def _submit(self, sender: ModelSender, part: _Pass, step: FinishedStep) -> None:
+        """Reads the step's metrics, and gives the step to the flight recorder."""
         if self._mode.is_due:
             self._announce_sites()
         if step.context.is_chained and not self._has_announced_chain:
@@ -452,7 +453,9 @@ class Watcher(Recorder[StatsSink]):
             self._poll()
 
     def _poll(self) -> None:
-        """Goes on with what has left its device, and asks to come back for the rest."""
+        """Handles the copies that have arrived from a device. If more are due, it asks for a
+        reminder.
+        """
         try:
             self._monitor.flight.has_stored = False
             self._is_waiting = self._monitor.copy_queue.poll()
