@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ._base.unsupported import fallbacks, is_about_torch
-from ._base.versions import UnsupportedTorch, is_tested
+from ._base.versions import UnsupportedTorch, fallbacks, is_about_torch, is_tested
 
 __all__ = [
     "capture",
