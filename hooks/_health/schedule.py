@@ -73,6 +73,10 @@ class HealthChecks:
         is_kept = self._next_check - step <= self._memory.steps_before.host[0]
         return _CHECK_NEEDS if is_kept else None
 
+    def postpone(self, step: int) -> None:
+        """Moves a check to the next step, if this one was to have it and gave no record."""
+        self._next_check += step == self._next_check
+
     def begin(
         self, backward: BackwardPass, step: int, sites: list[Site], scale: Scale
     ) -> HealthPass | None:

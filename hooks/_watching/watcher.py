@@ -36,6 +36,7 @@ from .._recording.sender import IN_GROUP, LazySender, ModelSender
 from .._signals.choice import SignalChoice
 from .._signals.tape import Tape
 from .._sites.site import Site
+from .idle import IdleDetector
 from .mode import StepMode
 from .peers import Peers
 
@@ -133,6 +134,7 @@ class Watcher(Recorder[StatsSink]):
         self._is_waiting = False
         """Some copy from a device may not have arrived yet."""
         self._standby_sites: _StandbySites | None = None
+        self._idle = IdleDetector(self._update_mode)
         self._mode = StepMode(False, False, False, None, True)
         self._update_mode()
 
@@ -161,15 +163,19 @@ class Watcher(Recorder[StatsSink]):
     def _update_mode(self) -> None:
         """Decides what to keep of the next step."""
         step, monitor = self.counter.now.step, self._monitor
-        is_due, age = self._schedule.is_due(step), step - self._config.start_step
+        is_idle, age = self._idle.is_idle, step - self._config.start_step
+        is_due = self._schedule.is_due(step) and not is_idle
         # Under `sidecar run`, a model that sends nothing costs nothing between recorded steps.
         may_send = self.is_explicit or self._lazy_sender.sender is not None or not age
         is_on_standby = monitor.is_on and may_send and not is_due
-        last = monitor.flight.last_boundary_only
+        last = None if is_idle else monitor.flight.last_boundary_only
         follows_incident = (
-            is_on_standby and last is not None and step <= last + _FULL_AFTER_INCIDENT
+            is_on_standby
+            and not is_idle
+            and last is not None
+            and step <= last + _FULL_AFTER_INCIDENT
         )
-        health = None if self._health is None else self._health.needs(step)
+        health = None if self._health is None or is_idle else self._health.needs(step)
         is_looking = (is_due or self._mode.checks_wiring) and looks_at_arguments(age, is_due)
         mode = is_due, is_on_standby, follows_incident, health, is_looking
         if mode != self._mode:
@@ -200,6 +206,9 @@ class Watcher(Recorder[StatsSink]):
         mode, hooks = self._mode, self._learning.hooks(target)
         if self._monitor.is_on and mode.sees_boundary:
             hooks = self._monitor.boundary.hooks(target, mode.is_due) + hooks
+        may_idle = mode.follows_loops or self._idle.is_idle
+        if may_idle and self._monitor.is_on and self._monitor.boundary.hooks(target, is_due=False):
+            hooks += (self._idle.before_call,)
         if mode.checks_wiring:
             hooks += self._wiring.hooks(target)
         is_recorded = is_site or any(loop.owner is target for loop in self.index.loops())
@@ -237,6 +246,8 @@ class Watcher(Recorder[StatsSink]):
             self._poll()
 
     def on_backward(self, backward: BackwardPass) -> PassListener:
+        if self._idle.target is not None:
+            self._idle.before_pass()
         mode, part = self._mode, _Pass(self, backward)
         if self._is_waiting:
             self._poll()
@@ -362,6 +373,8 @@ class Watcher(Recorder[StatsSink]):
         schedule.record_next = result is DropReason.EARLY or (
             result is DropReason.UNREACHED and bool(self.sites())
         )
+        if schedule.record_next and self._health is not None:
+            self._health.postpone(number.step)
         if schedule.is_chosen(number.step) or not schedule.record_next:
             step.dropped = result
         if result is DropReason.EARLY and self._is_early(backward):

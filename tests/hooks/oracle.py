@@ -1,14 +1,17 @@
 """Plain autograd on a hand-unrolled loop. It shares no code with the product."""
 
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from sidecar.hooks._base import private
 from tests.mock_cuda import controls
 
 WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
@@ -262,3 +265,16 @@ cases = st.builds(
     loss=st.sampled_from(["all", "one", "finals", "everything"]),
     steps=st.sampled_from([1, 2, 5]),
 )
+
+
+class AllOperations(TorchDispatchMode):
+    """Unlike a script's dispatch mode, it is also shown the operations of the hooks."""
+
+    def __enter__(self):
+        self._showing = mock.patch.object(private, "_disable_current_modes", nullcontext)
+        self._showing.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._showing.stop()
+        return super().__exit__(*error)

@@ -8,20 +8,19 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from sidecar.hooks import capture, watch
 from sidecar.readers import open_run
 from tests.hooks.cuda.twins import Oracle, gradients, loss_of, make
-from tests.hooks.oracle import Net, cases, close, no_waiting
+from tests.hooks.oracle import AllOperations, Net, cases, close, no_waiting
 from tests.mock_cuda import controls
 
 pytestmark = pytest.mark.cuda
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 
 
-class KernelCalls(TorchDispatchMode):
+class KernelCalls(AllOperations):
     """Notes the shapes and options of each call of cuDNN."""
 
     def __init__(self):

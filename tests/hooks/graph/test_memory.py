@@ -5,13 +5,12 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sidecar.hooks import clamp, steer, watch
 from sidecar.readers import open_run
 from tests.hooks.models import Elman, Tagger
-from tests.hooks.oracle import Net
+from tests.hooks.oracle import AllOperations, Net
 
 
 def test_memory_is_flat_over_2000_steps(tmp_path):
@@ -33,7 +32,7 @@ def test_memory_is_flat_over_2000_steps(tmp_path):
     assert len(open_run(tmp_path).steps().query("status == 'stored'")) == 767
 
 
-class PeakMemory(TorchDispatchMode):
+class PeakMemory(AllOperations):
     def __init__(self):
         super().__init__()
         self.alive, self.peak = {}, 0

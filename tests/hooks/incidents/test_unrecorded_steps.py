@@ -102,3 +102,65 @@ def test_an_input_that_is_overwritten_after_backward_reads_it_gives_no_wrong_rec
         loss_of(model, x, y).backward()
     [incident] = open_run(tmp_path).incidents().itertuples()
     assert (incident.step, incident.captured) == (BAD, "boundary") and "in place" in incident.reason
+
+
+class BareLoop(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.head = nn.Parameter(torch.eye(2) / 2), nn.Linear(2, 1)
+
+    def forward(self, x):
+        h, outputs = torch.zeros_like(x[0]), []
+        for row in x:
+            h = torch.tanh(row + h @ self.weight)
+            outputs.append(h)
+        return self.head(torch.stack(outputs))
+
+
+def validate(model, batches):
+    """Without `no_grad`. Returns the Python calls of the last batch."""
+    x, calls = batch(0)[0], []
+    for _ in range(batches):
+        calls.clear()
+        sys.setprofile(lambda frame, event, _: calls.append(event))
+        try:
+            output = model(x)
+        finally:
+            sys.setprofile(None)
+    return calls.count("call") if output.requires_grad else None
+
+
+MODELS = [lambda: Model(nn.LSTM(2, 8)), lambda: Model(nn.GRUCell(2, 8)), BareLoop]
+
+
+@pytest.mark.parametrize("make", MODELS)
+def test_validation_without_no_grad_is_soon_cheap_and_costs_no_record(tmp_path, make):
+    stats = []
+    for batches in (0, 8):
+        torch.manual_seed(0)
+        model = make()
+        plain = validate(model, 1)
+        with watch(model, out=tmp_path / str(batches)):
+            train(model, None, steps=10)
+            if batches:
+                assert validate(model.eval(), batches) - plain < 60
+            train(model.train(), None, steps=1)
+        stats.append(open_run(tmp_path / str(batches)).stats(steps=10))
+    assert len(stats[0])
+    pd.testing.assert_frame_equal(*stats)
+
+
+@pytest.mark.parametrize("make", MODELS)
+def test_unused_forward_passes_in_training_mode_put_off_one_record(tmp_path, make):
+    model = make()
+    plain = validate(model, 1)
+    with watch(model, out=tmp_path):
+        train(model, None, steps=10)
+        assert validate(model, 50) - plain < 60
+        train(model, None, steps=10)
+        validate(model, 50)
+        train(model, None, steps=1)
+    run = open_run(tmp_path)
+    statuses = run.steps()[["step", "status"]].values.tolist()
+    assert statuses == [[0, "stored"], [10, "dropped"], [11, "stored"], [20, "stored"]]
+    assert set(run.health().step) == {0, 11, 20}

@@ -6,7 +6,6 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from sidecar.hooks import capture, clamp, clip_norm, steer, watch
 from sidecar.hooks._recording import ring_writer, statistics
@@ -14,7 +13,7 @@ from sidecar.hooks._signals import masks
 from sidecar.protocol.record import STATISTICS
 from sidecar.readers import open_run
 from tests.hooks.models import KINDS, Tagger
-from tests.hooks.oracle import Net, no_waiting
+from tests.hooks.oracle import AllOperations, Net, no_waiting
 
 RULES = clamp("rnn", "state", 0.1), clip_norm("rnn", "all", 1.0)
 
@@ -45,12 +44,14 @@ def test_capture_reduction_and_rules_read_no_value(tmp_path, sent, kind, steered
             (model.rnn(packed)[0].data if kind == "packed" else model(x)).sum().backward()
     ((record, parts),) = sent
     assert {(block.site, block.signal) for block in record.blocks_of(STATISTICS)} == set(grads)
-    assert all(grads[key].is_meta for key in grads) and all(part.is_meta for _, part in parts)
+    assert all(grads[key].is_meta for key in grads)
+    end = max(block.offset for block in record.blocks_of(STATISTICS))  # health counts may follow
+    assert all(part.is_meta for offset, part in parts if offset <= end)
     with pytest.raises(RuntimeError):
         parts[0][1].item()
 
 
-class Counting(TorchDispatchMode):
+class Counting(AllOperations):
     def __init__(self):
         super().__init__()
         self.calls = Counter()

@@ -6,11 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from sidecar.hooks import capture, clamp, rule, steer
 from sidecar.hooks._replay.arithmetic import matmul, rounds_products
-from tests.hooks.oracle import Net, close
+from tests.hooks.oracle import AllOperations, Net, close
 
 BACKENDS = torch.backends
 PRODUCTS = {"mm", "bmm", "addmm", "addmm_", "matmul", "linear", "_linear_pointwise"}
@@ -49,7 +48,7 @@ def default_setting():
         backend.fp32_precision = "none"
 
 
-class Rounding(TorchDispatchMode):
+class Rounding(AllOperations):
     """Stands for hardware that rounds float32 products to bfloat16, which few processors do."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
