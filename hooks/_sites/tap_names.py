@@ -43,16 +43,23 @@ def _calls_tap(code: CodeType, scope: Mapping[str, Any]) -> bool:
     for instruction in dis.get_instructions(code):
         name, operation = instruction.argval, instruction.opname
         if operation in ("LOAD_ATTR", "LOAD_METHOD"):
-            value = vars(value).get(name) if isinstance(value, ModuleType) else None
+            value = _attribute(value, name)
         elif operation in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST"):
             value = scope.get(name)
         elif operation == "IMPORT_NAME":  # inside the function, so there is no variable yet
             imported = sys.modules.get(name)
-        elif operation == "IMPORT_FROM" and imported is not None:
-            value = vars(imported).get(name)
+        elif operation == "IMPORT_FROM":
+            value = _attribute(imported, name)
         if value is tap:
             return True
     return False
+
+
+def _attribute(module: Any, name: str) -> Any:
+    """An attribute of a Python module, read without running its `__getattr__`."""
+    if module is sys.modules["sidecar"] and name == "tap":
+        return tap  # that package imports its names on demand
+    return vars(module).get(name) if isinstance(module, ModuleType) else None
 
 
 def _code_in(namespace: Mapping[str, Any]) -> Iterator[tuple[CodeType, Mapping[str, Any]]]:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils import _pytree
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+import sidecar
 from sidecar import hooks
 from sidecar.hooks import capture, clamp, rule, steer, tap
 from sidecar.hooks import tap as mark
@@ -179,7 +180,12 @@ class Imported(nn.Linear):
         return local(super().forward(x), type(self).__name__)
 
 
-@pytest.mark.parametrize("kind", [Renamed, Qualified, Imported])
+class TopLevel(nn.Linear):
+    def forward(self, x):
+        return sidecar.tap(super().forward(x), type(self).__name__)
+
+
+@pytest.mark.parametrize("kind", [Renamed, Qualified, Imported, TopLevel])
 def test_a_tap_can_be_named_however_it_was_imported(kind):
     with capture(model := kind(2, 1), sites=kind.__name__) as grads:
         model(X).sum().backward()
