@@ -282,7 +282,7 @@ def hidden_from_modes(function: Callable[..., _T], *args: Any) -> _T:
 
 
 def seen_by_modes(function: Callable[..., _T]) -> Callable[..., _T]:
-    """Wraps a function so that today's dispatch modes see it, even inside `hidden_from_modes`."""
+    """Wraps a function so that the active dispatch modes see it, even in `hidden_from_modes`."""
     modes = [_C._get_dispatch_stack_at(k) for k in range(count_dispatch_modes())]
 
     def call_with_modes(*args: Any) -> _T:

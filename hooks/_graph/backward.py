@@ -132,6 +132,7 @@ class BackwardPass:
                 self.reached[call].grads = samples
 
     def _flush_chunk(self) -> None:
+        """Gives the chunk's gradients to the consumers, and then frees them."""
         calls, self.chunk, self._chunk_bytes = self.chunk, {}, 0
         streamed = [(call, *item) for call in calls for item in self.reached[call].grads.items()]
         for call in calls:

@@ -87,6 +87,7 @@ class LossScales:
         return self._by_hand(graph)
 
     def _of_scaler(self, graph: Graph) -> Tensor | None:
+        """The scale of a GradScaler's loss, or of the gradient that the pass starts from."""
         if not self.has_seen_scale:
             return None
         for node in islice(_from_the_loss(graph), _SEARCH):

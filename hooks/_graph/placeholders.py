@@ -86,6 +86,7 @@ class PlaceholderGraph(TorchFunctionMode):
         return result
 
     def _note(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Adds the placeholder for one operation, unless its result would need no gradient."""
         name = getattr(func, "__name__", "")
         if name == "__get__":  # a property, such as `.data`
             name = getattr(func.__self__, "__name__", "")

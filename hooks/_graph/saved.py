@@ -87,6 +87,6 @@ class SavedTensors:
             in_place.tensors = InPlace.NEVER
 
     def release(self) -> None:
-        """Lets go of the tensors."""
+        """Frees the tensors."""
         self._held.clear()
         self._versions = 0

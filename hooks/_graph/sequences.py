@@ -137,6 +137,6 @@ class CallPosition:
 
     def recomputed(self, first_node: int, end_node: int) -> "CallPosition":
         """A copy of the position, for the same call when a reentrant checkpoint recomputes it."""
-        twin = CallPosition(first_node, end_node, self.sequence, self.index)
-        twin.order, twin.order_index = self.order, self.order_index
-        return twin
+        position = CallPosition(first_node, end_node, self.sequence, self.index)
+        position.order, position.order_index = self.order, self.order_index
+        return position

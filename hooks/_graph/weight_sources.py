@@ -79,6 +79,7 @@ class WeightSources:
 
 
 def _traced_back(weights: Iterable[Tensor | None], epoch: int) -> WeightSource | None:
+    """Walks the graph back from the weights to their leaves. None if it is too large."""
     given = [weight for weight in weights if weight is not None]
     leaves = {id(weight) for weight in given if weight.grad_fn is None}
     seen: set[Node] = {weight.grad_fn for weight in given} - {None}

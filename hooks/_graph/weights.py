@@ -102,6 +102,7 @@ class SavedWeights:
             self._sample = self._take_sample()
 
     def _can_stand_for(self, weights: Items[Tensor | None], is_needed: bool) -> bool:
+        """Whether a later call's weights are the same tensors, with the same values."""
         if len(weights) != len(self._live) or (is_needed and self._copies is None):
             return False
         for k, (ref, then) in self._originals.items():
@@ -147,6 +148,7 @@ class SavedWeights:
         return self.of_backward
 
     def _changed_weights(self, copies: Flat) -> Flat | None:
+        """Copies of the weights that backward is about to use, or None if they are `copies`."""
         if not self._is_readable:  # comparing would mean waiting for the device
             if self._is_cast or self._has_hooks or _is_freed(self._matrices[0]):
                 return None

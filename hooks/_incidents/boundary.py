@@ -118,6 +118,7 @@ class Boundary:
         self._after_call(call, event.outputs, event.name)
 
     def _after_call(self, forward: ForwardCall, output: Any, path: str | None = None) -> None:
+        """Keeps the call's inputs, hooks its outputs, and checks that those are finite."""
         path = path or self._index.paths.get(forward.target)
         found = [((), output)] if type(output) is Tensor else outputs_in(output)
         outputs: dict[int, Tensor] = {}

@@ -62,6 +62,7 @@ def _part(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
 def _check_model(
     file: object, header: Header, modules: dict[str, nn.Module], saved: dict[str, Tensor]
 ) -> None:
+    """Raises UsageError if the model's tensors and modules are not the saved ones."""
     own = dict(named_tensors(modules.items()))
     lacking = [name for name in saved if name not in own]
     lacking += [call.module for call in header.calls if call.module not in modules]
@@ -118,6 +119,7 @@ def _keeping_generators() -> Iterator[None]:
 
 
 def _run(header: Header, tensors: dict[str, Tensor], modules: dict[str, nn.Module]) -> None:
+    """Repeats the saved calls, and backpropagates the saved gradients of their outputs."""
     weights = (tensor for _, tensor in named_tensors(modules.items()))
     device = next(weights, torch.empty(0)).device
     made: list[list[Tensor]] = []
@@ -151,6 +153,7 @@ def _replace(saved: Tensor, arrived: Tensor) -> Tensor:
 def _inputs(
     call: SavedCall, saved: dict[str, Tensor], made: list[list[Tensor]], device: torch.device
 ) -> list[Tensor]:
+    """A call's input tensors: earlier calls' outputs, or saved values in their saved layout."""
     inputs = []
     for k, strides in enumerate(call.strides):
         if k in call.links:

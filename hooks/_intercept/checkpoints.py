@@ -140,6 +140,8 @@ def _following_grad_mode(tracer: Tracer) -> Iterator[None]:
 
 
 def _patch_grad_modes(tracer: Tracer) -> None:
+    """Wraps `no_grad` and its relatives, to keep `PlaceholderGraph.grad_enabled` up to date."""
+
     def switching(mode_of: Callable[[Any], bool] | None) -> Callable[[Function], Function]:
         """Wraps a method that enters a block with this mode or, if None, leaves one."""
 

@@ -117,6 +117,7 @@ class CustomForward:
     def _link(
         self, context: CallContext, target: CustomModule, outputs: list[tuple[Path, Tensor]]
     ) -> Linked | None:
+        """Finds the call's position in its sequence. None if no output needs a gradient."""
         for names in context.plan.needs.names:
             names.note("input", [path for path, _ in self._inputs])
             names.note("output", [path for path, _ in outputs])
@@ -156,6 +157,7 @@ class CustomForward:
         )
 
     def _keep(self, call: ModuleCall, outputs: list[tuple[Path, Tensor]]) -> None:
+        """Saves the forward values and parameter keys that the chosen signals need."""
         needs, module = call.needs, call.target.module
         if needs.statistics:
             call.keep_outputs(self._tracer.passes, outputs)

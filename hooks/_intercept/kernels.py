@@ -35,6 +35,7 @@ def wrap_kernel(tracer: Tracer, name: str, kernel: Function) -> Function:
 
 
 def _run(tracer: Tracer, name: str, kernel: Function, caller: FrameType, args: Any) -> Any:
+    """Finds the module that is calling a kernel, and runs the kernel with or without tracing."""
     calls = tracer.thread.calls
     call = calls[-1] if calls and _uses(calls[-1].target, name) else None
     if call is not None and call.target.has_torch_forward:

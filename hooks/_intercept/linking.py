@@ -68,6 +68,7 @@ def _add(
     search: Iterable[Edge | None],
     weight_source: WeightSource | None,
 ) -> tuple[CallPosition, OrderToken | None]:
+    """Finds the call that this one continues, and adds it to the sequence and call order."""
     target, needs = context.target, context.plan.needs
     history, previous = target.history, None
     for edge in inputs:
@@ -134,6 +135,7 @@ def link_builtin(
 
 
 def _keys(context: CallContext, states: Items[Tensor]) -> tuple[Key | None, ...]:
+    """The key of each state, also through a reentrant checkpoint. None if it needs no gradient."""
     keys: tuple[Key | None, ...] = ()
     for state in states:
         node = state.grad_fn if context.first_pass is None else None

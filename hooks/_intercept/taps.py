@@ -77,6 +77,7 @@ def _entry(tracer: Tracer, name: str, around: list[nn.Module]) -> Entry:
 
 
 def _trace(tracer: Tracer, context: CallContext, tensor: Tensor) -> Tensor:
+    """Links and hooks one tapped tensor, and returns the tensor that the user is to go on with."""
     plan = context.plan
     if tensor.requires_grad and tensor.is_leaf and context.first_pass is None:
         tensor = tensor.view_as(tensor)  # a leaf's node is shared with every other use of it

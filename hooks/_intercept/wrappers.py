@@ -75,6 +75,8 @@ def _patch_checkpoints(tracer: Tracer) -> None:
 
 
 def _patch_optimizers(tracer: Tracer) -> None:
+    """Reports optimizer steps to the listeners, and a GradScaler's scale to `tracer.scales`."""
+
     @private.outside_graphs  # torch's optimizers break the graph around their step already
     def after_step(optimizer: Any, *_: Any) -> None:
         run = private.hidden_from_modes if private.count_dispatch_modes() else operator.call
@@ -141,6 +143,8 @@ def _patch_optimizers(tracer: Tracer) -> None:
 
 
 def _wrap_every_class(tracer: Tracer) -> None:
+    """Wraps the `forward` of every module class, including those that are defined later."""
+
     def on_subclass(cls: type[nn.Module], /, **kwargs: Any) -> None:
         super(nn.Module, cls).__init_subclass__(**kwargs)
         tracer.wrap_class(cls)

@@ -245,6 +245,7 @@ class Launcher(Listener):
         return bool(inner) and any(all(map(model.has, inner)) for model in self._models)
 
     def _add_model(self, root: nn.Module, steps: int = 0) -> Model:
+        """Makes a new model of a module. `steps` is how many it has taken already."""
         signature, copy_info = ModelSignature.of(root), self._classifier.copy_info(root)
         if is_functional(root) and (source := copy_info.group.source()) is not None:
             signature = ModelSignature.of(source)  # its class may have been made for this one copy

@@ -52,7 +52,7 @@ class Model(Listener):
         self._found: set[str] = set()
         for listener in self._listeners:
             listener.open()
-        TRACER.attach(self)  # last, so that a pass lets go of no copy before it is recorded
+        TRACER.attach(self)  # last, so that a pass frees no copy before it is recorded
         self.members = [Member(root, group, watcher.index.steps.mark_outputs)]
 
     def close(self) -> None:

@@ -171,7 +171,7 @@ class _SteeredNode(torch.autograd.Function):
             return None, *ctx.layer.differentiable_backward(tensors, needed, grads)
         with plain_maths():
             found = ctx.layer.scan(output, gates, tensors, needed, grads)
-        # a paused, side pass comes before the real one
+        # a SideBackward runs before the real pass
         if not (keeps_graph() or TRACER.passes.is_paused()):
             ctx.layer.saved = None
         sent: list[Tensor | None] = [None] * len(tensors)

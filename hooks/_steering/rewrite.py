@@ -166,6 +166,7 @@ class _Rewrite(CallRewrite):
         return output
 
     def _through_surrogate(self, output: Any, aliases: list[_Alias]) -> Any:
+        """Passes a module's floating-point outputs through a `SurrogateNode`."""
         outputs = [t for _, t in distinct(tensors_in(output)) if t.is_floating_point()]
         if not outputs or not aliases:
             raise TypeError(

@@ -98,6 +98,7 @@ class RuleSet:
 
 
 def _may_act(rule: Rule, site: Site) -> bool:
+    """Whether a site is of a kind that can have one of a rule's signals."""
     if isinstance(rule, Surrogate | Route) and not site.named:
         return False
     target = site.target

@@ -65,6 +65,7 @@ def _check_surrogate(ruleset: RuleSet, rule: Surrogate) -> None:
 
 
 def _check_rule(ruleset: RuleSet, rule: Rule) -> None:
+    """Raises UsageError if a rule can never act on the sites that it names."""
     index = ruleset.index
     if isinstance(rule, Route) and any(map(is_loop_state, rule.signals)):
         raise UsageError(f"{rule!r} cannot act on a loop's state. Mark that tensor with tap()")

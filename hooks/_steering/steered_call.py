@@ -93,6 +93,7 @@ class SteeredCall:
 
 
 def _apply_by_timestep(action: Action, grad: Tensor) -> None:
+    """Applies an action to each timestep of a custom call's gradient, last first, in place."""
     if isinstance(action.rule, Clamp):  # it needs no axes
         action.apply(0, grad)
         return

@@ -57,6 +57,7 @@ class Cursor:
         self._joined_at = None
 
     def _move(self, frame: FrameType, loops: tuple[LoopCode, ...], offset: int) -> None:
+        """Ends the loops that the frame has left, and starts a run for each that it has entered."""
         depth = 0
         while depth < min(len(loops), len(self._loops)) and loops[depth] is self._loops[depth]:
             depth += 1

@@ -120,6 +120,7 @@ class Finder:
         return self._start(is_woken=False)
 
     def _new_config(self, demand: LoopDemand) -> TraceConfig | None:
+        """What the sessions must trace to meet a demand. None if they need trace nothing."""
         known = self._cache.known.wanted()
         is_due = self._searches.is_due or self._must_not_pause
         is_searching = demand > LoopDemand.RECORD or (demand is LoopDemand.RECORD and is_due)
@@ -148,6 +149,7 @@ class Finder:
         return session if session is not None and session.is_on else None
 
     def _start(self, is_woken: bool) -> None:
+        """Starts or resumes this thread's session."""
         thread, config = self._thread, self._config
         if config is None or torch.utils.data.get_worker_info() is not None:
             return

@@ -45,6 +45,7 @@ class SettraceSession(Session):
 
     @eager
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        """The global trace function. It returns a local one for each frame that is followed."""
         try:
             self.events_left -= 1
             if self.events_left < 0:

@@ -98,6 +98,7 @@ def _holds_any(module: nn.Module, called: Container[int] | None) -> bool:
 
 
 def _steps_into(value: Any, counters: list[str]) -> Iterator[Step]:
+    """Each way to get a value out of this one: its attributes, or its items."""
     cls = type(value)
     base: Any = next((each for each in (*_SEQUENCES, dict) if issubclass(cls, each)), None)
     if base is None or _fields(cls):
@@ -169,6 +170,7 @@ def _take(value: Any, step: Step, scope: Scope) -> Any:
 
 
 def _attribute(value: Any, name: str) -> Any:
+    """Like `getattr`, but it runs no property or `__getattr__`. None if there is none."""
     cls = type(value)
     if cls is FunctionType:
         return _in_closure(value, name)
