@@ -77,6 +77,11 @@ def is_running(tx: Translator) -> bool:
     return tx in tx.output._current_tx
 
 
+def replaces_c_function(tx: Translator | None) -> bool:
+    """Whether a frame is one of Dynamo's versions in Python of functions such as `reduce`."""
+    return tx is not None and "_dynamo.polyfills" in str(tx.f_globals.get("__name__"))
+
+
 def original_offsets(tx: Translator) -> list[int | None]:
     """The offset in the code of each of `tx.instructions`, which Dynamo has rewritten."""
     offsets: dict[Any, deque[int]] = defaultdict(deque)

@@ -169,10 +169,13 @@ class CompiledGraph:
             dynamo.evaluate(program.sources, dynamo.compiled_frame()) if program.sources else []
         )
         entries = list(map(tracer.find, modules))
+        for entry in filter(None, map(entries.__getitem__, program.called)):
+            entry.target.why_not_copied = None
+            if entry.target.kept_on_standby:
+                entry.target.kept_on_standby = False
+                tracer.registry.invalidate([entry.target])
         plans = {each: plan_for(tracer, each) for each in entries if each}  # finds new models
         targets = {e.target: plans[e] for k in program.called if (e := entries[k]) is not None}
-        for target in targets:
-            target.kept_on_standby, target.why_not_copied = False, None
         session = tracer.loops.session()
         earlier = calls.before(tracer.passes.begun, self._code, args)
         has_loop = session is not None and self._has_loop(session)

@@ -1,6 +1,6 @@
 """Runs the copy of a graph, one operation at a time."""
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from functools import partial
 from typing import Any
 
@@ -57,7 +57,8 @@ class Interpreter:
                 self._compute(step, step.target, may_draw=True)
                 if self._draws.count > count:
                     self.random.add(step)
-            self._free(frees)
+            for node in frees:
+                self._values.pop(node, None)
 
     def _compute(self, node: Node, function: Any, may_draw: bool) -> None:
         values = self._values
@@ -72,10 +73,6 @@ class Interpreter:
             self._autocasts.append(values[node])
         elif function is dynamo.EXIT_AUTOCAST:
             self._autocasts.pop()
-
-    def _free(self, nodes: list[Node]) -> None:
-        for node in nodes:
-            self._values.pop(node, None)
 
 
 class TracedInterpreter(Interpreter):
@@ -93,42 +90,46 @@ class TracedInterpreter(Interpreter):
         self._frame: Any = dynamo.compiled_frame()
         self._handlers: dict[Any, ForwardHandler] = {}
         self._calls: list[Enter] = []
+        self._cursors: dict[int, tuple[Cursor, Any]] = {}
+        """By number: each function whose loops are traced, with its frame."""
         self._result: Any = None
         """The nodes that the last function returned."""
         try:
-            return self.run()
+            outputs = self.run()
+            for cursor, frame in reversed(self._cursors.values()):  # those of generators
+                cursor.close(frame)
+            return outputs
         finally:
             self._handlers.clear()  # they refer to `self`
             self._frame = None
 
-    def _run_steps(self, cursor: Cursor | None = None) -> Any:
+    def _run_steps(self) -> Any:
         """Runs until the present function returns, and gives its result."""
-        frame, values = self._frame, self._values
+        values = self._values
         for step, frees in self._steps:
-            if isinstance(step, Node):
+            if type(step) is Node:
                 name = _KERNEL_NAMES.get(step.target)
                 function = step.target if name is None else getattr(KERNELS, name)
                 self._compute(step, function, may_draw=step in self._random)
-            elif isinstance(step, Enter):
+            elif type(step) is Enter:
                 self._enter(step)
-            elif isinstance(step, Move) and cursor is not None:
-                frame.variables = partial(self._variables, step.values)
+            elif type(step) is Move and step.number in self._cursors:
+                cursor, frame = self._cursors[step.number]
+                frame.variables = map_arg(step.values, values.get)
                 for offset in step.offsets:
                     cursor.at(frame, offset)
-            elif isinstance(step, Leave):
-                self._result, result = step.values, map_arg(step.values, values.get)
-                if cursor is not None:
-                    cursor.close(frame)
-                self._free(frees)
-                return result
-            self._free(frees)
+            elif type(step) is Leave:
+                self._result = step.values
+                return map_arg(step.values, values.get)
+            for node in frees:
+                values.pop(node, None)
         return None
-
-    def _variables(self, nodes: Any) -> dict[str, Any]:
-        return dict(map_arg(nodes, self._values.get))
 
     def _enter(self, note: Enter) -> None:
         args = map_arg(note.values, self._values.get)
+        if note.is_generator:
+            self._new_frame(note)
+            return
         if note.is_call:
             if note.code not in self._handlers:  # the tracer tells `super().forward` by identity
                 self._handlers[note.code] = ForwardHandler(self._tracer, partial(self._forward))
@@ -162,15 +163,34 @@ class TracedInterpreter(Interpreter):
         values |= changed
         return originals
 
+    def _new_frame(self, note: Enter) -> FrameCopy:
+        """A method gets two. In the inner one, `self` is a dict of the module's attributes."""
+        outer = FrameCopy(note.code, note.globals, self._frame)
+        if note.module is not None:
+            outer.variables[note.code.co_varnames[0]] = self._modules[note.module]
+        frame: Any = FrameCopy(note.code, note.globals, outer)
+        session = self._session
+        if session is not None and session.follows(info := session.info_of(frame)):
+            self._cursors[note.number] = Cursor(session, info), frame
+        return frame  # type: ignore[no-any-return]
+
     def _run_function(self, note: Enter) -> Any:
-        caller = outer = self._frame
-        if note.module is not None:  # in the inner frame, `self` is a dict of its attributes
-            own: Callable[[], Any] = {note.code.co_varnames[0]: self._modules[note.module]}.copy
-            outer = FrameCopy(note.code, note.globals, caller, own)
-        frame = self._frame = FrameCopy(note.code, note.globals, outer)
-        session, cursor = self._session, None
-        if session is not None and session.follows(info := session.info_of(frame)):  # type: ignore[arg-type]
-            cursor = Cursor(session, info)
-        result = self._run_steps(cursor)
+        caller, frame = self._frame, self._new_frame(note)
+        folder, callee = None, frame.f_back
+        if note.fold is not None and note.fold[0] in self._cursors and self._session is not None:
+            (folder, folding), body = (
+                self._cursors[note.fold[0]],
+                self._session.info_of(callee).as_fold,
+            )
+            assert body is not None
+            folding.f_lasti = note.fold[1]
+            callee.variables[body.carried[0]] = map_arg(note.values[0], self._values.get)
+            folder.before_fold(folding, callee, body)
+        self._frame = frame
+        result = self._run_steps()
         self._frame = caller
+        if note.number in self._cursors:
+            self._cursors.pop(note.number)[0].close(frame)  # type: ignore[arg-type]
+        if folder is not None:
+            folder.after_fold(callee, result)
         return result

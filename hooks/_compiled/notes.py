@@ -1,7 +1,6 @@
 """Notes, while Dynamo traces, what its graph will not show: modules' calls, and loops."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -17,14 +16,17 @@ from .._intercept.taps import tap
 
 
 class Enter(NamedTuple):
-    """A function begins that is a method of a module, has a loop, or is `tap`."""
+    """A function begins that is a method of a module, has a loop, is folded over, or is `tap`."""
 
+    number: int
     code: CodeType
     globals: dict[str, Any]
     module: int | None
     """The number of its module among the graph's."""
     is_call: bool
     """It is that module's `forward`, and the tracer has not seen it begin."""
+    fold: tuple[int, int] | None
+    """If `reduce` or the like calls it: the number of that one's caller, and the place in it."""
     values: Any
     """Its arguments, after `self`."""
 
@@ -32,10 +34,16 @@ class Enter(NamedTuple):
     def is_tap(self) -> bool:
         return self.code is tap.__code__
 
+    @property
+    def is_generator(self) -> bool:
+        """If so, it runs in turns with other functions, and has no `Leave`."""
+        return bool(self.code.co_flags & inspect.CO_GENERATOR)
+
 
 class Move(NamedTuple):
-    """The running function enters or leaves a loop, or comes to the start of an iteration."""
+    """A function enters or leaves a loop, comes to the start of an iteration, or yields."""
 
+    number: int
     offsets: tuple[int, int]
     """Of the instruction that it has run, and of the next one."""
     is_head: bool
@@ -60,11 +68,12 @@ class FrameCopy:
     f_code: CodeType
     f_globals: dict[str, Any]
     f_back: Any = None
-    variables: Callable[[], dict[str, Any]] = dict
+    variables: dict[str, Any] = field(default_factory=dict)
+    f_lasti: int = 0
 
     @property
     def f_locals(self) -> dict[str, Any]:
-        return self.variables()
+        return dict(self.variables)
 
 
 @dataclass(slots=True)
@@ -72,7 +81,8 @@ class _Function:
     """A function that Dynamo is tracing."""
 
     tx: Translator
-    is_noted: bool = False
+    number: int | None = None
+    """None if it is not noted."""
     loops_at: dict[int, tuple[LoopCode, ...]] = field(default_factory=dict)
     offsets: list[int | None] = field(default_factory=list)
     offset: int = -1
@@ -89,43 +99,57 @@ class Notes:
         self.with_weights: set[int] = set()
         self.has_builtin = False
         self._functions: list[_Function] = []
+        self._generators: dict[Translator, _Function] = {}
         self._infos: dict[CodeType, CodeInfo] = {}
 
     def before_instruction(self, tx: Translator) -> None:
         """Called for each instruction that Dynamo interprets."""
-        if tx.instruction_pointer is None or tx.f_code.co_flags & inspect.CO_GENERATOR:
+        if (at := tx.instruction_pointer) is None:
             return
         functions = self._functions
-        if not functions or functions[-1].tx is not tx:
-            while functions and not dynamo.is_running(functions[-1].tx):
-                self._leave(None)  # it has raised
-            if not functions or functions[-1].tx is not tx:
-                functions.append(self._enter(tx))
-        function = functions[-1]
-        if function.offsets and (offset := function.offsets[tx.instruction_pointer]) is not None:
-            self._move(function, offset)
-        operation = tx.instructions[tx.instruction_pointer].opname
-        if operation in ("RETURN_VALUE", "RETURN_CONST") and tx.parent is not None:
+        while functions and functions[-1].tx is not tx and not dynamo.is_running(functions[-1].tx):
+            self._leave(None)  # it has raised
+        if tx.f_code.co_flags & inspect.CO_GENERATOR:
+            if tx not in self._generators:
+                self._generators[tx] = self._enter(tx)
+        elif not functions or functions[-1].tx is not tx:
+            functions.append(self._enter(tx))
+        function, operation = self._generators.get(tx) or functions[-1], tx.instructions[at].opname
+        if function.offsets and (offset := function.offsets[at]) is not None:
+            self._move(function, offset, is_yield=operation == "YIELD_VALUE")
+        is_inlined = function is functions[-1] and tx.parent is not None
+        if is_inlined and operation in ("RETURN_VALUE", "RETURN_CONST"):
             self._leave(tx.stack[-1] if operation == "RETURN_VALUE" else None)
 
     def _add(self, tx: Translator, note: Note) -> None:
         self.notes.append((dynamo.last_node(tx), note))
 
+    def _info(self, tx: Translator) -> CodeInfo:
+        if tx.f_code not in self._infos:
+            self._infos[tx.f_code] = CodeInfo(FrameCopy(tx.f_code, tx.f_globals))  # type: ignore[arg-type]
+        return self._infos[tx.f_code]
+
     def _enter(self, tx: Translator) -> _Function:
-        code, function = tx.f_code, _Function(tx)
-        if code not in self._infos:
-            self._infos[code] = CodeInfo(FrameCopy(code, tx.f_globals))  # type: ignore[arg-type]
-        info, (module, is_call) = self._infos[code], self._module_of(tx)
-        is_tap = code is tap.__code__
+        code, function, info = tx.f_code, _Function(tx), self._info(tx)
+        (module, is_call), is_tap = self._module_of(tx), code is tap.__code__
+        fold = self._fold_of(tx) if info.as_fold else None
+        is_of_interest = module is not None or info.has_loops or info.has_folds or fold or is_tap
         # The body of a checkpoint or of an autograd.Function is a graph of its own.
-        if not ((module is not None or info.has_loops or is_tap) and tx.output.is_root_tracer()):
+        if not (is_of_interest and tx.output.is_root_tracer()):
             return function
-        values = _arguments(tx)[is_call:] if is_call or is_tap else ()
-        self._add(tx, Enter(code, tx.f_globals, module, is_call, values))
-        function.is_noted = True
+        values = _arguments(tx)[module is not None :] if is_call or is_tap or fold else ()
+        function.number = len(self.notes)
+        self._add(tx, Enter(function.number, code, tx.f_globals, module, is_call, fold, values))
         if info.has_loops:
             function.loops_at, function.offsets = info.loops_at, dynamo.original_offsets(tx)
         return function
+
+    def _fold_of(self, tx: Translator) -> tuple[int, int] | None:
+        if dynamo.replaces_c_function(tx.parent):
+            for caller in reversed(self._functions):
+                if caller.number is not None and self._info(caller.tx).has_folds:
+                    return caller.number, caller.tx.instruction_pointer
+        return None
 
     def _module_of(self, tx: Translator) -> tuple[int | None, bool]:
         """The module whose method is traced, and whether this is a call of it inside the graph."""
@@ -139,7 +163,7 @@ class Notes:
             return None, False
         module, source = found
         number = self.modules.setdefault(source, len(self.modules))
-        is_call = is_forward and tx.parent is not None
+        is_call = is_forward and tx.parent is not None and not code.co_flags & inspect.CO_GENERATOR
         if is_call and number not in self.called:
             self.called.add(number)
             self.has_builtin |= isinstance(new_target(module), Builtin)
@@ -147,19 +171,19 @@ class Notes:
                 self.with_weights.add(number)
         return number, is_call
 
-    def _move(self, function: _Function, offset: int) -> None:
+    def _move(self, function: _Function, offset: int, is_yield: bool) -> None:
         tx, last, function.offset = function.tx, function.offset, offset
         before, loops = function.loops_at.get(last, ()), function.loops_at.get(offset, ())
         is_head = any(offset in loop.heads for loop in loops)
-        if is_head or loops is not before:
+        if function.number is not None and (is_head or is_yield or loops is not before):
             names = {name for loop in (*before, *loops) for name in (*loop.carried, *loop.assigned)}
             known = tx.symbolic_locals
             values = {name: dynamo.contents(tx.output, known[name]) for name in names & set(known)}
-            self._add(tx, Move((last, offset), is_head, values))
+            self._add(tx, Move(function.number, (last, offset), is_head, values))
 
     def _leave(self, result: Any) -> None:
         function = self._functions.pop()
-        if function.is_noted:
+        if function.number is not None:
             self._add(function.tx, Leave(dynamo.contents(function.tx.output, result)))
 
     def finish(self) -> None:

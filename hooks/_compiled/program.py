@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from .._base import private_compiler as dynamo
+from .._base.private import version
 from .notes import Enter, Leave, Move, Note, Notes
 
 # Functions from these modules compute a result, and run no code of the user's.
@@ -51,7 +52,7 @@ class Program:
         self.devices = {each.device for each in examples}
         given = zip(self.inputs, inputs, strict=True)
         weights = {node for node, value in given if isinstance(value, nn.Parameter)}
-        self.loops = list(_recurrent_loops(self.steps, weights))
+        self.loops = _recurrent_loops(self.steps, weights)
         """The functions with a loop that may be a recurrence."""
         calls = Counter(each.module for each in self.steps if type(each) is Enter and each.is_call)
         repeats = any(calls[number] >= _SHORTEST for number in notes.with_weights)
@@ -98,12 +99,13 @@ def _last_uses(steps: list[Node | Note], outputs: Any) -> list[list[Node]]:
     last: dict[Node, int] = {}
     for number, step in enumerate(steps):
         used = (step, step.args, step.kwargs) if isinstance(step, Node) else step.values
-        map_arg(used, lambda node, number=number: last.__setitem__(node, number))
+        at = number + (type(step) is Leave)  # its result is handed on after it
+        map_arg(used, lambda node, at=at: last.__setitem__(node, at))
     map_arg(outputs, lambda node: last.pop(node, None))  # type: ignore[arg-type]
-    frees: list[list[Node]] = [[] for _ in steps]
+    frees: list[list[Node]] = [[] for _ in range(len(steps) + 1)]
     for node, number in last.items():
         frees[number].append(node)
-    return frees
+    return frees[:-1]
 
 
 def _foreign_operation(module: GraphModule) -> str | None:
@@ -118,24 +120,25 @@ def _foreign_operation(module: GraphModule) -> str | None:
     return None
 
 
-def _recurrent_loops(steps: list[Node | Note], weights: set[Node]) -> Iterator[Enter]:
+def _recurrent_loops(steps: list[Node | Note], weights: set[Node]) -> list[Enter]:
     """Those whose last iteration takes a tensor from an earlier one, and uses no new weight.
 
     That leaves out a loop over layers, so that a large model with no recurrence is never copied.
     """
     made: dict[Node, int] = {}
-    running: list[tuple[Enter, dict[int, dict[int, None]]]] = []
+    functions: dict[int, Enter] = {}
+    starts: dict[tuple[int, int], list[int]] = defaultdict(list)
     for step in steps:
         if isinstance(step, Node):
             made[step] = len(made)
-        elif isinstance(step, Enter):
-            running.append((step, defaultdict(dict)))
         elif isinstance(step, Move) and step.is_head:
-            running[-1][1][step.offsets[1]][len(made)] = None
-        elif isinstance(step, Leave):
-            function, heads = running.pop()
-            if any(_recurs(list(starts), made, weights) for starts in heads.values()):
-                yield function
+            starts[step.number, step.offsets[1]].append(len(made))
+        elif isinstance(step, Enter):
+            functions[step.number] = step
+            if step.fold is not None:
+                starts[step.fold].append(len(made))
+    found = {key[0] for key, each in starts.items() if _recurs(sorted(set(each)), made, weights)}
+    return [functions[number] for number in sorted(found)]
 
 
 def _recurs(starts: list[int], made: dict[Node, int], weights: set[Node]) -> bool:
@@ -147,5 +150,10 @@ def _recurs(starts: list[int], made: dict[Node, int], weights: set[Node]) -> boo
     for weight in used & weights:
         if all(made.get(user, starts[-1]) >= starts[-2] for user in weight.users):
             return False
-    examples = (dynamo.example_of(node) for node in used if made.get(node, -1) in earlier)
-    return any(each is not None and each.requires_grad for each in examples)
+    for node in used:
+        example, at = dynamo.example_of(node), made.get(node, -1)
+        if example is not None and example.requires_grad:
+            is_buffer = 0 <= at < starts[0] and version(example) > 0  # iterations write to it
+            if at in earlier or is_buffer:
+                return True
+    return False
