@@ -8,6 +8,7 @@ tests/hooks/base/test_private_compiler.py pins each fact.
 import dis
 import re
 import sys
+import weakref
 from collections import defaultdict, deque
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
@@ -24,8 +25,8 @@ Translator: TypeAlias = Any
 Source: TypeAlias = Any
 """Dynamo's expression for an object, such as `L['self'].cell`."""
 
-HAS_COPY = "has_sidecar_copy"
-"""An attribute of each compiled graph that we have wrapped."""
+SEEN_COMPILING: weakref.WeakSet[CodeType] = weakref.WeakSet()
+"""The functions that Dynamo has compiled under our patches. Like its cache, it outlasts them."""
 _torch: Any = torch
 ENTER_AUTOCAST, EXIT_AUTOCAST = _torch.amp._enter_autocast, _torch.amp._exit_autocast
 _DEEPEST = 6
@@ -191,12 +192,6 @@ def evaluate(sources: list[Source], frame: FrameType) -> list[Any]:
     scope = {"L": variables_of(frame, names), "G": frame.f_globals}
     helpers = dict(_torch._dynamo.guards._get_closure_vars())
     return [source.get_value(scope, helpers, cache) for source in sources]
-
-
-def has_copy(frame: FrameType) -> bool:
-    """Whether the graph that one of Dynamo's functions calls has been wrapped by us."""
-    names = (name for name in frame.f_code.co_names if name.startswith("__compiled_fn"))
-    return any(hasattr(frame.f_globals.get(name), HAS_COPY) for name in names)
 
 
 def was_traced(module: nn.Module | None) -> bool:

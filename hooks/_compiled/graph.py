@@ -25,7 +25,7 @@ from .._base.private import (
 )
 from .._base.private_kernels import is_ordinary
 from .._graph.events import CallHidden, GraphCalled, LoopsHidden, Obstacle
-from .._graph.targets import Builtin, Target
+from .._graph.targets import Builtin, CustomModule, Target
 from .._intercept.contexts import plan_for
 from .._intercept.loops.session import Session
 from .._intercept.plans import Plan
@@ -125,7 +125,6 @@ class CompiledGraph:
         self._random: set[Node] | None = None
         """The copy's random operations. None until its trial run."""
         self._like_inductor = self._has_differed = False
-        setattr(self, dynamo.HAS_COPY, True)
 
     def __call__(self, *args: Any) -> Any:
         tracer, job = self._tracer, None
@@ -168,14 +167,7 @@ class CompiledGraph:
         modules = (
             dynamo.evaluate(program.sources, dynamo.compiled_frame()) if program.sources else []
         )
-        entries = list(map(tracer.find, modules))
-        for entry in filter(None, map(entries.__getitem__, program.called)):
-            entry.target.why_not_copied = None
-            if entry.target.kept_on_standby:
-                entry.target.kept_on_standby = False
-                tracer.registry.invalidate([entry.target])
-        plans = {each: plan_for(tracer, each) for each in entries if each}  # finds new models
-        targets = {e.target: plans[e] for k in program.called if (e := entries[k]) is not None}
+        targets = self._targets(modules)
         session = tracer.loops.session()
         earlier = calls.before(tracer.passes.begun, self._code, args)
         has_loop = session is not None and self._has_loop(session)
@@ -197,6 +189,23 @@ class CompiledGraph:
         ]
         generators = generator_copies(program.devices if self._random != set() else ())
         return _Job(modules, targets, session, inputs, nodes, generators, next_node_id())
+
+    def _targets(self, modules: list[nn.Module]) -> dict[Target, Plan]:
+        """Those that the graph calls, each with its plan."""
+        tracer, program, targets = self._tracer, self._program, {}
+        for number, module in enumerate(modules):
+            if (entry := tracer.find(module)) is None:
+                continue
+            target, is_called = entry.target, number in program.called
+            if is_called and target.kept_on_standby:
+                target.kept_on_standby = False
+                tracer.registry.invalidate([target])
+            if isinstance(target, CustomModule) and number in program.with_state:
+                target.has_state = True
+            plan = plan_for(tracer, entry)  # under `sidecar run`, this finds the model
+            if is_called:
+                targets[target], target.why_not_copied = plan, None
+        return targets
 
     def _has_loop(self, session: Session) -> bool:
         """Whether the graph has a loop that is a site, or is being looked for."""

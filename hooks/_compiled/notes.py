@@ -6,6 +6,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from .._base import private_compiler as dynamo
 from .._base.private_compiler import Source, Translator
@@ -96,7 +97,8 @@ class Notes:
         self.modules: dict[Source, int] = {}
         self.called: set[int] = set()
         """The modules whose `forward` is part of the graph."""
-        self.with_weights: set[int] = set()
+        self.with_state: set[int] = set()
+        """Those of them that have parameters, or keep a tensor of the graph as an attribute."""
         self.has_builtin = False
         self._functions: list[_Function] = []
         self._generators: dict[Translator, _Function] = {}
@@ -168,7 +170,7 @@ class Notes:
             self.called.add(number)
             self.has_builtin |= isinstance(new_target(module), Builtin)
             if next(module.parameters(), None) is not None:
-                self.with_weights.add(number)
+                self.with_state.add(number)
         return number, is_call
 
     def _move(self, function: _Function, offset: int, is_yield: bool) -> None:
@@ -177,14 +179,21 @@ class Notes:
         is_head = any(offset in loop.heads for loop in loops)
         if function.number is not None and (is_head or is_yield or loops is not before):
             names = {name for loop in (*before, *loops) for name in (*loop.carried, *loop.assigned)}
-            known = tx.symbolic_locals
-            values = {name: dynamo.contents(tx.output, known[name]) for name in names & set(known)}
+            values = {name: _value(tx, name) for name in names & tx.symbolic_locals.keys()}
             self._add(tx, Move(function.number, (last, offset), is_head, values))
 
     def _leave(self, result: Any) -> None:
         function = self._functions.pop()
-        if function.number is not None:
-            self._add(function.tx, Leave(dynamo.contents(function.tx.output, result)))
+        if function.number is None:
+            return
+        tx, enter = function.tx, self.notes[function.number][1]
+        self._add(tx, Leave(dynamo.contents(tx.output, result)))
+        assert isinstance(enter, Enter)
+        if enter.is_call and enter.module is not None and enter.module not in self.with_state:
+            kept: list[Node] = []
+            map_arg(_value(tx, tx.f_code.co_varnames[0]), kept.append)
+            if any(node.op != "placeholder" for node in kept):
+                self.with_state.add(enter.module)
 
     def finish(self) -> None:
         """Called when the graph is complete."""
@@ -192,14 +201,14 @@ class Notes:
             self._leave(None)
 
 
+def _value(tx: Translator, name: str) -> Any:
+    return dynamo.contents(tx.output, tx.symbolic_locals.get(name))
+
+
 def _arguments(tx: Translator) -> tuple[Any, ...]:
     """Those of a function that has just begun, in the order of its signature."""
-
-    def value(name: str) -> Any:
-        return dynamo.contents(tx.output, tx.symbolic_locals.get(name))
-
     names, rest, keywords = inspect.getargs(tx.f_code)
-    values, count = list(map(value, names)), tx.f_code.co_argcount
+    values, count = [_value(tx, name) for name in names], tx.f_code.co_argcount
     if rest is not None:
-        values[count:count] = value(rest)
-    return (*values, *(value(keywords).values() if keywords is not None else ()))
+        values[count:count] = _value(tx, rest)
+    return (*values, *(_value(tx, keywords).values() if keywords is not None else ()))

@@ -61,6 +61,7 @@ def _wrap_step(step: Function) -> Function:
         state = vars(tx.output)
         if _NOTES not in state:
             state[_NOTES] = Notes()
+            dynamo.SEEN_COMPILING.add(tx.f_code)
         try:
             if state[_NOTES] is not None:
                 state[_NOTES].before_instruction(tx)

@@ -40,7 +40,8 @@ class Program:
         self.inputs = [node for node in graph.nodes if node.op == "placeholder"]
         attributes = graph.find_nodes(op="get_attr")
         self.constants = {node: _attribute(module, node.target) for node in attributes}
-        self.sources, self.called = list(notes.modules), sorted(notes.called)
+        self.sources, self.called = list(notes.modules), notes.called
+        self.with_state = notes.with_state
         self.steps = list(_merged(notes, output, copies))
         self.frees = _last_uses(self.steps, self.outputs)
         """For each step, the nodes whose values are not needed after it."""
@@ -55,7 +56,7 @@ class Program:
         self.loops = _recurrent_loops(self.steps, weights)
         """The functions with a loop that may be a recurrence."""
         calls = Counter(each.module for each in self.steps if type(each) is Enter and each.is_call)
-        repeats = any(calls[number] >= _SHORTEST for number in notes.with_weights)
+        repeats = any(calls[number] >= _SHORTEST for number in notes.with_state)
         self.has_cell = notes.has_builtin or repeats
         self.has_tap = any(type(each) is Enter and each.is_tap for each in self.steps)
         size = sum(map(dynamo.example_bytes, examples))

@@ -6,7 +6,7 @@ from functools import cached_property
 from types import CodeType, FrameType
 
 from ..._base.frames import uses_locals_dict
-from ..._base.private_compiler import has_copy
+from ..._base.private_compiler import SEEN_COMPILING
 from ..._base.private_loops import compiled_from
 from .bytecode import LoopCode, has_loop, loops_in
 
@@ -31,9 +31,8 @@ class CodeInfo:
         self.asks_for_tracer = "gettrace" in code.co_names and is_users
         """It calls `sys.gettrace`, as scripts do to detect a debugger. Tracing then pauses."""
         original = compiled_from(code) if is_users else None
-        self.hides_loop = original is not None and has_loop(original) and not has_loop(code)
-        """`torch.compile` made it from a function with a loop, before recording began."""
-        self.hides_loop = self.hides_loop and not has_copy(frame)
+        self.hides_loop = original is not None and _hides_loop(original, code)
+        """`torch.compile` made it from a function with a loop, which cannot be followed now."""
         self.is_of_interest = bool(
             self.has_loops or self.has_folds or self.as_fold or self.asks_for_tracer
         )
@@ -50,6 +49,12 @@ class CodeInfo:
                     loops = (*found.get(offset, ()), loop)
                     found[offset] = shared.setdefault(loops, loops)
         return found
+
+
+def _hides_loop(original: CodeType, compiled: CodeType) -> bool:
+    if has_loop(compiled):  # after a graph break inside `try`, it jumps into the middle of a loop
+        return bool(loops_in(original)) and not loops_in(compiled)
+    return has_loop(original) and original not in SEEN_COMPILING
 
 
 def _as_fold(code: CodeType) -> LoopCode | None:
