@@ -37,6 +37,11 @@ def is_loaded() -> bool:
     return "torch._dynamo.symbolic_convert" in sys.modules
 
 
+def compile_function() -> tuple[Any, str]:
+    """The function that does all the work of compiling one frame."""
+    return _torch._dynamo.convert_frame, "_compile"
+
+
 def step_method() -> tuple[type, str]:
     """The method that interprets one instruction."""
     return _torch._dynamo.symbolic_convert.InstructionTranslatorBase, "step"
@@ -50,6 +55,7 @@ def backend_method() -> tuple[type, str]:
 def missing_name() -> str | None:
     """The first of Dynamo's classes and methods that this file needs, and that is not there."""
     for name in (
+        "convert_frame._compile",
         "symbolic_convert.InstructionTranslatorBase.step",
         "output_graph.OutputGraph.call_user_compiler",
         "output_graph.OutputGraph.is_root_tracer",

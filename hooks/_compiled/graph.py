@@ -302,7 +302,7 @@ class CompiledGraph:
         try:
             random, distance = self._trial_run(job, outputs, like_inductor=False)
             if random and distance > 0:
-                self._like_inductor = self._trial_run(job, outputs, True)[1] < distance
+                self._like_inductor = bool(self._trial_run(job, outputs, True)[1] < distance)
         except CannotDraw as error:
             return _cannot_copy(f"{error} would draw from the script's generator")
         except join.CannotJoin as error:
@@ -312,7 +312,7 @@ class CompiledGraph:
         self._random = random
         return None
 
-    def _trial_run(self, job: _Job, outputs: Any, like_inductor: bool) -> tuple[set[Node], float]:
+    def _trial_run(self, job: _Job, outputs: Any, like_inductor: bool) -> tuple[set[Node], Tensor]:
         inputs, leaves = list(job.inputs), []
         with torch.enable_grad(), self._tracer.passes.paused():
             for k, each in enumerate(inputs):
@@ -323,4 +323,4 @@ class CompiledGraph:
             pairs = join.pairs_of(outputs, copy.run(), job.first_node)
             if roots := [each.copy for each in pairs if each.copy.requires_grad]:
                 torch.autograd.backward(roots, list(map(torch.zeros_like, roots)))
-        return copy.random, float(join.distance(pairs, self._program.is_half))
+        return copy.random, join.distance(pairs, self._program.is_half)

@@ -1,6 +1,8 @@
 """Runs the copy of a graph, one operation at a time."""
 
-from collections.abc import Container
+import sys
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,6 +29,22 @@ _KERNEL_NAMES = {
 }
 
 
+@contextmanager
+def without_line_tracing() -> Iterator[None]:
+    """Takes out the `sys.settrace` function with which we look for loops. It halves the speed."""
+    trace = sys.gettrace()
+    session = getattr(trace, "__self__", None)
+    if not isinstance(session, Session):
+        yield
+        return
+    try:
+        sys.settrace(None)
+        yield
+    finally:
+        if session.is_on:
+            sys.settrace(trace)
+
+
 class Interpreter:
     """Runs the operations and ignores the notes, so that the tracer sees nothing."""
 
@@ -42,7 +60,7 @@ class Interpreter:
     def run(self) -> Any:
         """The graph's outputs. Whatever happens, grad mode and autocast are left as they were."""
         try:
-            with torch.enable_grad():
+            with torch.enable_grad(), without_line_tracing():
                 self._run_steps()
             return map_arg(self._program.outputs, self._values.__getitem__)
         finally:

@@ -15,6 +15,7 @@ from .._base.self_test import compiler_failure
 from .._intercept.patches import Function
 from .._intercept.tracer import Tracer
 from .graph import Calls, CompiledGraph
+from .interpreter import without_line_tracing
 from .notes import Notes
 from .program import Program
 
@@ -51,9 +52,22 @@ def _stand_down(change: str) -> None:
 def _patch_dynamo(tracer: Tracer) -> None:
     if (change := compiler_failure()) is not None:
         _stand_down(change)
-    elif not hasattr(getattr(*dynamo.step_method()), _NOTES):
-        tracer.patches.wrap(*dynamo.step_method(), _wrap_step)
-        tracer.patches.wrap(*dynamo.backend_method(), functools.partial(_wrap_backend, tracer))
+        return
+    for place, wrap in (
+        (dynamo.compile_function(), _wrap_compile),
+        (dynamo.step_method(), _wrap_step),
+        (dynamo.backend_method(), functools.partial(_wrap_backend, tracer)),
+    ):
+        if getattr(*place).__module__ != __name__:
+            tracer.patches.wrap(*place, wrap)
+
+
+def _wrap_compile(compile_frame: Function) -> Function:
+    def compile_untraced(*args: Any, **kwargs: Any) -> Any:
+        with without_line_tracing():
+            return compile_frame(*args, **kwargs)
+
+    return compile_untraced
 
 
 def _wrap_step(step: Function) -> Function:
@@ -70,7 +84,6 @@ def _wrap_step(step: Function) -> Function:
             _stand_down(f"{type(error).__name__}: {error}")
         return step(tx)
 
-    setattr(note_and_step, _NOTES, True)
     return note_and_step
 
 
@@ -85,7 +98,13 @@ def _wrap_backend(tracer: Tracer, call_backend: Function) -> Function:
         except own_errors() as error:
             _stand_down(f"{type(error).__name__}: {error}")
         real = call_backend(output, module, inputs, *args, **kwargs)
-        return real if program is None else CompiledGraph(tracer, _CALLS, code, program, real)
+        if program is None:
+            return real
+        # Once `capture` has closed, Dynamo may compile the function again. That graph would also
+        # serve the next `capture`, so it needs a copy too.
+        for method in (dynamo.step_method(), dynamo.backend_method()):
+            tracer.patches.make_lasting(*method)
+        return CompiledGraph(tracer, _CALLS, code, program, real)
 
     return copy_and_compile
 

@@ -35,6 +35,10 @@ class Patches:
         """Keeps a hook's handle, so that `undo` removes the hook."""
         self._handles.append(handle)
 
+    def make_lasting(self, owner: Any, name: str) -> None:
+        """Has `undo` leave one replacement in place."""
+        self._replaced = [each for each in self._replaced if each[:2] != (owner, name)]
+
     def undo(self) -> None:
         """Leaves everything as it was found."""
         while self._handles:

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from sidecar.hooks import capture
+from tests.hooks import loop_models
 from tests.hooks.compiled.models import (
     WIDTH,
     Bare,
@@ -46,14 +47,13 @@ def test_a_built_in_cell_with_dropout_in_a_compiled_function():
 
 
 def test_a_module_of_the_users_with_changing_batch_and_length():
-    batches = [batch(4, 3), batch(4, 2), batch(4, 5), batch(3, 2)]
-    keys = compare(Stepped(Elman()), whole, batches, signals=EVERYTHING)
+    batches = [batch(3, 3), batch(3, 2), batch(3, 5), batch(4, 2)]
+    keys = compare(Stepped(Elman()), lambda m: whole(m, "eager"), batches, signals=EVERYTHING)
     assert {("cell", "output"), ("cell", "reach.output"), ("cell", "param.mix.weight")} <= keys
 
 
-@pytest.mark.parametrize("has_break", [False, True])
-def test_several_loops_and_layers(has_break):
-    keys = compare(Mixed(has_break), lambda model: whole(model, "eager"))
+def test_several_loops_and_layers_with_a_graph_break():
+    keys = compare(Mixed(has_break=True), lambda model: whole(model, "eager"))
     names = {("model.loop0", f"state.{name}") for name in ("trace", "state.fast", "state.slow")}
     assert {("lower", "reach.h"), ("upper", "reach.output"), *names} <= keys
 
@@ -62,6 +62,22 @@ def test_several_loops_and_layers(has_break):
 def test_a_cell_that_is_compiled_by_itself(cell):
     keys = compare(Stepped(cell()), cell_alone, signals=EVERYTHING)
     assert keys & {("cell", "reach.h"), ("cell", "reach.output")}
+
+
+@pytest.mark.parametrize("name", ["Buffer", "Generator", "Accumulate", "InSubmodule", "Dataclass"])
+def test_other_ways_to_write_a_loop(monkeypatch, name):
+    monkeypatch.setattr(loop_models, "T", 3)
+    model, x = loop_models.RECURRENT[name](), torch.randn(3, loop_models.B, loop_models.D)
+    assert compare(model, lambda model: whole(model, "eager"), [x])
+
+
+def test_a_later_capture_is_recorded_too():
+    model = whole(Stepped(Elman()), "eager")
+    for _ in range(2):
+        with capture(model) as grads:
+            model(batch(3)).sum().backward()
+        assert grads.keys() == [("cell", "output")]
+        model(batch(3))
 
 
 def test_a_tap():

@@ -7,6 +7,7 @@ from torch import nn
 from sidecar.hooks import watch
 from sidecar.readers import open_run
 from tests.hooks.compiled.models import WIDTH, Bare, Elman, Stepped, batch, whole
+from tests.hooks.processes import SCRIPTS, launched
 
 
 def cell_alone(model):
@@ -60,3 +61,12 @@ def test_a_nan_between_recorded_steps_is_placed_at_the_boundary(tmp_path, is_fun
     found = run.diagnose().first_nonfinite
     assert (found.step, found.sample, found.source) == (3, 3, "input")
     assert copied == [0, 4, 5, 6]  # a few steps after an incident are kept whole
+
+
+def test_sidecar_run_finds_a_model_inside_a_compiled_function_and_under_ddp(tmp_path):
+    done = launched(tmp_path / "run", "--every 1", SCRIPTS / "compiled.py", tmp_path / "store")
+    run = open_run(tmp_path / "run")
+    assert run.stats().groupby(["site", "step"]).size().to_dict() == {
+        ("cell", k): 3 for k in range(3)
+    }
+    assert not run.steps().approximate.any() and "not captured" not in done.stderr
