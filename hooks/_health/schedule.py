@@ -55,6 +55,10 @@ class HealthChecks:
         self._memory, self._forward = ModelMemory(), ForwardPass(recorder)
         self.hooks = self._forward.hooks
 
+    def follow(self, every: int) -> None:
+        """Moves the checks to the steps that are recorded from now on."""
+        self._every, self._next_check = every, -1
+
     def _steps_to_check(self, step: int) -> int:
         if self._first_step is None:
             self._first_step = step

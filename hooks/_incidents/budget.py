@@ -6,7 +6,6 @@ from typing import Any
 
 _BURST = 10
 _STEPS_PER_REFILL = 100
-_MOST_STORED = 100
 _MOST_IN_A_ROW = 3
 _NEW_RECORD = 10.0  # a spike this many times the largest so far is always stored
 _COUNT_EVERY = 1024
@@ -31,16 +30,17 @@ class Budget:
         self._steepest = 0.0
         self._omitted: _Omitted | None = None
 
-    def admits(self, step: int, factor: float | None) -> bool:
-        """Returns whether to store an incident. If not, it is counted as omitted."""
+    def admits(self, step: int, factor: float | None, thinning: int = 1) -> bool:
+        """Returns whether to store an incident. If not, call `omit`.
+
+        The bucket refills for ever, but more slowly once much is stored, or the run is thinned.
+        """
         gap = _STEPS_PER_REFILL if self._last_step is None else step - self._last_step
-        self._last_step = step
-        self._allowance = min(_BURST, self._allowance + gap / _STEPS_PER_REFILL)
+        self._last_step, period = step, max(_STEPS_PER_REFILL, self.stored) * thinning
+        self._allowance = min(_BURST, self._allowance + gap / period)
         self._in_a_row = self._in_a_row + 1 if gap <= 1 else 1
-        has_room = self._allowance >= 1 and self.stored < _MOST_STORED
         is_record = factor is not None and factor >= _NEW_RECORD * self._steepest
-        if not (is_record or (has_room and self._in_a_row <= _MOST_IN_A_ROW)):
-            self.omit(step)
+        if not (is_record or (self._allowance >= 1 and self._in_a_row <= _MOST_IN_A_ROW)):
             return False
         self._allowance = max(0.0, self._allowance - 1)
         self._steepest = max(self._steepest, factor or 0.0)

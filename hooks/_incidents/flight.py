@@ -9,9 +9,10 @@ steps wait in two queues: `_awaiting_metrics`, and `_unsent`, which keeps the re
 
 import math
 from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from sidecar.terms.events import EventKind
 from sidecar.terms.incidents import IncidentKind
 from sidecar.terms.reasons import DropReason
 
+from .._base.private import local_part
 from .._recording.copy_queue import CopyQueue, host_float
 from .._recording.payload import Payload
 from .._recording.problems import Problems
@@ -56,6 +58,8 @@ class FinishedStep:
     """Why an incident in this step would have only its boundary, and no sites."""
     model_calls: list[Any]
     """The outermost calls that the pass reached, as `Boundary.end` returns them."""
+    is_suspect: bool = False
+    """Its NaN is over the budget, and is stored only if it turns out to reach the weights."""
 
     def drop_tape(self) -> None:
         """Frees the tensors of the sites."""
@@ -64,12 +68,27 @@ class FinishedStep:
             self.kept = None
 
 
+class _Reduced(NamedTuple):
+    """An incident that is ready to be stored."""
+
+    step: FinishedStep
+    record: Payload | None
+    incident: Incident
+
+
 class FlightRecorder:
     """Sends one model's metrics, records and incidents."""
 
     def __init__(
-        self, problems: Problems, copy_queue: CopyQueue, writer: IncidentWriter, judges: bool
+        self,
+        problems: Problems,
+        copy_queue: CopyQueue,
+        writer: IncidentWriter,
+        judges: bool,
+        parameters: Callable[[], Iterable[Tensor]],
     ) -> None:
+        self._parameters, self._are_weights_finite = parameters, True
+        self._suspects: list[_Reduced] = []
         self._problems, self._copy_queue, self._writer = problems, copy_queue, writer
         self._detector = AnomalyDetector() if judges else None
         self._budgets = {kind: Budget() for kind in IncidentKind}
@@ -122,8 +141,19 @@ class FlightRecorder:
         try:
             sender.link.metrics(sender.name, *step.number, metrics.loss, metrics.total_norm)
             anomaly = self._detector.judge(metrics, step.context) if self._detector else None
-            if anomaly is not None and self._admits(sender, step.number, anomaly):
-                self._store(sender, step, anomaly, metrics)
+            is_nan = anomaly is not None and anomaly.kind is IncidentKind.NONFINITE
+            # A NaN that is still in `.grad` may yet reach the weights.
+            if is_nan or (self._suspects and math.isfinite(metrics.total_norm or 0)):
+                self._check_weights(sender)
+            if anomaly is None:
+                return
+            if self._admits(sender, step.number, anomaly):
+                self._store(sender, self._reduce(step, anomaly, metrics))
+            elif is_nan and self._are_weights_finite:
+                self._suspects.append(self._reduce(step, anomaly, metrics))
+                step.is_suspect = True
+            else:
+                self._omit(sender, anomaly.kind, step.number.step)
         finally:
             if step.kept is not None and (step.kept.is_held or step.kept.kept is not None):
                 step.kept.discard()
@@ -132,46 +162,66 @@ class FlightRecorder:
                 self._send_ready(sender)
 
     def _admits(self, sender: ModelSender, number: StepNumber, anomaly: Anomaly) -> bool:
-        """Whether the budget allows an incident to be stored. If not, it is counted."""
-        budget = self._budgets[anomaly.kind]
-        if number.step == self._last_incident:  # the table has one row for a step
-            budget.omit(number.step)
-        elif budget.admits(number.step, anomaly.factor):
-            self._last_incident = number.step
-            return True
-        self._report_omitted(sender, is_final=False)
-        return False
+        """Whether the budget allows an incident to be stored. The table has one row for a step."""
+        budget, thinning = self._budgets[anomaly.kind], sender.link.settings.thinning
+        if number.step == self._last_incident or not budget.admits(
+            number.step, anomaly.factor, thinning
+        ):
+            return False
+        self._last_incident = number.step
+        return True
 
-    def _store(
-        self, sender: ModelSender, step: FinishedStep, anomaly: Anomaly, metrics: StepMetrics
-    ) -> None:
-        """Reduces a step on standby to a record, and writes the incident's row."""
-        why_not_full, self.has_stored = step.why_not_full, True
+    def _omit(self, sender: ModelSender, kind: IncidentKind, step: int) -> None:
+        self._budgets[kind].omit(step)
+        self._report_omitted(sender, is_final=False)
+
+    def _reduce(self, step: FinishedStep, anomaly: Anomaly, metrics: StepMetrics) -> _Reduced:
+        """Makes an incident's row and, for a step on standby, its record."""
+        record, why_not_full = None, step.why_not_full
         if step.record is None and step.kept is not None:
             if isinstance(result := step.kept.reduce(), Payload):
-                step.record, step.dropped = result, None
+                record = result
                 if not self._unsent:
                     self._unsent.append(step)
             elif why_not_full is None or result is not DropReason.UNREACHED:
                 why_not_full = result
-        if why_not_full is not None:
-            self.last_boundary_only = step.number.step
         step.drop_tape()
-        self._send_ready(sender)
+        calls = [ReachedCall(*each) for each in step.model_calls]
         loss_is_finite = metrics.loss is None or math.isfinite(metrics.loss)
-        known = (
-            step.number,
-            anomaly,
-            [ReachedCall(*each) for each in step.model_calls],
-            why_not_full,
-            loss_is_finite,
-            metrics.scale,
-        )
-        self._writer.file(sender, Incident(*known, more={"backward_ran": True}))
+        known = step.number, anomaly, calls, why_not_full, loss_is_finite, metrics.scale
+        return _Reduced(step, record, Incident(*known, more={"backward_ran": True}))
+
+    def _store(self, sender: ModelSender, reduced: _Reduced) -> None:
+        step, record, incident = reduced
+        self.has_stored = True
+        if record is not None and step.number.step > self._last_record:
+            step.record, step.dropped = record, None
+        if incident.why_not_full is not None:
+            self.last_boundary_only = step.number.step
+        self._send_ready(sender)
+        self._writer.file(sender, incident)
+
+    def _check_weights(self, sender: ModelSender) -> None:
+        """Stores the suspects if the weights have stopped being finite, and else counts them."""
+        suspects, self._suspects = self._suspects, []
+
+        def settle(peaks: list[Tensor]) -> None:
+            self._are_weights_finite = all(math.isfinite(host_float(peak)) for peak in peaks)
+            for suspect in suspects:
+                suspect.step.is_suspect = False
+                if self._are_weights_finite:
+                    self._omit(sender, IncidentKind.NONFINITE, suspect.step.number.step)
+                else:
+                    self._store(sender, suspect)
+            self._send_ready(sender)
+
+        weights = (local_part(each.detach()) for each in self._parameters() if each.requires_grad)
+        peaks = [each.abs().amax() for each in weights if each.numel() and not each.is_meta]
+        self._copy_queue.read(peaks, settle)
 
     def _send_ready(self, sender: ModelSender) -> None:
         """Sends records in order, up to the first step that may still turn out to have one."""
-        while self._unsent and self._unsent[0].kept is None:
+        while self._unsent and self._unsent[0].kept is None and not self._unsent[0].is_suspect:
             if not self._knows_if_approximate(sender, self._unsent[0]):
                 return
             step = self._unsent.popleft()
@@ -209,6 +259,8 @@ class FlightRecorder:
 
     def note_bad_forward(self, sender: ModelSender, bad: BadForward) -> None:
         """Reports a non-finite output at once, in case the script exits before backward."""
+        if self._suspects and bad.number.update > self._suspects[0].step.number.update:
+            self._check_weights(sender)
         is_news = self.would_store_forward(bad.number.step)
         self.bad_forwards.append(bad)
         while len(self.bad_forwards) > 2 and not self.bad_forwards[1].may_be_reached():
@@ -228,8 +280,7 @@ class FlightRecorder:
 
     def _count_if_unreached(self, sender: ModelSender, bad: BadForward) -> None:
         if not bad.call.is_reached:
-            self._budgets[IncidentKind.NONFINITE].omit(bad.number.step)
-            self._report_omitted(sender, is_final=False)
+            self._omit(sender, IncidentKind.NONFINITE, bad.number.step)
 
     def settle_bad_forwards(self, sender: ModelSender, is_last_chance: bool) -> None:
         """Stores as incidents the bad forward passes that backward will never reach."""
@@ -239,7 +290,9 @@ class FlightRecorder:
             if bad.may_be_reached() and not (is_last_chance or bad.call.is_reached):
                 return
             waiting.popleft()
-            if not bad.call.is_reached and self._admits(sender, bad.number, anomaly):
+            if bad.call.is_reached or not self._admits(sender, bad.number, anomaly):
+                self._count_if_unreached(sender, bad)
+            else:
                 why_not_full = self._send_states(sender, bad)
                 self._writer.file(sender, self._unreached_incident(bad, why_not_full))
 
@@ -263,6 +316,9 @@ class FlightRecorder:
     def finish(self, sender: ModelSender) -> None:
         """Waits for the device, and stores all that is left."""
         self._copy_queue.finish()
+        if self._suspects:
+            self._check_weights(sender)
+            self._copy_queue.finish()
         self.settle_bad_forwards(sender, is_last_chance=True)
         self._copy_queue.finish()
         self._report_omitted(sender, is_final=True)

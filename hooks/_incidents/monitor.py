@@ -44,7 +44,9 @@ class StepMonitor:
         snapshots = Snapshots(recorder.index) if config.incidents == "save" else None
         self.copy_queue = CopyQueue()
         writer = IncidentWriter(self.copy_queue, snapshots)
-        self.flight = FlightRecorder(recorder.problems, self.copy_queue, writer, judges=self.is_on)
+        self.flight = FlightRecorder(
+            recorder.problems, self.copy_queue, writer, self.is_on, recorder.index.parameters
+        )
         self.outputs = ForwardMonitor(self.copy_queue, self._reduce_states, self._on_bad_forward)
         self.boundary = Boundary(recorder.index, snapshots, self._on_call)
         self._context = StepContext(0, False, False, False)

@@ -52,6 +52,8 @@ class LearningChecks:
             copy_queue,
             emit,
         )
+        self.thinning = 1
+        """The size limit spaces the checks out as it does the records."""
         self._first_step = counter.now.step
         self.next_step = self._due = self._first_step if is_on else NEVER
         self._tries = self._passes_to_follow = 0
@@ -122,7 +124,7 @@ class LearningChecks:
         if self._inputs is not None:
             self._inputs = None
             index.invalidate()
-        gap = min(max(steps // 6, _SHORTEST_GAP), _LONGEST_GAP)
+        gap = min(max(steps // 6, _SHORTEST_GAP), _LONGEST_GAP * self.thinning)
         self._due, self._tries = (now.step + gap) // _SHORTEST_GAP * _SHORTEST_GAP, 0
         # The first checks wait longest, as an update may take many passes.
         is_early = steps < 3 * _SHORTEST_GAP

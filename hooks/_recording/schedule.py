@@ -1,12 +1,15 @@
 """Counting a model's steps and updates, and choosing the steps to record."""
 
+import gc
 import weakref
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from .copy_queue import host_float
 
 
 class StepNumber(NamedTuple):
@@ -24,9 +27,15 @@ class StepCounter:
     """Numbers one model's steps, and its optimizer's updates."""
 
     def __init__(self, start_step: int) -> None:
-        self.now = StepNumber(start_step, 0, 0)
+        self.now = StepNumber(start_step, start_step, 0)
         """The number of the step that is in progress, or comes next."""
         self._last_optimizer: weakref.ref[Any] | None = None
+
+    def resume(self, parameters: Collection[Tensor], pass_number: int) -> None:
+        """Goes on from the count of updates of an optimizer that was loaded from a checkpoint."""
+        counts = _update_counts(pass_number)
+        if updates := max((counts.get(id(each), 0) for each in parameters), default=0):
+            self.now = self.now._replace(update=updates)
 
     def count_step(self) -> None:
         """Moves on after a step."""
@@ -49,6 +58,27 @@ class StepCounter:
         self.now = _step_number((self.now.step, self.now.update + 1, 0))
 
 
+@lru_cache(maxsize=1)  # one search serves all the models of a pass
+def _update_counts(pass_number: int) -> dict[int, int]:
+    """By the id of each parameter, the steps that its optimizer says it has taken."""
+    classes: list[type] = [torch.optim.Optimizer]
+    for each in classes:
+        classes += each.__subclasses__()
+    counts: dict[int, int] = {}
+    # Optimizers are seen only when they step, which is after the first record is numbered.
+    for found in gc.get_referrers(*classes):
+        if not issubclass(type(found), torch.optim.Optimizer):
+            continue
+        states = vars(found).get("state", {})
+        for group in vars(found).get("param_groups", ()):
+            steps = (states.get(each, group).get("step") for each in group["params"])
+            step = next((each for each in steps if each is not None), group.get("step"))
+            if isinstance(step, int | float) or (isinstance(step, Tensor) and step.numel() == 1):
+                count = int(host_float(step) if isinstance(step, Tensor) else step)
+                counts |= {id(x): max(count, counts.get(id(x), 0)) for x in group["params"]}
+    return counts
+
+
 def _updates(optimized: list[Tensor], ours: Collection[Tensor]) -> bool:
     """Whether an optimizer of these tensors trains our parameters, or float32 copies of them."""
     if not ours:  # taps alone have no parameters by which to know their optimizer
@@ -68,14 +98,14 @@ class Schedule:
     """Chooses every `every`th step, and the next one in place of a step that was missed."""
 
     def __init__(self, every: int) -> None:
-        self._every = every
+        self.every, self.is_paused = every, False
         self.record_next = False
         """The last selected step gave no record, so the next is recorded in its place."""
 
     def is_chosen(self, step: int) -> bool:
         """Whether a step is one of those that the user asked for."""
-        return step % self._every == 0
+        return step % self.every == 0 and not self.is_paused
 
     def is_due(self, step: int) -> bool:
         """Whether a step is to be recorded."""
-        return self.record_next or step % self._every == 0
+        return self.record_next or (step % self.every == 0 and not self.is_paused)

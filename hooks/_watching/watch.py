@@ -9,6 +9,7 @@ from sidecar.client.reporting import stand_down
 from sidecar.protocol.descriptors import TooManyOpenFiles
 from sidecar.protocol.launch import Destination, RecordConfig
 from sidecar.terms.errors import UsageError
+from sidecar.terms.sizes import AUTO, parse_max_size
 
 from .._base.options import Dims, LossScale, Names, Options, site_patterns, whole_number
 from .._base.self_test import require_supported_torch
@@ -85,7 +86,8 @@ def watch(
     time_dim: Dims = None,
     batch_dim: Dims = None,
     loss_scale: LossScale = None,
-    every: int = 10,
+    every: int | None = None,
+    max_size: int | str | None = AUTO,
     tensors: bool = False,
     on_full: Literal["drop", "block"] = "drop",
     start_step: int = 0,
@@ -100,7 +102,8 @@ def watch(
     """Records every `every`th backward pass of a model, until closed or until the process ends.
 
     With `out`, a sidecar is started that writes to that folder. With `connect`, records go to one
-    that `sidecar serve` runs. `signals` defaults to "state".
+    that `sidecar serve` runs. `signals` defaults to "state", and `every` to 10. `max_size`, such
+    as "2GB" or None, limits the folder. It defaults to 10GB, unless `every` is given.
     """
     if name is not None and not (isinstance(name, str) and 0 < len(name) <= 200):
         raise UsageError(f"name must be a text of 1 to 200 characters, not {name!r}")
@@ -114,7 +117,8 @@ def watch(
         signals=chosen_signals(model, signals),
         time_dim=dict(options.time_dim),
         batch_dim=dict(options.batch_dim),
-        every=whole_number("every", every, 1),
+        every=RecordConfig().every if every is None else whole_number("every", every, 1),
+        max_size=parse_max_size(max_size, has_every=every is not None),
         tensors=bool(tensors),
         start_step=whole_number("start_step", start_step, 0),
         incidents=incidents,

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
+from sidecar.protocol.control import LiveSettings
 from sidecar.protocol.launch import Destination, RecordConfig
 from sidecar.terms.events import EventKind
 from sidecar.terms.guards import own_errors
@@ -34,6 +35,7 @@ from .._recording.rule_list import RuleList
 from .._recording.schedule import Schedule, StepCounter
 from .._recording.sender import IN_GROUP, LazySender, ModelSender
 from .._signals.choice import SignalChoice
+from .._signals.influence.sites import InfluenceSites
 from .._signals.tape import Tape
 from .._sites.site import Site
 from .idle import IdleDetector
@@ -109,12 +111,12 @@ class Watcher(Recorder[StatsSink]):
     follows_optimizers = True
 
     def __init__(self, model: Any, config: RecordConfig, options: Options, host: Host) -> None:
-        needs = Needs(
-            statistics=True, may_summarise=SignalChoice(config.signals).groups == {"state"}
-        )
+        needs = _needs_for(config.signals)
         super().__init__(model, config.sites, config.signals, options, needs, host.is_explicit)
         self.class_name = class_name(unwrap(model)) if isinstance(model, nn.Module) else "model"
         self._config, self._host = config, host
+        self._settings = LiveSettings(config.every, config.signals, config.tensors)
+        self._has_resumed = False
         self.counter, self._schedule = StepCounter(config.start_step), Schedule(config.every)
         self._health = HealthChecks(self, config.every) if config.health else None
         self._lazy_sender = LazySender(lambda: host.sender_for(self), self._flush)
@@ -163,10 +165,13 @@ class Watcher(Recorder[StatsSink]):
     def _update_mode(self) -> None:
         """Decides what to keep of the next step."""
         step, monitor = self.counter.now.step, self._monitor
+        sender = self._lazy_sender.sender
+        if sender and (now := sender.link.settings.at(sender.name, step)) is not self._settings:
+            self._apply(now)
         is_idle, age = self._idle.is_idle, step - self._config.start_step
         is_due = self._schedule.is_due(step) and not is_idle
         # Under `sidecar run`, a model that sends nothing costs nothing between recorded steps.
-        may_send = self.is_explicit or self._lazy_sender.sender is not None or not age
+        may_send = self.is_explicit or sender is not None or not age
         is_on_standby = monitor.is_on and may_send and not is_due
         last = None if is_idle else monitor.flight.last_boundary_only
         follows_incident = (
@@ -175,7 +180,8 @@ class Watcher(Recorder[StatsSink]):
             and last is not None
             and step <= last + _FULL_AFTER_INCIDENT
         )
-        health = None if self._health is None or is_idle else self._health.needs(step)
+        is_resting = is_idle or self._settings.paused
+        health = None if self._health is None or is_resting else self._health.needs(step)
         is_looking = (is_due or self._mode.checks_wiring) and looks_at_arguments(age, is_due)
         mode = is_due, is_on_standby, follows_incident, health, is_looking
         if mode != self._mode:
@@ -184,6 +190,21 @@ class Watcher(Recorder[StatsSink]):
             if age and not is_due and health is None and not self.index.is_closed:
                 TRACER.plan_now(self.index.paths)
                 self._find_standby_sites()
+
+    def _apply(self, settings: LiveSettings) -> None:
+        """Takes the settings that `sidecar control`, or the size limit, gives the next step."""
+        before, self._settings = self._settings, settings
+        self._schedule.every, self._schedule.is_paused = settings.every, settings.paused
+        self._learning.thinning = settings.thinning
+        if self._health is not None and settings.every != before.every:
+            self._health.follow(settings.every)
+        if settings.signals != before.signals:
+            self.signals, self._may_record_loops = SignalChoice(settings.signals), None
+            needs = _needs_for(settings.signals)
+            self._site_needs = replace(needs, records=True, groups=self.signals.groups)
+            influence = self.influence or InfluenceSites(self.index, self.patterns, self.emit_event)
+            self.influence = influence if self.signals.names_influence else None
+            self.index.invalidate()
 
     def is_active(self) -> bool:
         return self._mode.traces
@@ -219,7 +240,7 @@ class Watcher(Recorder[StatsSink]):
         return replace(needs, hooks=hooks)
 
     def new_sink(self, scale: Scale) -> StatsSink:
-        return StatsSink(self.problems, scale, self._config.tensors, entering=True)
+        return StatsSink(self.problems, scale, self._settings.tensors, entering=True)
 
     def on_event(self, event: Event) -> None:
         super().on_event(event)
@@ -251,6 +272,9 @@ class Watcher(Recorder[StatsSink]):
         mode, part = self._mode, _Pass(self, backward)
         if self._is_waiting:
             self._poll()
+        if not self._has_resumed:
+            self._has_resumed = True
+            guarded(self, self.counter.resume, self.index.parameters(), TRACER.passes.begun)
         if mode.checks_wiring or backward.retains_graph:
             self._wiring.before_pass(backward, mode.checks_wiring)
         if self.counter.now.step >= self._learning.next_step:
@@ -292,7 +316,7 @@ class Watcher(Recorder[StatsSink]):
         return list(latest.values())
 
     def _keep_due(self, part: _Pass, sink: StatsSink) -> None:
-        if self._config.tensors:
+        if self._settings.tensors:
             sink.size.expect_shares(part.backward.graph, self.sites(), self.signals)
         if sink.size.is_too_large:  # its tape has no site, so nothing is hooked or made
             part.kept = KeptPass(Tape(self, part.backward, [], self.signals, sink), sink)
@@ -408,7 +432,7 @@ class Watcher(Recorder[StatsSink]):
             return self.problems.fail(error)
 
     def _is_too_large(self, kept: KeptPass[StatsSink] | None) -> bool:
-        if kept is None or not self._config.tensors:
+        if kept is None or not self._settings.tensors:
             return False
         kept.sink.expect(kept.tape, self.signals)
         if kept.sink.size.is_too_large and not self._has_advised_on_size:
@@ -477,6 +501,10 @@ class Watcher(Recorder[StatsSink]):
                 TRACER.remind(self)
         except own_errors() as error:
             self.problems.fail(error)
+
+
+def _needs_for(signals: tuple[str, ...]) -> Needs:
+    return Needs(statistics=True, may_summarise=SignalChoice(signals).groups == {"state"})
 
 
 def names_in_use(destination: Destination) -> set[str]:

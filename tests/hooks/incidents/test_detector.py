@@ -44,7 +44,7 @@ def test_a_spike_does_not_hide_the_next_and_a_new_level_stops_being_one():
 @pytest.mark.parametrize("gap", [1, 7, 500])
 def test_stored_and_counted_add_up_and_are_bounded(gap):
     budget, steps = Budget(), range(0, 1000 * gap, gap)
-    stored = sum(budget.admits(step, 20.0) for step in steps)
-    assert stored == {1: 3, 7: 79, 500: 100}[gap]
+    stored = sum(budget.admits(step, 20.0) or bool(budget.omit(step)) for step in steps)
+    assert stored == {1: 3, 7: 79, 500: 872}[gap]
     assert budget.count_to_report(is_final=True)["count"] == 1000 - stored
     assert budget.admits(1000 * gap, 1e4), "a far steeper spike is always stored"

@@ -102,7 +102,7 @@ def test_accumulation_evaluation_and_a_later_start(out):
                     model(X)
                 torch.autograd.grad(model(x := X.clone().requires_grad_()).sum(), x)
             optimizer.step()
-    expected = [(102, 0, 1), (104, 1, 0), (106, 1, 2), (108, 2, 1)]
+    expected = [(102, 101, 1), (104, 102, 0), (106, 102, 2), (108, 103, 1)]
     assert steps(out, "step", "update", "micro") == expected
 
 
