@@ -75,7 +75,9 @@ class BuiltinCall(Call):
     def receive(self, gradients: CallGradients, slot: Any, grad: Tensor) -> Tensor:
         if gradients.is_recorded:
             try:
-                gradients.grads.update(self.by_layer(slot, self.saved.keep(grad)))
+                is_inner = slot[1] == OUTPUT and slot[0] + 1 < len(self.layers)
+                kept = grad.detach() if is_inner else self.saved.keep(grad)  # no user sees that
+                gradients.grads.update(self.by_layer(slot, kept))
                 if self.weights is not None and gradients.task == -1:
                     gradients.task = graph_task_id()
                     gradients.weights = self.weights.note_backward()

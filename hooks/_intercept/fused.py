@@ -325,7 +325,8 @@ def _keep(call: FusedCall, epoch: int, given: KernelArguments, layers: list[_Lay
         output = keep(ran.outputs[0]) if layer is layers[-1] else ran.outputs[0].detach()
         slots = {key_of(tensor): slot for slot, tensor in enumerate(ran.outputs)}
         keys = LayerKeys(layer.first_node, [*map(key_of, ran.initial)], slots)
-        gates = onednn_gates(ran.outputs[0]) if replays else None
+        # They hold oneDNN's whole workspace, which is too much for a health check's `reach`.
+        gates = onednn_gates(ran.outputs[0]) if replays and reader is None else None
         saved.append(SavedLayer(x, [*map(keep, ran.initial)], output, keys, gates, reader))
     on_onednn = suits_onednn(first.x, first.initial, call.layout.is_ragged)
     weights = SavedWeights.shared(
