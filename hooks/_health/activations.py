@@ -26,6 +26,8 @@ def measure_layer(site: HealthCollector, tape: LayerTape) -> None:
     kernel = tape.family.kernel
     site.report(Measured.GATES, len(tape.family.gates))
     site.report(Measured.BIASES, tape.weights.bias_ih is not None)
+    if tape.h.dtype is torch.float16:
+        site.report(Measured.FLOAT16, 1)
     x, h = (each.to(precise(each.dtype)) for each in _some_rows(tape))
     # A row of zeros is most likely padding, which would hide what the real inputs do.
     weights = x.any(1) + 1e-6

@@ -22,6 +22,7 @@ class Measured(StrEnum):
     GATES = "gates"
     BIASES = "biases"
     REPEATED = "repeated"
+    FLOAT16 = "float16"
 
 
 class Skipped(StrEnum):
