@@ -79,7 +79,7 @@ class Loop(Custom):
 
     def signals(self) -> list[str]:
         names = self.new_names().all("output")
-        return [*names, *(f"reach.{name}" for name in names)]
+        return [prefix + name for prefix in ("", "reach.", "value.") for name in names]
 
     def has_numbered_signals(self) -> bool:
         return False

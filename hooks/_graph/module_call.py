@@ -93,7 +93,7 @@ class ModuleCall(Call):
         """
         target = self.target
         keep_last, target.keep_last_outputs = target.keep_last_outputs, None
-        if self.needs.named or target.history.longest > 1:
+        if self.needs.named or target.history.longest > 1 or "values" in self.needs.groups:
             if self.must_summarise(passes, [tensor for _, tensor in outputs]):
                 is_checked = "reach" in self.needs.groups
                 summaries = {path: StateSummary.of(each, is_checked) for path, each in outputs}

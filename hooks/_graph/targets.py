@@ -16,7 +16,7 @@ from .history import History
 from .names import SignalNames
 from .saved import InPlaceHistory
 
-_OUTPUT_SIGNALS = ("output", "reach.output")
+OUTPUT_SIGNALS = ("output", "reach.output", "value.output")
 
 
 class Target:
@@ -138,7 +138,7 @@ class Custom(Target):
         """Keeps the last call's outputs after all. See `ModuleCall.keep_outputs`."""
 
     def signals(self) -> list[str]:
-        return list(_OUTPUT_SIGNALS)
+        return list(OUTPUT_SIGNALS)
 
 
 class Tap(Custom):
@@ -221,7 +221,7 @@ def new_target(module: nn.Module) -> Builtin | CustomModule:
 
 
 def _module_signals(module: nn.Module) -> list[str]:
-    return [*_OUTPUT_SIGNALS, "input", *(f"param.{name}" for name, _ in module.named_parameters())]
+    return [*OUTPUT_SIGNALS, "input", *(f"param.{name}" for name, _ in module.named_parameters())]
 
 
 def _is_blank(value: Any) -> bool:

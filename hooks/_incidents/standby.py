@@ -18,11 +18,12 @@ from .._signals.builtin import BuiltinSignals
 from .._signals.outputs import Outputs
 from .._signals.streamed import StreamedStates
 from .._signals.tape import Tape
+from .._signals.values import Values
 from .._sites.site import Site
 from .._sites.steps import parameters_of
 
 # The others hook the graph, so keeping a step for them would not be cheap.
-_COLLECTORS = (BuiltinSignals, Outputs, StreamedStates)
+_COLLECTORS = (BuiltinSignals, Outputs, StreamedStates, Values)
 
 
 def why_not_kept(target: Target, after_incident: bool) -> str | None:
@@ -43,7 +44,7 @@ def standby_needs(target: Target, needs: Needs) -> Needs:
     """The cheap part of what a recorded step needs of a site."""
     if isinstance(target, Builtin):
         return replace(needs, is_standby=True)
-    return replace(needs, is_standby=True, groups=needs.groups & {Group.STATE})
+    return replace(needs, is_standby=True, groups=needs.groups & {Group.STATE, Group.VALUES})
 
 
 class StandbyPass:

@@ -326,7 +326,11 @@ def _keep(call: FusedCall, epoch: int, given: KernelArguments, layers: list[_Lay
         slots = {key_of(tensor): slot for slot, tensor in enumerate(ran.outputs)}
         keys = LayerKeys(layer.first_node, [*map(key_of, ran.initial)], slots)
         # They hold oneDNN's whole workspace, which is too much for a health check's `reach`.
-        gates = onednn_gates(ran.outputs[0]) if replays and reader is None else None
+        gates = (
+            onednn_gates(ran.outputs[0])
+            if replays and (reader is None or "values" in needs.groups)
+            else None
+        )
         saved.append(SavedLayer(x, [*map(keep, ran.initial)], output, keys, gates, reader))
     on_onednn = suits_onednn(first.x, first.initial, call.layout.is_ragged)
     weights = SavedWeights.shared(
@@ -337,4 +341,4 @@ def _keep(call: FusedCall, epoch: int, given: KernelArguments, layers: list[_Lay
 
 def _may_read(groups: frozenset[str]) -> bool:
     """Whether a backend could serve these groups. The others need the replay anyway."""
-    return "state" in groups and groups <= {"state", "reach"}
+    return "state" in groups and groups <= {"state", "reach", "values"}

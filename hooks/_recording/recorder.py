@@ -64,6 +64,8 @@ class Recorder(Listener, Generic[SinkType]):
         self.influence: InfluenceSites | None = None
         if self.signals.names_influence:
             self.influence = InfluenceSites(self.index, sites, self.emit_event)
+        if Group.VALUES in self.signals.groups:
+            needs = replace(needs, statistics=True)  # which keeps the forward values
         self._site_needs = replace(needs, records=True, groups=self.signals.groups)
         self._candidates: dict[Target, list[Site]] = {}
         self._may_record_loops: bool | None = None
@@ -260,7 +262,9 @@ class Recorder(Listener, Generic[SinkType]):
     def may_record_loops(self) -> bool:
         """Whether the options allow a loop without a module to be a site."""
         if self._may_record_loops is None:
-            has_signal = not self.signals.groups.isdisjoint((Group.STATE, Group.REACH))
+            has_signal = not self.signals.groups.isdisjoint(
+                (Group.STATE, Group.REACH, Group.VALUES)
+            )
             is_chosen = self.patterns is None or may_choose_loop(self.index, self.patterns)
             self._may_record_loops = self.index.options.loops and has_signal and is_chosen
         return self._may_record_loops

@@ -113,4 +113,5 @@ def _elements(site: Site, signal: str, batch: int) -> int:
     }
     if signal.startswith("param."):
         return shares.get(signal, gates * hidden)
-    return batch * {"h": output, "reach.h": output, "input": inputs}.get(signal, hidden)
+    sizes = {"h": output, "reach.h": output, "value.h": output, "input": inputs}
+    return batch * sizes.get(signal, hidden)

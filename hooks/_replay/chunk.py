@@ -94,6 +94,10 @@ class Chunk(ABC):
         a timestep, when its signal's gradient is complete and before that is used.
         """
 
+    @abstractmethod
+    def gate_values(self) -> tuple[Tensor, ...]:
+        """Each gate after its activation, `[steps, samples, size]`."""
+
     def path_through_h(self, dh: Tensor) -> Tensor:
         """What the gradient of `h` adds to that of the same timestep's `c`, if there is one."""
         raise NotImplementedError

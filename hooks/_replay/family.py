@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from sidecar.terms.signals import VALUE
+
 from .chunk import Chunk
 
 
@@ -49,4 +51,5 @@ class Family:
             weights.append("weight_hr")
         parameters = [f"param.{name}" for name in weights]
         reach = [f"reach.{state}" for state in self.states]
-        return [*self.states, "input", *self.gates, *parameters, *reach]
+        values = [VALUE + name for name in (*self.states, *self.gates)]
+        return [*self.states, "input", *self.gates, *parameters, *reach, *values]

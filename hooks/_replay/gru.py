@@ -46,6 +46,9 @@ class GruChunk(Chunk):
     def _reset_and_update(self) -> tuple[Tensor, Tensor]:
         return self._recompute_gates()[:2]
 
+    def gate_values(self) -> tuple[Tensor, ...]:
+        return self._recompute_gates()[:3]
+
     def retention(self) -> Tensor:
         return self._reset_and_update[1]
 

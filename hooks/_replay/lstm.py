@@ -94,6 +94,9 @@ class LstmChunk(Chunk):
             dh = self.ops.unproject(dh)
         return aten.tanh_backward(dh * self._gates[3], tanh(self.states[1]))  # type: ignore[no-any-return]
 
+    def gate_values(self) -> tuple[Tensor, ...]:
+        return self._gates
+
     def retention(self) -> Tensor:
         return self._gates[1]
 

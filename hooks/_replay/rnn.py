@@ -22,6 +22,9 @@ class RnnChunk(Chunk):
     def _through_activation(self, dh: Array, slope: Array) -> None:
         """Overwrites one timestep of `_slopes` with the gradient of the gate."""
 
+    def gate_values(self) -> tuple[Tensor, ...]:
+        return (self.states[0].clone(),)
+
     def backward(
         self, grads: list[Tensor], carry: list[Tensor], hooks: GradientHooks, c_enters: bool
     ) -> tuple[GateGrads, list[Tensor]]:

@@ -127,6 +127,12 @@ class Replay:
                 kept.clear()
         return LayerGrads(self, grads, carry, gates=kept[::-1])
 
+    def gate_values(self) -> list[Tensor]:
+        """Each gate after its activation, `[rows, features]`."""
+        chunks = self.chunks[::-1] if self.tape.reverse else self.chunks
+        by_gate = zip(*(chunk.gate_values() for chunk in chunks), strict=True)
+        return [joined([part.flatten(0, 1) for part in parts]) for parts in by_gate]
+
     def entering_rows(self, incoming: Incoming) -> list[Tensor | None]:
         """What enters each state at each row, with the gradient of its final value added in."""
         rows = [None if grad is None else grad.to(self.dtype) for grad in incoming.rows]

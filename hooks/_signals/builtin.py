@@ -4,9 +4,10 @@ A cell's hooks see its states. A fused layer's come from the best backend. All o
 """
 
 import math
-from collections import defaultdict
 
 from torch import Tensor
+
+from sidecar.terms.signals import is_gradient
 
 from .._base.private import readable
 from .._graph.builtin_call import FINAL_H, CellCall, FusedCall, direction_rows
@@ -20,7 +21,7 @@ from .blocks import Row, SampleRows
 from .collector import Collector, Reached, SitePass
 from .reach import Reach
 from .segment_blocks import SegmentBlocks
-from .segments import CallSegment, segments_of
+from .segments import CallSegment, by_sequence, segments_of
 
 SECOND_ORDER = (
     "a create_graph pass went through it, and the replay cannot follow second-order gradients"
@@ -43,19 +44,14 @@ class BuiltinSignals(Collector):
         site = self.at.site
         if not calls:
             return
-        wanted = list(filter(self.at.wants, self._family.signals(site.target.module)))
-        layer = site.layer // calls[0][0].directions
+        gradients = filter(is_gradient, self._family.signals(site.target.module))
+        wanted = list(filter(self.at.wants, gradients))
         for weights in {call.weights for call, _ in calls} - {None}:
             weights.learn()
-        sequences: dict[Sequence, Reached] = defaultdict(list)
-        if isinstance(calls[0][0], FusedCall):
-            calls = [pair for pair in calls if any(k == layer for k, _ in pair[1].grads)]
-        for pair in sorted(calls, key=lambda pair: pair[0].position.index):
-            sequences[pair[0].position.sequence].append(pair)
-            if pair[1].approximate is not False:
-                self.at.sink.note_approximate(pair[1].approximate)  # type: ignore[attr-defined]
+        for approximate in {each.approximate for _, each in calls} - {False}:
+            self.at.sink.note_approximate(approximate)  # type: ignore[attr-defined]
         with plain_maths():
-            for sequence, reached in sequences.items():
+            for sequence, reached in by_sequence(site, calls).items():
                 self._reduce_sequence(sequence, reached, wanted)
 
     def _reduce_sequence(self, sequence: Sequence, calls: Reached, wanted: list[str]) -> None:

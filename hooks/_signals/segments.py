@@ -3,15 +3,19 @@
 import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import torch
 
-from .._graph.builtin_call import BuiltinCall, FusedCall
+from .._graph.builtin_call import BuiltinCall, CellCall, FusedCall
 from .._graph.calls import CallGradients
+from .._graph.sequences import Sequence
 from .._replay.kernel import replay_of
 from .._replay.layout import Layout
 from .._replay.scan import Incoming, LayerGrads, LayerTape, Replay, joined_or_zeros, summed
 from .._sites.site import Site, Timesteps
+
+_Reached: TypeAlias = tuple[BuiltinCall, CallGradients]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +23,7 @@ class CallSegment:
     """One call over many timesteps, or many consecutive calls of one timestep each."""
 
     site: Site
-    calls: list[tuple[BuiltinCall, CallGradients]]
+    calls: list[_Reached]
     timesteps: Timesteps
     layout: Layout
 
@@ -68,10 +72,21 @@ class CallSegment:
         return Incoming(states, [None] * len(states), found[0].c_is_total)
 
 
-def segments_of(site: Site, calls: list[tuple[BuiltinCall, CallGradients]]) -> list[CallSegment]:
+def by_sequence(site: Site, calls: list[_Reached]) -> dict[Sequence, list[_Reached]]:
+    """The calls in which a gradient entered the site's layer, in order."""
+    sequences: dict[Sequence, list[_Reached]] = {}
+    for pair in sorted(calls, key=lambda pair: pair[0].position.index):
+        call, gradients = pair
+        layer = site.layer // call.directions
+        if isinstance(call, CellCall) or any(k == layer for k, _ in gradients.grads):
+            sequences.setdefault(call.position.sequence, []).append(pair)
+    return sequences
+
+
+def segments_of(site: Site, calls: list[_Reached]) -> list[CallSegment]:
     """Splits the calls of one sequence, which are in order."""
 
-    def likeness(numbered: tuple[int, tuple[BuiltinCall, CallGradients]]) -> Hashable:
+    def likeness(numbered: tuple[int, _Reached]) -> Hashable:
         number, (call, gradients) = numbered
         if isinstance(call, FusedCall) and (
             call.directions > 1 or call.layout.steps > 1 or not call.layout.dense

@@ -19,6 +19,7 @@ from .influence.sites import InfluenceSites
 from .outputs import Outputs
 from .streamed import StreamedStates
 from .uses import TensorUses
+from .values import Values
 
 COLLECTORS: tuple[type[Collector], ...] = (
     BuiltinSignals,
@@ -27,6 +28,7 @@ COLLECTORS: tuple[type[Collector], ...] = (
     InputsAndShares,
     TensorUses,
     ReachThroughGraph,
+    Values,
 )
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from sidecar.terms.errors import UsageError
-from sidecar.terms.signals import GROUPS, Group, groups_of, is_loop_state, matches
+from sidecar.terms.signals import GROUPS, VALUE, Group, groups_of, is_loop_state, matches
 
-from .._graph.targets import Builtin, Target
+from .._graph.targets import OUTPUT_SIGNALS, Builtin, Target
 from .index import SiteIndex
 from .loops import may_choose_loop
 from .select import Patterns, callable_targets, candidates, exists, listing, shortlist
@@ -51,7 +51,7 @@ def could_give(index: SiteIndex, sites: Patterns, signal: str) -> bool:
         return any(target.module is not None for target in _chosen(index, sites))
     if is_loop_state(signal):
         return may_choose_loop(index, sites)
-    side = signal.removeprefix("reach.").partition(".")[0]
+    side = signal.removeprefix("reach.").removeprefix(VALUE).partition(".")[0]
     is_numbered = side in ("input", "output") and bool(groups_of(signal))
     for target in _chosen(index, sites):
         if is_numbered and target.has_numbered_signals():
@@ -59,7 +59,7 @@ def could_give(index: SiteIndex, sites: Patterns, signal: str) -> bool:
         if any(matches(signal, name) for name in target.signals()):
             return True
     tap_may_appear = sites is None or not all(exists(index, pattern) for pattern in sites)
-    return tap_may_appear and any(matches(signal, name) for name in ("output", "reach.output"))
+    return tap_may_appear and any(matches(signal, name) for name in OUTPUT_SIGNALS)
 
 
 def _chosen(index: SiteIndex, sites: Patterns) -> list[Target]:

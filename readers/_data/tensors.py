@@ -140,7 +140,8 @@ def _resolve(source: Source, query: TensorQuery) -> tuple[Where, int]:
 
 def _positional(signals: list[str]) -> list[str]:
     """The signals that say best which samples are present at each position."""
-    for group in (Group.STATE, Group.GATES, Group.INPUTS, Group.REACH, Group.INFLUENCE):
+    by_position = Group.STATE, Group.GATES, Group.INPUTS, Group.VALUES
+    for group in (*by_position, Group.REACH, Group.INFLUENCE):
         if found := [signal for signal in signals if group_of(signal) == group]:
             return found
     raise UsageError("only parameter shares were recorded at this site, and they have no mask")

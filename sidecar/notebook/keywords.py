@@ -8,7 +8,7 @@ from sidecar.readers._diagnosis.result import Finding
 
 _OPTION = re.compile(
     r"--(sites|signals|every|incidents|time-dim|batch-dim)\b"
-    r"(?: (\d+|\w+(?:,\w+)+|influence|reach|locate|save)\b)?"
+    r"(?: (\d+|\w+(?:,\w+)+|influence|values|reach|locate|save)\b)?"
 )
 
 

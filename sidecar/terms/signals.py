@@ -9,6 +9,8 @@ from typing import NamedTuple, Self
 from sidecar.terms.errors import UsageError
 
 ALL = "all"
+VALUE = "value."
+"""Before the name of a state or a gate, it names the forward value in place of the gradient."""
 
 
 class Definition(NamedTuple):
@@ -24,21 +26,28 @@ class Definition(NamedTuple):
     """Whether the loss scale and the world size divide it. They do not divide a forward value."""
 
 
+_STATES = ("h", "c", "output", "output.N", "state.NAME")
+_GATES = tuple(f"gate.{gate}" for gate in "ifgorznh")
+
+
 class Group(StrEnum):
     """The signal groups. To add one, add a line: patterns, checks and help texts follow it.
 
     A signal belongs to a group by the part of its name before the first dot.
     """
 
-    STATE = "state", Definition(("h", "c", "output", "output.N", "state.NAME"), steerable=True)
+    STATE = "state", Definition(_STATES, steerable=True)
     INPUTS = "inputs", Definition(("input", "input.N"), steerable=True)
-    GATES = "gates", Definition(tuple(f"gate.{gate}" for gate in "ifgorznh"), steerable=True)
+    GATES = "gates", Definition(_GATES, steerable=True)
     PARAMS = "params", Definition(("param", "param.NAME"))
-    REACH = (
-        "reach",
-        Definition(("reach.h", "reach.c", "reach.output", "reach.output.N", "reach.state.NAME")),
-    )
+    REACH = "reach", Definition(tuple(f"reach.{state}" for state in _STATES))
     INFLUENCE = "influence", Definition(("influence", "influence.N"), in_all=False)
+    VALUES = (
+        "values",
+        Definition(
+            tuple(VALUE + name for name in _STATES + _GATES), in_all=False, is_gradient=False
+        ),
+    )
 
     definition: Definition
 
@@ -92,9 +101,14 @@ def is_hypothetical(signal: str) -> bool:
     return group_of(signal) in (Group.REACH, Group.INFLUENCE)
 
 
+def reaches_weights(signal: str) -> bool:
+    """Whether a signal is a gradient that training used. Only those can show a spike or a NaN."""
+    return is_gradient(signal) and not is_hypothetical(signal)
+
+
 def is_loop_state(pattern: str) -> bool:
     """Whether a name or pattern can choose only signals of a loop without a module."""
-    return pattern.removeprefix("reach.").startswith("state.")
+    return pattern.removeprefix("reach.").removeprefix(VALUE).startswith("state.")
 
 
 def may_choose_loop_state(pattern: str) -> bool:
@@ -107,6 +121,8 @@ def matches(pattern: str, signal: str) -> bool:
     group = group_of(signal)
     if pattern == ALL:
         return group is None or group.definition.in_all
+    if group is Group.VALUES and not pattern.startswith("value"):
+        return False  # "*" and "*.h" choose among gradients
     return pattern == group or fnmatchcase(signal, pattern)
 
 

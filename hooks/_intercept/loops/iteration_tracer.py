@@ -19,8 +19,8 @@ from ..running import CallContext
 from ..tracer import Tracer
 from .variables import Variable
 
-Change = tuple[Variable, list[Edge], Tensor | StateSummary | None]
-"""A variable, the edges of the tensors that an iteration put into it, and its value."""
+Change = tuple[Variable, list[Edge], list[Tensor | StateSummary]]
+"""A variable, the edges of the tensors that an iteration put into it, and their known values."""
 
 
 class IterationTracer:
@@ -41,7 +41,7 @@ class IterationTracer:
             tracer.tell(list(plan.recorders), CallHidden(self._loop, Obstacle.CUDA_GRAPH))
             plan = plan.without_recording()
         self._context = CallContext(self._loop, plan)
-        self.is_active = plan.is_active
+        self.is_active, self.wants_values = plan.is_active, "values" in plan.needs.groups
         self._loop.last_called = tracer.passes.begun
         self._last = self._loop.history.latest(initial)
         self._paths: dict[Variable, Paths] = {}
@@ -61,12 +61,11 @@ class IterationTracer:
         call = ModuleCall(loop, position, plan.needs, plan.recorders, rules, order_token=None)
         tensors: dict[Edge, Paths] = {}
         values: dict[Path, Tensor | StateSummary] = {}
-        for variable, edges, value in changes:
+        for variable, edges, known in changes:
             paths = self._paths_of(variable, len(edges))
             for edge, path in zip(edges, paths, strict=True):
                 tensors[edge] = (*tensors.get(edge, ()), path)
-            if value is not None and len(paths) == 1:
-                values[paths[0]] = value
+            values.update(zip(paths, known, strict=False))
         if plan.needs.statistics:
             self._keep(call, values)
         outputs = []

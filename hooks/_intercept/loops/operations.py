@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..._base.private import LEAF, Node, gradient_metadata, node_id
 from ..._base.private_loops import COPY_SLICES, part_taken
@@ -75,6 +76,22 @@ def written_values(edge: Edge, since: int, loop: LoopCode) -> list[Edge]:
         return values[::-1]
     # Hooking a buffer with a time axis would copy its whole gradient at each timestep.
     return [edge] if len(shape_at(edge)) < 3 else []
+
+
+def assigned_parts(node: Node, buffer: Tensor, edges: list[Edge]) -> list[Tensor]:
+    """The parts of a buffer to which `written_values` found that `edges` were assigned.
+
+    `node` is the buffer's. An assignment's backward picks its part out of a gradient, and so it
+    does out of the buffer. Calling a node runs no hook, and frees nothing.
+    """
+    parts: dict[Edge, Tensor] = {}
+    while len(parts) < len(set(edges)) and node is not None and node.name() == COPY_SLICES:
+        before, *operands = node.next_functions
+        if operands and operands[0] in edges:
+            with torch.no_grad():
+                parts.setdefault(operands[0], node(buffer.detach())[1])
+        node = before[0]
+    return [parts[edge] for edge in edges] if len(parts) == len(set(edges)) else []
 
 
 def weights_in(nodes: Iterable[Node], derived: bool) -> dict[LoopWeight, int]:

@@ -34,7 +34,7 @@ from .detector import EdgeId, InnerCall, Iteration, StateDetector
 from .given import is_covered_by_sites
 from .iteration_tracer import Change, IterationTracer
 from .known import KnownLoop, KnownLoops, LoopLocation
-from .operations import written_values
+from .operations import assigned_parts, written_values
 from .variables import Scope, Variable, scan
 
 SHORTEST = 3
@@ -174,7 +174,10 @@ class LoopRun:
             edge = self._edge(tensor)
             if tensor is not None and edge is not None and node_id(edge[0]) >= self._start:
                 edges = written_values(edge, self._start, self.code)
-                changes.append((variable, edges, tensor if edges == [edge] else None))
+                values = [tensor] if edges == [edge] else []
+                if iteration_tracer.wants_values and not values:
+                    values = assigned_parts(edge[0], tensor, edges)
+                changes.append((variable, edges, [*values]))
         if changes:
             nodes = range(self._start, next_node_id())
             iteration_tracer.add(nodes, changes)
@@ -287,9 +290,8 @@ class LoopRun:
         for iteration in iterations:
             changed = [variable for variable in self._variables if variable in iteration.edge_ids]
             if changed:
-                iteration_tracer.add(
-                    iteration.nodes, [_change(detector, iteration, v) for v in changed]
-                )
+                changes = [_change(detector, iteration, v, iteration_tracer.wants_values) for v in changed]
+                iteration_tracer.add(iteration.nodes, changes)
 
     def _decide(self, verdict: Verdict) -> None:
         self.is_undecided = False
@@ -297,7 +299,11 @@ class LoopRun:
         self.iterations, self.calls, self._held = [], [], []
 
 
-def _change(detector: StateDetector, iteration: Iteration, variable: Variable) -> Change:
+def _change(detector: StateDetector, iteration: Iteration, variable: Variable, wants_values: bool) -> Change:
     edge_id, edges = iteration.edge_ids[variable], detector.edges(iteration, variable)
-    is_whole = [(node_id(node), output) for node, output in edges] == [edge_id]
-    return variable, edges, iteration.values.get(edge_id) if is_whole else None
+    value = iteration.values.get(edge_id)
+    if value is not None and [(node_id(node), output) for node, output in edges] == [edge_id]:
+        return variable, edges, [value]
+    if wants_values and isinstance(value, Tensor):
+        return variable, edges, [*assigned_parts(detector.nodes[edge_id[0]], value, edges)]
+    return variable, edges, []

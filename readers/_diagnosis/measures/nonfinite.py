@@ -25,7 +25,7 @@ from sidecar.readers._diagnosis.measures.stats import StatsSummary
 from sidecar.terms.causes import Cause, bad_input
 from sidecar.terms.incidents import Captured, IncidentKind
 from sidecar.terms.reasons import StepStatus
-from sidecar.terms.signals import Group, group_of, is_hypothetical
+from sidecar.terms.signals import Group, group_of, reaches_weights
 
 _COLUMNS = [
     *("rank", "site", "signal", "sequence", "t", "length"),
@@ -204,7 +204,7 @@ def _onsets(rows: pd.DataFrame, codes: Any, names: list[tuple[str, str]]) -> pd.
     """The first bad row of each site on each rank, with its place in the order of computation."""
     sites = {site: order for order, site in enumerate(dict.fromkeys(site for site, _ in names))}
     state = np.array([group_of(signal) == Group.STATE for _, signal in names])[codes]
-    reach = np.array([is_hypothetical(signal) for _, signal in names])[codes]
+    is_real = np.array([reaches_weights(signal) for _, signal in names])[codes]
     forward = (rows["forward_nonfinite"] > 0).to_numpy()
     direction = np.where(forward, 1, -1)
     rows = rows.assign(
@@ -214,7 +214,7 @@ def _onsets(rows: pd.DataFrame, codes: Any, names: list[tuple[str, str]]) -> pd.
         sequence_order=rows["sequence"] * direction,
         elapsed=np.where(forward != rows["reverse"], rows["t"], rows["length"] - 1 - rows["t"]),
     )
-    bad = rows[forward | ((rows["nonfinite"] > 0) & ~reach)]
+    bad = rows[forward | ((rows["nonfinite"] > 0) & is_real)]
     return _earliest_first(bad).drop_duplicates(["rank", "site"])
 
 

@@ -15,7 +15,7 @@ from sidecar.readers._data.select import Where, integers
 from sidecar.readers._data.series import Floats, Ints, SignalIndex, run_starts
 from sidecar.readers._data.source import Source, by_model, join_batches
 from sidecar.readers._data.timeline import AttemptSteps, Timeline, pack_steps, read_timeline
-from sidecar.terms.signals import Group, group_of, is_hypothetical
+from sidecar.terms.signals import Group, group_of, reaches_weights
 
 _SPANS = 2048
 _RANK_SPANS = 128
@@ -92,9 +92,7 @@ class StatsSummary:
         attempt_steps = pack_steps(batch)
         self.rows += int(integers(batch["rows"]).sum())
         not_routine = ~np.isin(attempt_steps, self.timeline.routine)
-        # Reach is hypothetical: it ignores rules, and no weight ever receives it.
-        reach = np.array([is_hypothetical(signal) for _, signal in names])[codes]
-        real = not_routine & ~reach
+        real = not_routine & np.array([reaches_weights(signal) for _, signal in names])[codes]
         self._note_nonfinite(batch, attempt_steps, real)
         self._note_sites(batch, names, codes, np.where(not_routine, attempt_steps, -1))
         self._note_peaks(batch, names, codes, attempt_steps, np.flatnonzero(real))

@@ -4,7 +4,16 @@ import pytest
 import torch
 
 from sidecar.hooks import capture, clamp, steer
-from tests.hooks.loop_models import NOT_RECURRENT, RECURRENT, Plain, build, keep, oracle, zeros
+from tests.hooks.loop_models import (
+    NOT_RECURRENT,
+    RECURRENT,
+    WATCHERS,
+    Plain,
+    build,
+    keep,
+    oracle,
+    zeros,
+)
 
 
 def loop_keys(grads):
@@ -27,6 +36,24 @@ def test_every_state_is_found_and_exact(name):
             assert loop_keys(grads) == set(expected)
             for key, rows in expected.items():
                 torch.testing.assert_close(grads[key], torch.stack(rows), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_every_state_has_its_values(name):
+    (model, step), expected = build(RECURRENT[name]), {}
+
+    def note(site, signal, tensor):
+        expected.setdefault((site, f"value.{signal}"), []).append(tensor.detach().clone())
+
+    WATCHERS.append(note)
+    step()
+    WATCHERS.pop()
+    with capture(model, signals="value.state.*") as grads:
+        for _ in range(2):
+            step()
+            assert set(grads) == set(expected)
+            for key, rows in expected.items():
+                assert torch.equal(grads[key], torch.stack(rows)), key
 
 
 @pytest.mark.parametrize("name", RECURRENT)
