@@ -13,7 +13,7 @@ from sidecar.readers._data.select import Where, select
 from sidecar.readers._data.source import Source
 from sidecar.terms.errors import UsageError
 from sidecar.terms.reasons import StepStatus
-from sidecar.terms.signals import Group, group_of, is_share
+from sidecar.terms.signals import Group, group_of, is_gradient, is_share
 from sidecar.terms.words import shortlist
 
 _KEYS = ["attempt", "model", "rank", "site", "signal", "sequence"]
@@ -57,7 +57,8 @@ def tensor(source: Source, query: TensorQuery) -> NDArray[Any]:
         total = np.zeros((length, batch, *shape), dtype)
         for (t, samples), values in zip(places, _values(rows), strict=True):
             total[t, samples] = values.reshape(len(samples), *shape)
-    total /= world_size
+    if is_gradient(query.signal or ""):
+        total /= world_size
     return total.astype(dtype, copy=False)
 
 

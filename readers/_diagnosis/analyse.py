@@ -16,7 +16,7 @@ from sidecar.readers._diagnosis.measures.stats import summarise_stats
 from sidecar.readers._diagnosis.result import Diagnosis
 from sidecar.readers._diagnosis.status import status_and_headline
 
-_NEEDS_MORE_REACH = ("vanishing", "truncated", "padding")
+_NEEDS_MORE_REACH = ("vanishing", "underflow", "truncated", "padding")
 
 
 def analyse(source: Source, where: Where) -> Analysis:

@@ -14,6 +14,10 @@ LOWER_RATE = (
     '`for group in optimizer.param_groups: group["lr"] /= 100`.'
 )
 PATIENCE = "A lag that differs between samples is learnt slowly, so give it 3,000 steps or more."
+WIDER_RANGE = (
+    "Scale the loss with a GradScaler, or run this layer in float32, outside autocast: on cuDNN, "
+    "autocast takes float16 even if you ask for bfloat16. Then let more of the gradient through."
+)
 NORMALISE = (
     "Normalise the inputs, best by the mean and deviation of the whole training set. For one "
     "batch: `x = (x - x.mean((0, 1))) / (x.std((0, 1)) + 1e-8)`."

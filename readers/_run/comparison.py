@@ -14,6 +14,8 @@ from sidecar.readers._run.run import Run, open_run
 from sidecar.terms.errors import UsageError
 
 if TYPE_CHECKING:
+    import plotly.graph_objects as go
+
     from sidecar.readers._rendering.terminal import Summary
 
 
@@ -63,6 +65,12 @@ class Comparison:
                 {"name": name, "by_run": list(by_run)} for name, by_run in compared.settings.items()
             ],
         }
+
+    def plot(self, kind: str = "decay", *, site: str | None = None) -> go.Figure:
+        """A plotly Figure with a line for each run. `kind` is "decay", "horizon" or "loss"."""
+        from sidecar.readers._rendering.figures.compared import plot
+
+        return plot(self._compared, kind, site)
 
     def report(self, output: str | os.PathLike[str] | None = None) -> Path:
         """Writes the comparison as one HTML file, by default comparison.html in the last run."""

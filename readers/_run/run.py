@@ -126,7 +126,8 @@ class Run(Tables):
         """One of the report's figures, as a plotly Figure, for `site` or else the first site.
 
         `kind` is "heatmap", "horizon", "decay", "dependence", "units", "gates", "params", "ranks",
-        "loss", "grad_norm" or "events".
+        "values", "time_constants", "loss", "grad_norm" or "events". The name of a value, such as
+        "value.gate.f", draws that one in place of the first state.
         """
         from sidecar.readers._rendering.figures.registry import plot
 

@@ -290,7 +290,9 @@ class LoopRun:
         for iteration in iterations:
             changed = [variable for variable in self._variables if variable in iteration.edge_ids]
             if changed:
-                changes = [_change(detector, iteration, v, iteration_tracer.wants_values) for v in changed]
+                changes = [
+                    _change(detector, iteration, v, iteration_tracer.wants_values) for v in changed
+                ]
                 iteration_tracer.add(iteration.nodes, changes)
 
     def _decide(self, verdict: Verdict) -> None:
@@ -299,7 +301,9 @@ class LoopRun:
         self.iterations, self.calls, self._held = [], [], []
 
 
-def _change(detector: StateDetector, iteration: Iteration, variable: Variable, wants_values: bool) -> Change:
+def _change(
+    detector: StateDetector, iteration: Iteration, variable: Variable, wants_values: bool
+) -> Change:
     edge_id, edges = iteration.edge_ids[variable], detector.edges(iteration, variable)
     value = iteration.values.get(edge_id)
     if value is not None and [(node_id(node), output) for node, output in edges] == [edge_id]:

@@ -47,14 +47,16 @@ CHECKS: tuple[Callable[[Analysis], Iterable[Finding]], ...] = (
 )
 
 # The fix for a symptom would be wrong where a cause explains it.
-_FADING = {"vanishing", "truncated", "memory", "window"}
+_FADING = {"vanishing", "underflow", "truncated", "memory", "window"}
 _STUCK = {"learning_rate", "exploding", "saturated", "dead"}
 _SLOW = {"not_learning", "learning_rate_low"}
 _WIRING = ("state_not_passed", "axes_swapped", "reverse_unused", "padding")
 _AT_ITS_SITES = dict.fromkeys(_WIRING, _FADING | {"no_verdict", "untested"})
 _IN_ITS_MODEL = {
     **dict.fromkeys((*_WIRING, "state_not_detached", "ranks_diverge"), frozenset({"not_learning"})),
-    **dict.fromkeys(("vanishing", "truncated", "learning_rate_low"), frozenset({"not_learning"})),
+    **dict.fromkeys(
+        ("vanishing", "underflow", "truncated", "learning_rate_low"), frozenset({"not_learning"})
+    ),
     **dict.fromkeys((*_STUCK, "nonfinite"), _SLOW | {"no_gradient"}),
     **dict.fromkeys(("not_updated", "targets_leak"), _SLOW | _FADING),
     **dict.fromkeys(("loss_broadcast", "double_softmax"), _SLOW | _FADING | {"learning_rate"}),

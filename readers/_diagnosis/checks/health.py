@@ -245,7 +245,7 @@ class _SiteRules:
         return self._finding("warning", "truncated", text, fix, **evidence)
 
     def out_of_reach(self) -> Finding | None:
-        """`vanishing` or `truncated`. It is only a note while the model learns all the same."""
+        """`vanishing`, `underflow` or `truncated`. Only a note while the model learns anyway."""
         others = [each.health for each in self.analysis.sites_by_model[self.site.model]]
         ranks = max(self.analysis.diagnosis.world_size, 1)
         found = find_unreached(self.site.health, others, ranks) if self.site.carries else None
@@ -284,6 +284,14 @@ class _SiteRules:
         fix = self._fixes.longer_memory(max(min(window, 4 * dependence.lag), 2))
         if dependence.measure is Measured.TAIL:
             fix += " " + fixes.PATIENCE
+        if found.reach == 0 and self.site.health.now(Measured.FLOAT16):
+            last = int(self.site.health.reach[: dependence.lag + 1].nonzero()[0].max(initial=0))
+            text = (
+                f"loses its gradient to float16: {depends}, but the gradient rounds to zero after "
+                f"{counted(last, 'timestep')}."
+            )
+            fix = f"{fixes.WIDER_RANGE} {fix}"
+            return self._finding("warning", "underflow", text, fix, **evidence, last_lag=last)
         share = f"only {found.reach:.0e}" if found.reach else "none"
         text = f"cannot learn what it needs: {depends}, where {share} of its gradient arrives."
         return self._finding("warning", "vanishing", text, fix, **evidence)

@@ -7,8 +7,29 @@ from sidecar.readers._diagnosis.comparison import Compared, MatchedSite
 from sidecar.readers._rendering.content import letter
 from sidecar.readers._rendering.figures import losses, reach
 from sidecar.readers._rendering.figures.layout import COLOURS, add_line, literal, new_figure
+from sidecar.terms.errors import UsageError
+from sidecar.terms.words import shortlist
 
 _NAME_LENGTH = 24
+
+
+def plot(compared: Compared, kind: str, name: str | None) -> go.Figure:
+    """One figure, for the site of this name or else the first that most runs have."""
+    if kind == "loss":
+        if not compared.losses:
+            raise UsageError("none of these runs has a finite loss in its metrics")
+        return draw_loss(compared, next(iter(compared.losses)))
+    draw = {"decay": draw_decay, "horizon": draw_horizon}.get(kind)
+    if draw is None:
+        raise UsageError(f"there is no figure {kind!r}. Choose from decay, horizon, loss")
+    named = [site for site in compared.sites if name in (None, site.site)]
+    if not named:
+        known = shortlist(site.site for site in compared.sites)
+        raise UsageError(f"these runs have no site {name!r}. They have {known or 'none'}")
+    site = min(named, key=lambda each: sum(own is None for own in each.by_run))
+    if (figure := draw(compared, site)) is None:
+        raise UsageError(f"there is no {kind} figure for {site.site!r}: no run has a verdict")
+    return figure
 
 
 def draw_loss(compared: Compared, model: str) -> go.Figure:
@@ -29,7 +50,7 @@ def draw_decay(compared: Compared, site: MatchedSite) -> go.Figure | None:
         for index, own in enumerate(site.by_run)
         if own and len(own.latest.back.values)
     ]
-    return reach.draw_curves(curves, "At the step in the table") if curves else None
+    return reach.draw_curves(curves, "At each run's last recorded step") if curves else None
 
 
 def draw_horizon(compared: Compared, site: MatchedSite) -> go.Figure | None:

@@ -29,7 +29,7 @@ def draw_state(analysis: Analysis, site: SiteAnalysis) -> go.Figure | None:
     shown, steps = step_axis(figure, list(curves), needed=with_nan)
     norms = norms[:, shown]
     axes = {"x": steps, "y": np.arange(len(norms)) * stride}
-    _paint(figure, axes, norms, decades=10, hover="timestep %{y}<br>log10 of the norm")
+    paint(figure, axes, norms, decades=10, hover="step %{x}, timestep %{y}<br>log10 of the norm")
     if np.isinf(norms).any():
         figure.add_heatmap(
             **axes,
@@ -58,7 +58,13 @@ def draw_horizon(analysis: Analysis, site: SiteAnalysis) -> go.Figure | None:
     shown, steps = step_axis(figure, [step.attempt_step for step in site.history])
     shares, fits = shares[:, shown], [fits[index] for index in shown]
     axes = {"x": steps, "y": np.arange(len(shares)) * stride}
-    _paint(figure, axes, shares, decades=8, hover="%{y} timesteps back<br>log10 of the share")
+    paint(
+        figure,
+        axes,
+        shares,
+        decades=8,
+        hover="step %{x}, %{y} timesteps back<br>log10 of the share",
+    )
     return figure.add_scatter(
         x=steps,
         y=[fit.horizon if fit.reached else None for fit in fits],
@@ -81,7 +87,7 @@ def _grid(curves: list[Curve]) -> tuple[Floats, int]:
     return grid, stride
 
 
-def _paint(figure: go.Figure, axes: dict[str, Any], grid: Floats, decades: int, hover: str) -> None:
+def paint(figure: go.Figure, axes: dict[str, Any], grid: Floats, decades: int, hover: str) -> None:
     """Adds a heatmap of the grid's log10, with zeros in the lowest colour."""
     logs = np.log10(drawable(grid))
     low, high = _colour_range(logs, decades)
@@ -93,7 +99,7 @@ def _paint(figure: go.Figure, axes: dict[str, Any], grid: Floats, decades: int, 
         zmax=high,
         colorscale="Viridis",
         colorbar={"thickness": 12, "outlinewidth": 0, **_ticks(low, high)},
-        hovertemplate=f"step %{{x}}, {hover}: %{{z:.2f}}<extra></extra>",
+        hovertemplate=f"{hover}: %{{z:.2f}}<extra></extra>",
         hoverongaps=False,
     )
     figure.update_xaxes(showgrid=False).update_yaxes(showgrid=False)

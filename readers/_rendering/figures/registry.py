@@ -5,6 +5,7 @@ draws every one that applies.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import plotly.graph_objects as go
@@ -12,10 +13,10 @@ import plotly.graph_objects as go
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._diagnosis.result import Finding
-from sidecar.readers._rendering.figures import heatmaps, lines, losses, reach
+from sidecar.readers._rendering.figures import heatmaps, lines, losses, reach, values
 from sidecar.readers._rendering.figures.layout import literal
 from sidecar.terms.errors import UsageError
-from sidecar.terms.signals import Group
+from sidecar.terms.signals import VALUE, Group
 from sidecar.terms.words import shortlist
 
 
@@ -28,6 +29,7 @@ class SiteFigure(NamedTuple):
     """The signals that it needs, or a sentence on what else. None if it needs only a verdict."""
 
 
+_WITH_VALUES = "It needs a run with --signals state,values --tensors"
 SITE_FIGURES = {
     "heatmap": SiteFigure(heatmaps.draw_state, Group.STATE),
     "horizon": SiteFigure(heatmaps.draw_horizon),
@@ -37,12 +39,14 @@ SITE_FIGURES = {
     "gates": SiteFigure(lines.draw_gates, Group.GATES),
     "params": SiteFigure(lines.draw_params, Group.PARAMS),
     "ranks": SiteFigure(lines.draw_ranks, Group.STATE),
+    "values": SiteFigure(values.draw_values, _WITH_VALUES),
+    "time_constants": SiteFigure(values.draw_time_constants, f"{_WITH_VALUES}, of an LSTM or GRU"),
 }
 _MODEL_FIGURES = {"loss": losses.draw_loss, "grad_norm": losses.draw_norm}
 
 # By a finding's code: the kinds of site figure to try, in order.
 _EVIDENCE: dict[str | None, tuple[str, ...]] = {
-    **dict.fromkeys(["vanishing", "truncated"], ("dependence", "decay")),
+    **dict.fromkeys(["vanishing", "underflow", "truncated"], ("dependence", "decay")),
     **dict.fromkeys(["exploding", "padding"], ("decay", "heatmap")),
     **dict.fromkeys(["saturated", "learning_rate", "dead"], ("units",)),
     **dict.fromkeys(["nonfinite", "spike", "state_not_detached"], ("heatmap",)),
@@ -60,10 +64,14 @@ def plot(analysis: Analysis, kind: str, name: str | None) -> go.Figure:
             if (figure := _MODEL_FIGURES[kind](analysis, model)) is not None:
                 return figure
         raise UsageError(f"this run has no finite {kind} in its metrics")
-    if kind not in SITE_FIGURES:
+    figures = SITE_FIGURES
+    if kind.startswith(VALUE):
+        needs_it = f"It needs a run with --tensors, and a site that has the signal {kind!r}"
+        figures = {kind: SiteFigure(partial(values.draw_values, signal=kind), needs_it)}
+    if kind not in figures:
         kinds = shortlist([*SITE_FIGURES, *_MODEL_FIGURES, "events"])
         raise UsageError(f"there is no figure {kind!r}. Choose from {kinds}")
-    site, (draw, needs) = _find_site(analysis, name), SITE_FIGURES[kind]
+    site, (draw, needs) = _find_site(analysis, name), figures[kind]
     if (figure := draw(analysis, site)) is not None:
         title = f"{literal(analysis.label(site))}: {figure.layout.title.text.lower()}"
         return figure.update_layout(title_text=title)

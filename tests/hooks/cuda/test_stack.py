@@ -152,3 +152,19 @@ def test_where_float16_delivers_no_gradient_the_record_has_none(device):
         lags[is_half] = [int(grad.flatten(1).any(1).sum()) for grad in found]
     real, state, reach = lags[True]
     assert real < 40 and real <= state == reach <= real + 6 and lags[False] == [80] * 3
+
+
+def test_a_task_that_needs_those_lags_gets_the_underflow_finding(tmp_path, device):
+    net = Net(rnn=torch.nn.GRU(1, 8)).to(device)
+    optimizer = torch.optim.SGD(net.parameters(), 0.05)
+    with watch(net, out=tmp_path):
+        for x in torch.randn(41, 45, 32, 1).to(device):
+            optimizer.zero_grad()
+            with torch.autocast("cuda"):
+                output = net.rnn(x)[0]
+            (output[-1, :, 0] - x[4, :, 0]).square().mean().backward()
+            optimizer.step()
+    (found,) = [each for each in open_run(tmp_path).diagnose().findings if each.level != "note"]
+    assert (
+        found.code == "underflow" and 10 < found.evidence["last_lag"] < found.evidence["lag"] == 40
+    )

@@ -78,6 +78,11 @@ RULES = {
     "a gradient that only fades": ({}, None),
     "a dependence in reach": ({"dependence": at(10, 0.8)}, None),
     "a dependence out of reach": ({"dependence": FAR}, "vanishing"),
+    "out of float16's range": (
+        {"dependence": FAR, "float16": 1, "reach": 0.5**LAGS * (LAGS < 20)},
+        "underflow",
+    ),
+    "within float16's range": ({"dependence": FAR, "float16": 1}, "vanishing"),
     "too weak a dependence": ({"dependence": at(30, 0.08)}, None),
     "inputs alike at every lag": ({"dependence": at(30, 0.4, elsewhere=0.34)}, None),
     "one odd check": ({"first": {"dependence": at(30, 1.0)}, "checks": 5}, None),

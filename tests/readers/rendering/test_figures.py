@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sidecar.readers import open_run
+from sidecar.readers import compare, open_run
 from tests.readers.commands import eventful_run
 from tests.readers.synthetic import Builder, Signal, decaying
 
@@ -73,6 +73,7 @@ def test_a_gradient_with_nothing_to_draw_gives_an_empty_figure(tmp_path, value):
         ("decay", "rnn", "--signals state,reach"),
         ("gates", "rnn", "--signals state,gates"),
         ("params", "rnn", "--signals state,params"),
+        ("values", "rnn", "--signals state,values --tensors"),
     ],
 )
 def test_a_figure_that_cannot_be_drawn_says_what_it_needs(tmp_path, kind, site, message):
@@ -105,3 +106,40 @@ def test_a_long_loss_is_pooled_and_keeps_its_peak_norm(tmp_path):
     loss, norm = run.plot("loss").data[0], run.plot("grad_norm").data[0]
     np.testing.assert_allclose(loss.y, np.arange(0, 2500, 4) + 1.5)
     assert (norm.x[norm.y.argmax()], norm.y.max()) == (1232, 7)
+
+
+def test_values_are_drawn_beside_their_gradient_and_no_rank_divides_them(tmp_path):
+    constants = np.array([2.0, 50.0, 8.0])
+    gate, grad = np.tile(np.exp(-1 / constants), (6, 2, 1)), np.arange(1.0, 37).reshape(6, 2, 3)
+    signals = {"h": grad, "value.h": -grad / 40, "value.gate.f": gate}
+    with Builder(tmp_path, world_size=2, tensors=True) as builder:
+        for rank in (0, 1):
+            rows = (Signal("rnn", *each) for each in signals.items())
+            builder.record(0, *rows, rank=rank)
+    run = open_run(tmp_path)
+    np.testing.assert_allclose(run.tensor("rnn", "value.gate.f", step=0)[:, 2:], gate, rtol=1e-6)
+    means = run.aggregate("rnn", "value.gate.f")["mean"]
+    np.testing.assert_allclose(means, gate.mean((1, 2)), rtol=1e-6)
+    values, sizes = run.plot("values").data
+    np.testing.assert_allclose(values.z, -grad[:, 0].T / 40, rtol=1e-6)
+    np.testing.assert_allclose(10**sizes.z, grad[:, 0].T, rtol=1e-5)
+    (alone,) = run.plot("value.gate.f").data
+    np.testing.assert_allclose(alone.z, gate[:, 0].T, rtol=1e-6)
+    np.testing.assert_allclose(run.plot("time_constants").data[0].y, [50, 8, 2], rtol=1e-4)
+    assert "Time constants" in run.report().read_text()
+    with pytest.raises(ValueError, match=r"has the signal 'value\.c'"):
+        run.plot("value.c")
+
+
+def test_a_comparison_has_a_line_for_each_run(tmp_path):
+    for decay in (0.5, 0.9):
+        with Builder(tmp_path / str(decay)) as builder:
+            builder.record(0, Signal("rnn", "h", decaying(decay)))
+    both = compare(tmp_path / "0.5", tmp_path / "0.9")
+    np.testing.assert_allclose([line.y[2] for line in both.plot().data[:2]], [0.25, 0.81])
+    for kind, site, message in (
+        ("pie", None, "Choose from decay"),
+        ("decay", "x", "They have rnn"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            both.plot(kind, site=site)
