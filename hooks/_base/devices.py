@@ -1,4 +1,4 @@
-"""Streams, events and copies on a device, behind an interface that the tests can simulate."""
+"""Moving tensors to and from a device, behind an interface that the tests can simulate."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from .private import is_cuda_initialized
 
@@ -109,3 +111,11 @@ def with_float64(tensor: Tensor) -> Tensor:
 def bytes_of(tensor: Tensor) -> Tensor:
     """A tensor's bytes as a flat uint8 tensor."""
     return tensor.contiguous().unsqueeze(-1).view(torch.uint8).reshape(-1)
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """A numpy view of a real tensor in host memory.
+
+    `Tensor.numpy` would forbid for good that its storage is resized, which FSDP and offloading do.
+    """
+    return from_dlpack(to_dlpack(tensor.detach().resolve_neg())).numpy()

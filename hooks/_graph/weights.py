@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._base.arrays import as_array
+from .._base.devices import as_array
 from .._base.private import graph_task_id, readable, version
 from .._base.private_kernels import any_autocast, copy_all, has_saved_tensor_hooks, keeps_graph
 from .saved import ChangedInPlace, InPlace

@@ -14,8 +14,7 @@ from sidecar import native
 from sidecar.protocol.record import COLUMNS
 from sidecar.terms.signals import group_of, is_gradient, is_share
 
-from .._base.arrays import as_array
-from .._base.devices import widest_float
+from .._base.devices import as_array, widest_float
 from .._base.options import Scale
 from .._base.private import readable
 from .._base.private_kernels import copy_all

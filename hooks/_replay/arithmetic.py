@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._base.arrays import as_array
+from .._base.devices import as_array
 from .._base.private import onednn_linear, onednn_pack, readable
 
 # In multiplications. oneDNN's products were twice as fast as MKL's, but take 15 µs to start.

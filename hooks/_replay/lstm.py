@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._base.arrays import as_array
+from .._base.devices import as_array
 from .arithmetic import linear, tanh
 from .chunk import Chunk, GateGrads, Weights, aten
 from .family import Family

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._base.arrays import as_array
+from .._base.devices import as_array
 from .._base.private import readable
 from .arithmetic import Bounds, RepeatedProduct, matmul
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from sidecar import native
 
-from ..._base.arrays import as_array
+from ..._base.devices import as_array
 from ..._base.private import Node, graph_task_id, keeps_gates
 from ..._base.private_kernels import (
     ONEDNN_NODE,
