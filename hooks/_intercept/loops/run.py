@@ -30,8 +30,7 @@ from ..._graph.memory import StateSummary
 from ..._graph.nodes import Edge
 from ..tracer import Tracer
 from .bytecode import LoopCode
-from .detector import EdgeId, InnerCall, Iteration, StateDetector
-from .given import is_covered_by_sites
+from .detector import EdgeId, InnerCall, Iteration, StateDetector, is_covered_by_sites
 from .iteration_tracer import Change, IterationTracer
 from .known import KnownLoop, KnownLoops, LoopLocation
 from .operations import assigned_parts, written_values
