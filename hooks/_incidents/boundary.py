@@ -22,6 +22,7 @@ from .._graph.events import GraphCalled
 from .._graph.forward_hooks import AfterForward, BeforeForward, ForwardCall
 from .._graph.memory import MOST_KEPT_BYTES
 from .._graph.targets import Target
+from .._intercept.data_loader import LOADERS
 from .._intercept.process import TRACER
 from .._sites.index import SiteIndex
 from .snapshot import CallSnapshot, Snapshots
@@ -30,7 +31,10 @@ from .snapshot import CallSnapshot, Snapshots
 class BoundaryCall:
     """One outermost call of a module of the model. It holds only detached tensors."""
 
-    __slots__ = ("__weakref__", "given", "is_reached", "path", "peaks", "serial", "snapshot")
+    __slots__ = (
+        *("__weakref__", "batches", "passes", "source"),
+        *("given", "is_reached", "path", "peaks", "serial", "snapshot"),
+    )
 
     def __init__(self, path: str, serial: int) -> None:
         self.path, self.serial = path, serial
@@ -40,6 +44,10 @@ class BoundaryCall:
         """The largest element of each output, which is NaN if any is."""
         self.snapshot: CallSnapshot | None = None
         self.is_reached = False
+        self.batches, self.passes = LOADERS.recent, TRACER.passes.completed
+        """What DataLoaders had yielded last, and how many backward passes there had been."""
+        self.source: Any = None
+        """In a traced step: where the non-finite values of its outputs came from."""
 
     def inputs(self) -> dict[int, Tensor]:
         """By number, the inputs that have not been overwritten since."""
@@ -91,7 +99,8 @@ class Boundary:
             if not backward.retains_graph:  # the user's `loss` keeps `call` alive, so empty it
                 kept = BoundaryCall(call.path, call.serial)
                 kept.given, kept.peaks, kept.snapshot = call.given, call.peaks, call.snapshot
-                call.given, call.snapshot = {}, None
+                kept.batches, kept.passes = call.batches, call.passes
+                call.given, call.snapshot, call.batches = {}, None, ()
             reached.append((kept, grads[call]))
         return reached
 

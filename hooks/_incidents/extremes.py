@@ -50,13 +50,14 @@ class Extremes:
         """An entry for each input and output. Of a module's many calls, the worst is given."""
         worst: dict[tuple[str, str, int], tuple[float, dict[str, Any]]] = {}
         for searched, result in zip(self._searched, results, strict=True):
-            position, value, mean = result.tolist()
+            position, value, mean, nonfinite = result.tolist()
             size = math.inf if math.isnan(value) else abs(value)
             key, is_gradient = searched[:3], searched.side == "output_gradients"
             # A NaN spreads forwards through the inputs, and backwards through the gradients.
             if key not in worst or size > worst[key][0] or (is_gradient and size == math.inf):
                 unit = scale if is_gradient and scale else 1.0
                 worst[key] = size, _entry(searched, int(position), value / unit, mean / unit)
+                worst[key][1]["nonfinite"] = int(nonfinite)
         found: dict[str, list[Any]] = {"inputs": [], "output_gradients": []}
         for (side, _, _), (_, entry) in sorted(worst.items(), key=lambda x: x[1][0] < math.inf):
             found[side].append(entry)
@@ -64,7 +65,7 @@ class Extremes:
 
 
 def _search(tensor: Tensor) -> Tensor:
-    """Returns the extreme element's flat index, its value, and the mean finite magnitude."""
+    """The position and value of the element, the mean finite size, and how many are not finite."""
     flat = tensor.reshape(-1)
     if flat.is_complex():
         flat = flat.abs()
@@ -73,7 +74,8 @@ def _search(tensor: Tensor) -> Tensor:
     sizes = flat.abs()
     position = sizes.nan_to_num(math.inf, math.inf).argmax().reshape(1)
     mean = sizes.nan_to_num(0.0, 0.0).mean(dtype=torch.promote_types(flat.dtype, torch.float32))
-    parts = (position, flat.index_select(0, position), mean.reshape(1))
+    nonfinite = (~sizes.isfinite()).sum().reshape(1)
+    parts = (position, flat.index_select(0, position), mean.reshape(1), nonfinite)
     return torch.cat([with_float64(part).to(torch.float64) for part in parts])
 
 

@@ -226,7 +226,9 @@ class FlightRecorder:
                 return
             step = self._unsent.popleft()
             if step.record is not None:
-                sender.send(step.number, step.record, step.context.has_scaler)
+                calls = [call for call, _ in step.model_calls]
+                record = self._writer.provenance.with_rows(step.record, calls)
+                sender.send(step.number, record, step.context.has_scaler)
             elif step.dropped is not None:
                 sender.drop(step.number, step.dropped)
             else:
@@ -304,7 +306,8 @@ class FlightRecorder:
             return "no site was traced in that forward pass"
         if bad.number.step <= self._last_record or self._unsent:
             return _TAKEN
-        sender.send(bad.number, bad.states.lay_out(), has_scaler=False)
+        record = self._writer.provenance.with_rows(bad.states.lay_out(), [bad.call])
+        sender.send(bad.number, record, has_scaler=False)
         self._last_record = bad.number.step
         return None
 

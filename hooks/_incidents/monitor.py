@@ -23,6 +23,7 @@ from .detector import StepContext
 from .flight import FlightRecorder
 from .forward_states import add_forward_states
 from .grad_norm import GradNormMeter, StepMetrics, host_norm
+from .provenance import Provenance
 from .snapshot import Snapshots
 from .unreached import BadForward, ForwardMonitor
 from .writer import IncidentWriter
@@ -43,7 +44,9 @@ class StepMonitor:
         """Whether incidents are looked for. Metrics are taken either way."""
         snapshots = Snapshots(recorder.index) if config.incidents == "save" else None
         self.copy_queue = CopyQueue()
-        writer = IncidentWriter(self.copy_queue, snapshots)
+        provenance = Provenance(recorder, counter)
+        self.trace, self._snapshots = provenance.trace, snapshots
+        writer = IncidentWriter(self.copy_queue, snapshots, provenance)
         self.flight = FlightRecorder(
             recorder.problems, self.copy_queue, writer, self.is_on, recorder.index.parameters
         )
@@ -127,7 +130,14 @@ class StepMonitor:
         self.outputs.check_all()
         self.flight.finish(sender)
 
+    def close(self) -> None:
+        """Stops looking at the script's operations."""
+        self.trace.close()
+        if self._snapshots is not None:
+            self._snapshots.targets.copy_into(None)
+
     def _on_call(self, call: BoundaryCall, outputs: list[Tensor], graph: Any) -> None:
+        call.source = self.trace.source_of(outputs)
         self.outputs.note(self._counter.now, call, outputs, graph)
 
     def _reduce_states(self, outputs: list[Tensor]) -> StatsSink | None:

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sidecar.terms.causes import Operation
 from sidecar.terms.errors import UsageError
+from sidecar.terms.terminal import say
 from sidecar.terms.words import shortlist
 
 from .._base.failures import warn
@@ -21,6 +23,14 @@ from .._recording.capture import Capture, Gradients, chosen_signals
 from .arguments import decode
 from .saved_file import Header, SavedCall, load
 from .snapshot import modules_of, named_tensors
+from .trace import StepTrace
+
+
+class Reproduced(Gradients):
+    """The gradients of a saved step."""
+
+    operation: Operation | None = None
+    """The one in the model that made a NaN or an infinity, if one did."""
 
 
 def reproduce(
@@ -32,7 +42,7 @@ def reproduce(
     time_dim: Dims = None,
     batch_dim: Dims = None,
     loops: bool = True,
-) -> Gradients:
+) -> Reproduced:
     """Runs a step that `incidents="save"` stored, and gives its gradients as `capture` would.
 
     `model` must be built like the one that was trained. It gets the saved weights while the step
@@ -48,11 +58,18 @@ def reproduce(
     _check_model(file, header, modules, state)
     with _as_saved(modules, state, header.in_eval), _keeping_generators(), torch.enable_grad():
         recorder.open()
+        trace = StepTrace(lambda: 0, recorder.on_error)
         try:
+            trace.request(0, 0, is_announced=False)
             _run(header, tensors, modules)
         finally:
+            trace.close()
             recorder.close()
-    return Gradients(recorder)
+    found = Reproduced(recorder)
+    found.operation = trace.operation(0)
+    if found.operation is not None:
+        say(f"the NaN or infinity began in {found.operation}")
+    return found
 
 
 def _part(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

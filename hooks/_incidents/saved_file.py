@@ -25,7 +25,7 @@ _HEADER, _DIGEST = "grad-sidecar", "sha256"
 
 
 class SavedCall(msgspec.Struct, frozen=True):
-    """One outermost call. Its tensors are named `call.N.input.K`, `.output.K` and `.grad.K`."""
+    """One outermost call. Its tensors are named `call.N.input.K`, `.output.K` and so on."""
 
     module: str
     arguments: Any
@@ -77,6 +77,7 @@ class SavedStep:
             parts: dict[str, dict[Any, Tensor]] = {
                 "input": dict(enumerate(snapshot.inputs)),
                 "output": snapshot.outputs,
+                "target": dict(enumerate(snapshot.targets)),
                 "grad": model_call.grads,
                 "random": snapshot.random.tensors,
             }

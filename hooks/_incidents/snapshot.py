@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from .._graph.nodes import Key, key_of
 from .._intercept.process import TRACER
 from .._sites.index import SiteIndex
 from .arguments import CannotSave, encode
+from .targets import TargetCopier
 
 MOST_BYTES = 256 << 20
 TOO_LARGE = f"its data would take more than {MOST_BYTES >> 20} MiB"
@@ -55,6 +56,8 @@ class CallSnapshot:
     """The type that autocast uses on each type of device where it is on."""
     obstacle: str | None = None
     """Why the call cannot be saved, if it cannot."""
+    targets: list[Tensor] = field(default_factory=list)
+    """What the loss compared the outputs with, before the model was called again."""
 
 
 def named_tensors(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Tensor]]:
@@ -78,9 +81,11 @@ class Snapshots:
         """False once no more files will be saved."""
         self._model: tuple[int, ModelState | CannotSave] | None = None
         self._random: RandomState | None = None
+        self.targets = TargetCopier()
 
     def before_call(self) -> None:
         """Saves the random state before a call and, once per step, the model's tensors."""
+        self.targets.copy_into(None)
         if not (self.is_enabled and torch.is_grad_enabled()):
             return
         tensors = {"cpu": torch.get_rng_state()}
@@ -120,7 +125,7 @@ class Snapshots:
             return CallSnapshot(
                 path, nothing, self._random, None, [], [], {}, {}, {}, str(obstacle)
             )
-        return CallSnapshot(
+        snapshot = CallSnapshot(
             path,
             model,
             self._random,
@@ -135,6 +140,8 @@ class Snapshots:
                 if torch.is_autocast_enabled(kind)
             },
         )
+        self.targets.copy_into(snapshot.targets)
+        return snapshot
 
 
 def _without_defaults(module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:

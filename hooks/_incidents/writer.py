@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sidecar.terms.causes import Cause, bad_input
+from sidecar.terms.causes import Cause, Operation, bad_input
 from sidecar.terms.incidents import Captured, IncidentKind
 from sidecar.terms.terminal import say
 
@@ -19,6 +19,7 @@ from .arguments import CannotSave
 from .boundary import ReachedCall, is_bad_peak
 from .detector import Anomaly
 from .extremes import Extremes
+from .provenance import Provenance
 from .saved_file import SavedStep
 from .snapshot import Snapshots
 
@@ -44,7 +45,10 @@ class Incident:
 class IncidentWriter:
     """Turns one model's incidents into rows, without waiting for a device."""
 
-    def __init__(self, copy_queue: CopyQueue, snapshots: Snapshots | None) -> None:
+    def __init__(
+        self, copy_queue: CopyQueue, snapshots: Snapshots | None, provenance: Provenance
+    ) -> None:
+        self.provenance = provenance
         self._copy_queue, self._snapshots = copy_queue, snapshots
         self._files = dict.fromkeys(IncidentKind, 0)
         self._lines = dict.fromkeys(IncidentKind, 0)
@@ -81,14 +85,23 @@ class IncidentWriter:
             (k, peak) for k, each in enumerate(incident.model_calls) for peak in each.call.peaks
         ]
 
+        calls = [each.call for each in incident.model_calls]
+        rows, trace = self.provenance.rows(calls), self.provenance.trace
+        is_forward = not incident.more["backward_ran"]
+        traced = trace.detail(incident.number.step, calls[0].source if is_forward else None)
+
         def finish(on_host: list[Tensor]) -> None:
+            flags, on_host = on_host[: len(rows.flags)], on_host[len(rows.flags) :]
             detail: dict[str, Any] = extremes.describe(on_host[len(peaks) :], incident.scale)
             pairs = zip(peaks, on_host, strict=False)
             bad = (order for (order, _), peak in pairs if is_bad_peak(peak))
             detail["first_bad_output"] = next(bad, None)
+            detail |= {"batch": rows.describe(flags), **traced}
             then({"source": _source(incident, detail), **detail, **incident.more})
 
-        self._copy_queue.read([*(peak for _, peak in peaks), *extremes.results], finish)
+        self._copy_queue.read(
+            [*rows.flags, *(peak for _, peak in peaks), *extremes.results], finish
+        )
 
     def _saved_step(self, incident: Incident) -> SavedStep | None:
         kind = incident.anomaly.kind
@@ -114,6 +127,8 @@ class IncidentWriter:
         line = (
             f"rank {sender.link.rank}: {sender.name}, {when}: {_summary(incident.anomaly, detail)}."
         )
+        if incident.anomaly.factor is None and (operation := detail.get("operation")):
+            line += f" It began in {Operation(**operation)}."
         if sender.destination.out:
             line += f" See: sidecar inspect {shlex.quote(sender.destination.out)}"
         if self._lines[kind] == _MOST_LINES:

@@ -16,6 +16,7 @@ from sidecar.terms.guards import own_errors
 from .._base import private
 from .._replay.families import FAMILIES
 from .checkpoints import reentrant_backward, reentrant_forward
+from .data_loader import LOADERS
 from .data_parallel import patch_data_parallel
 from .engine import wrap_engine
 from .forward import wrap_scripted_call
@@ -38,6 +39,7 @@ def patch_torch(tracer: Tracer) -> None:
     _patch_checkpoints(tracer)
     _patch_optimizers(tracer)
     patch_data_parallel(tracer)
+    LOADERS.patch(patches, tracer.passes)
     patch_modules(tracer)
     if tracer.discoverer is not None:
         _wrap_every_class(tracer)

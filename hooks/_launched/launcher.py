@@ -28,6 +28,7 @@ from .._graph.events import Event, LoopCalled, LoopsHidden, TargetFound
 from .._graph.loop import Loop
 from .._graph.protocols import Listener, LoopDemand
 from .._graph.targets import CustomModule, Tap, Target
+from .._incidents.trace import trace_until_first_pass
 from .._intercept.process import TRACER
 from .._recording.ring_writer import RingWriter
 from .._recording.sender import ModelSender, numbered
@@ -73,6 +74,8 @@ def activate(launch: Launch) -> None:
     tracker = CopyTracker()
     TRACER.also_patch(patch_compiler)
     TRACER.discover(Launcher(launch, tracker))
+    if launch.config.trace is not None and launch.config.trace[0] <= launch.config.start_step:
+        trace_until_first_pass()
     os.register_at_fork(after_in_child=begin_again)
 
 

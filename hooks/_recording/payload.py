@@ -7,7 +7,14 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from sidecar.protocol.record import HEALTH_BY_LAG, HEALTH_OF_SITE, SCALE_BYTES, Block, Values
+from sidecar.protocol.record import (
+    HEALTH_BY_LAG,
+    HEALTH_OF_SITE,
+    SCALE_BYTES,
+    Block,
+    Layout,
+    Values,
+)
 from sidecar.terms.signals import is_share
 
 from .._base.devices import with_float64
@@ -56,6 +63,14 @@ class Payload(NamedTuple):
     approximate: bool
     mismatches: tuple[Tensor, ...]
     """If any of these booleans on a device is true, it is approximate too."""
+    samples: int | None
+    """How many samples the sites have, if they all have the same number."""
+
+    def with_block(self, layout: Layout, rows: Tensor) -> "Payload":
+        """The same record with one more block, which belongs to no site."""
+        block = Block("", "", 0, len(rows), 0, len(rows), self.size, None, layout.kind)
+        parts, size = [*self.parts, (self.size, rows)], self.size + rows.nbytes
+        return self._replace(blocks=(*self.blocks, block), parts=parts, size=size)
 
 
 class _Parts:
@@ -148,8 +163,17 @@ class StatsSink(StepSink[_Reduced]):
             blocks.append(
                 Block(site, name, 0, first + count, first, count, next(offsets), None, kind)
             )
+        samples: dict[str, int] = {}
+        for block, _, _ in numbered:
+            samples[block.site.name] = max(block.batch, samples.get(block.site.name, 0))
+        batch = max(samples.values()) if len(set(samples.values())) == 1 else None
         return Payload(
-            tuple(blocks), parts.parts, parts.size, self.is_approximate, tuple(self.mismatches)
+            tuple(blocks),
+            parts.parts,
+            parts.size,
+            self.is_approximate,
+            tuple(self.mismatches),
+            batch,
         )
 
 

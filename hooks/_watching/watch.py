@@ -9,6 +9,7 @@ from sidecar.client.reporting import stand_down
 from sidecar.protocol.descriptors import TooManyOpenFiles
 from sidecar.protocol.launch import Destination, RecordConfig
 from sidecar.terms.errors import UsageError
+from sidecar.terms.incidents import parse_trace
 from sidecar.terms.sizes import AUTO, parse_max_size
 
 from .._base.options import Dims, LossScale, Names, Options, site_patterns, whole_number
@@ -96,6 +97,7 @@ def watch(
     key: str | os.PathLike[str] | None = None,
     resume: bool = False,
     incidents: Literal["off", "locate", "save"] = "locate",
+    trace: int | tuple[int, int] | range | str | None = None,
     health: bool = True,
     loops: bool = True,
 ) -> Handle:
@@ -111,6 +113,8 @@ def watch(
         raise UsageError(f"on_full must be 'drop' or 'block', not {on_full!r}")
     if incidents not in ("off", "locate", "save"):
         raise UsageError(f"incidents must be 'off', 'locate' or 'save', not {incidents!r}")
+    if trace is not None and incidents == "off":
+        raise UsageError("trace needs incidents. Leave out incidents='off'")
     options = Options.of(time_dim, batch_dim, loss_scale, loops)
     config = RecordConfig(
         sites=None if sites is None else site_patterns(sites),
@@ -122,6 +126,7 @@ def watch(
         tensors=bool(tensors),
         start_step=whole_number("start_step", start_step, 0),
         incidents=incidents,
+        trace=None if trace is None else parse_trace(trace),
         health=bool(health),
         loops=options.loops,
     )

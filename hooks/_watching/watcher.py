@@ -145,8 +145,14 @@ class Watcher(Recorder[StatsSink]):
         """None until the host has given one."""
         return self._lazy_sender.sender
 
+    def open(self) -> None:
+        super().open()
+        if self._config.trace is not None:
+            self._monitor.trace.request(*self._config.trace)
+
     def close(self) -> None:
         self._lazy_sender.close()
+        self._monitor.close()
         super().close()
 
     def _flush(self, sender: ModelSender) -> None:

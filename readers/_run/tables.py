@@ -123,6 +123,19 @@ class Tables:
         )
         return self._table("health", where, arrow)
 
+    def batches(
+        self,
+        *,
+        steps: Numbers | None = None,
+        ranks: Numbers | None = None,
+        model: Names | None = None,
+        attempt: Numbers | None = None,
+        arrow: bool = False,
+    ) -> pd.DataFrame | pa.Table:
+        """The dataset index of each sample of each stored step and rank, where it is certain."""
+        where = select(step=steps, rank=ranks, model=model, attempt=attempt)
+        return self._table("batches", where, arrow)
+
     def events(
         self,
         *,

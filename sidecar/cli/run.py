@@ -9,6 +9,7 @@ import click
 from sidecar.cli._options import SectionedCommand, checked_option
 from sidecar.launch.options import parse_clamp, parse_dims, parse_sites
 from sidecar.protocol.launch import Destination, Launch, RecordConfig
+from sidecar.terms.incidents import parse_trace
 from sidecar.terms.signals import ALL, GROUPS, Group, parse_signals
 from sidecar.terms.sizes import AUTO, parse_max_size
 
@@ -80,6 +81,12 @@ def _check_loss_scale(context: click.Context, option: click.Parameter, scale: fl
     show_default=True,
     help="Store every step with a NaN or a spike. `save` also stores its data and weights.",
 )
+@_repeated(
+    "--trace",
+    parse=lambda texts: parse_trace(texts[-1]) if texts else None,
+    metavar="A[:B]",
+    help="Check every operation of step A, or of A to B, to name the line that made a NaN. Slow.",
+)
 @click.option("--health/--no-health", default=True, help="Test whether the model learns well.")
 @click.option("--loops/--no-loops", default=True, help="Look for loops that have no cell module.")
 @_repeated(
@@ -133,6 +140,8 @@ def command(words: tuple[str, ...], clamps: tuple[Any, ...], **options: Any) -> 
         raise click.UsageError("no command was given. Put it after --, as in: -- python train.py")
     if where.out is not None and where.connect is not None:
         raise click.UsageError("give --out or --connect, and not both")
+    if options["trace"] is not None and options["incidents"] == "off":
+        raise click.UsageError("--trace needs incidents. Leave out --incidents off")
     if where.out == "":
         raise click.UsageError("--out is empty. Give a folder, such as runs/a")
     if where.resume and where.out is None:

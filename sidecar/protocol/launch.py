@@ -34,6 +34,8 @@ class RecordConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_size: int | None = None
     """The bytes that the run's folder may take."""
     incidents: Literal["off", "locate", "save"] = "locate"
+    trace: tuple[int, int] | None = None
+    """The first and the last step whose operations are checked."""
     health: bool = True
     loops: bool = True
     loss_scale: float | None = None

@@ -51,7 +51,10 @@ STATISTICS = Layout("statistics", COLUMNS)
 HEALTH_BY_LAG = Layout("health_by_lag", ("samples", "value"))
 HEALTH_OF_SITE = Layout("health_of_site", ("samples", "value"))
 
-LAYOUTS = {layout.kind: layout for layout in (STATISTICS, HEALTH_BY_LAG, HEALTH_OF_SITE)}
+# Row `i` is sample `i` of the step. Its `samples` is 1 if the index is certain.
+BATCH = Layout("batch", ("samples", "dataset_index"))
+
+LAYOUTS = {layout.kind: layout for layout in (STATISTICS, HEALTH_BY_LAG, HEALTH_OF_SITE, BATCH)}
 """Every kind of block. A sidecar refuses a record that has any other."""
 
 

@@ -1,5 +1,6 @@
 """Where an incident can come from."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
@@ -13,6 +14,22 @@ class Cause(StrEnum):
     BACKWARD = "backward"
     OTHER_RANK = "other_rank"
     """This rank's own gradient was sound."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    """The operation that turned finite numbers into a NaN or an infinity."""
+
+    name: str
+    path: str | None
+    """The script's file that called it."""
+    line: int | None
+    phase: str = "forward"
+    """`backward` if its value was finite, and its gradient was not."""
+
+    def __str__(self) -> str:
+        name = f"the gradient of `{self.name}`" if self.phase == "backward" else f"`{self.name}`"
+        return name if self.path is None else f"{name} at {self.path}:{self.line}"
 
 
 def bad_input(detail: dict[str, Any]) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Findings on the first NaN and on spikes: where each began, and where to look for its cause."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -20,7 +21,7 @@ from sidecar.terms.causes import Cause
 from sidecar.terms.events import EventKind
 from sidecar.terms.incidents import IncidentKind
 from sidecar.terms.signals import Group, group_of
-from sidecar.terms.words import counted
+from sidecar.terms.words import counted, shortlist
 
 _NONFINITE_FIXES: dict[str | None, str] = {
     Cause.INPUT: "Find that sample in your data, and drop it or fill the gap before the model.",
@@ -31,9 +32,13 @@ _NONFINITE_FIXES: dict[str | None, str] = {
     Cause.LOSS: "Look at that sample's target, and for a log or a division by zero in the loss.",
     Cause.BACKWARD: (
         "Look for a square root, norm or power at 0, or a torch.where over a NaN, whose value is "
-        "finite and whose slope is not. torch.autograd.detect_anomaly() names the operation."
+        "finite and whose slope is not."
     ),
 }
+_AT_THE_LINE = (
+    "Keep that operation's arguments where it and its slope are finite, as `clamp_min` or a small "
+    "constant does, or drop the samples for which they are not."
+)
 _SPIKE_FIXES: dict[str | None, str] = {
     Cause.INPUT: "Find that sample in your data, and drop or rescale it. ",
     Cause.LOSS: "Look at that sample's target. ",
@@ -54,6 +59,13 @@ def check_nonfinite(analysis: Analysis) -> Iterator[Finding]:
     if (explained := explain_nonfinite_loss(analysis, nan)) is not None:
         sentence, fix = explained
         sentences.append(sentence)
+    if nan.operation is not None:
+        sentences.append(f"It began in {plain(str(nan.operation), 1000)}.")
+        fix = _AT_THE_LINE
+    elif nan.is_traced:
+        sentences.append("The step was traced: no operation made it, so it was there before.")
+    elif nan.source is not None and explained is None:
+        fix = f"{fix} {_trace_advice(analysis, nan)}"
     if not nan.backward_ran:
         sentences.append("Backward never reached that forward pass.")
     if others := [rank for rank in nan.ranks if rank != nan.rank]:
@@ -69,6 +81,19 @@ def check_nonfinite(analysis: Analysis) -> Iterator[Finding]:
     text = " ".join([*sentences, *_storage(analysis, nan)])
     evidence = {**asdict(nan), "omitted": more}
     yield Finding("fault", text, "nonfinite", fix, nan.model, nan.site, nan.step, evidence)
+
+
+def _trace_advice(analysis: Analysis, nan: Nonfinite) -> str:
+    """The command that names the operation."""
+    words = ["sidecar", "run", "--trace", str(nan.step)]
+    if analysis.setting("start_step"):
+        words += ["--start-step", str(analysis.setting("start_step"))]
+    command = analysis.source.snapshot.manifest.get("command") or ["python", "train.py"]
+    line = plain(shlex.join([*words, "--", *map(str, command)]), 2000)
+    return (
+        f"To find the operation and its line, train again with the same seed (with `watch`, pass "
+        f"`trace={nan.step}`): `{line}`."
+    )
 
 
 def _nonfinite_cause(nan: Nonfinite) -> str:
@@ -175,6 +200,10 @@ def _place(analysis: Analysis, incident: Nonfinite | Spike) -> str:
         parts.append(naming.sample(incident.model, incident.site, incident.sample))
     if incident.t is not None:
         parts.append(f"timestep {incident.t}")
+    if incident.dataset_index is not None:
+        parts.append(f"dataset index {incident.dataset_index}")
+    elif incident.dataset_indices:
+        parts.append(f"in the batch of dataset indices {shortlist(incident.dataset_indices, 32)}")
     return f"{step}: {', '.join(parts)}"
 
 

@@ -95,7 +95,7 @@ def position_of(
 ) -> Position:
     """Reads an index into a model's input or output, by the shape of the nearest stored step."""
     shape, index = entry["shape"], entry["index"]
-    length, samples = _site_shape(source, timeline, incident)
+    length, samples = site_shape(source, timeline, incident)
     if entry["call"] and shape[:1] == [samples]:  # the module is called once per timestep
         return Position(index[0], entry["call"])
     axes = [axis for axis, size in enumerate(shape[:2]) if size == samples]
@@ -106,7 +106,7 @@ def position_of(
     return Position(index[axes[0]], index[other] if has_time else None)
 
 
-def _site_shape(source: Source, timeline: Timeline, incident: StoredIncident) -> tuple[int, int]:
+def site_shape(source: Source, timeline: Timeline, incident: StoredIncident) -> tuple[int, int]:
     """The timesteps and samples of the model's first site, or zeros."""
     at = np.searchsorted(timeline.stored, pack_step(incident.attempt, incident.step), "right")
     for attempt_step in timeline.stored[max(at - 1, 0) :][:1]:

@@ -15,6 +15,7 @@ from sidecar.readers._data.select import select
 from sidecar.readers._data.series import SignalIndex
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.timeline import Timeline, at_step, unpack_step
+from sidecar.readers._diagnosis.measures.dataset_rows import dataset_rows
 from sidecar.readers._diagnosis.measures.incidents import (
     Position,
     StoredIncident,
@@ -22,7 +23,7 @@ from sidecar.readers._diagnosis.measures.incidents import (
     read_incidents,
 )
 from sidecar.readers._diagnosis.measures.stats import StatsSummary
-from sidecar.terms.causes import Cause, bad_input
+from sidecar.terms.causes import Cause, Operation, bad_input
 from sidecar.terms.incidents import Captured, IncidentKind
 from sidecar.terms.reasons import StepStatus
 from sidecar.terms.signals import Group, group_of, reaches_weights
@@ -63,6 +64,13 @@ class Nonfinite:
     reason: str | None = None
     """Why the step is not stored in full, or not saved."""
     file: str | None = None
+    dataset_index: int | None = None
+    """The sample's index in its DataLoader's dataset, if that is certain."""
+    dataset_indices: tuple[int, ...] | None = None
+    """Those of its whole batch, if they are known."""
+    is_traced: bool = False
+    operation: Operation | None = None
+    """The one that began it, if the step was traced, and it was not in the data already."""
 
 
 def find_first_nonfinite(source: Source, summaries: list[StatsSummary]) -> Nonfinite | None:
@@ -105,7 +113,8 @@ def _first_of_model(source: Source, stats: StatsSummary) -> Nonfinite | None:
     else:
         located = _at_boundary(source, timeline, incident)
     ranks = tuple(sorted({*located.ranks, *(each.rank for each in incidents if each.is_own)}))
-    return replace(_with_incident(located, incident), ranks=ranks)
+    located = _with_incident(located, incident)
+    return replace(located, ranks=ranks, **dataset_rows(source, timeline, incident, located))
 
 
 def _unless_earlier(located: Nonfinite, boundary: Nonfinite, incident: StoredIncident) -> Nonfinite:
@@ -164,6 +173,8 @@ def _with_incident(located: Nonfinite, incident: StoredIncident) -> Nonfinite:
         backward_ran=detail.get("backward_ran", True),
         reason=incident.reason,
         file=incident.file,
+        is_traced="operation" in detail,
+        operation=Operation(**detail["operation"]) if detail.get("operation") else None,
     )
 
 

@@ -14,6 +14,7 @@ from sidecar.readers._data.events import events_of_kind
 from sidecar.readers._data.select import select
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.timeline import Timeline, at_step, pack_step, unpack_step
+from sidecar.readers._diagnosis.measures.dataset_rows import dataset_rows
 from sidecar.readers._diagnosis.measures.incidents import (
     Position,
     StoredIncident,
@@ -59,6 +60,10 @@ class Spike:
     reason: str | None = None
     """Why the step is not stored in full, or not saved."""
     file: str | None = None
+    dataset_index: int | None = None
+    """The sample's index in its DataLoader's dataset, if that is certain."""
+    dataset_indices: tuple[int, ...] | None = None
+    """Those of its whole batch, if they are known."""
 
 
 def find_spikes(source: Source, stats: StatsSummary) -> list[Spike]:
@@ -80,6 +85,10 @@ def find_spikes(source: Source, stats: StatsSummary) -> list[Spike]:
                 _when(each): each for each in _from_metrics(source, timeline, attempt)
             } | spikes
     placed |= {when: _placed(source, timeline, each, spikes) for when, each in spikes.items()}
+    for incident in read_incidents(source, timeline, IncidentKind.SPIKE):
+        spike = placed.get((incident.attempt, incident.step))
+        if spike is not None and spike.rank == incident.rank:
+            placed[_when(spike)] = replace(spike, **dataset_rows(source, timeline, incident, spike))
     return sorted((each for each in placed.values() if source.shows(each.step)), key=_when)
 
 
