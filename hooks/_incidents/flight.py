@@ -26,13 +26,12 @@ from .._recording.payload import Payload
 from .._recording.problems import Problems
 from .._recording.schedule import StepNumber
 from .._recording.sender import ModelSender
+from .bad_forward import BadForward, first_bad_state
 from .boundary import ReachedCall
 from .budget import Budget
 from .detector import Anomaly, AnomalyDetector, StepContext
-from .forward_states import first_bad_state
 from .grad_norm import StepMetrics
 from .standby import StandbyPass
-from .unreached import BadForward
 from .writer import Incident, IncidentWriter
 
 _HELD_TAPES, _HELD_BOUNDARIES = 2, 8

@@ -18,14 +18,13 @@ from .._recording.payload import StatsSink
 from .._recording.recorder import Recorder
 from .._recording.schedule import StepCounter
 from .._recording.sender import ModelSender
+from .bad_forward import BadForward, ForwardMonitor, add_forward_states
 from .boundary import Boundary, BoundaryCall
 from .detector import StepContext
 from .flight import FlightRecorder
-from .forward_states import add_forward_states
 from .grad_norm import GradNormMeter, StepMetrics, host_norm
 from .provenance import Provenance
 from .snapshot import Snapshots
-from .unreached import BadForward, ForwardMonitor
 from .writer import IncidentWriter
 
 
