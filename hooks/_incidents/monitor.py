@@ -71,7 +71,7 @@ class StepMonitor:
         if is_grad_enough and not (self._may_accumulate and self._has_gradients()):
             return None
         # FSDP, or an optimizer in a hook, changes gradients while the pass runs. DDP does not.
-        meter = GradNormMeter(scale, can_hold=bool(TRACER.replicas) or not self._needs_own_norm)
+        meter = GradNormMeter(scale, can_hold=bool(TRACER.ddp_passes) or not self._needs_own_norm)
         backward.meters[self._recorder.index.steps] = meter
         return meter
 

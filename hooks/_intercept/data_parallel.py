@@ -11,14 +11,14 @@ from .._base import private
 from .._base.private_distributed import JOIN_HOOK
 from .._graph.events import Joined
 from .patches import Function
-from .tracer import ReplicaPasses, Tracer
+from .tracer import DdpPasses, Tracer
 
 
 def patch_data_parallel(tracer: Tracer) -> None:
-    """Keeps `tracer.replicas` up to date, and sends `Joined`."""
+    """Keeps `tracer.ddp_passes` up to date, and sends `Joined`."""
 
-    def passes_of(ddp: DistributedDataParallel) -> ReplicaPasses:
-        return tracer.replicas.setdefault(ddp, ReplicaPasses())
+    def passes_of(ddp: DistributedDataParallel) -> DdpPasses:
+        return tracer.ddp_passes.setdefault(ddp, DdpPasses())
 
     notify = Join.notify_join_context
 

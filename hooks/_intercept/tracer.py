@@ -24,7 +24,7 @@ from .running import CallContext, ThreadState
 
 
 @dataclass(slots=True)
-class ReplicaPasses:
+class DdpPasses:
     """Counts one DDP's forward passes: those that this rank ran, and those `join()` filled in."""
 
     run: int = 0
@@ -89,7 +89,7 @@ class Tracer:
         """The classes of the modules that nn.DataParallel has copied."""
         self.checkpoint_frames: weakref.WeakSet[Any] = weakref.WeakSet()
         """The non-reentrant checkpoints whose graph is alive."""
-        self.replicas: weakref.WeakKeyDictionary[Any, ReplicaPasses] = weakref.WeakKeyDictionary()
+        self.ddp_passes: weakref.WeakKeyDictionary[Any, DdpPasses] = weakref.WeakKeyDictionary()
         """Each DistributedDataParallel that has run."""
         self.tap_names: set[str] = set()
         """Every name that `tap` has been given."""

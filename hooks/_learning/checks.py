@@ -174,7 +174,7 @@ class LearningChecks:
         weights = snapshot.weights
         parameters.not_cleared = shorten(self._clearing.not_cleared(weights), weights)
         parameters.optimizer, parameters.is_rescaled = self._optimizer, self._clipping.is_seen
-        parameters.has_ddp = bool(TRACER.replicas)
+        parameters.has_ddp = bool(TRACER.ddp_passes)
         result = Loss() if loss is None else loss.result(arrays, self._targets)
         check = LearningCheck(now.update, result, parameters)
         # By way of JSON, in which a number that is not finite becomes null.

@@ -17,7 +17,7 @@ from sidecar.terms.words import shortlist
 
 from .._base.private_distributed import has_subgroups
 from .._intercept.process import TRACER
-from .._intercept.tracer import ReplicaPasses
+from .._intercept.tracer import DdpPasses
 from .._recording.sender import IN_GROUP, LazySender
 
 _NO_DDP = (
@@ -41,12 +41,14 @@ class Peers:
         is_explicit: bool,
     ) -> None:
         self._parameter_ids, self._lazy_sender, self._emit = parameter_ids, lazy_sender, emit
-        self._passes: ReplicaPasses | None = None
+        self._passes: DdpPasses | None = None
         self._groups: set[tuple[int, ...]] = set()
-        self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._counted = ReplicaPasses()
+        self._other_ddps: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._counted = DdpPasses()
         # Every rank calls `watch` at the same point, but `sidecar run` finds a model when it runs.
-        self._before = {id(each): replace(each) for each in TRACER.replicas.values() if is_explicit}
+        self._before = {
+            id(each): replace(each) for each in TRACER.ddp_passes.values() if is_explicit
+        }
         self._fewest_forwards: int | None = None
         self._is_placed = False
         self.is_needed = True
@@ -64,7 +66,7 @@ class Peers:
                 self._warn(_UNEVEN)
         if not self._is_placed and self._lazy_sender.connect() is not None:
             self._place()
-        self.is_needed = bool(TRACER.replicas) or not self._is_placed
+        self.is_needed = bool(TRACER.ddp_passes) or not self._is_placed
 
     def steps_missed(self) -> int:
         """Called when a `join()` ends. The steps that other ranks took while this one waited."""
@@ -77,15 +79,15 @@ class Peers:
         self._emit(EventKind.JOINED_EARLY, {"steps": missed})
         return missed
 
-    def _find(self) -> ReplicaPasses | None:
+    def _find(self) -> DdpPasses | None:
         """The pass counts of the first DDP that has run with the model's parameters."""
         if self._passes is not None:
             return self._passes
-        for ddp, passes in list(TRACER.replicas.items()):
-            if ddp in self._strangers:
+        for ddp, passes in list(TRACER.ddp_passes.items()):
+            if ddp in self._other_ddps:
                 continue
             if self._parameter_ids().isdisjoint(map(id, ddp.module.parameters())):
-                self._strangers.add(ddp)
+                self._other_ddps.add(ddp)
                 continue
             self._groups.add(tuple(dist.get_process_group_ranks(ddp.process_group)))
             if self._passes is None:
