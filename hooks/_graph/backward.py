@@ -167,10 +167,10 @@ class BackwardPass:
             self.handles.pop().remove()
 
     def hold(self) -> None:
-        """Keeps the tensors of the reached calls until a matching `let_go`."""
+        """Keeps the tensors of the reached calls until a matching `release`."""
         self.holders += 1
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Ends one hold. The last frees the calls' tensors, unless the graph is retained."""
         self.holders -= 1
         if not self.holders and not self.retains_graph:

@@ -97,4 +97,4 @@ class StandbyPass:
         if self.kept is not None:
             self.kept.tape.discard()
         if self.is_held:
-            self._backward.let_go()
+            self._backward.release()

@@ -150,7 +150,7 @@ class _Engine:
             self._end_sequences(backward)
         # A pass may be held for a few steps, and must not keep the user's graph alive.
         backward.graph, backward.outputs, backward.inputs, backward.consumers = NO_GRAPH, (), (), []
-        backward.let_go()
+        backward.release()
         self._tracer.loops.after_pass()
         if errors:
             raise errors.pop()

@@ -103,4 +103,4 @@ class Tape:
         self._collectors = []
         if self._influence is not None:
             self._influence.discard()
-        self.backward.let_go()
+        self.backward.release()
