@@ -30,7 +30,7 @@ from .._graph.protocols import Listener, LoopDemand
 from .._graph.targets import CustomModule, Tap, Target
 from .._incidents.trace import trace_until_first_pass
 from .._intercept.process import TRACER
-from .._recording.ring_writer import RingWriter
+from .._recording.record_copier import RecordCopier
 from .._recording.sender import ModelSender, numbered
 from .._sites.select import shortlist
 from .._steering.rules import clamp
@@ -102,7 +102,7 @@ class Launcher(Listener):
         self._matches = OptionMatches(launch.config, self._rules)
         self._names: set[str] = set()
         self._outlets: weakref.WeakKeyDictionary[Watcher, ModelSender] = weakref.WeakKeyDictionary()
-        self._connection: tuple[Link, RingWriter] | None = None
+        self._connection: tuple[Link, RecordCopier] | None = None
         self._pid: int | None = None
         """Set when the process becomes a rank, at its first backward pass."""
         self._has_reported = False
@@ -324,7 +324,7 @@ class Launcher(Listener):
                 self._add_root(root)
         try:
             link = open_link(self._launch.destination, self._launch.config)
-            self._connection = link, RingWriter(link)
+            self._connection = link, RecordCopier(link)
         except own_errors() as error:
             stand_down(str(error))
         atexit.register(self._report)

@@ -14,7 +14,7 @@ from sidecar.protocol.record import Record
 from sidecar.terms.events import EventKind
 
 from .payload import Payload
-from .ring_writer import RingWriter
+from .record_copier import RecordCopier
 from .schedule import StepNumber
 
 IN_GROUP = "@group"
@@ -28,7 +28,7 @@ class ModelSender:
     name: str
     destination: Destination
     link: Link
-    writer: RingWriter
+    writer: RecordCopier
 
     def send(self, number: StepNumber, payload: Payload, has_scaler: bool) -> None:
         """Starts a step's record on its way. A later `poll` commits it, once it has arrived."""

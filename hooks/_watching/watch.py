@@ -18,7 +18,7 @@ from .._base.versions import UnsupportedTorch
 from .._graph.targets import Target
 from .._intercept.process import TRACER
 from .._recording.capture import chosen_signals
-from .._recording.ring_writer import RingWriter
+from .._recording.record_copier import RecordCopier
 from .._recording.sender import ModelSender, numbered
 from .._sites.copies import CopyGuard
 from .._sites.handle import Handle
@@ -46,7 +46,7 @@ class _OwnLink:
             )
         link = open_link(self.destination, self.config)
         name = self.name or numbered(watcher.class_name, taken)
-        return ModelSender(name, self.destination, link, RingWriter(link))
+        return ModelSender(name, self.destination, link, RecordCopier(link))
 
     named_outlet = sender_for
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from sidecar.hooks import capture, clamp, clip_norm, steer, watch
-from sidecar.hooks._recording import ring_writer, statistics
+from sidecar.hooks._recording import record_copier, statistics
 from sidecar.hooks._signals import masks
 from sidecar.protocol.record import STATISTICS
 from sidecar.readers import open_run
@@ -22,7 +22,9 @@ RULES = clamp("rnn", "state", 0.1), clip_norm("rnn", "all", 1.0)
 def sent(monkeypatch):
     """A meta tensor cannot be copied out, so the records stop at the ring writer."""
     records = []
-    monkeypatch.setattr(ring_writer.RingWriter, "send", lambda _, *record: records.append(record))
+    monkeypatch.setattr(
+        record_copier.RecordCopier, "send", lambda _, *record: records.append(record)
+    )
     return records
 
 

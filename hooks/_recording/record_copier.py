@@ -38,7 +38,7 @@ class _PendingRecord:
         self.slot.commit()
 
 
-class RingWriter:
+class RecordCopier:
     """Writes records to one link. It copies on a side stream, while training goes on."""
 
     def __init__(self, link: Link) -> None:

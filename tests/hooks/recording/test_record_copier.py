@@ -9,7 +9,7 @@ import torch
 
 from sidecar.hooks._base import devices
 from sidecar.hooks._recording.copy_queue import CopyQueue
-from sidecar.hooks._recording.ring_writer import RingWriter
+from sidecar.hooks._recording.record_copier import RecordCopier
 from tests.hooks.simulated import Simulated
 
 pytestmark = pytest.mark.simulated_cuda
@@ -48,7 +48,7 @@ def send(gpu, writer, number):
 
 def deliver_two(gpu):
     link = NotingLink()
-    writer = RingWriter(link)
+    writer = RecordCopier(link)
     send(gpu, writer, 0)
     send(gpu, writer, 1)
     gpu.pass_time()
@@ -63,7 +63,7 @@ def test_records_arrive_whole_and_in_order(gpu):
 @pytest.mark.parametrize("safeguard", ["_wait_for_producer", "_hold_source", "_is_done"])
 def test_each_safeguard_is_needed(gpu, monkeypatch, safeguard):
     monkeypatch.setattr(
-        CopyQueue if safeguard == "_is_done" else RingWriter, safeguard, lambda *_: True
+        CopyQueue if safeguard == "_is_done" else RecordCopier, safeguard, lambda *_: True
     )
     first, _ = deliver_two(gpu)
     assert first != [1] * SIZE
@@ -71,7 +71,7 @@ def test_each_safeguard_is_needed(gpu, monkeypatch, safeguard):
 
 def test_only_finish_waits_for_the_device(gpu):
     link = NotingLink()
-    writer = RingWriter(link)
+    writer = RecordCopier(link)
     send(gpu, writer, 0)
     assert writer.copy_queue.poll() and not link.settled and gpu.waits == 0
     writer.copy_queue.finish()
@@ -83,7 +83,7 @@ def test_a_failed_copy_drops_its_own_step_only(gpu, monkeypatch):
         raise torch.OutOfMemoryError
 
     link = NotingLink()
-    writer = RingWriter(link)
+    writer = RecordCopier(link)
     with monkeypatch.context() as patch, pytest.warns(match="a step is dropped"):
         patch.setattr(gpu, "copy", fail)
         with gpu.using(gpu.main):  # the simulation does not restore its stream after an error
@@ -95,7 +95,7 @@ def test_a_failed_copy_drops_its_own_step_only(gpu, monkeypatch):
 
 def test_a_forked_child_neither_asks_the_device_nor_frees_what_is_on_its_way(gpu, monkeypatch):
     link = NotingLink()
-    writer = RingWriter(link)
+    writer = RecordCopier(link)
     send(gpu, writer, 0)
     monkeypatch.setattr(os, "getpid", lambda: -1)
     writer.copy_queue.finish()
