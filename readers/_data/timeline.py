@@ -5,7 +5,7 @@ attempt and the step packed into one integer, which sorts in order of time.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -79,6 +79,19 @@ class Timeline:
         """The stored steps without the routine overflows, or all of them if none is left."""
         found = np.setdiff1d(self.stored, self.routine)
         return found if len(found) else self.stored
+
+
+def updates_at(source: Source, model: str, attempt_steps: Sequence[int]) -> list[int]:
+    """The optimizer's count of updates at each of some stored steps."""
+    found: dict[int, int] = {}
+    for steps in in_chunks(attempt_steps, len(attempt_steps)):
+        for batch in source.scan(
+            "steps", steps | select(model=model), ["attempt", "step", "update"]
+        ):
+            found.update(
+                zip(pack_steps(batch).tolist(), integers(batch["update"]).tolist(), strict=True)
+            )
+    return [found.get(each, 0) for each in attempt_steps]
 
 
 def in_chunks(attempt_steps: Iterable[int], size: int) -> Iterator[Where]:

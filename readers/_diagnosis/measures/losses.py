@@ -61,7 +61,8 @@ def read_losses(source: Source, where: Where) -> LossCurve | None:
     the number of micro-batches can be compared with that of a run without accumulation.
     """
     where = where | select(step=source.steps)
-    parts, incidents, axis, passes = [], [], "step", 1.0
+    parts, incidents, passes = [], [], 1.0
+    axis: Axis = "step"
     for attempt in sorted(map(int, source.distinct("metrics", "attempt", where))):
         own = where | select(attempt=attempt)
         axis = natural_axis(source, own) or "step"
@@ -73,8 +74,10 @@ def read_losses(source: Source, where: Where) -> LossCurve | None:
         ]
     if not parts:
         return None
-    name: Axis = "step" if axis == "step" or passes == 1 else "update"
-    return LossCurve(name, passes, pd.concat(parts, ignore_index=True), incidents)
+    is_by_step = axis == "step" or (passes == 1 and len(parts) == 1)  # steps restart at 0
+    return LossCurve(
+        "step" if is_by_step else "update", passes, pd.concat(parts, ignore_index=True), incidents
+    )
 
 
 def _read_attempt(source: Source, where: Where, axis: Axis) -> tuple[pd.DataFrame, float]:

@@ -26,7 +26,7 @@ def draw_state(analysis: Analysis, site: SiteAnalysis) -> go.Figure | None:
     title = "Gradient at each timestep"
     figure = new_figure(title, subtitle, "training step", "timestep", "linear")
     with_nan = [step for step, curve in curves.items() if np.isinf(curve.values).any()]
-    shown, steps = step_axis(figure, list(curves), needed=with_nan)
+    shown, steps = step_axis(figure, analysis, site.model, list(curves), needed=with_nan)
     norms = norms[:, shown]
     axes = {"x": steps, "y": np.arange(len(norms)) * stride}
     paint(figure, axes, norms, decades=10, hover="step %{x}, timestep %{y}<br>log10 of the norm")
@@ -55,7 +55,9 @@ def draw_horizon(analysis: Analysis, site: SiteAnalysis) -> go.Figure | None:
         subtitle += ", which stays over 1% for the whole sequence"
     title = "Horizon over training"
     figure = new_figure(title, subtitle, "training step", "timesteps back", "linear")
-    shown, steps = step_axis(figure, [step.attempt_step for step in site.history])
+    shown, steps = step_axis(
+        figure, analysis, site.model, [step.attempt_step for step in site.history]
+    )
     shares, fits = shares[:, shown], [fits[index] for index in shown]
     axes = {"x": steps, "y": np.arange(len(shares)) * stride}
     paint(

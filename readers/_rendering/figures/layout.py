@@ -8,7 +8,8 @@ import numpy as np
 import plotly.graph_objects as go
 
 from sidecar.readers._data.series import Floats
-from sidecar.readers._data.timeline import unpack_step
+from sidecar.readers._data.timeline import unpack_step, updates_at
+from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.wording import plain
 
 MAX_LINES = 8
@@ -68,27 +69,32 @@ def log_ticks(figure: go.Figure) -> go.Figure:
 
 
 def step_axis(
-    figure: go.Figure, attempt_steps: Sequence[int], needed: Container[int] = ()
+    figure: go.Figure,
+    analysis: Analysis,
+    model: str,
+    attempt_steps: Sequence[int],
+    needed: Container[int] = (),
 ) -> tuple[list[int], list[Any]]:
     """Which of some steps to draw, by index, and the x of each.
 
-    A job that resumed from a checkpoint is drawn as one run, without the steps that it did again.
-    If it began anew, or one of those steps is `needed`, each x is labelled with its attempt.
+    A job that resumed from a checkpoint is drawn as one run, by step or else by update, without
+    what it did again. If it began anew, or one of those steps is `needed`, x names the attempt.
     """
-    places = [unpack_step(attempt_step) for attempt_step in attempt_steps]
-    shown: list[int] = []
-    for index, (_, step) in enumerate(places):
-        while shown and places[shown[-1]][1] >= step:
-            shown.pop()
-        shown.append(index)
-    left_out = set(range(len(places))) - set(shown)
-    if 0 in left_out or any(attempt_steps[index] in needed for index in left_out):
-        figure.update_xaxes(type="category", nticks=8, title_text="attempt:training step")
-        return list(range(len(places))), [f"{attempt}:{step}" for attempt, step in places]
-    steps = [places[index][1] for index in shown]
-    if len(steps) <= 8:
-        figure.update_xaxes(tickvals=steps)
-    return shown, steps
+    attempts, steps = zip(*map(unpack_step, attempt_steps), strict=True)
+    for title in ("training step", "update"):
+        xs = updates_at(analysis.source, model, attempt_steps) if title == "update" else steps
+        shown: list[int] = []
+        for index, x in enumerate(xs):
+            while shown and xs[shown[-1]] >= x:
+                shown.pop()
+            shown.append(index)
+        left_out = (attempt_steps[index] for index in set(range(len(xs))) - set(shown))
+        if attempts[shown[0]] == attempts[0] and not any(each in needed for each in left_out):
+            ticks = [xs[index] for index in shown]
+            figure.update_xaxes(title_text=title, tickvals=ticks if len(ticks) <= 8 else None)
+            return shown, ticks
+    figure.update_xaxes(type="category", nticks=8, title_text="attempt:training step")
+    return list(range(len(steps))), [f"{a}:{step}" for a, step in zip(attempts, steps, strict=True)]
 
 
 def drawable(values: Floats) -> Floats:

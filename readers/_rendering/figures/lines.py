@@ -82,7 +82,7 @@ def draw_ranks(analysis: Analysis, site: SiteAnalysis) -> go.Figure | None:
         order = sorted(ranks, key=lambda rank: np.nanmean(np.log(drawable(peaks.by_rank[rank]))))
         ranks = sorted(order[: MAX_LINES // 2] + order[-MAX_LINES // 2 :])
     figure = new_figure("Ranks", subtitle, "training step", "norm")
-    shown, steps = step_axis(figure, site.stats.rank_steps().tolist())
+    shown, steps = step_axis(figure, analysis, site.model, site.stats.rank_steps().tolist())
     for rank in ranks:
         add_line(figure, steps, drawable(peaks.by_rank[rank, shown]), f"rank {rank}")
     return log_ticks(figure)
@@ -96,7 +96,7 @@ def draw_units(analysis: Analysis, site: SiteAnalysis) -> go.Figure | None:
     subtitle = "A saturated gate or a dead unit lets no gradient through"
     figure = new_figure("Stuck units", subtitle, "training step", "share", "linear")
     checks = spread(site.health.checked, _MOST_CHECKS)
-    shown, steps = step_axis(figure, checks.tolist())
+    shown, steps = step_axis(figure, analysis, site.model, checks.tolist())
     for name in measures:
         read = read_measurements(analysis.source, site.model, checks, [name], site.name)
         values = {check.attempt_step: check.values[0] for check in read}

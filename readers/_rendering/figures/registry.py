@@ -114,10 +114,12 @@ def _mark(kind: str, figure: go.Figure, finding: Finding) -> None:
         _shade(figure, evidence["window"] - 1, "the window")
     if kind == "dependence" and "dependence" in evidence:
         reach.mark_dependence(figure, evidence)
-    is_by_step = figure.layout.xaxis.type != "category"
-    if finding.code == "nonfinite" and evidence["t"] is not None and is_by_step:
+    x = {"training step": finding.step, "update": evidence.get("update")}.get(
+        figure.layout.xaxis.title.text
+    )
+    if finding.code == "nonfinite" and evidence["t"] is not None and x is not None:
         arrow = {"arrowcolor": "black", "arrowhead": 2, "ax": -50, "ay": -25, "bgcolor": "white"}
-        figure.add_annotation(x=finding.step, y=evidence["t"], text="the first", **arrow)
+        figure.add_annotation(x=x, y=evidence["t"], text="the first", **arrow)
 
 
 def _shade(figure: go.Figure, last_lag: int, label: str) -> None:

@@ -83,13 +83,15 @@ def test_a_figure_that_cannot_be_drawn_says_what_it_needs(tmp_path, kind, site, 
         open_run(tmp_path).plot(kind, site=site)
 
 
-def test_a_resumed_job_is_drawn_as_one_run(tmp_path):
+@pytest.mark.parametrize("restart", [0, 20], ids=["steps go on", "only updates do"])
+def test_a_resumed_job_is_drawn_as_one_run(tmp_path, restart):
     with Builder(tmp_path) as builder:
         for attempt, steps in enumerate([range(30), range(20, 50)]):
-            for step in steps:
-                builder.metrics(step, 1.0 + attempt, attempt=attempt)
+            for update in steps:
+                step, keys = update - attempt * restart, {"update": update, "attempt": attempt}
+                builder.metrics(step, 1.0 + attempt, **keys)
                 if step % 5 == 0:
-                    builder.record(step, Signal("rnn", "h", decaying(0.9)), attempt=attempt)
+                    builder.record(step, Signal("rnn", "h", decaying(0.9)), **keys)
     run = open_run(tmp_path)
     whole, lost, smoothed = run.plot("loss").data
     assert (list(whole.x), list(whole.y)) == (list(range(50)), [1] * 20 + [2] * 30)
