@@ -59,15 +59,21 @@ class Recorder(Listener, Generic[SinkType]):
         """`needs` is what the subclass's sink needs of every site."""
         self.is_explicit, self.patterns = is_explicit, sites
         self.index = SiteIndex(self, model, options, sites or ())
-        self.signals = SignalChoice(signals)
         self.problems = Problems(self.emit_event)
         self.influence: InfluenceSites | None = None
-        if self.signals.names_influence:
-            self.influence = InfluenceSites(self.index, sites, self.emit_event)
+        self._candidates: dict[Target, list[Site]] = {}
+        self.choose_signals(signals, needs)
+
+    def choose_signals(self, signals: tuple[str, ...], needs: Needs) -> None:
+        """Sets what is recorded. While the index is open, invalidate it afterwards."""
+        self.signals = SignalChoice(signals)
+        if not self.signals.names_influence:
+            self.influence = None
+        elif self.influence is None:
+            self.influence = InfluenceSites(self.index, self.patterns, self.emit_event)
         if Group.VALUES in self.signals.groups:
             needs = replace(needs, statistics=True)  # which keeps the forward values
         self._site_needs = replace(needs, records=True, groups=self.signals.groups)
-        self._candidates: dict[Target, list[Site]] = {}
         self._may_record_loops: bool | None = None
 
     @abstractmethod

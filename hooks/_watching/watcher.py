@@ -35,7 +35,6 @@ from .._recording.rule_list import RuleList
 from .._recording.schedule import Schedule, StepCounter
 from .._recording.sender import IN_GROUP, LazySender, ModelSender
 from .._signals.choice import SignalChoice
-from .._signals.influence.sites import InfluenceSites
 from .._signals.tape import Tape
 from .._sites.site import Site
 from .idle import IdleDetector
@@ -205,11 +204,7 @@ class Watcher(Recorder[StatsSink]):
         if self._health is not None and settings.every != before.every:
             self._health.follow(settings.every)
         if settings.signals != before.signals:
-            self.signals, self._may_record_loops = SignalChoice(settings.signals), None
-            needs = _needs_for(settings.signals)
-            self._site_needs = replace(needs, records=True, groups=self.signals.groups)
-            influence = self.influence or InfluenceSites(self.index, self.patterns, self.emit_event)
-            self.influence = influence if self.signals.names_influence else None
+            self.choose_signals(settings.signals, _needs_for(settings.signals))
             self.index.invalidate()
 
     def is_active(self) -> bool:
