@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import models
 import torch
-from rows import ROWS, Shape
+from rows import ROWS, Row, Shape
 from timing import Bench
 from torch import nn
 
@@ -17,6 +17,14 @@ from sidecar.hooks import watch
 
 PROMPT_RELEASE = {"MALLOC_MMAP_THRESHOLD_": "4096", "MALLOC_TRIM_THRESHOLD_": "4096"}
 """With these, freed memory goes back to the system at once, and the resident size is the truth."""
+
+
+LARGE_MODELS = {
+    "nn.LSTM": models.Fused,
+    "LSTMCell loop": models.CellLoop,
+    "LSTMCell loop, checkpointed": models.Checkpointed,
+    "Hand-written LSTM": models.HandWritten,
+}
 
 
 class Peaks(NamedTuple):
@@ -64,6 +72,32 @@ def peaks(key: str, shape: Shape, device: str, address: str) -> Peaks:
     bench.close()
     states = 1 if isinstance(getattr(bench.model, "rnn", None), nn.GRU) else 2
     return Peaks(plain, ours, states * bench.slope.nbytes)
+
+
+class Summed(nn.ModuleList):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return sum(model(x) for model in self)
+
+
+def at_defaults(title: str, shape: Shape, count: int, address: str) -> list[int]:
+    """The peaks of `count` models: plain, with a health check, only recorded, and not recorded."""
+    torch.set_num_threads(1)
+
+    def make(*sizes: int) -> nn.Module:
+        return Summed(LARGE_MODELS[title](*sizes) for _ in range(count))
+
+    bench = Bench(Row("", title, {}, model=make), shape, "cpu", address)
+    bench.step()
+    plain = _peak(bench)
+    bench.open(every=5)  # steps 0 and 10 have a check
+    bench.seconds(2)
+    other = _peak(bench)
+    bench.seconds(2)
+    recorded = _peak(bench)
+    bench.seconds(4)
+    checked = _peak(bench)
+    bench.close()
+    return [plain, checked, recorded, other]
 
 
 def over_a_long_run(marks: list[int], address: str) -> list[int]:

@@ -4,6 +4,7 @@ import types
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 
 class Fused(nn.Module):
@@ -17,6 +18,15 @@ class Fused(nn.Module):
         return self.rnn(x)[0]
 
 
+class SideBySide(nn.Module):
+    def __init__(self, inputs: int, hidden: int, count: int = 200) -> None:
+        super().__init__()
+        self.rnns = nn.ModuleList(nn.LSTM(inputs, hidden) for _ in range(count))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return sum(rnn(x)[0] for rnn in self.rnns)
+
+
 class CellLoop(nn.Module):
     def __init__(self, inputs: int, hidden: int) -> None:
         super().__init__()
@@ -28,6 +38,21 @@ class CellLoop(nn.Module):
             state = self.rnn(x_t, state)
             outputs.append(state[0])
         return torch.stack(outputs)
+
+
+class Checkpointed(CellLoop):
+    """A cell loop in checkpointed segments of 25 timesteps."""
+
+    def segment(self, x: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        for x_t in x:
+            state = self.rnn(x_t, state or None)
+        return state
+
+    def forward(self, x: Tensor) -> Tensor:
+        state = ()
+        for part in x.split(25):
+            state = checkpoint(self.segment, part, *state, use_reentrant=False)
+        return state[0]
 
 
 class Unrolled(CellLoop):

@@ -24,10 +24,16 @@ class Row:
     targets: tuple[float | None, ...] = ()
     """One for each shape of its table."""
     model: Callable[[int, int], nn.Module] = models.Fused
-    period: int = field(default=1, kw_only=True)
-    """Its steps repeat after so many, and only whole periods are timed."""
+    checks: float | None = field(default=None, kw_only=True)
+    """Of a row at the defaults: the share of steps that have a health check."""
+
+    @property
+    def period(self) -> int:
+        """Only whole periods are timed. At the defaults, one has two records and one check."""
+        return 1 if self.checks is None else 20
 
 
+EARLY, LATER = 0.042, 0.01  # in the first 1,000 steps, and after them
 RECORD = {"every": 1, "health": False}
 STANDBY = {"every": 10**9}
 GRU = partial(models.Fused, kind=nn.GRU)
@@ -44,7 +50,7 @@ DISCOVERY = Row(
 
 AT_EVERY_SHAPE = [
     Row("noise", "nn.LSTM unwatched, against itself", None),
-    Row("every-lstm", "nn.LSTM, every step", RECORD, (2.0, 1.15, 1.08, 1.08)),
+    Row("every-lstm", "nn.LSTM, every step", RECORD, (1.7, 1.10, 1.04, 1.04)),
     Row("every-gru", "nn.GRU, every step", RECORD, (1.15, 1.15, 1.10, 1.10), GRU),
     Row("every-cell", "LSTMCell loop, every step", RECORD, (1.3, 1.2, 1.05, 1.05), CELLS),
     Row("every-stack", "nn.LSTM, two layers with dropout, every step", RECORD, (), STACK),
@@ -54,15 +60,23 @@ AT_EVERY_SHAPE = [
         "defaults-early",
         "nn.LSTM at the defaults, first 1,000 steps",
         {},
-        (None, 1.12, 1.06, 1.06),
-        period=10,
+        (1.5, 1.07, 1.03, 1.03),
+        checks=EARLY,
     ),
     Row(
         "defaults-later",
         "nn.LSTM at the defaults, later",
-        {"start_step": 1000},
-        (None, 1.05, 1.03, 1.03),
-        period=50,
+        {},
+        (1.25, 1.04, 1.02, 1.02),
+        checks=LATER,
+    ),
+    Row(
+        "defaults-cell",
+        "LSTMCell loop at the defaults, first 1,000 steps",
+        {},
+        (1.15, 1.08, 1.03, 1.03),
+        CELLS,
+        checks=EARLY,
     ),
     Row("standby-lstm", "nn.LSTM, a step that is not recorded", STANDBY, (None, 1.03, 1.03, 1.03)),
     Row(
@@ -75,11 +89,10 @@ AT_EVERY_SHAPE = [
 ]
 AT_THE_SECOND_SHAPE = [
     Row("standby-cell", "LSTMCell loop, a step that is not recorded", STANDBY, (1.12,), CELLS),
-    Row("defaults-cell", "LSTMCell loop at the defaults, first 1,000", {}, (), CELLS, period=10),
     Row("hand-standby", "Hand-written LSTM, a step that is not recorded", STANDBY, (1.03,), HAND),
     Row("hand-recorded", "Hand-written LSTM, a recorded step", RECORD, (1.4,), HAND),
     DISCOVERY,
-    Row("hand-none", "Six layers and no recurrence, defaults", {}, (), models.Layers, period=10),
+    Row("hand-none", "Six layers and no recurrence, defaults", {}, (), models.Layers, checks=EARLY),
     Row(
         "signals-influence",
         "A parallel scan, `influence`, every step",
@@ -90,5 +103,13 @@ AT_THE_SECOND_SHAPE = [
 AT_TEN_TIMES_THE_LENGTH = [
     Row("long-lstm", "nn.LSTM, every step", RECORD),
     Row("long-cell", "LSTMCell loop, every step", RECORD, (), CELLS),
+    Row("long-hand", "Hand-written LSTM, every step", RECORD, (3.0,), HAND),
 ]
-ROWS = {row.key: row for row in (*AT_EVERY_SHAPE, *AT_THE_SECOND_SHAPE, *AT_TEN_TIMES_THE_LENGTH)}
+AT_THE_FIRST_SHAPE = [
+    Row("many-lstms", "200 nn.LSTM side by side, every step", RECORD, (3.0,), models.SideBySide),
+]
+ROWS = {
+    row.key: row
+    for rows in (AT_EVERY_SHAPE, AT_THE_FIRST_SHAPE, AT_THE_SECOND_SHAPE, AT_TEN_TIMES_THE_LENGTH)
+    for row in rows
+}

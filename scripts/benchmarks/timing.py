@@ -26,7 +26,8 @@ from sidecar.protocol.settings import ring_bytes
 
 TURN_SECONDS = 0.02
 _WARM_UP_SECONDS, _WARM_UP_STEPS = 0.3, range(2, 21)
-_FEWEST_STEPS, _MOST_STEPS = 6, 900  # so a row stays within the first 1,000
+_FEWEST_STEPS, _MOST_STEPS = 6, 160
+_SKIPPED_STEPS = 200  # for the next 200, every second record has a health check
 _names = itertools.count()
 
 
@@ -78,7 +79,13 @@ class Bench:
         elif self.row.options is not None:
             name = f"run {os.getpid()}.{next(_names)}"
             options = {"name": name, "job": "benchmark"} | self.row.options | options
-            self._handles.enter_context(watch(self.model, connect=self.address, **options))
+            self._recording = watch(self.model, connect=self.address, **options)
+            self._handles.enter_context(self._recording)
+
+    def skip_ahead(self) -> None:
+        """Has a run at the defaults go on as if it had taken its first steps."""
+        if self.row.checks is not None:
+            self._recording._watcher.counter.skip(_SKIPPED_STEPS)
 
     def close(self) -> None:
         """Waits until the sidecar has stored everything."""
@@ -135,6 +142,7 @@ class Twins(contextlib.ExitStack):
         """In each round, each process times about `seconds` of steps in each of its parts."""
         super().__init__()
         self._where, self._seconds, self._rounds = (device, address), seconds, rounds
+        self._at_defaults: dict[tuple[Any, Shape], list[tuple[int, float, float]]] = {}
         self.workers = [
             self.enter_context(ProcessPoolExecutor(1, get_context("spawn"), keep_freed_memory))
             for _ in range(2)
@@ -143,19 +151,30 @@ class Twins(contextlib.ExitStack):
     def time(self, row: Row, shape: Shape) -> Timing:
         """Each step's time over that of the unwatched steps beside it.
 
-        Steps of one kind give their median, as the machine may be shared. The kinds are then
-        averaged as they occur: not recorded, recorded, and recorded with a health check.
+        Steps of one kind give their median, as the machine may be shared. At the defaults the
+        kinds are then weighted as they occur, and the few recorded steps give their mean.
         """
+        if row.checks is None:
+            times = self._both_halves(row, shape)
+            ratio = statistics.median(ours / plain for _, ours, plain in times)
+            return Timing(ratio, statistics.median(plain for *_, plain in times))
+        if (row.model, shape) not in self._at_defaults:
+            self._at_defaults[row.model, shape] = self._both_halves(row, shape)
+        times = self._at_defaults[row.model, shape]
+        plain_seconds = statistics.median(plain for *_, plain in times)
+        ratios = defaultdict(list)
+        for step, ours, plain in times:
+            ratios[step % row.period].append(ours / plain)
+        checked, recorded = (statistics.mean(ratios.pop(step)) for step in (0, 10))
+        before = statistics.median(ratios.pop(9) + ratios.pop(19))
+        others = statistics.median(itertools.chain(*ratios.values()))
+        ratio = row.checks * checked + (0.1 - row.checks) * recorded + 0.1 * before + 0.8 * others
+        return Timing(ratio, plain_seconds)
+
+    def _both_halves(self, row: Row, shape: Shape) -> list[tuple[int, float, float]]:
         rounds = self._rounds * (5 if row is DISCOVERY and self._seconds else 1)
-        kinds: dict[tuple[bool, bool], list[float]] = defaultdict(list)
-        plain_times = []
-        for order in [self.workers, self.workers[::-1]] * rounds:
-            for step, ours, plain in self._half(row, shape, *order):
-                is_recorded = step % min(row.period, 10) == 0
-                kinds[is_recorded, step % row.period == 0].append(ours / plain)
-                plain_times.append(plain)
-        total = sum(statistics.median(ratios) * len(ratios) for ratios in kinds.values())
-        return Timing(total / len(plain_times), statistics.median(plain_times))
+        orders = [self.workers, self.workers[::-1]] * rounds
+        return [each for order in orders for each in self._half(row, shape, *order)]
 
     def _half(
         self, row: Row, shape: Shape, watched: ProcessPoolExecutor, plain: ProcessPoolExecutor
@@ -173,6 +192,7 @@ class Twins(contextlib.ExitStack):
         call(watched, "open")
         if warm_up:
             call(watched, "seconds", 1)
+            call(watched, "skip_ahead")
             our_seconds = call(watched, "seconds", 1)  # it may be 50 times a plain step's
             warm_up, steps = call(plain, "plan", self._seconds, (our_seconds + step_seconds) / 2)
             call(watched, "seconds", warm_up - 2 if self._seconds else 0)

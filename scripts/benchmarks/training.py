@@ -30,7 +30,7 @@ from sidecar.terms.reasons import DropReason
 
 SECONDS = 0.5  # of steps, in each of a cell's four parts
 QUICK_SHAPE = (5, 1, 2, 4)
-KEYS = [*ROWS, "ddp", "start-up", "memory-peak", "memory-flat"]
+KEYS = [*ROWS, "ddp", "start-up", "memory-peak", "memory-large", "memory-flat"]
 WITHIN_THE_GRADIENTS = ("every-lstm", "every-gru", "every-cell")
 OTHER_PEAKS = {
     "defaults-early": "nn.LSTM, a step with a health check",
@@ -94,10 +94,13 @@ class Tables:
         ) as twins:
             has_ddp = "ddp" in self.keys and self.device == "cpu"
             self.times(twins, rows.AT_EVERY_SHAPE, self.shapes, has_ddp)
+            self.times(twins, rows.AT_THE_FIRST_SHAPE, self.shapes[:1])
             self.times(twins, rows.AT_THE_SECOND_SHAPE, [second])
             self.times(twins, rows.AT_TEN_TIMES_THE_LENGTH, [(10 * second[0], *second[1:])])
         if "memory-peak" in self.keys:
             self.peaks()
+        if "memory-large" in self.keys and self.device == "cpu":
+            self.large_peaks(second)
         if "memory-flat" in self.keys and self.device == "cpu":
             self.long_run()
         if "start-up" in self.keys and self.device == "cpu":
@@ -134,6 +137,25 @@ class Tables:
                     plain, ours, gradients = measuring.result()
                     target = gradients / 1e6 if key in WITHIN_THE_GRADIENTS else None
                     cells.append(f"{against((ours - plain) / 1e6, target, 1)} ({ours / plain:.2f})")
+                line(title, *cells)
+
+    def large_peaks(self, shape: Shape) -> None:
+        steps, batch, *sizes = shape
+        shapes = {"length": (10 * steps, batch, *sizes), "batch": (steps, 10 * batch, *sizes)}
+        columns = [(f"10 times the {name}", each, 1) for name, each in shapes.items()]
+        columns.append(("10 times the modules", shape, 10))
+        print("\nPeak MB of a plain step, then what these add: a check, a record, any other step")
+        table("", *(title for title, *_ in columns))
+        with (
+            mock.patch.dict(os.environ, memory.PROMPT_RELEASE),
+            ProcessPoolExecutor(1, get_context("spawn")) as pool,
+        ):
+            for title in memory.LARGE_MODELS:
+                cells = []
+                for _, each, count in columns:
+                    measuring = pool.submit(memory.at_defaults, title, each, count, self.address)
+                    plain, *ours = (size / 1e6 for size in measuring.result())
+                    cells.append(f"{plain:.0f}: " + ", ".join(f"{n - plain:+.0f}" for n in ours))
                 line(title, *cells)
 
     def long_run(self) -> None:
