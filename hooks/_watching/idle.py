@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .._base.private import in_backward
 from .._base.trees import outputs_in
 from .._graph.forward_hooks import AfterForward, ForwardCall
 from .._graph.targets import Target
@@ -39,6 +40,8 @@ class IdleDetector:
         """A `BeforeForward` hook for the modules that the script itself may call."""
         module = call.target.module
         if TRACER.thread.calls or module is None or self.target not in (None, call.target):
+            return None
+        if in_backward():  # a checkpoint's repeated calls leave graphs that are never used
             return None
         if module.training != self._is_training:
             self._is_training, self._graph, self._unused = module.training, None, 0

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from sidecar.hooks import watch
 from sidecar.readers import open_run
@@ -164,3 +165,14 @@ def test_unused_forward_passes_in_training_mode_put_off_one_record(tmp_path, mak
     statuses = run.steps()[["step", "status"]].values.tolist()
     assert statuses == [[0, "stored"], [10, "dropped"], [11, "stored"], [20, "stored"]]
     assert set(run.health().step) == {0, 11, 20}
+
+
+def test_a_checkpoints_repeated_calls_are_not_taken_for_validation(tmp_path):
+    cell, h = nn.RNNCell(2, 8), torch.zeros(3, 8)
+    with watch(cell, out=tmp_path):
+        for row in torch.randn(60, 3, 2):
+            h = checkpoint(
+                lambda row, h: cell(row, cell(row, h)).sin(), row, h, use_reentrant=False
+            )
+        h.sum().backward()
+    assert open_run(tmp_path).stats().t.max() == 119
