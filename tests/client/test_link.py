@@ -167,7 +167,7 @@ def test_ranks_that_start_together_share_one_sidecar_and_keep_other_jobs_out(rig
 FORKS = """
 import multiprocessing, sys
 from sidecar.client import open_link
-from sidecar.protocol.launch import Choice, Destination
+from sidecar.protocol.launch import RecordConfig, Destination
 from tests.client.fakes import send
 
 def inherit():
@@ -175,9 +175,9 @@ def inherit():
     link.close()
 
 def open_own():
-    send(open_link(Destination(out="child"), Choice()), 7)
+    send(open_link(Destination(out="child"), RecordConfig()), 7)
 
-link = open_link(Destination(out="run"), Choice())
+link = open_link(Destination(out="run"), RecordConfig())
 send(link, 0)
 for target in (inherit, open_own):
     child = multiprocessing.get_context("fork").Process(target=target)
@@ -200,10 +200,10 @@ def test_links_close_at_exit_and_forked_children_leave_their_parents_alone(rig):
 AT_THE_TOP = """
 import multiprocessing, time, pyarrow.parquet
 from sidecar.client import open_link
-from sidecar.protocol.launch import Choice, Destination
+from sidecar.protocol.launch import RecordConfig, Destination
 from tests.client.fakes import send
 
-link = open_link(Destination(out="run"), Choice())
+link = open_link(Destination(out="run"), RecordConfig())
 
 def work(started):
     started.set()

@@ -20,9 +20,9 @@ def counts(said):
 
 MANY_MODELS = """
 from sidecar.client import open_link
-from sidecar.protocol.launch import Choice, Destination
+from sidecar.protocol.launch import RecordConfig, Destination
 from tests.client.fakes import send
-link = open_link(Destination(out="lr:0.1", on_full="block"), Choice(every=1))
+link = open_link(Destination(out="lr:0.1", on_full="block"), RecordConfig(every=1))
 for number in range(1100):
     link.event("sites", {"model": f"Net_{number}", "sites": ["rnn.l0"]})
     link.event("not_captured", {"model": f"Net_{number}", "site": "cell", "reason": "hidden"})
@@ -40,7 +40,7 @@ NEAR_THE_LIMIT = """
 import os, resource, sys
 from sidecar.client import open_link
 from sidecar.protocol.descriptors import TooManyOpenFiles
-from sidecar.protocol.launch import Choice, Destination
+from sidecar.protocol.launch import RecordConfig, Destination
 from tests.client.fakes import send
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 held = []
@@ -48,7 +48,7 @@ while len(held) < 128 and (not held or held[-1] < 127):
     held.append(os.open(os.devnull, os.O_RDONLY))
 for free in range(25):
     try:
-        send(open_link(Destination(out="run"), Choice()), 0)
+        send(open_link(Destination(out="run"), RecordConfig()), 0)
         break
     except TooManyOpenFiles as error:
         print(error, file=sys.stderr)
@@ -79,7 +79,7 @@ def test_a_second_ctrl_c_ends_the_wait_for_an_absent_sidecar_quietly(rig):
     script = (
         "from sidecar.client import open_link; from sidecar.protocol.launch import *; "
         "from tests.client.fakes import send; "
-        f"link = open_link(Destination(connect={rig.address!r}, on_full='block'), Choice()); "
+        f"link = open_link(Destination(connect={rig.address!r}, on_full='block'), RecordConfig()); "
         f"send(link, 0); {waits}"
     )
     launcher = rig.start(*SIDECAR, "run", "--connect", rig.address, sys.executable, "-c", script)

@@ -158,8 +158,8 @@ def test_ranks_that_outlive_the_command(rig, ending):
 
 TELLS = """
 from sidecar.client import open_link
-from sidecar.protocol.launch import Choice, Destination
-link = open_link(Destination(out="run"), Choice())
+from sidecar.protocol.launch import RecordConfig, Destination
+link = open_link(Destination(out="run"), RecordConfig())
 link.event("sites", {"model": "Net", "sites": ["[red]", "rnn.l0"]})
 link.event("not_captured", {"model": "Net", "site": "cell", "reason": "TorchScript"})
 link.event("capture_error", {"model": "\\x1b[2J\\x9b\\nNet", "error": "boom"})
