@@ -152,6 +152,7 @@ class ModuleCall(Call):
         return whole
 
     def _take(self, gradients: CallGradients, side: Side, paths: Paths, grad: Tensor) -> Tensor:
+        """Applies the rules to one tensor's gradient, keeps the result, and returns it."""
         before = grad
         if self.rules is not None:
             before, grad = self.rules.apply(side, paths, grad)

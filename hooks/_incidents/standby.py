@@ -1,4 +1,4 @@
-"""What is kept of a step that is not recorded, in case it turns out to be an incident."""
+"""Standby: a step that is not recorded keeps its tensors, in case it is an incident."""
 
 from dataclasses import replace
 
@@ -22,12 +22,12 @@ from .._signals.values import Values
 from .._sites.site import Site
 from .._sites.steps import parameters_of
 
-# The others hook the graph, so keeping a step for them would not be cheap.
+# The other collectors hook the graph, which is too slow for every step.
 _COLLECTORS = (BuiltinSignals, Outputs, StreamedStates, Values)
 
 
 def why_not_kept(target: Target, after_incident: bool) -> str | None:
-    """Why a site is not kept on standby, if it is not. Just after an incident, more are."""
+    """Why a site is not kept on standby, or None if it is. After an incident, more are kept."""
     if not (target.kept_on_standby or after_incident):
         return "following a compiled loop, or one without a module, at every step would be slow"
     if target.undoes_checkpoint:
@@ -65,7 +65,7 @@ class StandbyPass:
         self._backward.hold()
 
     def start_tape(self) -> KeptPass[StatsSink]:
-        """Call it before the pass, unless the calls of all sites are logged."""
+        """Makes the tape. Call it before the pass runs, unless all the sites' calls are logged."""
         if self.kept is None:
             recorder, sites = self._recorder, self._sites
             sink = recorder.new_sink(self._scale)
@@ -78,7 +78,7 @@ class StandbyPass:
         return self.kept
 
     def reduce(self) -> Payload | str:
-        """The step's record, or the reason why it has none."""
+        """Computes the step's record, or returns the reason why it has none."""
         try:
             if (reason := link_logged(self._backward)) is not None:
                 return reason
@@ -93,7 +93,7 @@ class StandbyPass:
             return self._recorder.problems.fail(error)
 
     def discard(self) -> None:
-        """Lets go of the tensors. Call it once."""
+        """Frees the tensors. Call it once."""
         if self.kept is not None:
             self.kept.tape.discard()
         if self.is_held:

@@ -28,9 +28,8 @@ from .._sites.loops import has_loop_in_a_method, may_choose_loop
 from .._sites.select import Patterns, candidates, chooses, is_live
 from .._sites.site import Site
 from .._sites.unseen import COPIED
-from .hidden import explain_unreached
+from .missed import explain_unreached, name_second_order
 from .problems import Problems
-from .second_order import name_second_order
 from .sinks import StepSink
 
 SinkType = TypeVar("SinkType", bound=StepSink[Any])

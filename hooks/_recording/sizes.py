@@ -1,4 +1,4 @@
-"""How large a record with whole tensors would be, known from shapes before anything is made."""
+"""Predicts the size of a record with `tensors=True` from shapes, before any of it is computed."""
 
 from collections import Counter
 
@@ -50,7 +50,7 @@ class RecordSize:
                 self._add(key, size)
 
     def expect_shares(self, graph: Graph, sites: list[Site], signals: SignalChoice) -> None:
-        """Counts the shares of custom modules, which are made while the pass runs."""
+        """Counts custom modules' per-timestep parameter gradients, before the pass makes them."""
         for site in sites:
             target = site.target
             if not isinstance(target, CustomModule) or "params" not in signals.groups:
@@ -78,7 +78,7 @@ class RecordSize:
             self._total += size
 
     def advice(self, as_flags: bool) -> str:
-        """Says which option to change."""
+        """The message for a record that is too large, which says which option to change."""
         by_group: Counter[str] = Counter()
         for (_, signal, _), size in self._bytes.items():
             by_group[str(group_of(signal))] += size
@@ -99,7 +99,7 @@ def _stored_bytes(like: Tensor) -> int:
 
 
 def _elements(site: Site, signal: str, batch: int) -> int:
-    """Of one timestep. From the module's sizes, since reading a weight could draw a mask."""
+    """A signal's elements per timestep. It reads no weight, as that could draw a dropout mask."""
     assert isinstance(site.target, Builtin)
     module, gates = site.target.module, len(site.target.family.gates)
     hidden: int = module.hidden_size

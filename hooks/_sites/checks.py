@@ -1,4 +1,4 @@
-"""Refusing, up front, the site and signal names that can never match."""
+"""Checks site and signal names when a handle opens, and raises for those that can never match."""
 
 from collections.abc import Iterable
 
@@ -31,7 +31,7 @@ def check_dims(index: SiteIndex) -> None:
 
 
 def check_signals(index: SiteIndex, sites: Patterns, signals: tuple[str, ...]) -> None:
-    """Raises UsageError for a signal that no site has. A group may be empty, if not all are."""
+    """Raises UsageError for a signal that no site has. A group may be empty if others are not."""
     wrong = [signal for signal in signals if not could_give(index, sites, signal)]
     if len(wrong) < len(signals):
         wrong = [signal for signal in wrong if signal not in GROUPS]
@@ -44,7 +44,7 @@ def check_signals(index: SiteIndex, sites: Patterns, signals: tuple[str, ...]) -
 
 
 def could_give(index: SiteIndex, sites: Patterns, signal: str) -> bool:
-    """Whether any chosen site could have a signal. What a module returns is not yet known."""
+    """Whether any chosen site could have a signal. Custom outputs are unknown before a call."""
     if signal in ("all", "params", "param") and index.tensors:
         return True
     if groups_of(signal) == {Group.INFLUENCE}:

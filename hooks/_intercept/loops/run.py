@@ -167,6 +167,7 @@ class LoopRun:
         return None if node is None else (node, tensor.output_nr)
 
     def _add_timestep(self, iteration_tracer: IterationTracer, scope: Scope) -> None:
+        """Traces one iteration of a loop that is known to be a site."""
         changes: list[Change] = []
         for variable in self._variables:
             tensor = variable.fetch(scope)
@@ -205,6 +206,7 @@ class LoopRun:
             self._judge([edge[0] for _, _, edge in found], is_last=count >= longest)
 
     def _add_iteration(self, frame: FrameType, found: list[tuple[Variable, Tensor, Edge]]) -> None:
+        """Notes the tensors that an iteration made, with copies or summaries of their values."""
         known = self._session.known
         if self._location is None:
             self._location = known.location_of(frame, self.caller)
