@@ -117,7 +117,7 @@ class Recorder(Listener, Generic[SinkType]):
         return self._candidates[target]
 
     def sites_of(self, target: Target) -> list[Site]:
-        """A target's sites."""
+        """A target's live sites."""
         if target not in self.index.paths:
             return []
         return [site for site in self.candidates(target) if is_live(self.index, site)]
@@ -171,7 +171,10 @@ class Recorder(Listener, Generic[SinkType]):
         return ()
 
     def _loop_matters(self, target: Target) -> bool:
-        """A pattern chooses among the default sites, which depend on the loops around them."""
+        """Whether a module must be traced only to find out which sites a pattern chooses.
+
+        A pattern chooses among the default sites, which depend on the loops around them.
+        """
         paths = set(self.index.paths.values())
         return not isinstance(target, Builtin) and not paths.issuperset(self.patterns or ())
 
@@ -212,7 +215,7 @@ class Recorder(Listener, Generic[SinkType]):
         return any(self in call.recorders for call in backward.reached)
 
     def reduce(self, backward: BackwardPass, kept: KeptPass[SinkType] | None) -> SinkType | str:
-        """The filled sink, or the reason why the pass gave nothing: a `DropReason`, or a text."""
+        """Reduces the tape, and returns its sink. If the pass gave nothing, returns why."""
         failure = self.problems.take_failure()
         if backward.raised:
             return DropReason.RAISED
@@ -275,6 +278,7 @@ class Recorder(Listener, Generic[SinkType]):
         return self._may_record_loops
 
     def _name_hidden_loops(self, event: LoopsHidden) -> None:
+        """Warns of the sites that are missed because loops cannot be traced."""
         index, owner = self.index, event.owner
         if owner is not None:
             if owner in index.paths and self.accepts(owner):
@@ -294,7 +298,7 @@ class Recorder(Listener, Generic[SinkType]):
 
 
 class _Recording(PassListener, Generic[SinkType]):
-    """A recorder's part in one pass."""
+    """What a recorder holds during one backward pass."""
 
     def __init__(
         self, recorder: Recorder[SinkType], backward: BackwardPass, kept: KeptPass[SinkType] | None
