@@ -24,8 +24,14 @@ from .._signals.influence.sites import InfluenceSites
 from .._signals.tape import Tape
 from .._sites import checks
 from .._sites.index import SiteIndex
-from .._sites.loops import has_loop_in_a_method, may_choose_loop
-from .._sites.select import Patterns, candidates, chooses, is_live
+from .._sites.select import (
+    Patterns,
+    candidates,
+    chooses,
+    has_loop_in_a_method,
+    is_live,
+    may_choose_loop,
+)
 from .._sites.site import Site
 from .._sites.unseen import COPIED
 from .missed import explain_unreached, name_second_order

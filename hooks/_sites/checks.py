@@ -7,8 +7,15 @@ from sidecar.terms.signals import GROUPS, VALUE, Group, groups_of, is_loop_state
 
 from .._graph.targets import OUTPUT_SIGNALS, Builtin, Target
 from .index import SiteIndex
-from .loops import may_choose_loop
-from .select import Patterns, callable_targets, candidates, exists, listing, shortlist
+from .select import (
+    Patterns,
+    callable_targets,
+    candidates,
+    exists,
+    listing,
+    may_choose_loop,
+    shortlist,
+)
 from .tap_names import may_be_tapped
 
 

@@ -12,7 +12,7 @@ from .._graph.targets import Builtin, Target
 from .._intercept.process import TRACER
 from .._sites.index import SiteIndex
 from .._sites.unseen import COPIED
-from .loops import LoopRules
+from .loop_rules import LoopRules
 from .rewrite import TargetRules
 from .rules import Route, Rule
 from .ruleset import RuleSet

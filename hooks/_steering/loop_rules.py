@@ -5,8 +5,7 @@ from sidecar.terms.signals import is_loop_state, may_choose_loop_state
 from .._graph.events import LoopCalled, LoopsHidden, Obstacle
 from .._graph.loop import Loop
 from .._graph.protocols import LoopDemand
-from .._sites.loops import may_choose_loop
-from .._sites.select import chooses
+from .._sites.select import chooses, may_choose_loop
 from .rules import Rule
 from .ruleset import RuleSet
 
