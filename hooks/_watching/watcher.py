@@ -116,6 +116,7 @@ class Watcher(Recorder[StatsSink]):
         self._config, self._host = config, host
         self._settings = LiveSettings(config.every, config.signals, config.tensors)
         self._has_resumed = False
+        self._traced: tuple[int, int] | None = None
         self.counter, self._schedule = StepCounter(config.start_step), Schedule(config.every)
         self._health = HealthChecks(self, config.every) if config.health else None
         self._lazy_sender = LazySender(lambda: host.sender_for(self), self._flush)
@@ -173,6 +174,9 @@ class Watcher(Recorder[StatsSink]):
         sender = self._lazy_sender.sender
         if sender and (now := sender.link.settings.at(sender.name, step)) is not self._settings:
             self._apply(now)
+        if sender and (steps := sender.link.settings.traces.get(sender.name)) != self._traced:
+            self._traced = steps
+            monitor.trace.request(*steps or (0, -1))
         is_idle, age = self._idle.is_idle, step - self._config.start_step
         is_due = self._schedule.is_due(step) and not is_idle
         # Under `sidecar run`, a model that sends nothing costs nothing between recorded steps.

@@ -30,6 +30,12 @@ _TAKE_WAIT, _ANSWER_WAIT = 6.0, 20.0  # the first outlasts a restart of the side
 @click.option("--signals", multiple=True, metavar="S,...", help="As for `sidecar run`.")
 @click.option("--tensors/--no-tensors", default=None, help="Store full gradients, or not.")
 @click.option(
+    "--trace-next",
+    type=click.IntRange(1, MAX_STRIDE),
+    metavar="N",
+    help="Check every operation of N steps, to name the line that makes a NaN. Slow.",
+)
+@click.option(
     "--pause/--resume", "paused", default=None, help="Store only the loss and incidents, or go on."
 )
 def command(run: Path, signals: tuple[str, ...], **options: Any) -> None:
@@ -43,6 +49,8 @@ def command(run: Path, signals: tuple[str, ...], **options: Any) -> None:
     if signals:
         options["signals"] = checked_option("--signals", _parse_signals, signals)
     request = ControlRequest(**options)
+    if read_manifest(run).get("settings", {}).get("incidents") == "off" and request.trace_next:
+        raise UsageError("--trace-next needs incidents, and this job has --incidents off")
     answer = _ask(run, request)
     settings, is_change = answer.settings, request != ControlRequest()
     words = [
@@ -51,6 +59,8 @@ def command(run: Path, signals: tuple[str, ...], **options: Any) -> None:
         "--tensors" if settings.tensors else "--no-tensors",
         f"--max-size {size_text(answer.max_size).replace(' ', '') if answer.max_size else 'none'}",
     ]
+    if request.trace_next:
+        words.append(f"--trace-next {request.trace_next}")
     line = ("paused, with " if settings.paused else "") + " ".join(words)
     if is_change:
         steps = [f"{step} of {model}" for model, step in answer.first_steps.items()]
@@ -71,7 +81,6 @@ def _ask(run: Path, request: ControlRequest) -> ControlAnswer:
     """Leaves the request for the run's sidecar, and waits for the answer."""
     from sidecar.store.replay import read_journal
 
-    read_manifest(run)
     gone = f"no running job records to {run}, so nothing was changed"
     if read_journal(run)[0].finished:
         raise UsageError(f"{gone}: the run has finished")
@@ -87,7 +96,7 @@ def _ask(run: Path, request: ControlRequest) -> ControlAnswer:
         draft.unlink(missing_ok=True)
         is_withdrawn = _remove(asked)  # either we remove it, or the sidecar did
     if is_withdrawn:
-        raise UsageError(f"{gone}. The job has ended, lost its sidecar, or not taken a step yet")
+        raise UsageError(f"{gone}. The job has ended, lost its sidecar, or only just begun")
     # Listed, because NFS remembers for a while that a name was missing.
     if not _wait_until(lambda: answered.name in os.listdir(folder), _ANSWER_WAIT):
         raise UsageError(

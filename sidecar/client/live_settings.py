@@ -16,6 +16,8 @@ class SettingsByStep:
         """Of the newest change."""
         self.was_late = False
         """The newest change came after its first step had begun."""
+        self.traces: dict[str, tuple[int, int]] = {}
+        """The steps to trace, by model. Unlike the settings, they must be known ahead."""
         self._config = config
         self._known = [Change()], [Change().applied_to(config)]  # one value, so that it is atomic
         self._steps: dict[str, int] = {}
@@ -35,6 +37,7 @@ class SettingsByStep:
     def receive(self, changes: list[Change]) -> None:
         """Takes the sidecar's latest changes, oldest first."""
         self._known = changes, [change.applied_to(self._config) for change in changes]
+        self.traces = changes[-1].traces
         self.serial, first = changes[-1].serial, changes[-1].first_steps
         self.was_late = any(self._steps.get(model, -1) >= step for model, step in first.items())
 

@@ -26,6 +26,7 @@ class ControlRequest(msgspec.Struct, frozen=True, kw_only=True):
     signals: tuple[Name, ...] | None = None
     tensors: bool | None = None
     paused: bool | None = None
+    trace_next: _Factor | None = None
 
 
 class LiveSettings(NamedTuple):
@@ -46,6 +47,8 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
     first_steps: dict[Name, Count] = {}
     """By model. It applies at once to any other."""
     asked: ControlRequest = ControlRequest()
+    traces: dict[Name, tuple[Count, Count]] = {}
+    """By model, the first and last step of the latest `--trace-next`."""
     thinning: _Factor = 1
     slowdown: _Factor = 1
     """What the size limit has multiplied `every` by, since that was last asked for."""

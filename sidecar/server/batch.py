@@ -119,7 +119,12 @@ class BatchBuilder:
             [*self.changes_for(self.registry.latest_attempt), change][-_KEPT_CHANGES:]
         )
         settings = change.applied_to(self.config)._asdict()
-        detail = {"cause": cause, **settings, "first_steps": change.first_steps}
+        detail = {
+            "cause": cause,
+            **settings,
+            "first_steps": change.first_steps,
+            "traces": change.traces,
+        }
         step = min(change.first_steps.values(), default=None)
         text = msgspec.json.encode(detail).decode()
         self._add(
@@ -130,7 +135,7 @@ class BatchBuilder:
         """The changes as an attempt's ranks get them. A later attempt begins with the newest."""
         if attempt == self.changed_attempt:
             return self.changes
-        return [msgspec.structs.replace(self.changes[-1], first_steps={})]
+        return [msgspec.structs.replace(self.changes[-1], first_steps={}, traces={})]
 
     def join(self, name: str, who: notes.Identity) -> RankState:
         """Admits the stream `name` to the run. Raises ProtocolError if it does not belong."""

@@ -41,7 +41,7 @@ class Controller:
         with contextlib.suppress(OSError, msgspec.DecodeError):  # the command then gives up
             if self._unanswered is not None:
                 self._answer(*self._unanswered, running)
-            elif any(stream.hello.progress for stream in running):
+            elif any(rate for stream in running for _, rate in stream.hello.progress.values()):
                 self._take_request(running)
 
     def _thin(self, running: list[IncomingStream]) -> None:
@@ -65,11 +65,16 @@ class Controller:
             before = self._builder.changes[-1]
             slowdown = 1 if request.every else before.slowdown
             change = replace(before, asked=replace(before.asked, **given), slowdown=slowdown)
-            self._announce(change, "control", running, _CONTROL_LEAD)
+            self._announce(change, "control", running, _CONTROL_LEAD, request.trace_next)
         self._unanswered = name, self._builder.now + (_CONFIRM_WAIT if given else 0)
 
     def _announce(
-        self, change: Change, cause: str, running: list[IncomingStream], lead: float
+        self,
+        change: Change,
+        cause: str,
+        running: list[IncomingStream],
+        lead: float,
+        traced: int | None = None,
     ) -> None:
         """Has a change begin at a step that no rank will reach for `lead` seconds."""
         builder, attempt = self._builder, self._builder.registry.latest_attempt
@@ -81,7 +86,13 @@ class Controller:
                 for model, (step, rate) in stream.hello.progress.items():
                     step = max(step + math.ceil(rate * seconds), stream.member.highest(model)) + 2
                     first[model] = min(max(step, first.get(model, 0)), MAX_STEP)
-        builder.change(replace(change, serial=change.serial + 1, first_steps=first), cause)
+        traces = change.traces if builder.changed_attempt == attempt else {}
+        if traced:
+            traces = {
+                model: (step, min(step + traced - 1, MAX_STEP)) for model, step in first.items()
+            }
+        change = replace(change, serial=change.serial + 1, first_steps=first, traces=traces)
+        builder.change(change, cause)
 
     def _answer(self, name: str, deadline: float, running: list[IncomingStream]) -> None:
         """Answers once every rank has confirmed the newest change, or has had the time to."""

@@ -1,7 +1,9 @@
 """What a job that runs for days needs of the hooks: control, incidents, and restarts."""
 
 import copy
+import json
 import threading
+import time
 
 import pytest
 import torch
@@ -94,3 +96,22 @@ def test_updates_go_on_from_a_checkpoint(tmp_path, kind, start_step, update):
     for table in (open_run(tmp_path).steps(), open_run(tmp_path).metrics()):
         assert list(table["update"]) == [update, update + 1, update + 2]
         assert list(table.step) == [start_step, start_step + 1, start_step + 2]
+
+
+def test_trace_next_names_the_operation_from_the_step_that_it_prints(tmp_path, monkeypatch):
+    monkeypatch.setattr("sidecar.server.control._CONTROL_LEAD", 1.0)
+    model, step, first = nn.GRU(3, 4), 0, None
+    asking = threading.Thread(target=command, args=["control", tmp_path, "--trace-next", "2"])
+    with watch(model, out=tmp_path, health=False):
+        asking.start()
+        while first is None or step < first + 3:
+            output = model(torch.randn(4, 2, 3))[0]
+            is_bad = first is not None and step >= first
+            torch.sqrt(output.abs().sum() * (-1 if is_bad else 1)).backward()
+            model.zero_grad()
+            step += 1
+            time.sleep(0.05)
+            if first is None and not asking.is_alive():
+                first = events(tmp_path, "settings_changed")[0]["step"]
+    details = [json.loads(each) for each in open_run(tmp_path).incidents().detail]
+    assert [each.get("operation", {}).get("name") for each in details] == ["sqrt", "sqrt", None]
