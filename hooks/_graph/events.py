@@ -11,36 +11,36 @@ from .loop import Loop
 from .targets import Tap, Target
 
 
-class Event:
+class TracerEvent:
     """The base of all events. A listener ignores those that it does not know."""
 
     __slots__ = ()
 
 
 @dataclass(frozen=True, slots=True)
-class ModelChanged(Event):
+class ModelChanged(TracerEvent):
     """A submodule or parameter has been added to one of the listener's modules, or replaced."""
 
 
 @dataclass(frozen=True, slots=True)
-class Joined(Event):
+class Joined(TracerEvent):
     """Some DDP's `join()` has ended: every rank has run out of inputs."""
 
 
 @dataclass(frozen=True, slots=True)
-class Reminder(Event):
+class Reminder(TracerEvent):
     """Sent once, at the next call of any module, to a listener that called `Tracer.remind`."""
 
 
 @dataclass(frozen=True, slots=True)
-class TargetFound(Event):
+class TargetFound(TracerEvent):
     """A target is called for the first time. Only `Tracer.discoverer` gets this event."""
 
     target: Target
 
 
 @dataclass(frozen=True, slots=True)
-class TapCalled(Event):
+class TapCalled(TracerEvent):
     """A tap is called that the listener may want to adopt."""
 
     tap: Tap
@@ -51,7 +51,7 @@ class TapCalled(Event):
 
 
 @dataclass(frozen=True, slots=True)
-class ModuleCopied(Event):
+class ModuleCopied(TracerEvent):
     """The `copy` module has just made a copy of some module."""
 
     source: nn.Module
@@ -59,7 +59,7 @@ class ModuleCopied(Event):
 
 
 @dataclass(frozen=True, slots=True)
-class WeightsLoaded(Event):
+class WeightsLoaded(TracerEvent):
     """The script has run `copy.load_state_dict(source.state_dict())`. Only under `sidecar run`."""
 
     source: nn.Module
@@ -67,7 +67,7 @@ class WeightsLoaded(Event):
 
 
 @dataclass(frozen=True, slots=True)
-class ChildAdded(Event):
+class ChildAdded(TracerEvent):
     """Some module has been given a submodule. Only `Tracer.discoverer` gets this event."""
 
     parent: nn.Module
@@ -75,14 +75,14 @@ class ChildAdded(Event):
 
 
 @dataclass(frozen=True, slots=True)
-class FunctionalCopyCalled(Event):
+class FunctionalCopyCalled(TracerEvent):
     """An unknown module is called whose weights are computed tensors, as a copy's are in MAML."""
 
     module: nn.Module
 
 
 @dataclass(frozen=True, slots=True)
-class LoopCalled(Event):
+class LoopCalled(TracerEvent):
     """A loop is running that the listener may want to adopt."""
 
     loop: Loop
@@ -91,7 +91,7 @@ class LoopCalled(Event):
 
 
 @dataclass(frozen=True, slots=True)
-class GraphCalled(Event):
+class GraphCalled(TracerEvent):
     """A compiled function that calls the listener's model has run, with no module around it."""
 
     name: str
@@ -131,7 +131,7 @@ class Obstacle(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class CallHidden(Event):
+class CallHidden(TracerEvent):
     """A call of one of the listener's targets runs untraced."""
 
     target: Target
@@ -139,7 +139,7 @@ class CallHidden(Event):
 
 
 @dataclass(frozen=True, slots=True)
-class LoopsHidden(Event):
+class LoopsHidden(TracerEvent):
     """Loops without a module run untraced."""
 
     owner: Target | None

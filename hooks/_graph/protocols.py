@@ -21,7 +21,7 @@ from .._base.trees import Path
 from .._replay.layout import Layout
 from .backward import BackwardPass, Graph
 from .calls import Call, CallRules
-from .events import Event
+from .events import TracerEvent
 from .needs import Needs
 from .placeholders import PlaceholderGraph
 from .targets import Builtin, Target
@@ -181,7 +181,7 @@ class Listener(ABC):
         """Called when any optimizer has stepped, or a GradScaler has skipped its step."""
         return None
 
-    def on_event(self, event: Event) -> None:
+    def on_event(self, event: TracerEvent) -> None:
         """Handles an event about one of its targets, or about the process."""
         return None
 

@@ -12,7 +12,7 @@ from sidecar.terms.terminal import say
 
 from .._base.private_provenance import set_outermost_mode
 from .._graph.backward import BackwardPass, Graph
-from .._graph.events import Event
+from .._graph.events import TracerEvent
 from .._graph.protocols import Listener, PassListener
 from .._intercept.process import TRACER
 from .operations import Given, OperationTracer, Source
@@ -100,7 +100,7 @@ class StepTrace(Listener):
     def _note(self, step: int, source: Source) -> None:
         self._found[step] = self._found[step] or source
 
-    def on_event(self, event: Event) -> None:
+    def on_event(self, event: TracerEvent) -> None:
         self._update()
 
     def on_optimizer_step(self, optimizer: Any) -> None:

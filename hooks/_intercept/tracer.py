@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._base.private import children, is_replica, own_parameters, transforming
 from .._graph.backward import BackwardPass, Passes
-from .._graph.events import Event, FunctionalCopyCalled, ModelChanged, Reminder, TargetFound
+from .._graph.events import FunctionalCopyCalled, ModelChanged, Reminder, TargetFound, TracerEvent
 from .._graph.forward_hooks import AfterForward, ForwardCall
 from .._graph.loss_scale import LossScales
 from .._graph.protocols import Listener, guarded
@@ -246,7 +246,7 @@ class Tracer:
             self._may_log = False
             self.registry.invalidate([entry.target for entry in self.registry.entries.values()])
 
-    def tell(self, listeners: list[Listener], event: Event) -> None:
+    def tell(self, listeners: list[Listener], event: TracerEvent) -> None:
         """Sends an event to some listeners."""
         for listener in list(listeners):
             guarded(listener, listener.on_event, event)

@@ -24,7 +24,7 @@ from .._base.options import Options
 from .._base.self_test import require_supported_torch
 from .._compiled.patches import patch_compiler
 from .._graph.backward import BackwardPass
-from .._graph.events import Event, LoopCalled, LoopsHidden, TargetFound
+from .._graph.events import LoopCalled, LoopsHidden, TargetFound, TracerEvent
 from .._graph.loop import Loop
 from .._graph.protocols import Listener, LoopDemand
 from .._graph.targets import CustomModule, Tap, Target
@@ -159,7 +159,7 @@ class Launcher(Listener):
             raise error
         warn(f"a model is not recorded: {type(error).__name__}: {error}")
 
-    def on_event(self, event: Event) -> None:
+    def on_event(self, event: TracerEvent) -> None:
         self._tracker.on_event(event)
         if isinstance(event, LoopCalled) and self._options.loops:
             self._find_model_of(event)

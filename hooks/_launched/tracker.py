@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from torch import nn
 
 from .._base.private import children
-from .._graph.events import ChildAdded, Event, ModuleCopied, WeightsLoaded
+from .._graph.events import ChildAdded, ModuleCopied, TracerEvent, WeightsLoaded
 
 Value = TypeVar("Value")
 
@@ -59,7 +59,7 @@ class CopyTracker:
         self._infos: ByModule[CopyInfo] = ByModule()
         self._parents: ByModule[weakref.ref[nn.Module]] = ByModule()
 
-    def on_event(self, event: Event) -> None:
+    def on_event(self, event: TracerEvent) -> None:
         """Notes a new copy, or a new submodule."""
         if isinstance(event, ChildAdded) and self.parent(event.child) is None:
             self._parents.set(event.child, weakref.ref(event.parent))

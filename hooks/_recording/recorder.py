@@ -12,7 +12,7 @@ from sidecar.terms.signals import Group, matches
 
 from .._base.options import Options, Scale
 from .._graph.backward import BackwardPass, Graph
-from .._graph.events import CallHidden, Event, LoopsHidden, Obstacle
+from .._graph.events import CallHidden, LoopsHidden, Obstacle, TracerEvent
 from .._graph.forward_hooks import BeforeForward
 from .._graph.needs import Needs
 from .._graph.protocols import Listener, PassListener
@@ -258,7 +258,7 @@ class Recorder(Listener, Generic[SinkType]):
         is_copied = any(reason == COPIED for _, reason in self.problems.not_captured)
         return COPIED if is_copied else DropReason.EARLY
 
-    def on_event(self, event: Event) -> None:
+    def on_event(self, event: TracerEvent) -> None:
         if self.index.on_event(event):
             self._candidates.clear()
             self._may_record_loops = None

@@ -13,7 +13,7 @@ from torch import nn
 from .._base.modules import parameter_behind
 from .._base.private import own_parameters
 from .._graph.backward import BackwardPass
-from .._graph.events import Event, FunctionalCopyCalled, ModuleCopied
+from .._graph.events import FunctionalCopyCalled, ModuleCopied, TracerEvent
 from .._graph.protocols import AfterPass, Listener, PassListener
 from .._graph.targets import Target
 from .._intercept.process import TRACER
@@ -57,7 +57,7 @@ class CopyGuard(Listener):
     def is_active(self) -> bool:
         return False
 
-    def on_event(self, event: Event) -> None:
+    def on_event(self, event: TracerEvent) -> None:
         if isinstance(event, ModuleCopied):
             entry = TRACER.registry.entries.get(id(event.source))
             if entry is not None and entry.target in self._index.paths:

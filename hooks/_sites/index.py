@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._base.options import Options
 from .._base.private import parameter_table
 from .._compiled.patches import patch_compiler
-from .._graph.events import Event, LoopCalled, ModelChanged, TapCalled
+from .._graph.events import LoopCalled, ModelChanged, TapCalled, TracerEvent
 from .._graph.loop import Loop
 from .._graph.names import SignalNames
 from .._graph.protocols import Listener
@@ -132,7 +132,7 @@ class SiteIndex:
         """Makes the tracer ask the listener again about each target."""
         TRACER.registry.invalidate(self.paths)
 
-    def on_event(self, event: Event) -> bool:
+    def on_event(self, event: TracerEvent) -> bool:
         """Follows changes to the model. Returns whether its targets may have changed."""
         if self.is_closed:
             return False

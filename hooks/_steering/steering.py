@@ -5,7 +5,7 @@ from typing import Any
 from .._base.failures import warn
 from .._base.options import Options
 from .._graph.backward import BackwardPass
-from .._graph.events import CallHidden, Event, LoopCalled, LoopsHidden, Obstacle
+from .._graph.events import CallHidden, LoopCalled, LoopsHidden, Obstacle, TracerEvent
 from .._graph.needs import Needs
 from .._graph.protocols import AfterPass, Listener, LoopDemand, PassListener, Rewriter
 from .._graph.targets import Builtin, Target
@@ -98,7 +98,7 @@ class Steering(Listener):
                 "unchanged: use clip_grad_norm_ to bound it"
             )
 
-    def on_event(self, event: Event) -> None:
+    def on_event(self, event: TracerEvent) -> None:
         if self.index.on_event(event):
             self.ruleset.forget_matches()
             self._loop_rules.forget()

@@ -16,7 +16,7 @@ from sidecar.terms.terminal import say
 from .._base.modules import class_name, unwrap
 from .._base.options import Options, Scale
 from .._graph.backward import BackwardPass, Graph
-from .._graph.events import Event, GraphCalled, Joined, LoopCalled, Reminder
+from .._graph.events import GraphCalled, Joined, LoopCalled, Reminder, TracerEvent
 from .._graph.needs import Needs
 from .._graph.protocols import LoopDemand, PassListener, guarded
 from .._graph.targets import Target
@@ -247,7 +247,7 @@ class Watcher(Recorder[StatsSink]):
     def new_sink(self, scale: Scale) -> StatsSink:
         return StatsSink(self.problems, scale, self._settings.tensors, entering=True)
 
-    def on_event(self, event: Event) -> None:
+    def on_event(self, event: TracerEvent) -> None:
         super().on_event(event)
         if isinstance(event, LoopCalled) and self.is_explicit and event.loop in self.index.paths:
             TRACER.registry.claim([event.loop])
