@@ -74,10 +74,7 @@ def read_losses(source: Source, where: Where) -> LossCurve | None:
         ]
     if not parts:
         return None
-    is_by_step = axis == "step" or (passes == 1 and len(parts) == 1)  # steps restart at 0
-    return LossCurve(
-        "step" if is_by_step else "update", passes, pd.concat(parts, ignore_index=True), incidents
-    )
+    return LossCurve(axis, passes, pd.concat(parts, ignore_index=True), incidents)
 
 
 def _read_attempt(source: Source, where: Where, axis: Axis) -> tuple[pd.DataFrame, float]:
