@@ -51,7 +51,7 @@ class _View:
 class ModuleCall(Call):
     """A call with a hook on each output. Its gradients are kept by the output's path."""
 
-    __slots__ = ("_order_token", "_views", "fed", "linear_input", "passed_on", "values")
+    __slots__ = ("_order_token", "_views", "cell_input", "linear_input", "passed_on", "values")
     target: Custom
 
     def __init__(self, *args: object, order_token: OrderToken | None) -> None:
@@ -62,7 +62,7 @@ class ModuleCall(Call):
         """The outputs, if statistics need them."""
         self.passed_on: Paths = ()
         """The outputs that an earlier call made, and that this one only returned again."""
-        self.fed: Tensor | None = None
+        self.cell_input: Tensor | None = None
         """A cell's input `x`, in which a health check looks for padding."""
         self.linear_input: Tensor | None = None
         """The input of an nn.Linear that is called on a whole sequence."""
@@ -121,7 +121,7 @@ class ModuleCall(Call):
             return False
         return all(map(is_plain, states)) and not passes.has_room_for(sum(x.nbytes for x in states))
 
-    def keep_fed(self, inputs: list[tuple[Path, Tensor]]) -> None:
+    def keep_cell_input(self, inputs: list[tuple[Path, Tensor]]) -> None:
         """Keeps a cell's input: its first argument that the previous call did not make."""
         previous = self.position.previous
         if previous is None or self.position.sequence.is_large:
@@ -129,7 +129,7 @@ class ModuleCall(Call):
         for _, tensor in inputs:
             node = tensor.grad_fn
             if node is None or not previous.first_node <= node_id(node) < previous.end_node:
-                self.fed = tensor.detach()
+                self.cell_input = tensor.detach()
                 return
 
     def has_changed_view(self) -> bool:
@@ -174,7 +174,7 @@ class ModuleCall(Call):
         super().release()
         if self.position.summaries is not None:
             self.values.clear()  # the sequence holds it too
-        self.values, self.fed, self.linear_input = {}, None, None
+        self.values, self.cell_input, self.linear_input = {}, None, None
 
 
 def is_plain_linear(module: Any) -> bool:

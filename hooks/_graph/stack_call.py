@@ -149,7 +149,7 @@ def unstack(reached: Iterable[tuple[Call, CallGradients]]) -> None:
     groups: dict[Hashable, list[tuple[StackCall, CallGradients]]] = {}
     for call, gradients in reached:
         if isinstance(call, StackCall) and call.layers and gradients.unstacked is None:
-            groups.setdefault(_likeness(call), []).append((call, gradients))
+            groups.setdefault(_batch_key(call), []).append((call, gradients))
     with plain_maths():
         for alike in groups.values():
             if len(alike) == 1:
@@ -158,7 +158,7 @@ def unstack(reached: Iterable[tuple[Call, CallGradients]]) -> None:
                 _unstack_side_by_side(alike)
 
 
-def _likeness(call: StackCall) -> Hashable:
+def _batch_key(call: StackCall) -> Hashable:
     """A key that is equal for one-timestep calls of a module that can be unstacked as one batch."""
     if call.layout.steps > 1 or call.layout.is_packed or len(call.layers) == 1:
         return call

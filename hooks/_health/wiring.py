@@ -138,12 +138,17 @@ class Wiring(HealthCollector):
         """One timestep's input, as `[samples, features]`."""
         if isinstance(call, BuiltinCall) and call.layers:
             return call.layers[0].x.flatten(0, -2)
-        fed = call.fed if isinstance(call, ModuleCall) else None
-        if fed is None or fed.layout is not torch.strided or fed.is_nested or not fed.numel():
+        cell_input = call.cell_input if isinstance(call, ModuleCall) else None
+        if (
+            cell_input is None
+            or cell_input.layout is not torch.strided
+            or cell_input.is_nested
+            or not cell_input.numel()
+        ):
             raise NoSuchAxis
-        if fed.dim() == 1 and not fed.is_floating_point():  # a token for each sample
-            return fed[:, None]
-        return batched(fed[None], None, self.at.site.batch_dim)[0].unsqueeze(-1).flatten(1)
+        if cell_input.dim() == 1 and not cell_input.is_floating_point():  # a token for each sample
+            return cell_input[:, None]
+        return batched(cell_input[None], None, self.at.site.batch_dim)[0].unsqueeze(-1).flatten(1)
 
     def _measure_indexed(self, sizes: Tensor) -> None:
         """`samples_indexed` counts them, if the loss reads only the last few samples or the first.

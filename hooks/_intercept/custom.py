@@ -162,7 +162,7 @@ class CustomForward:
         if needs.statistics:
             call.keep_outputs(self._tracer.passes, outputs)
             if "reach" in needs.groups:
-                call.keep_fed(self._inputs)
+                call.keep_cell_input(self._inputs)
         if "params" in needs.groups:
             call.position.parameters = _parameters_in_use(module)
             if needs.timed and is_plain_linear(module) and self._inputs:

@@ -41,7 +41,7 @@ class Problems:
             self._emit_event(EventKind.CAPTURE_ERROR, {"error": text})
         return reason
 
-    def spoil_step(self, error: Exception) -> None:
+    def fail_step(self, error: Exception) -> None:
         """Reports a failure in the middle of a step, so that the step is dropped at its end."""
         self.failure = self.fail(error)
 

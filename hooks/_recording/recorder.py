@@ -300,7 +300,7 @@ class Recorder(Listener, Generic[SinkType]):
             self.problems.miss(index.whole, event.obstacle)
 
     def on_error(self, error: Exception) -> None:
-        self.problems.spoil_step(error)
+        self.problems.fail_step(error)
 
 
 class _Recording(PassListener, Generic[SinkType]):
