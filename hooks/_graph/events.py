@@ -7,7 +7,6 @@ from torch import nn
 
 from sidecar.terms.reasons import DropReason
 
-from .loop import Loop
 from .targets import Tap, Target
 
 
@@ -79,15 +78,6 @@ class FunctionalCopyCalled(TracerEvent):
     """An unknown module is called whose weights are computed tensors, as a copy's are in MAML."""
 
     module: nn.Module
-
-
-@dataclass(frozen=True, slots=True)
-class LoopCalled(TracerEvent):
-    """A loop is running that the listener may want to adopt."""
-
-    loop: Loop
-    may_have_run_unseen: bool
-    """The loop is new, and it may have run earlier while loop tracing was paused."""
 
 
 @dataclass(frozen=True, slots=True)

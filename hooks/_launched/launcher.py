@@ -24,11 +24,11 @@ from .._base.options import Options
 from .._base.self_test import require_supported_torch
 from .._compiled.patches import patch_compiler
 from .._graph.backward import BackwardPass
-from .._graph.events import LoopCalled, LoopsHidden, TargetFound, TracerEvent
-from .._graph.loop import Loop
+from .._graph.events import LoopsHidden, TargetFound, TracerEvent
 from .._graph.protocols import Listener, LoopDemand
 from .._graph.targets import CustomModule, Tap, Target
 from .._incidents.trace import trace_until_first_pass
+from .._intercept.loops.target import Loop, LoopCalled
 from .._intercept.process import TRACER
 from .._recording.record_copier import RecordCopier
 from .._recording.sender import ModelSender, numbered

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from .._base.options import Options
 from .._base.private import parameter_table
 from .._compiled.patches import patch_compiler
-from .._graph.events import LoopCalled, ModelChanged, TapCalled, TracerEvent
-from .._graph.loop import Loop
+from .._graph.events import ModelChanged, TapCalled, TracerEvent
 from .._graph.names import SignalNames
 from .._graph.protocols import Listener
 from .._graph.targets import BareTensor, CustomModule, Tap, Target
+from .._intercept.loops.target import Loop, LoopCalled
 from .._intercept.process import TRACER
 from .steps import StepDetector
 from .tree import parts, tree

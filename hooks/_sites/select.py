@@ -8,9 +8,9 @@ from types import FunctionType
 from sidecar.terms import words
 
 from .._base.modules import is_callable
-from .._graph.loop import Loop
 from .._graph.targets import Builtin, Fused, Target
 from .._intercept.loops.bytecode import has_loop
+from .._intercept.loops.target import Loop
 from .._intercept.process import TRACER
 from .index import SiteIndex
 from .site import Site

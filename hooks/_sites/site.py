@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from sidecar.terms.sites import SiteKind, SiteStructure
 
-from .._graph.loop import Loop
 from .._graph.names import SignalNames
 from .._graph.sequences import CallPosition, Sequence
 from .._graph.targets import BareTensor, Fused, Tap, Target
+from .._intercept.loops.target import Loop
 from .index import SiteIndex
 
 

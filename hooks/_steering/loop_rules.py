@@ -2,9 +2,9 @@
 
 from sidecar.terms.signals import is_loop_state, may_choose_loop_state
 
-from .._graph.events import LoopCalled, LoopsHidden, Obstacle
-from .._graph.loop import Loop
+from .._graph.events import LoopsHidden, Obstacle
 from .._graph.protocols import LoopDemand
+from .._intercept.loops.target import Loop, LoopCalled
 from .._sites.select import chooses, may_choose_loop
 from .rules import Rule
 from .ruleset import RuleSet

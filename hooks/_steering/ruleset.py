@@ -9,9 +9,9 @@ from sidecar.terms.signals import is_loop_state, may_choose_loop_state
 
 from .._base.options import Options, Scale
 from .._graph.backward import BackwardPass, Graph
-from .._graph.loop import Loop
 from .._graph.sequences import Sequence
 from .._graph.targets import Builtin, Target
+from .._intercept.loops.target import Loop
 from .._intercept.process import TRACER
 from .._sites.index import SiteIndex
 from .._sites.select import candidates, is_live

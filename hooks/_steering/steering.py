@@ -5,10 +5,11 @@ from typing import Any
 from .._base.failures import warn
 from .._base.options import Options
 from .._graph.backward import BackwardPass
-from .._graph.events import CallHidden, LoopCalled, LoopsHidden, Obstacle, TracerEvent
+from .._graph.events import CallHidden, LoopsHidden, Obstacle, TracerEvent
 from .._graph.needs import Needs
 from .._graph.protocols import AfterPass, Listener, LoopDemand, PassListener, Rewriter
 from .._graph.targets import Builtin, Target
+from .._intercept.loops.target import LoopCalled
 from .._intercept.process import TRACER
 from .._sites.index import SiteIndex
 from .._sites.unseen import COPIED

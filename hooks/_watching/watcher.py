@@ -16,7 +16,7 @@ from sidecar.terms.terminal import say
 from .._base.modules import class_name, unwrap
 from .._base.options import Options, Scale
 from .._graph.backward import BackwardPass, Graph
-from .._graph.events import GraphCalled, Joined, LoopCalled, Reminder, TracerEvent
+from .._graph.events import GraphCalled, Joined, Reminder, TracerEvent
 from .._graph.needs import Needs
 from .._graph.protocols import LoopDemand, PassListener, guarded
 from .._graph.targets import Target
@@ -27,6 +27,7 @@ from .._incidents.flight import FinishedStep
 from .._incidents.grad_norm import GradNormMeter, StepMetrics
 from .._incidents.monitor import StepMonitor
 from .._intercept.call_log import keep_logged_weights, link_logged
+from .._intercept.loops.target import LoopCalled
 from .._intercept.process import TRACER
 from .._learning.checks import LearningChecks
 from .._recording.payload import Payload, StatsSink

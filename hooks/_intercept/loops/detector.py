@@ -18,12 +18,12 @@ from torch import Tensor
 
 from ..._base.modules import is_scripted
 from ..._base.private import CHECKPOINT_NODE, LEAF, Node, node_id, own_parameters
-from ..._graph.loop import Loop, LoopWeight
 from ..._graph.memory import StateSummary
 from ..._graph.nodes import Edge, limit_recursion
 from ..._graph.targets import Builtin, CustomModule, Target
 from .bytecode import LoopCode
 from .operations import only_gathers, only_masks, only_moves, weights_in, written_values
+from .target import Loop, LoopWeight
 from .variables import Variable
 
 EdgeId: TypeAlias = tuple[int, int]

@@ -8,7 +8,6 @@ from ..._base.devices import capturing
 from ..._base.private import LEAF, Node, node_id
 from ..._base.trees import Path
 from ..._graph.events import CallHidden, Obstacle
-from ..._graph.loop import Loop
 from ..._graph.memory import StateSummary
 from ..._graph.module_call import ModuleCall, Paths
 from ..._graph.node_hooks import hook_edge
@@ -17,6 +16,7 @@ from ..contexts import plan_for
 from ..registry import Entry
 from ..running import CallContext
 from ..tracer import Tracer
+from .target import Loop
 from .variables import Variable
 
 Change = tuple[Variable, list[Edge], list[Tensor | StateSummary]]

@@ -9,8 +9,6 @@ from typing import NamedTuple
 from ..._base.frames import modules_around
 from ..._base.modules import unwrap
 from ..._base.private import Node, own_parameters
-from ..._graph.events import LoopCalled
-from ..._graph.loop import Loop, LoopWeight
 from ..._graph.nodes import leaves_of, walk
 from ..._graph.protocols import Listener
 from ..._graph.targets import Target
@@ -18,6 +16,7 @@ from ..contexts import plan_for
 from ..registry import Entry
 from ..tracer import Tracer
 from .bytecode import LoopCode
+from .target import Loop, LoopCalled, LoopWeight
 from .variables import Variable
 
 

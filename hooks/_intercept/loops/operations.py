@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from ..._base.private import LEAF, Node, gradient_metadata, node_id
 from ..._base.private_loops import COPY_SLICES, part_taken
-from ..._graph.loop import LoopWeight
 from ..._graph.nodes import Edge, sources
 from ..._graph.placeholders import is_placeholder
 from .bytecode import LoopCode
+from .target import LoopWeight
 
 _REARRANGING = tuple(
     f"{name}Backward"

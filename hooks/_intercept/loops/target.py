@@ -1,13 +1,15 @@
 """A Python loop as a target. Each iteration is one call, whose outputs are the loop's state."""
 
 import weakref
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._base.trees import Path
-from .history import History, NodeOwners
-from .names import Side, SignalNames
-from .sequences import CallPosition
-from .targets import Custom, Target
+from ..._base.trees import Path
+from ..._graph.events import TracerEvent
+from ..._graph.history import History, NodeOwners
+from ..._graph.names import Side, SignalNames
+from ..._graph.sequences import CallPosition
+from ..._graph.targets import Custom, Target
 
 
 class LoopWeight(NamedTuple):
@@ -86,3 +88,12 @@ class Loop(Custom):
 
     def new_names(self) -> SignalNames:
         return _StateNames(self._states)
+
+
+@dataclass(frozen=True, slots=True)
+class LoopCalled(TracerEvent):
+    """A loop is running that the listener may want to adopt."""
+
+    loop: Loop
+    may_have_run_unseen: bool
+    """The loop is new, and it may have run earlier while loop tracing was paused."""
