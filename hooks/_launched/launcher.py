@@ -101,7 +101,7 @@ class Launcher(Listener):
         )
         self._matches = OptionMatches(launch.config, self._rules)
         self._names: set[str] = set()
-        self._outlets: weakref.WeakKeyDictionary[Watcher, ModelSender] = weakref.WeakKeyDictionary()
+        self._senders: weakref.WeakKeyDictionary[Watcher, ModelSender] = weakref.WeakKeyDictionary()
         self._connection: tuple[Link, RecordCopier] | None = None
         self._pid: int | None = None
         """Set when the process becomes a rank, at its first backward pass."""
@@ -135,15 +135,15 @@ class Launcher(Listener):
     def sender_for(self, watcher: Watcher) -> ModelSender | None:
         """None for a model with no site if another has one, as it may be only that one's head."""
         if _has_site(watcher) or not any(map(_has_site, self.watchers())):
-            return self.named_outlet(watcher)
+            return self.named_sender(watcher)
         return None
 
-    def named_outlet(self, watcher: Watcher) -> ModelSender | None:
+    def named_sender(self, watcher: Watcher) -> ModelSender | None:
         """Names a model. A script may make any number that have no site, so only a few get one."""
-        if watcher in self._outlets or self._connection is None:
-            return self._outlets.get(watcher)
+        if watcher in self._senders or self._connection is None:
+            return self._senders.get(watcher)
         if not _has_site(watcher):
-            named = {key for each in self._outlets for key in each.index.parameter_ids()}
+            named = {key for each in self._senders for key in each.index.parameter_ids()}
             own = watcher.index.parameter_ids()
             is_twin = bool(own) and own <= named  # as a traced module and its original are
             if is_twin or len(self._names) >= _MOST_WITHOUT_SITE:
@@ -152,7 +152,7 @@ class Launcher(Listener):
         name = numbered(watcher.class_name, self._names | names_in_use(destination))
         self._names.add(name)
         self._note_matches()
-        return self._outlets.setdefault(watcher, ModelSender(name, destination, *self._connection))
+        return self._senders.setdefault(watcher, ModelSender(name, destination, *self._connection))
 
     def on_error(self, error: Exception) -> None:
         if self._rules:

@@ -48,7 +48,7 @@ class _OwnLink:
         name = self.name or numbered(watcher.class_name, taken)
         return ModelSender(name, self.destination, link, RecordCopier(link))
 
-    named_outlet = sender_for
+    named_sender = sender_for
 
 
 class Recording(Handle):

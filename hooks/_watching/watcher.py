@@ -59,7 +59,7 @@ class Host(Protocol):
     def sender_for(self, watcher: "Watcher") -> ModelSender | None:
         """The watcher's sender, or None if it is to stay silent for now."""
 
-    def named_outlet(self, watcher: "Watcher") -> ModelSender | None:
+    def named_sender(self, watcher: "Watcher") -> ModelSender | None:
         """For the findings of a model that stays silent otherwise."""
 
 
@@ -163,7 +163,7 @@ class Watcher(Recorder[StatsSink]):
         self._lazy_sender.emit_event(kind, detail, self.counter.now.step)
 
     def _emit_check(self, detail: dict[str, Any], step: int) -> None:
-        if (sender := self.connect() or self._host.named_outlet(self)) is not None:
+        if (sender := self.connect() or self._host.named_sender(self)) is not None:
             sender.emit_event(EventKind.LEARNING, detail, step)
 
     def accepts(self, target: Target) -> bool:

@@ -11,7 +11,7 @@ from sidecar.hooks._watching.watcher import Watcher
 from sidecar.protocol.launch import RecordConfig
 
 
-class _NoOutlet:
+class _NoSender:
     is_explicit = True
 
     def accepts(self, watcher, target):
@@ -20,7 +20,7 @@ class _NoOutlet:
     def sender_for(self, watcher):
         return None
 
-    named_outlet = sender_for
+    named_sender = sender_for
 
 
 class Check(dict):
@@ -51,7 +51,7 @@ def checked(model, may_skip=False, every=10):
         return measures
 
     watcher = Watcher(
-        model, RecordConfig(every=every), Options.of(None, None, None, True), _NoOutlet()
+        model, RecordConfig(every=every), Options.of(None, None, None, True), _NoSender()
     )
     with mock.patch.object(HealthPass, "finish", noting):
         watcher.open()

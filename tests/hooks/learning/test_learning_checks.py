@@ -30,7 +30,7 @@ def checked(model, health=True):
         checks[step] = msgspec.convert(detail, LearningCheck)
 
     host = mock.Mock(is_explicit=True, **{"sender_for.return_value": None})
-    host.named_outlet.return_value.emit_event = emit_event
+    host.named_sender.return_value.emit_event = emit_event
     watcher = Watcher(model, RecordConfig(health=health), Options.of(None, None, None, True), host)
     watcher.open()
     try:
