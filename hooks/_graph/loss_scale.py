@@ -16,6 +16,7 @@ from .._base.private import Node, base_of, gradient_metadata, readable
 from .._base.private_kernels import constant_factor
 from .._base.trees import tensors_in
 from .backward import Graph
+from .nodes import next_edges
 
 _SCALE = "sidecar.scale"
 _SCALING = ("MulBackward0", "MulBackward1", "DivBackward0", "ToCopyBackward0")
@@ -124,7 +125,7 @@ def _from_the_loss(graph: Graph) -> Iterator[Node]:
     seen = {None, *queue}
     while queue:
         yield (node := queue.popleft())
-        sources = [source for source, _ in node.next_functions if source not in seen]
+        sources = [source for source, _ in next_edges(node) if source not in seen]
         seen.update(sources)
         queue.extend(sources)
 

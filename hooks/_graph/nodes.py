@@ -35,6 +35,19 @@ def limit_recursion(node: Node) -> None:
         hold_sources(node)
 
 
+def next_edges(node: Node) -> tuple[Edge, ...]:
+    """`next_functions`, for a search that may stop before it has visited the sources.
+
+    The node that stacks a sequence has a source for each timestep, and this touches them all.
+    """
+    edges: tuple[Edge, ...] = node.next_functions
+    if len(edges) > _NESTING:
+        for source, _ in edges:
+            if source is not None:
+                limit_recursion(source)
+    return edges
+
+
 def hold_sources(node: Node) -> None:
     """Makes a node one of those at which `limit_recursion` ends the recursion."""
     held: object = node.next_functions

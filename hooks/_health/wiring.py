@@ -9,6 +9,7 @@ from .._graph.backward import Graph
 from .._graph.builtin_call import BuiltinCall, FusedCall, direction_rows
 from .._graph.calls import Call
 from .._graph.module_call import ModuleCall
+from .._graph.nodes import next_edges
 from .._graph.targets import Cell, CustomModule, Fused
 from .._replay.scan import Incoming
 from .._signals.collector import Reached, SitePass
@@ -51,7 +52,7 @@ class Wiring(HealthCollector):
                 if node is None or node in seen or not last.end_node <= node_id(node) != LEAF:
                     continue
                 seen.add(node)
-                edges = node.next_functions
+                edges = next_edges(node)
                 if len(seen) < _MOST_NODES:
                     nodes += [source for source, _ in edges]
                 if node.name() in _INDEXING:

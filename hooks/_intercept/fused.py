@@ -16,11 +16,16 @@ from torch import Tensor
 from sidecar.terms.guards import own_errors
 
 from .._base.private import next_node_id, onednn_gates
-from .._base.private_kernels import DropoutStateCopier, suits_onednn, wants_flat_weights
+from .._base.private_kernels import (
+    DropoutStateCopier,
+    direction_nodes,
+    suits_onednn,
+    wants_flat_weights,
+)
 from .._graph.builtin_call import OUTPUT, FusedCall, LayerKeys, SavedLayer
 from .._graph.events import CallHidden, Obstacle
 from .._graph.node_hooks import hook_tensor
-from .._graph.nodes import key_of
+from .._graph.nodes import key_of, next_edges
 from .._graph.protocols import CallRewrite, LayerSpec
 from .._graph.stack_call import StackCall
 from .._graph.targets import Fused, Target
@@ -323,6 +328,9 @@ def _keep(call: FusedCall, epoch: int, given: KernelArguments, layers: list[_Lay
         ran, keep = layer.run, call.saved.keep
         x = keep(ran.x) if layer is layers[0] else ran.x.detach()
         output = keep(ran.outputs[0]) if layer is layers[-1] else ran.outputs[0].detach()
+        if reader is not None:  # it may have touched the node of each timestep
+            for node in direction_nodes(ran.outputs[0], call.directions):
+                next_edges(node)
         slots = {key_of(tensor): slot for slot, tensor in enumerate(ran.outputs)}
         keys = LayerKeys(layer.first_node, [*map(key_of, ran.initial)], slots)
         # They hold oneDNN's whole workspace, which is too much for a health check's `reach`.

@@ -9,7 +9,7 @@ from sidecar.terms.learning import LossKind
 
 from .._base.private import Node, gradient_metadata
 from .._base.private_saved import saved_tensor, saved_value
-from .._graph.nodes import Edge
+from .._graph.nodes import Edge, next_edges
 from .._signals.safe_nodes import is_function
 
 MOST_NODES = 600
@@ -47,7 +47,7 @@ def shape_at(edge: Edge) -> tuple[int, ...]:
 
 def edges_of(node: Node) -> list[Edge]:
     """The edges to those inputs of a node that need a gradient."""
-    return [edge for edge in node.next_functions if edge[0] is not None]
+    return [edge for edge in next_edges(node) if edge[0] is not None]
 
 
 def skip(edge: Edge, names: set[str]) -> Edge:

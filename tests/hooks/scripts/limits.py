@@ -19,12 +19,15 @@ from tests.hooks.patterns import Elman, Scan, Steps, Whole
 def long(length=1500):
     """On a stack of 512 kB, which stands for 16 times the length on an ordinary one."""
     models = [Whole(nn.GRU), Steps(nn.LSTMCell(4, 4)), Steps(Elman()), Scan()]
+    narrow = Whole(nn.RNN)
 
     def train():
         for model in models:
             for _ in range(2):
                 model(torch.randn(length, 2, 4)).sum().backward()
             model(torch.randn(length, 2, 4))  # a graph that backward never frees
+        # Only the node that stacks its timesteps leads to them, so it takes more to overflow.
+        narrow(torch.randn(4 * length, 2, 4)).sum().backward()
 
     models[0](torch.randn(3, 2, 4)).sum().backward()  # imports need a larger stack
     threading.stack_size(512 << 10)
