@@ -50,7 +50,7 @@ class SettingsByStep:
         for model, step in list(self._steps.items())[:MAX_MODELS]:
             before, then, rate = self._timed.setdefault(model, (step, now, 0.0))
             if step > before and now - then > (HEARTBEAT / 2 if rate else 0.05):
-                rate = max((step - before) / (now - then), rate / 2)
+                rate = max((step - before) / (now - then), 0.8 * rate)
                 self._timed[model] = step, now, rate
             found[model] = step, rate
         return found

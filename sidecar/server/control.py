@@ -18,6 +18,7 @@ from sidecar.terms.terminal import say
 # Seconds for a change to reach every rank. Thinning cannot wait long, and a late rank costs little.
 _CONTROL_LEAD, _THINNING_LEAD = 2.0, 0.3
 _CONFIRM_WAIT = 3.0
+_SHORTEST_AGE = 0.25
 
 
 class Controller:
@@ -82,9 +83,12 @@ class Controller:
         for stream in running:
             stream.reply_due = True
             if stream.member and stream.member.attempt == attempt:
-                seconds = builder.now - stream.hello_at + lead
+                age = builder.now - stream.hello_at
                 for model, (step, rate) in stream.hello.progress.items():
-                    step = max(step + math.ceil(rate * seconds), stream.member.highest(model)) + 2
+                    # Its rows may show that the rank has sped up since its Hello.
+                    since = max(stream.member.highest(model) - step, rate * age)
+                    rate = max(rate, since / max(age, _SHORTEST_AGE))
+                    step += math.ceil(since + rate * lead) + 2
                     first[model] = min(max(step, first.get(model, 0)), MAX_STEP)
         traces = change.traces if builder.changed_attempt == attempt else {}
         if traced:

@@ -29,7 +29,7 @@ def train_step(model, optimizer, bad=False, skips=False):
 def test_control_changes_steps_signals_and_tensors_from_the_step_that_it_prints(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("sidecar.server.control._CONTROL_LEAD", 0.5)
+    monkeypatch.setattr("sidecar.server.control._CONTROL_LEAD", 1.0)
     model, steps, firsts = nn.LSTM(3, 4), 0, []
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with watch(model, out=tmp_path):
