@@ -24,13 +24,13 @@ class WeightSource(NamedTuple):
     """The `id` of each."""
     is_trained: bool
     """Whether any of the weights requires a gradient."""
-    epoch: int
+    pass_number: int
     """How many backward passes had begun. An update may replace the leaves."""
 
 
 def weights_differ(a: WeightSource | None, b: WeightSource | None) -> bool:
     """Whether two calls surely had different weights. Frozen weights have no graph to tell by."""
-    if a is None or b is None or a.epoch != b.epoch:
+    if a is None or b is None or a.pass_number != b.pass_number:
         return False
     return (a.is_trained or b.is_trained) and a.leaves.isdisjoint(b.leaves)
 
@@ -45,26 +45,26 @@ class WeightSources:
         self._holder: tuple[weakref.ref[nn.Module], str] | None = None
         """For a custom module: the submodule that holds its first parameter, and its name."""
 
-    def of_weights(self, weights: Items[Tensor | None], epoch: int) -> WeightSource | None:
+    def of_weights(self, weights: Items[Tensor | None], pass_number: int) -> WeightSource | None:
         """The source of the weights that a kernel was given. None if their graph is too large."""
         known = self._known
         if known is not None and id(weights[0]) == self._first_weight_id:
-            if known.epoch == epoch:
+            if known.pass_number == pass_number:
                 return known
             if known.is_trained and getattr(weights[0], "requires_grad", False):
-                self._known = WeightSource(known.leaves, True, epoch)
+                self._known = WeightSource(known.leaves, True, pass_number)
                 return self._known
-        self._known = _traced_back(weights, epoch)
+        self._known = _traced_back(weights, pass_number)
         self._first_weight_id = id(weights[0]) if isinstance(weights[0], nn.Parameter) else 0
         return self._known
 
-    def of_module(self, module: nn.Module, epoch: int) -> WeightSource | None:
+    def of_module(self, module: nn.Module, pass_number: int) -> WeightSource | None:
         """The source of a custom module's current parameters."""
         if self._holder is not None and self._known is not None:
             holder, name = self._holder[0](), self._holder[1]
             if holder is not None and id(own_parameters(holder).get(name)) == self._first_weight_id:
-                if self._known.epoch != epoch:
-                    self._known = self._known._replace(epoch=epoch)
+                if self._known.pass_number != pass_number:
+                    self._known = self._known._replace(pass_number=pass_number)
                 return self._known
         found = [
             (holder, name, weight)
@@ -75,10 +75,10 @@ class WeightSources:
         if not found:
             return None
         self._holder, self._known = (weakref.ref(found[0][0]), found[0][1]), None
-        return self.of_weights([weight for _, _, weight in found], epoch)
+        return self.of_weights([weight for _, _, weight in found], pass_number)
 
 
-def _traced_back(weights: Iterable[Tensor | None], epoch: int) -> WeightSource | None:
+def _traced_back(weights: Iterable[Tensor | None], pass_number: int) -> WeightSource | None:
     """Walks the graph back from the weights to their leaves. None if it is too large."""
     given = [weight for weight in weights if weight is not None]
     leaves = {id(weight) for weight in given if weight.grad_fn is None}
@@ -93,4 +93,6 @@ def _traced_back(weights: Iterable[Tensor | None], epoch: int) -> WeightSource |
             if source is not None and source not in seen:
                 seen.add(source)
                 nodes.append(source)
-    return WeightSource(frozenset(leaves), any(weight.requires_grad for weight in given), epoch)
+    return WeightSource(
+        frozenset(leaves), any(weight.requires_grad for weight in given), pass_number
+    )

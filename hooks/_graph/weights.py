@@ -47,10 +47,10 @@ class SavedWeights:
     """
 
     def __init__(
-        self, target: Builtin, weights: Items[Tensor | None], epoch: int, on_onednn: bool
+        self, target: Builtin, weights: Items[Tensor | None], pass_number: int, on_onednn: bool
     ) -> None:
         self.trained = [weight is not None and weight.requires_grad for weight in weights]
-        self._in_place, self._epoch, self._on_onednn = target.in_place, epoch, on_onednn
+        self._in_place, self._pass_number, self._on_onednn = target.in_place, pass_number, on_onednn
         self._originals = {
             k: (weakref.ref(weight), version(weight))
             for k, weight in enumerate(weights)
@@ -77,19 +77,25 @@ class SavedWeights:
         cls,
         target: Builtin,
         weights: Items[Tensor | None],
-        epoch: int,
+        pass_number: int,
         *,
         is_needed: bool,
         on_onednn: bool = False,
     ) -> "SavedWeights":
         """Returns an earlier call's saved weights if they are still right, or else saves these.
 
-        `epoch` counts backward passes. `is_needed` says that the replay will surely run, so the
-        weights must be copied.
+        `pass_number` counts backward passes. `is_needed` says that the replay will surely run, so
+        the weights must be copied.
         """
         saved: SavedWeights | None = target.saved_weights.get(id(weights[0]))
-        if saved is None or saved._epoch != epoch or not saved._can_stand_for(weights, is_needed):
-            saved = target.saved_weights[id(weights[0])] = cls(target, weights, epoch, on_onednn)
+        if (
+            saved is None
+            or saved._pass_number != pass_number
+            or not saved._can_stand_for(weights, is_needed)
+        ):
+            saved = target.saved_weights[id(weights[0])] = cls(
+                target, weights, pass_number, on_onednn
+            )
             saved._keep(is_needed)
         return saved
 

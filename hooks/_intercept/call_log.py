@@ -107,7 +107,7 @@ class CallLog:
         self._last_state = (0, 0)
         """The `id` of `h` and of `c` as the last call returned them."""
         self._sequence = Sequence()
-        self._epoch = -1
+        self._pass_number = -1
 
     @eager
     def call_cell(self, module: Any, x: Tensor, state: Any) -> Any:
@@ -205,7 +205,7 @@ class CallLog:
             return False
         passes = self._tracer.passes
         is_loggable = is_ordinary() and not (uses_cuda() and capturing())
-        if self._epoch == passes.begun:  # it may depend on the last call in some other way
+        if self._pass_number == passes.begun:  # it may depend on the last call in some other way
             for tensor in state if isinstance(state, tuple | list) else ():
                 node = getattr(tensor, "grad_fn", None)
                 if node is not None and node_id(node) >= self._last_nodes.start:
@@ -213,7 +213,7 @@ class CallLog:
         if not is_loggable:
             self._give_up()
             return False
-        self._sequence, self._epoch = Sequence(), passes.begun
+        self._sequence, self._pass_number = Sequence(), passes.begun
         self.target.last_called = passes.begun
         return True
 
@@ -260,8 +260,8 @@ def _weights_of(call: LoggedCall, known: _Weights) -> SavedWeights | None:
         flat = KernelArguments.of(call.args).weights if isinstance(target, Fused) else call.args[2:]
         known[sequence] = None
         if version(flat[0]) == call.versions[0] and flat[0].untyped_storage().nbytes():
-            no_epoch = -1 - sequence.serial  # so that no later call shares them
-            known[sequence] = SavedWeights.shared(target, flat, no_epoch, is_needed=True)
+            no_pass = -1 - sequence.serial  # so that no later call shares them
+            known[sequence] = SavedWeights.shared(target, flat, no_pass, is_needed=True)
         else:
             target.must_be_traced = True
     return known[sequence]

@@ -119,12 +119,14 @@ def _must_summarise(
     return not tracer.passes.has_room_for(len(states) * states[0].nbytes)
 
 
-def _keep_for_replay(call: CellCall, epoch: int, given: Any, states: tuple[Tensor, ...]) -> None:
+def _keep_for_replay(
+    call: CellCall, pass_number: int, given: Any, states: tuple[Tensor, ...]
+) -> None:
     (x, initial, weights), needs, keep = given, call.needs, call.saved.keep
     keys = None
     if "reach" in needs.groups:
         slots = {key_of(state): FINAL_H + k for k, state in enumerate(states)}
         keys = LayerKeys(call.position.first_node, [*map(key_of, initial)], slots)
     h = call.values[0] if call.values else keep(states[0])
-    saved = SavedWeights.shared(call.target, weights, epoch, is_needed=not needs.is_standby)
+    saved = SavedWeights.shared(call.target, weights, pass_number, is_needed=not needs.is_standby)
     call.keep([SavedLayer(keep(x), call.saved.keep_all(initial), h, keys)], saved)

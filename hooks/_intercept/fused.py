@@ -191,8 +191,8 @@ def _run_whole(
             slots = {key_of(tensor): slot for slot, tensor in enumerate(result)}
             keys = LayerKeys(first_node, [*map(key_of, given.initial)], slots)
             x, output, *initial = call.saved.keep_all((given.x, result[0], *given.initial))
-            epoch = tracer.passes.begun
-            weights = SavedWeights.shared(call.target, given.weights, epoch, is_needed=True)
+            pass_number = tracer.passes.begun
+            weights = SavedWeights.shared(call.target, given.weights, pass_number, is_needed=True)
             kept = given.time_first(x), initial, weights
             call.keep_whole(kept, given.time_first(output), dropout, keys)
     except own_errors() as error:
@@ -315,7 +315,7 @@ def _new_call(
     )
 
 
-def _keep(call: FusedCall, epoch: int, given: KernelArguments, layers: list[_Layer]) -> None:
+def _keep(call: FusedCall, pass_number: int, given: KernelArguments, layers: list[_Layer]) -> None:
     """Saves what the backends need of each layer. On standby, only the replay is used."""
     needs, first = call.needs, layers[0].run
     # One-timestep calls are replayed all at once, which is quicker than reading each.
@@ -342,7 +342,11 @@ def _keep(call: FusedCall, epoch: int, given: KernelArguments, layers: list[_Lay
         saved.append(SavedLayer(x, [*map(keep, ran.initial)], output, keys, gates, reader))
     on_onednn = suits_onednn(first.x, first.initial, call.layout.is_ragged)
     weights = SavedWeights.shared(
-        call.target, given.weights, epoch, is_needed=replays or needs.copies, on_onednn=on_onednn
+        call.target,
+        given.weights,
+        pass_number,
+        is_needed=replays or needs.copies,
+        on_onednn=on_onednn,
     )
     call.keep(saved, weights)
 
