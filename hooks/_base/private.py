@@ -99,11 +99,6 @@ def without_function_modes() -> AbstractContextManager[None]:
     return _C.DisableTorchFunction()  # type: ignore[no-any-return]
 
 
-def set_cudnn_enabled(enabled: bool) -> None:
-    """Turns cuDNN on or off. Unlike `cudnn.flags`, it leaves the other flags alone."""
-    _C._set_cudnn_enabled(enabled)
-
-
 def transforming() -> bool:
     """Whether code runs under `jit.trace`, `export`, `make_fx`, `vmap` or a similar transform."""
     return bool(

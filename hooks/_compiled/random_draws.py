@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._base import private_compiler as dynamo
-from .._base.private_functions import OperationMode
+from .._base.private_nodes import OperationMode
 
 _aten = torch.ops.aten
 _DROPOUT = inspect.signature(functional.dropout)

@@ -12,7 +12,7 @@ from sidecar.terms.health import Measured
 
 from .._base.devices import send
 from .._base.private import Node, node_id
-from .._base.private_functions import RELU, SIGMOID, TANH, activation_output
+from .._base.private_nodes import RELU, SIGMOID, TANH, activation_output
 from .._replay.scan import LayerTape, precise
 from .check import HealthCollector
 

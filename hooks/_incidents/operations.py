@@ -32,7 +32,7 @@ from .._base.private import (
     transforming,
     without_function_modes,
 )
-from .._base.private_functions import tensors_in
+from .._base.private_nodes import tensor_leaves
 from .._graph.backward import Graph
 from .._signals.side_backward import Grads, Listen
 
@@ -73,13 +73,13 @@ class OperationTracer(TorchFunctionMode):
         name = getattr(function, "__name__", "operation")
         if name in _NOT_OPERATIONS or not self._is_on() or transforming() or capturing():
             return function(*args, **kwargs)
-        inputs = tensors_in((args, {k: v for k, v in kwargs.items() if k != "out"}))
+        inputs = tensor_leaves((args, {k: v for k, v in kwargs.items() if k != "out"}))
         is_in_place = kwargs.get("inplace") or name == "__setitem__"
         is_in_place = is_in_place or (name.endswith("_") and not name.endswith("__"))
         before = self.source_of(inputs) if is_in_place else None
         first_node = next_node_id()
         result = function(*args, **kwargs)
-        outputs = tensors_in(args[:1] if is_in_place else result)
+        outputs = tensor_leaves(args[:1] if is_in_place else result)
         made = range(first_node, next_node_id())
         if not (outputs or made):
             return result

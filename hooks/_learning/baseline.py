@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._base.private_saved import saved_tensor, saved_value
+from .._base.private_nodes import saved_tensor, saved_value
 from .._graph.nodes import Edge
 from .loss_graph import RESHAPES, Term, edges_of, name_of, shape_at, skip
 

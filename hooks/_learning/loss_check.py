@@ -14,7 +14,7 @@ from sidecar.terms.learning import Loss
 
 from .._base.options import Scale
 from .._base.private import Node, hidden_from_modes, is_plain
-from .._base.private_saved import saved_tensor
+from .._base.private_nodes import saved_tensor
 from .._graph.backward import BackwardPass
 from .._replay.scan import plain_maths
 from . import leak, mixing

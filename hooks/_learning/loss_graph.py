@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sidecar.terms.learning import LossKind
 
 from .._base.private import Node, gradient_metadata
-from .._base.private_saved import saved_tensor, saved_value
+from .._base.private_nodes import saved_tensor, saved_value
 from .._graph.nodes import Edge, next_edges
 from .._signals.safe_nodes import is_function
 

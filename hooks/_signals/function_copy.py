@@ -17,11 +17,11 @@ from torch import Tensor
 from sidecar.terms.guards import own_errors
 
 from .._base.private import Node, graph_task_id, pytree
-from .._base.private_functions import (
+from .._base.private_nodes import (
     OperationMode,
     accumulating_leaf,
     memory_id,
-    tensors_in,
+    tensor_leaves,
     written_by,
 )
 
@@ -72,9 +72,9 @@ class _SideEffectGuard(OperationMode):
         kwargs = kwargs or {}
         self._check(operation, args, kwargs)
         made = operation(*args, **kwargs)
-        new = set(map(memory_id, tensors_in(made)))
+        new = set(map(memory_id, tensor_leaves(made)))
         if operation is not torch.ops.aten.lift_fresh.default:  # the end of `torch.tensor(...)`
-            new -= set(map(memory_id, tensors_in((args, kwargs))))
+            new -= set(map(memory_id, tensor_leaves((args, kwargs))))
         self.writable |= new
         return made
 

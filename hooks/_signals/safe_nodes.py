@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._base.private import SHOWS_SAVED_HOOKS, Node, function_of, recomputes
-from .._base.private_functions import saved_tensor_hook
+from .._base.private_nodes import saved_tensor_hook
 from .._intercept.process import TRACER
 
 IDENTITIES = ("RegisterPostBackwardFunctionBackward", "BackwardHookFunctionBackward")

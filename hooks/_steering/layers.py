@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.private import keeps_gates, onednn_gates, readable, set_cudnn_enabled
+from .._base.private import keeps_gates, onednn_gates, readable
 from .._base.private_kernels import keeps_graph, suits_onednn
 from .._graph.builtin_call import direction_rows, fused_incoming
 from .._graph.protocols import LayerSpec
@@ -96,13 +96,13 @@ class SteeredLayer:
     def _settings_of_forward(self) -> Iterator[None]:
         """Restores autocast and cuDNN as they were. Users turn cuDNN off for second derivatives."""
         cudnn = bool(torch.backends.cudnn.enabled)
-        set_cudnn_enabled(self._cudnn)
+        torch.backends.cudnn.enabled = self._cudnn
         try:
             is_cast = self._autocast is not None
             with torch.autocast(self._device_type, self._autocast, enabled=is_cast):
                 yield
         finally:
-            set_cudnn_enabled(cudnn)
+            torch.backends.cudnn.enabled = cudnn
 
     def scan(
         self, output: Tensor, gates: Tensor | None, tensors: Any, needed: Any, grads: Any

@@ -17,11 +17,11 @@ from sidecar.terms.guards import own_errors
 
 from ..._base.frames import user_frames
 from ..._base.private import base_of, next_node_id, node_id, version
-from ..._base.private_functions import (
-    has_saved_tensor_hooks,
+from ..._base.private_kernels import has_saved_tensor_hooks
+from ..._base.private_nodes import (
     is_compiled,
     is_compiler_frame,
-    tensors_in,
+    tensor_leaves,
 )
 from ..._base.trees import Substitution, map_tensors
 
@@ -63,7 +63,7 @@ class RawInput(TorchFunctionMode):
         kwargs = kwargs or {}
         if is_dynamo_compiling() or not torch.is_grad_enabled():
             return function(*args, **kwargs)
-        raw = [self._is_raw(each) for each in tensors_in((args, kwargs)) if each.requires_grad]
+        raw = [self._is_raw(each) for each in tensor_leaves((args, kwargs)) if each.requires_grad]
         if not any(raw):
             return function(*args, **kwargs)
         first_node = next_node_id()
@@ -75,7 +75,7 @@ class RawInput(TorchFunctionMode):
             return function(*args, **kwargs)
         if all(raw):
             self._raw_nodes.update(range(first_node, next_node_id()))
-            for tensor in tensors_in(result):
+            for tensor in tensor_leaves(result):
                 if tensor.grad_fn is not None and tensor.grad_fn.name().endswith("NotImplemented"):
                     tensor.detach_()  # or the backward pass would raise there
         return result

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from sidecar.hooks._base.private_functions import RELU, SIGMOID, TANH, activation_output
+from sidecar.hooks._base.private_nodes import RELU, SIGMOID, TANH, activation_output
 from tests.hooks.health.rig import checked
 from tests.hooks.models import CellLoop, Elman
 from tests.hooks.oracle import Net, Tape, build, unroll

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from sidecar.hooks._base.options import Options
-from sidecar.hooks._base.private_saved import saved_tensor, saved_value
+from sidecar.hooks._base.private_nodes import saved_tensor, saved_value
 from sidecar.hooks._watching.watcher import Watcher
 from sidecar.protocol.launch import RecordConfig
 from sidecar.terms.learning import LearningCheck

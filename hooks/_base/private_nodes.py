@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sidecar.terms.guards import own_errors
 
-from .private import Node, _saved_attributes, pytree
+from .private import Node, _saved_attributes, is_plain, pytree
 
 _C: Any = torch._C
 # These update running statistics, though their schemas do not say so.
@@ -26,7 +26,7 @@ class OperationMode(TorchDispatchMode):
         return False  # or its first use would spend seconds importing the compiler
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensor_leaves(tree: Any) -> list[Tensor]:
     """The tensors in nested lists, tuples and dicts."""
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
@@ -39,7 +39,7 @@ def written_by(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     names = [p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write]
     if given.get("training") and "backward" not in operation.name():
         names += _UNDECLARED_WRITES
-    return tensors_in([given.get(name) for name in names])
+    return tensor_leaves([given.get(name) for name in names])
 
 
 def memory_id(tensor: Tensor) -> int:
@@ -75,11 +75,6 @@ def activation_output(node: Node) -> Tensor:
     return output.detach()
 
 
-def has_saved_tensor_hooks() -> bool:
-    """Whether hooks are in place for the tensors that the next operation saves."""
-    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
-
-
 def is_compiled(module: nn.Module) -> bool:
     """Whether `torch.compile(module)` made a module, or `module.compile()` was called."""
     return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
@@ -88,3 +83,17 @@ def is_compiled(module: nn.Module) -> bool:
 def is_compiler_frame(frame: FrameType) -> bool:
     """Whether a frame is the one through which `torch.compile` runs a function."""
     return frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+
+
+def saved_value(node: Node, name: str, default: Any = None) -> Any:
+    """A number or a shape that a node saved. A negative axis reads as a huge number."""
+    return getattr(node, f"_saved_{name}", default)
+
+
+def saved_tensor(node: Node, name: str) -> Tensor | None:
+    """An ordinary tensor that a node saved. None if unpacking it might run a hook."""
+    slot = getattr(node, f"_raw_saved_{name}", None)
+    if getattr(slot, "unpack_hook", "unknown") is not None:  # torch 2.9 does not tell
+        return None
+    tensor = getattr(node, f"_saved_{name}")
+    return tensor.detach() if tensor is not None and is_plain(tensor) else None
