@@ -10,12 +10,14 @@ from torch import Tensor
 from sidecar.terms.health import Measured
 
 from .._base.private import is_plain, next_node_id
-from .._base.trees import outputs_in, tensors_in
+from .._base.trees import outputs_in
 from .._graph.forward_hooks import AfterForward, BeforeForward, ForwardCall
 from .._graph.targets import CustomModule, Target
 from .._recording.recorder import Recorder
 from .check import Check
 from .windows import MOST_TIMESTEPS
+
+_MOST_ITEMS = 16  # a longer list holds timesteps, and is no state
 
 
 class Cut(NamedTuple):
@@ -33,7 +35,7 @@ class ForwardPass:
         self.has_custom_site = True  # until the first check shows otherwise
         """Only then may the model have spiking neurons. They need not be sites themselves."""
         self._cuts: dict[Target, Cut] = {}
-        self._last_outputs: dict[Target, tuple[int, weakref.WeakSet[Any]]] = {}
+        self._last_outputs: dict[Target, tuple[int, list[weakref.ref[Any]]]] = {}
         """How many calls a module has had, and the storages that the last one returned."""
         self._fired: dict[tuple[Target, int], deque[Tensor]] = {}
         """By module and output: whether it was anything but zeros, at each call."""
@@ -48,17 +50,15 @@ class ForwardPass:
         return hooks
 
     def _look_for_cut(self, call: ForwardCall) -> AfterForward:
-        calls, storages = self._last_outputs.get(call.target, (0, ()))
-        for _, x in tensors_in((call.args, call.kwargs)):
-            if not x.requires_grad and is_plain(x) and x.untyped_storage() in storages:
+        calls, storages = self._last_outputs.get(call.target, (0, []))
+        for storage in _storages([*call.args, *call.kwargs.values()], requires_grad=False):
+            if storage in storages:
                 self._cuts[call.target] = Cut(next_node_id(), calls)
+        return self._note_outputs
 
-        def note_outputs(call: ForwardCall, output: Any) -> None:
-            made = (x for _, x in outputs_in(output) if x.requires_grad and is_plain(x))
-            storages = weakref.WeakSet(x.untyped_storage() for x in made)
-            self._last_outputs[call.target] = calls + 1, storages
-
-        return note_outputs
+    def _note_outputs(self, call: ForwardCall, output: Any) -> None:
+        calls, _ = self._last_outputs.get(call.target, (0, []))
+        self._last_outputs[call.target] = calls + 1, _storages([output], requires_grad=True)
 
     def _note_firing(self, call: ForwardCall, output: Any) -> None:
         for number, (_, x) in enumerate(outputs_in(output)):
@@ -84,3 +84,15 @@ class ForwardPass:
                 all_fire = torch.stack([torch.stack(list(each)).any() for each in outputs]).all()
                 check.report([path], Measured.SILENT, ~all_fire * order)
         return cuts
+
+
+def _storages(values: list[Any], requires_grad: bool) -> list[weakref.ref[Any]]:
+    """Of the tensors among some values, and in their tuples. It runs at every timestep."""
+    found = []
+    for value in values:
+        if type(value) is Tensor:
+            if value.requires_grad is requires_grad and value.layout is torch.strided:
+                found.append(weakref.ref(value.untyped_storage()))
+        elif isinstance(value, tuple) or (type(value) is list and len(value) <= _MOST_ITEMS):
+            values += value
+    return found

@@ -39,6 +39,7 @@ from .windows import (
 )
 
 _MOST_SEQUENCES = 8
+_FOLLOWED_EVERY = 3  # after as many checks: a second gradient costs many steps of a small loop
 _CALLS_AT_ONCE = 256
 _MOST_WHOLE_ELEMENTS = 1 << 22
 
@@ -124,10 +125,12 @@ class SiteHealth(HealthCollector):
     def attach(self, graph: Graph) -> None:
         """Follows `reach` through the user's operations, where those may run twice."""
         is_direct = self._is_builtin and not self.at.site.target.history.indirect
-        if is_direct or not self.check.is_measuring:
+        checks = self.check.memory.checks
+        is_followed = checks < _FOLLOWED_EVERY or not checks % _FOLLOWED_EVERY
+        if is_direct or not (self.check.is_measuring and is_followed):
             return
         with self.check.guarded(self.sites):
-            for each in sequence_reaches(self.at, graph, ReachNorms, SlopeBackward):
+            for each in sequence_reaches(self.at, graph, ReachNorms, SlopeBackward, MOST_TIMESTEPS):
                 if (refusal := each.refusal(is_asked_for=False)) is not None:
                     self.report(Skipped.FUNCTION if refusal.can_be_allowed else Skipped.GRAPH, 1)
                     continue

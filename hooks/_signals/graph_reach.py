@@ -1,5 +1,6 @@
 """`reach` where the user's own operations lie between one timestep and the next."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -66,16 +67,24 @@ class ReachThroughGraph(Collector):
 
 
 def sequence_reaches(
-    at: SitePass, graph: Graph, reducer: type[Reach], side: type[SideBackward]
+    at: SitePass,
+    graph: Graph,
+    reducer: type[Reach],
+    side: type[SideBackward],
+    most_calls: float = math.inf,
 ) -> Iterator["SequenceReach"]:
-    """One for each sequence of a site, unless the replay of a built-in can cross it alone."""
+    """One for each sequence of a site, unless the replay of a built-in can cross it alone.
+
+    Each covers the last `most_calls` of its sequence.
+    """
     site = at.site
     sequences: dict[Sequence, _Calls] = {}
     for node in graph.nodes:
         for call, _, _ in receivers_of(node):
             if call.target is site.target:
-                calls = sequences.setdefault(site.locate(call.position).sequence, {})
-                calls.setdefault(call, []).append(node)
+                sequence, index = call.position.locate(site.named)
+                if len(sequence.shapes) - index <= most_calls:
+                    sequences.setdefault(sequence, {}).setdefault(call, []).append(node)
     for sequence, calls in sequences.items():
         if not isinstance(site.target, Builtin):
             yield _CustomReach(at, sequence, reducer(at, sequence), side, calls)

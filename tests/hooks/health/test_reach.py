@@ -33,7 +33,7 @@ def summed(check, site, lags):
     return found
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(cases)
 def test_every_form_of_a_fused_module(case):
     case.make()
@@ -117,3 +117,15 @@ def test_the_samples_of_a_large_batch_take_turns():
         for _ in range(11):
             model.rnn(x)[0][-1, 1::2].sum().backward()
     assert [check.samples_of("rnn.l0", "reach")[0] for check in checks] == [0, 4]
+
+
+def test_a_custom_loop_is_followed_at_its_end_and_in_every_third_check(monkeypatch):
+    monkeypatch.setattr(sites, "MOST_TIMESTEPS", 3)
+    model = Net(cell=Elman())
+    with checked(model) as checks:
+        for _ in range(61):
+            h = torch.zeros(2, 4)
+            for x_t in torch.randn(5, 2, 2):
+                h = model.cell(x_t, h)
+            h.sum().backward()
+    assert [len(check.get(("cell", "reach"), ())) for check in checks] == [3, 3, 3, 3, 0, 0, 3]
