@@ -220,8 +220,8 @@ class CompiledGraph:
         program, step = self._program, self._tracer.passes.begun
         may_try = program.has_cell or program.is_small
         for target, plan in targets.items():
-            if plan.is_active and not plan.needs.is_standby:
-                if isinstance(target, Builtin) or plan.needs.named or target.history.longest > 1:
+            if plan.is_active and not plan.spec.is_standby:
+                if isinstance(target, Builtin) or plan.spec.named or target.history.longest > 1:
                     return True
                 if may_try and target.last_called in (-1, step):
                     return True

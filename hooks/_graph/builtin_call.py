@@ -19,10 +19,10 @@ from .._replay.kernel import replay_of
 from .._replay.layout import Layout
 from .._replay.scan import Incoming, LayerTape, Replay
 from .calls import Call, CallGradients, CallRules
-from .needs import Needs
 from .nodes import Key
 from .saved import SavedTensors
 from .sequences import CallPosition
+from .spec import CaptureSpec
 from .targets import Builtin
 from .weights import Flat, SavedWeights
 
@@ -151,14 +151,14 @@ class CellCall(BuiltinCall):
         self,
         target: Any,
         position: CallPosition,
-        needs: Needs,
+        spec: CaptureSpec,
         recorders: tuple[object, ...],
         rules: CallRules | None,
         saved: SavedTensors | None = None,
     ) -> None:
         """It sets every field itself, to spare each timestep the call of `Call.__init__`."""
-        self.target, self.position, self.needs, self.rules = target, position, needs, rules
-        self.recorders, self.saved = recorders, saved or SavedTensors(target.in_place, needs.copies)
+        self.target, self.position, self.spec, self.rules = target, position, spec, rules
+        self.recorders, self.saved = recorders, saved or SavedTensors(target.in_place, spec.copies)
         self.layers, self.weights, self.c_is_total = (), None, False
         self.values: Items[Tensor] = ()
         """The states that it returned, if statistics need them."""

@@ -12,9 +12,9 @@ from sidecar.terms.guards import own_errors
 
 from .._base.trees import Path
 from .names import Side
-from .needs import Needs
 from .saved import SavedTensors
 from .sequences import CallPosition
+from .spec import CaptureSpec
 from .targets import Target
 
 
@@ -60,20 +60,20 @@ class CallRules(Protocol):
 class Call:
     """One call of a target."""
 
-    __slots__ = ("__weakref__", "needs", "position", "recorders", "rules", "saved", "target")
+    __slots__ = ("__weakref__", "position", "recorders", "rules", "saved", "spec", "target")
 
     def __init__(
         self,
         target: Target,
         position: CallPosition,
-        needs: Needs,
+        spec: CaptureSpec,
         recorders: tuple[object, ...],
         rules: CallRules | None,
     ) -> None:
-        self.target, self.position, self.needs, self.rules = target, position, needs, rules
+        self.target, self.position, self.spec, self.rules = target, position, spec, rules
         self.recorders = recorders
         """The listeners for which its tensors are kept."""
-        self.saved = SavedTensors(target.in_place, needs.copies)
+        self.saved = SavedTensors(target.in_place, spec.copies)
 
     def receive(self, gradients: CallGradients, slot: Any, grad: Tensor) -> Tensor:
         """Called by our hook with the gradient of one slot. Returns the gradient to pass on."""

@@ -93,9 +93,9 @@ class ModuleCall(Call):
         """
         target = self.target
         keep_last, target.keep_last_outputs = target.keep_last_outputs, None
-        if self.needs.named or target.history.longest > 1 or "values" in self.needs.groups:
+        if self.spec.named or target.history.longest > 1 or "values" in self.spec.groups:
             if self.must_summarise(passes, [tensor for _, tensor in outputs]):
-                is_checked = "reach" in self.needs.groups
+                is_checked = "reach" in self.spec.groups
                 summaries = {path: StateSummary.of(each, is_checked) for path, each in outputs}
                 self.values = self.position.summarise(summaries)
             else:
@@ -117,7 +117,7 @@ class ModuleCall(Call):
 
     def must_summarise(self, passes: Passes, states: list[Tensor]) -> bool:
         """Whether to keep summaries of these states: memory is short, and summaries will do."""
-        if not self.needs.may_summarise or self.needs.timed or self.rules is not None:
+        if not self.spec.may_summarise or self.spec.timed or self.rules is not None:
             return False
         return all(map(is_plain, states)) and not passes.has_room_for(sum(x.nbytes for x in states))
 
@@ -162,7 +162,7 @@ class ModuleCall(Call):
             if grad is not before:
                 changed = differs(before, grad)
                 gradients.changed.update({(side, path): changed for path in paths})
-                if side == "output" and "reach" in self.needs.groups:
+                if side == "output" and "reach" in self.spec.groups:
                     gradients.before_rules[paths] = before
             if side == "output":
                 gradients.grads.update(dict.fromkeys(paths, self.saved.keep(grad)))

@@ -22,8 +22,8 @@ from .._replay.layout import Layout
 from .backward import BackwardPass, Graph
 from .calls import Call, CallRules
 from .events import TracerEvent
-from .needs import Needs
 from .placeholders import PlaceholderGraph
+from .spec import CaptureSpec
 from .targets import Builtin, Target
 
 LayerKernel: TypeAlias = Callable[[Tensor, list[Tensor], list[Any]], tuple[Tensor, ...]]
@@ -104,7 +104,7 @@ class Rewriter(ABC):
         """One rewriter for the rules of both, these first."""
 
     @abstractmethod
-    def begin(self, needs: Needs, placeholders: PlaceholderGraph | None) -> CallRewrite:
+    def begin(self, spec: CaptureSpec, placeholders: PlaceholderGraph | None) -> CallRewrite:
         """Starts to rewrite one call. `placeholders` is set in a checkpoint's first pass."""
 
 
@@ -157,9 +157,9 @@ class Listener(ABC):
         """Whether it may record or steer the next backward pass."""
         return True
 
-    def needs(self, target: Target) -> Needs:
+    def spec(self, target: Target) -> CaptureSpec:
         """What to keep of a target's calls. The answer is cached until `Registry.invalidate`."""
-        return Needs()
+        return CaptureSpec()
 
     def follows_compiled(self) -> bool:
         """Whether it records what runs inside `torch.compile` graphs before the next pass."""

@@ -36,7 +36,7 @@ class CreateGraphPasses:
         """Notes the ids of the nodes that such a pass made, and the calls that it reached."""
         alive = weakref.WeakSet(calls)
         one_each = {call.target: call for call in alive}.values()
-        empty_calls = [Call(c.target, c.position, c.needs, c.recorders, None) for c in one_each]
+        empty_calls = [Call(c.target, c.position, c.spec, c.recorders, None) for c in one_each]
         self.passes.append(_CreateGraphPass(made, alive, empty_calls))
 
     def entered_by(self, graph: Graph) -> set[Call]:

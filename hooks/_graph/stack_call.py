@@ -171,7 +171,7 @@ def _unstack_side_by_side(calls: list[tuple[StackCall, CallGradients]]) -> None:
     assert one.weights is not None
     batch = one.layout.batch
     layout = Layout([batch * len(calls)], None, one.layout.device)
-    about: Any = one.target, one.position, one.needs, (), None
+    about: Any = one.target, one.position, one.spec, (), None
     joint = StackCall(*about, layout=layout, directions=one.directions, has_bias=one.has_bias)
     joint.lowest = one.lowest
     tensors = ((call.layers[0].x, call._output, *call._initial) for call, _ in calls)

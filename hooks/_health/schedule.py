@@ -4,7 +4,7 @@ from typing import Any
 
 from .._base.options import Scale
 from .._graph.backward import BackwardPass, Graph
-from .._graph.needs import Needs
+from .._graph.spec import CaptureSpec
 from .._graph.targets import Custom
 from .._recording.payload import Measure
 from .._recording.recorder import Recorder
@@ -20,7 +20,7 @@ HEALTH_COLLECTORS = (SiteHealth, Wiring, Bypass)
 _GAPS = ((1000, 100), (400, 50), (200, 20), (0, 10))
 """From this many steps into a run, checks are at least this many steps apart."""
 _SIGNALS = SignalChoice(("reach",))
-_CHECK_NEEDS = Needs(records=True, statistics=True, groups=_SIGNALS.groups)
+_CHECK_SPEC = CaptureSpec(records=True, statistics=True, groups=_SIGNALS.groups)
 
 
 class HealthPass:
@@ -67,7 +67,7 @@ class HealthChecks:
                 break
         return -step % (-(-gap // self._every) * self._every)
 
-    def needs(self, step: int) -> Needs | None:
+    def spec(self, step: int) -> CaptureSpec | None:
         """What a step's forward pass must keep at each site, beyond the user's signals.
 
         Where a state is carried from step to step, the steps just before a check are kept too.
@@ -75,7 +75,7 @@ class HealthChecks:
         if step > self._next_check:
             self._next_check = step + self._steps_to_check(step)
         is_kept = self._next_check - step <= self._memory.steps_before.host[0]
-        return _CHECK_NEEDS if is_kept else None
+        return _CHECK_SPEC if is_kept else None
 
     def postpone(self, step: int) -> None:
         """Moves a check to the next step, if this one was to have it and gave no record."""
@@ -84,7 +84,7 @@ class HealthChecks:
     def begin(
         self, backward: BackwardPass, step: int, sites: list[Site], scale: Scale
     ) -> HealthPass | None:
-        """Called before the engine starts, if `needs` gave something for this step."""
+        """Called before the engine starts, if `spec` gave something for this step."""
         check = ModelCheck(scale, step, step == self._next_check, self._memory)
         self._forward.has_custom_site = any(isinstance(each.target, Custom) for each in sites)
         check.cuts = self._forward.end(check)

@@ -8,8 +8,8 @@ from sidecar.terms.signals import Group
 
 from .._base.options import Scale
 from .._graph.backward import BackwardPass
-from .._graph.needs import Needs
 from .._graph.saved import ChangedInPlace
+from .._graph.spec import CaptureSpec
 from .._graph.targets import Builtin, Fused, Target
 from .._intercept.call_log import link_logged
 from .._recording.payload import Payload, StatsSink
@@ -40,11 +40,11 @@ def why_not_kept(target: Target, after_incident: bool) -> str | None:
     return None
 
 
-def standby_needs(target: Target, needs: Needs) -> Needs:
+def standby_spec(target: Target, spec: CaptureSpec) -> CaptureSpec:
     """The cheap part of what a recorded step needs of a site."""
     if isinstance(target, Builtin):
-        return replace(needs, is_standby=True)
-    return replace(needs, is_standby=True, groups=needs.groups & {Group.STATE, Group.VALUES})
+        return replace(spec, is_standby=True)
+    return replace(spec, is_standby=True, groups=spec.groups & {Group.STATE, Group.VALUES})
 
 
 class StandbyPass:

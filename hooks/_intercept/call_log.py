@@ -67,7 +67,7 @@ def _can_log(target: Builtin, plan: Plan) -> bool:
     if not target.has_torch_forward or target.must_be_traced:
         return False
     in_place, history, module = target.in_place, target.history, target.module
-    if not plan.needs.is_standby or plan.rewriter is not None or module is None or children(module):
+    if not plan.spec.is_standby or plan.rewriter is not None or module is None or children(module):
         return False
     weights_change = InPlace.SEEN in (in_place.weights_before, in_place.weights_after)
     if in_place.tensors is not InPlace.NEVER or weights_change or history.indirect:
@@ -275,7 +275,7 @@ def _as_call(logged: LoggedCall, known: _Weights) -> BuiltinCall | None:
         target.must_be_traced = True
         return None
     position = CallPosition(0, 0, sequence, logged.index)
-    about: Any = target, position, plan.needs, plan.recorders, None
+    about: Any = target, position, plan.spec, plan.recorders, None
     if not isinstance(target, Fused):
         cell = CellCall(*about)
         cell.values, cell.c_is_total = outputs, logged.c_is_total

@@ -80,7 +80,7 @@ def trace(
     if position is None or context.first_pass is not None:
         return
     rules = rewrite.rules if rewrite else None
-    call = CellCall(context.target, position, plan.needs, plan.recorders, rules)
+    call = CellCall(context.target, position, plan.spec, plan.recorders, rules)
     hook_tensor(tracer.passes, call, CELL_H, h)
     hooks_see_states = rules is None
     if len(states) > 1:
@@ -96,7 +96,7 @@ def trace(
             slots = zip((CELL_H, CELL_C), states, strict=False)
             position.summarise({slot: StateSummary.of(state, False) for slot, state in slots})
             return
-        if plan.needs.statistics:
+        if plan.spec.statistics:
             call.values = call.saved.keep_all(states)
         if needs_replay:
             _keep_for_replay(call, tracer.passes.begun, given, states)
@@ -108,13 +108,13 @@ def _must_summarise(
     tracer: Tracer, context: CallContext, states: tuple[Tensor, ...], needs_replay: bool
 ) -> bool:
     """Whether keeping a call's states would take too much memory."""
-    needs = context.plan.needs
-    if not needs.may_summarise:
+    spec = context.plan.spec
+    if not spec.may_summarise:
         return False
     if not context.is_checkpointed:
         # Autograd holds the states anyway, and a gated cell's graph is larger than its gradients.
         has_gates = len(context.target.family.gates) > 1  # type: ignore[attr-defined]
-        if needs_replay or (needs.is_standby and has_gates):
+        if needs_replay or (spec.is_standby and has_gates):
             return False
     return not tracer.passes.has_room_for(len(states) * states[0].nbytes)
 
@@ -122,11 +122,11 @@ def _must_summarise(
 def _keep_for_replay(
     call: CellCall, pass_number: int, given: Any, states: tuple[Tensor, ...]
 ) -> None:
-    (x, initial, weights), needs, keep = given, call.needs, call.saved.keep
+    (x, initial, weights), spec, keep = given, call.spec, call.saved.keep
     keys = None
-    if "reach" in needs.groups:
+    if "reach" in spec.groups:
         slots = {key_of(state): FINAL_H + k for k, state in enumerate(states)}
         keys = LayerKeys(call.position.first_node, [*map(key_of, initial)], slots)
     h = call.values[0] if call.values else keep(states[0])
-    saved = SavedWeights.shared(call.target, weights, pass_number, is_needed=not needs.is_standby)
+    saved = SavedWeights.shared(call.target, weights, pass_number, is_needed=not spec.is_standby)
     call.keep([SavedLayer(keep(x), call.saved.keep_all(initial), h, keys)], saved)

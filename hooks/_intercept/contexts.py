@@ -29,7 +29,7 @@ def context_for(tracer: Tracer, entry: Entry) -> CallContext | None:
     plan, thread = entry.plan or plan_for(tracer, entry), tracer.thread
     target, first_pass, recomputation = entry.target, thread.first_pass, thread.recomputation
     if not (first_pass.placeholders.wants_grad() if first_pass else torch.is_grad_enabled()):
-        if plan.needs.restarts_without_grad and isinstance(target, Custom):
+        if plan.spec.restarts_without_grad and isinstance(target, Custom):
             target.orders.restart()  # the solver has begun to look for a new fixed point
         if first_pass is not None and plan.is_active:
             first_pass.skipped.add(target)

@@ -35,7 +35,7 @@ def is_part_of_cell(context: CallContext, calls: list[RunningCall]) -> bool:
     than the cell's, so it need not be traced unless the user named it.
     """
     target, plan = context.target, context.plan
-    if not calls or plan.needs.named or plan.needs.is_root or plan.rewriter is not None:
+    if not calls or plan.spec.named or plan.spec.is_root or plan.rewriter is not None:
         return False
     caller, outer = calls[-1], calls[-1].target
     if not (isinstance(target, CustomModule) and isinstance(outer, CustomModule)):
@@ -60,7 +60,7 @@ class CustomForward:
             for position, value in zip(positions, kwargs.values(), strict=True):
                 self._inputs += tensors_in(value, (position,))
         self._input_keys: list[tuple[Path, Key]] = []
-        if "inputs" in context.plan.needs.groups:  # now: the module may change them in place
+        if "inputs" in context.plan.spec.groups:  # now: the module may change them in place
             self._input_keys = [(path, key_of(x)) for path, x in self._inputs if x.requires_grad]
         if call.rewrite is not None:
             call.args, call.kwargs = call.rewrite.rewrite_arguments((args, kwargs), self._inputs)
@@ -89,11 +89,11 @@ class CustomForward:
             )
         if context is None:
             return output
-        target, needs = context.target, context.plan.needs
+        target, spec = context.target, context.plan.spec
         assert isinstance(target, CustomModule)
         if rewrite is not None:
             output = rewrite.rewrite_output(output, self._first_node)
-        if not (needs.named or target.look_for_state()):
+        if not (spec.named or target.look_for_state()):
             return output
         outputs = outputs_in(output)
         linked = self._link(context, target, outputs)
@@ -102,7 +102,7 @@ class CustomForward:
 
         rules = rewrite.rules if rewrite else None
         position, recorders = linked.position, context.plan.recorders
-        call = ModuleCall(target, position, needs, recorders, rules, order_token=linked.order_token)
+        call = ModuleCall(target, position, spec, recorders, rules, order_token=linked.order_token)
         position.inputs = self._input_keys
         if rewrite is not None:
             rewrite.connect(call)
@@ -118,7 +118,7 @@ class CustomForward:
         self, context: CallContext, target: CustomModule, outputs: list[tuple[Path, Tensor]]
     ) -> Linked | None:
         """Finds the call's position in its sequence. None if no output needs a gradient."""
-        for names in context.plan.needs.names:
+        for names in context.plan.spec.names:
             names.note("input", [path for path, _ in self._inputs])
             names.note("output", [path for path, _ in outputs])
         for weight in cached_weights().values():
@@ -142,8 +142,8 @@ class CustomForward:
 
     def _may_be_site(self, context: CallContext, target: CustomModule) -> bool:
         """Whether the module repeats within its caller, or that caller cannot be a site."""
-        needs, calls = context.plan.needs, self._tracer.thread.calls
-        if needs.named or needs.is_root:
+        spec, calls = context.plan.spec, self._tracer.thread.calls
+        if spec.named or spec.is_root:
             return True
         # An untraced caller, such as a library's wrapper, can never be the site.
         around = next((each for each in reversed(calls[:-1]) if each.context is not None), None)
@@ -158,14 +158,14 @@ class CustomForward:
 
     def _keep(self, call: ModuleCall, outputs: list[tuple[Path, Tensor]]) -> None:
         """Saves the forward values and parameter keys that the chosen signals need."""
-        needs, module = call.needs, call.target.module
-        if needs.statistics:
+        spec, module = call.spec, call.target.module
+        if spec.statistics:
             call.keep_outputs(self._tracer.passes, outputs)
-            if "reach" in needs.groups:
+            if "reach" in spec.groups:
                 call.keep_cell_input(self._inputs)
-        if "params" in needs.groups:
+        if "params" in spec.groups:
             call.position.parameters = _parameters_in_use(module)
-            if needs.timed and is_plain_linear(module) and self._inputs:
+            if spec.timed and is_plain_linear(module) and self._inputs:
                 call.linear_input = call.saved.keep(self._inputs[0][1])
 
 

@@ -244,9 +244,11 @@ def _run_layers(
         if k and given.draws_dropout:
             x = torch.nn.functional.dropout(x, given.dropout)
         initial, weights, first_node = given.initial_of(k), given.weights_of(k), next_node_id()
-        spec = LayerSpec(target, partial(run_layer, k), k, layout, given.directions, given.has_bias)
-        if rewrite is not None and rewrite.steers(spec):
-            outputs = rewrite.run_layer(spec, x, initial, weights)
+        kernel_layer = LayerSpec(
+            target, partial(run_layer, k), k, layout, given.directions, given.has_bias
+        )
+        if rewrite is not None and rewrite.steers(kernel_layer):
+            outputs = rewrite.run_layer(kernel_layer, x, initial, weights)
         else:
             outputs = run_layer(k, x, initial, weights)
         ran = LayerRun(target.family, layout, given.directions, x, initial, outputs)
@@ -308,7 +310,7 @@ def _new_call(
         return None
     position.outputs = [((OUTPUT,), key_of(result[0]))]
     return kind(
-        *(context.target, position, plan.needs, plan.recorders, rewrite.rules if rewrite else None),
+        *(context.target, position, plan.spec, plan.recorders, rewrite.rules if rewrite else None),
         layout=layout,
         directions=given.directions,
         has_bias=given.has_bias,
@@ -317,11 +319,11 @@ def _new_call(
 
 def _keep(call: FusedCall, pass_number: int, given: KernelArguments, layers: list[_Layer]) -> None:
     """Saves what the backends need of each layer. On standby, only the replay is used."""
-    needs, first = call.needs, layers[0].run
+    spec, first = call.spec, layers[0].run
     # One-timestep calls are replayed all at once, which is quicker than reading each.
-    reads = not needs.is_standby and call.layout.steps > 1 and _may_read(needs.groups)
+    reads = not spec.is_standby and call.layout.steps > 1 and _may_read(spec.groups)
     readers = [reader_for(layer.run) if reads else None for layer in layers]
-    replays = not needs.is_standby and (needs.groups != {"state"} or None in readers)
+    replays = not spec.is_standby and (spec.groups != {"state"} or None in readers)
     saved = []
     for layer, reader in zip(layers, readers, strict=True):
         # The user cannot change the tensors between the layers, so they need no check.
@@ -336,7 +338,7 @@ def _keep(call: FusedCall, pass_number: int, given: KernelArguments, layers: lis
         # They hold oneDNN's whole workspace, which is too much for a health check's `reach`.
         gates = (
             onednn_gates(ran.outputs[0])
-            if replays and (reader is None or "values" in needs.groups)
+            if replays and (reader is None or "values" in spec.groups)
             else None
         )
         saved.append(SavedLayer(x, [*map(keep, ran.initial)], output, keys, gates, reader))
@@ -345,7 +347,7 @@ def _keep(call: FusedCall, pass_number: int, given: KernelArguments, layers: lis
         call.target,
         given.weights,
         pass_number,
-        is_needed=replays or needs.copies,
+        is_needed=replays or spec.copies,
         on_onednn=on_onednn,
     )
     call.keep(saved, weights)

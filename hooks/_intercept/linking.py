@@ -69,7 +69,7 @@ def _add(
     weight_source: WeightSource | None,
 ) -> tuple[CallPosition, OrderToken | None]:
     """Finds the call that this one continues, and adds it to the sequence and call order."""
-    target, needs = context.target, context.plan.needs
+    target, spec = context.target, context.plan.spec
     history, previous = target.history, None
     for edge in inputs:
         if edge is not None and history.made_by_last(edge[0]):
@@ -83,7 +83,7 @@ def _add(
     position = history.add(previous, *nodes, shape)
     position.weight_source = weight_source
     position.sequence.checkpointed |= context.is_checkpointed
-    if not (needs.named and isinstance(target, Custom)):
+    if not (spec.named and isinstance(target, Custom)):
         return position, None
 
     calls = tracer.thread.calls
@@ -92,7 +92,7 @@ def _add(
     order_token = target.orders.add(position, shape, order_key)
     assert position.order is not None
     position.order.linked |= previous is not None
-    if needs.timed and position.order_index:
+    if spec.timed and position.order_index:
         tracer.called_again.add(target)
         tracer.has_called_again = True
     return position, order_token

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from .._graph.forward_hooks import BeforeForward
-from .._graph.needs import Needs
 from .._graph.protocols import Listener, Rewriter, guarded
+from .._graph.spec import CaptureSpec
 from .._graph.targets import Target
 
 Hooks = tuple[tuple[Listener, BeforeForward], ...]
@@ -14,7 +14,7 @@ Hooks = tuple[tuple[Listener, BeforeForward], ...]
 class Plan:
     """The merged `CaptureSpec` of a target's listeners, and which of them record or steer it."""
 
-    needs: Needs
+    spec: CaptureSpec
     recorders: tuple[Listener, ...]
     steerers: tuple[Listener, ...]
     rewriter: Rewriter | None
@@ -33,17 +33,17 @@ class Plan:
         inner: Hooks = ()
         joined: Rewriter | None = None
         for listener in listeners:
-            needs = guarded(listener, listener.needs, target) or Needs()
-            specs.append(needs)
-            hooks += tuple((listener, hook) for hook in needs.hooks)
-            inner += tuple((listener, hook) for hook in needs.inner_hooks if not needs.is_standby)
-            if needs.records:
+            spec = guarded(listener, listener.spec, target) or CaptureSpec()
+            specs.append(spec)
+            hooks += tuple((listener, hook) for hook in spec.hooks)
+            inner += tuple((listener, hook) for hook in spec.inner_hooks if not spec.is_standby)
+            if spec.records:
                 recorders.append(listener)
             if (rewriter := guarded(listener, listener.rewriter, target)) is not None:
                 steerers.append(listener)
                 joined = rewriter if joined is None else joined.join(rewriter)
         is_active = bool(recorders or steerers)
-        merged = Needs.merged(specs)
+        merged = CaptureSpec.merged(specs)
         is_for_states = merged.groups <= {"state"}
         return cls(
             merged,
@@ -58,8 +58,8 @@ class Plan:
 
     def without_recording(self) -> "Plan":
         """A plan with the same rules that records nothing."""
-        needs = Needs(named=self.needs.named, timed=self.needs.timed, names=self.needs.names)
-        return Plan(needs, (), self.steerers, self.rewriter, bool(self.steerers))
+        spec = CaptureSpec(named=self.spec.named, timed=self.spec.timed, names=self.spec.names)
+        return Plan(spec, (), self.steerers, self.rewriter, bool(self.steerers))
 
     def fail(self, error: Exception) -> None:
         """Reports a failure to all listeners. It raises if any of them has rules."""
@@ -72,4 +72,4 @@ class Plan:
             listener.on_error(error)
 
 
-IDLE = Plan(Needs(), (), (), None, is_active=False)
+IDLE = Plan(CaptureSpec(), (), (), None, is_active=False)

@@ -90,7 +90,7 @@ class CallContext:
         if self.plan.rewriter is None:
             return None
         placeholders = self.first_pass.placeholders if self.first_pass else None
-        return self.plan.rewriter.begin(self.plan.needs, placeholders)
+        return self.plan.rewriter.begin(self.plan.spec, placeholders)
 
 
 class RunningCall(ForwardCall):

@@ -87,7 +87,7 @@ def _trace(tracer: Tracer, context: CallContext, tensor: Tensor) -> Tensor:
         rewrite.note_output(tensor)
         if tensor.is_floating_point():
             tensor = rewrite.rewrite_input(tensor)
-    for names in plan.needs.names:
+    for names in plan.spec.names:
         names.note("output", [()])
     edge = context.edge(tensor)
     node, shape = 0, None
@@ -100,13 +100,13 @@ def _trace(tracer: Tracer, context: CallContext, tensor: Tensor) -> Tensor:
     call = ModuleCall(
         context.target,
         linked.position,
-        plan.needs,
+        plan.spec,
         plan.recorders,
         rules,
         order_token=linked.order_token,
     )
     call.hook_outputs(tracer.passes, [((), tensor)])
-    if plan.needs.statistics:
+    if plan.spec.statistics:
         try:
             call.keep_outputs(tracer.passes, [((), tensor)])
         except own_errors() as error:

@@ -8,8 +8,8 @@ from torch import nn
 from .._base.private import Node
 from .._base.trees import tensors_in
 from .._graph.forward_hooks import AfterForward, ForwardCall
-from .._graph.needs import Needs
 from .._graph.protocols import Listener
+from .._graph.spec import CaptureSpec
 from .._graph.targets import Target
 from .._intercept.process import TRACER
 from .modules import is_functional, parameter_holders
@@ -65,8 +65,8 @@ class Member(Listener):
         self.is_lasting = True
         TRACER.registry.invalidate(self._targets)
 
-    def needs(self, target: Target) -> Needs:
-        return Needs(hooks=() if self.is_lasting else (self._before_call,))
+    def spec(self, target: Target) -> CaptureSpec:
+        return CaptureSpec(hooks=() if self.is_lasting else (self._before_call,))
 
     def _before_call(self, call: ForwardCall) -> AfterForward | None:
         return self._after_call if self.is_functional or self._token is None else None

@@ -13,8 +13,8 @@ from sidecar.terms.words import LOOKED_FOR
 from .._base.options import Dims, LossScale, Names, Options, Scale, site_patterns
 from .._base.self_test import require_supported_torch
 from .._graph.backward import BackwardPass
-from .._graph.needs import Needs
 from .._graph.protocols import LoopDemand
+from .._graph.spec import CaptureSpec
 from .._intercept.process import TRACER
 from .._signals.blocks import SignalBlock
 from .._sites.handle import Handle
@@ -37,7 +37,7 @@ class Capture(Recorder[_WholeBlocks]):
     def __init__(
         self, model: Any, sites: Patterns, signals: tuple[str, ...], options: Options
     ) -> None:
-        super().__init__(model, sites, signals, options, Needs(copies=True))
+        super().__init__(model, sites, signals, options, CaptureSpec(copies=True))
         self.blocks: dict[tuple[str, str], dict[int, list[SignalBlock]]] = {}
         """By site and signal, and then by sequence."""
         self.why_empty = "no backward pass has reached the model since `capture` began"

@@ -14,9 +14,9 @@ from .._base.options import Options, Scale
 from .._graph.backward import BackwardPass, Graph
 from .._graph.events import CallHidden, LoopsHidden, Obstacle, TracerEvent
 from .._graph.forward_hooks import BeforeForward
-from .._graph.needs import Needs
 from .._graph.protocols import Listener, PassListener
 from .._graph.saved import ChangedInPlace
+from .._graph.spec import CaptureSpec
 from .._graph.targets import Builtin, Target
 from .._intercept.process import TRACER
 from .._signals.choice import SignalChoice
@@ -58,18 +58,18 @@ class Recorder(Listener, Generic[SinkType]):
         sites: Patterns,
         signals: tuple[str, ...],
         options: Options,
-        needs: Needs,
+        spec: CaptureSpec,
         is_explicit: bool = True,
     ) -> None:
-        """`needs` is what the subclass's sink needs of every site."""
+        """`spec` is what the subclass's sink needs of every site."""
         self.is_explicit, self.patterns = is_explicit, sites
         self.index = SiteIndex(self, model, options, sites or ())
         self.problems = Problems(self.emit_event)
         self.influence: InfluenceSites | None = None
         self._candidates: dict[Target, list[Site]] = {}
-        self.choose_signals(signals, needs)
+        self.choose_signals(signals, spec)
 
-    def choose_signals(self, signals: tuple[str, ...], needs: Needs) -> None:
+    def choose_signals(self, signals: tuple[str, ...], spec: CaptureSpec) -> None:
         """Sets what is recorded. While the index is open, invalidate it afterwards."""
         self.signals = SignalChoice(signals)
         if not self.signals.names_influence:
@@ -77,8 +77,8 @@ class Recorder(Listener, Generic[SinkType]):
         elif self.influence is None:
             self.influence = InfluenceSites(self.index, self.patterns, self.emit_event)
         if Group.VALUES in self.signals.groups:
-            needs = replace(needs, statistics=True)  # which keeps the forward values
-        self._site_needs = replace(needs, records=True, groups=self.signals.groups)
+            spec = replace(spec, statistics=True)  # which keeps the forward values
+        self._site_spec = replace(spec, records=True, groups=self.signals.groups)
         self._may_record_loops: bool | None = None
 
     @abstractmethod
@@ -154,16 +154,15 @@ class Recorder(Listener, Generic[SinkType]):
             if any(chooses(pattern, name) for pattern in patterns)
         ]
 
-    def needs(self, target: Target) -> Needs:
+    def spec(self, target: Target) -> CaptureSpec:
         index = self.index
         index.steps.hook_module(target)  # FSDP shows the real parameters only during a call
         sites = self.candidates(target)
         if not (sites or self._loop_matters(target)):
-            return Needs()
+            return CaptureSpec()
         return replace(
-            self._site_needs if sites else Needs(records=True),
-            may_summarise=self._site_needs.may_summarise
-            and all(s.batch_dim is None for s in sites),
+            self._site_spec if sites else CaptureSpec(records=True),
+            may_summarise=self._site_spec.may_summarise and all(s.batch_dim is None for s in sites),
             named=any(site.named for site in sites),
             timed=any(site.time_dim is not None for site in sites),
             is_root=index.is_root(target),

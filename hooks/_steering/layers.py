@@ -32,9 +32,19 @@ class SteeredLayer:
     """One layer of one call. Its `tensors` are the input, the initial states and the weights."""
 
     def __init__(
-        self, family: Family, spec: LayerSpec, rules: SteeredCall, states: int, device_type: str
+        self,
+        family: Family,
+        kernel_layer: LayerSpec,
+        rules: SteeredCall,
+        states: int,
+        device_type: str,
     ) -> None:
-        self.family, self.spec, self.rules, self.states = family, spec, rules, states
+        self.family, self.kernel_layer, self.rules, self.states = (
+            family,
+            kernel_layer,
+            rules,
+            states,
+        )
         self._device_type = device_type
         self._autocast: torch.dtype | None = None
         if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
@@ -47,10 +57,14 @@ class SteeredLayer:
         """Runs the layer as one node of the graph."""
         if self._autocast is not None or not x.is_contiguous():
             x = x.clone()  # the kernel would have kept a copy, so the user may change x in place
-        layout = self.spec.layout
+        layout = self.kernel_layer.layout
         on_onednn = layout is not None and suits_onednn(x, initial, layout.is_ragged)
         self.saved = SavedWeights.shared(
-            self.spec.target, weights, TRACER.passes.begun, is_needed=True, on_onednn=on_onednn
+            self.kernel_layer.target,
+            weights,
+            TRACER.passes.begun,
+            is_needed=True,
+            on_onednn=on_onednn,
         )
         return _SteeredNode.apply(self, x, *initial, *weights)  # type: ignore[no-any-return, no-untyped-call]
 
@@ -62,13 +76,13 @@ class SteeredLayer:
         """The kernel's outputs, and its gates if they are worth keeping."""
         x, initial, weights = self.split(tensors)
         if not self._are_gates_worth_keeping(x, initial, weights):
-            return self.spec.kernel(x, initial, weights), None
+            return self.kernel_layer.kernel(x, initial, weights), None
         with torch.enable_grad():  # oneDNN keeps the gates only if it expects a backward pass
-            outputs = self.spec.kernel(x.requires_grad_(), initial, weights)
+            outputs = self.kernel_layer.kernel(x.requires_grad_(), initial, weights)
         return tuple(tensor.detach() for tensor in outputs), onednn_gates(outputs[0])
 
     def _are_gates_worth_keeping(self, x: Tensor, initial: list[Tensor], weights: Any) -> bool:
-        layout = self.spec.layout
+        layout = self.kernel_layer.layout
         if layout is None or not layout.dense or self.states != 2:
             return False
         is_large = layout.rows * weights[1].numel() >= _WORTH_KEEPING
@@ -83,7 +97,7 @@ class SteeredLayer:
         # Views, so that the user's hooks do not fire and a tensor given twice is told apart.
         tensors = [t.view_as(t) if need else t for t, need in zip(tensors, needed, strict=True)]
         with self._settings_of_forward():
-            outputs = self.spec.kernel(*self.split(tensors))
+            outputs = self.kernel_layer.kernel(*self.split(tensors))
         reached = [pair for pair in zip(outputs, grads, strict=True) if pair[1] is not None]
         roots, given = zip(*reached, strict=True)
         wanted = [tensor for tensor, need in zip(tensors, needed, strict=True) if need]
@@ -108,32 +122,41 @@ class SteeredLayer:
         self, output: Tensor, gates: Tensor | None, tensors: Any, needed: Any, grads: Any
     ) -> list[Tensor | None]:
         """The gradient of each of `tensors`, with the rules applied at every timestep."""
-        spec, reached = self.spec, self.rules.reached()
+        kernel_layer, reached = self.kernel_layer, self.rules.reached()
         x, initial, _ = self.split(tensors)
         assert self.saved is not None
         changed, weights = self.saved.note_backward(), self.saved.flat
         needs_x, _, needs_weights = self.split(needed)
-        layout = spec.layout or Layout([len(x)], None, x.device)
-        each = len(weights) // spec.directions
+        layout = kernel_layer.layout or Layout([len(x)], None, x.device)
+        each = len(weights) // kernel_layer.directions
         gradients = reached[0].gradients_of(reached[1]) if reached else None
         to_x: Tensor | None = None
         to_initial: list[list[Tensor]] = []
         to_weights: list[Tensor | None] = []
-        for direction in range(spec.directions):
-            site = spec.index * spec.directions + direction
+        for direction in range(kernel_layer.directions):
+            site = kernel_layer.index * kernel_layer.directions + direction
             own = slice(direction * each, (direction + 1) * each)
-            if spec.layout is None:
+            if kernel_layer.layout is None:
                 states, incoming = initial, Incoming([None] * self.states, list(grads))
             else:
                 states = [state[direction] for state in initial]
-                incoming = fused_incoming(grads, direction, spec.directions)
+                incoming = fused_incoming(grads, direction, kernel_layer.directions)
             tape = LayerTape(
-                *(self.family, layout, bool(direction), Weights.of(weights[own], spec.has_bias)),
-                *(x.flatten(0, -2), states, direction_rows(output, direction, spec.directions)),
+                *(
+                    self.family,
+                    layout,
+                    bool(direction),
+                    Weights.of(weights[own], kernel_layer.has_bias),
+                ),
+                *(
+                    x.flatten(0, -2),
+                    states,
+                    direction_rows(output, direction, kernel_layer.directions),
+                ),
                 gates=gates,
             )
             if changed is not None:
-                tape.backward_weights = Weights.of(changed[own], spec.has_bias)
+                tape.backward_weights = Weights.of(changed[own], kernel_layer.has_bias)
             hooks = scan_hooks(self.rules, *reached, site, layout) if reached else {}
             found = Replay(tape).backward(incoming, hooks)
             if needs_x or "input" in hooks:
@@ -143,7 +166,7 @@ class SteeredLayer:
                         hooks["input"](t, found.input[layout.offsets[t] : layout.offsets[t + 1]])
                 to_x = found.input if to_x is None else to_x + found.input
             to_initial.append(found.initial)
-            to_weights += weight_gradients(found, spec.has_bias, needs_weights[own])
+            to_weights += weight_gradients(found, kernel_layer.has_bias, needs_weights[own])
             if gradients is not None and gradients.is_recorded:
                 gradients.scans[site] = found
         if gradients is not None and gradients.is_recorded and to_x is not None:

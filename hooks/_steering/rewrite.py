@@ -9,11 +9,11 @@ from .._base.private import node_id, version
 from .._base.trees import Path, Substitution, map_tensors, tensors_in
 from .._graph.calls import Call
 from .._graph.module_call import Paths, distinct
-from .._graph.needs import Needs
 from .._graph.node_hooks import hook_tensor
 from .._graph.nodes import Key, key_of
 from .._graph.placeholders import PlaceholderGraph
 from .._graph.protocols import CallRewrite, LayerSpec, Rewriter
+from .._graph.spec import CaptureSpec
 from .._graph.targets import Builtin, CustomModule, Target
 from .._intercept.process import TRACER
 from .actions import CallValues, InputSpec
@@ -51,8 +51,8 @@ class TargetRules(Rewriter):
         assert isinstance(later, TargetRules)
         return TargetRules(self.target, self.rulesets + later.rulesets)
 
-    def begin(self, needs: Needs, placeholders: PlaceholderGraph | None) -> CallRewrite:
-        return _Rewrite(self, needs, placeholders, CallValues())
+    def begin(self, spec: CaptureSpec, placeholders: PlaceholderGraph | None) -> CallRewrite:
+        return _Rewrite(self, spec, placeholders, CallValues())
 
 
 class _Alias(NamedTuple):
@@ -82,11 +82,11 @@ class _Rewrite(CallRewrite):
     def __init__(
         self,
         of: TargetRules,
-        needs: Needs,
+        spec: CaptureSpec,
         placeholders: PlaceholderGraph | None,
         values: CallValues,
     ) -> None:
-        self._of, self._needs, self._placeholders = of, needs, placeholders
+        self._of, self._needs, self._placeholders = of, spec, placeholders
         self.rules = SteeredCall(of.rulesets, values)
         self._inputs: _Inputs | None = None
 
@@ -184,7 +184,7 @@ class _Rewrite(CallRewrite):
             return
         for alias in self._inputs.aliases:
             hook_tensor(TRACER.passes, call, ("input", alias.paths), alias.tensor)
-        if "inputs" in call.needs.groups:
+        if "inputs" in call.spec.groups:
             call.position.inputs = [*call.position.inputs, *self._inputs.added_keys]
 
     def close(self) -> None:

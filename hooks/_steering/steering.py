@@ -6,8 +6,8 @@ from .._base.failures import warn
 from .._base.options import Options
 from .._graph.backward import BackwardPass
 from .._graph.events import CallHidden, LoopsHidden, Obstacle, TracerEvent
-from .._graph.needs import Needs
 from .._graph.protocols import AfterPass, Listener, LoopDemand, PassListener, Rewriter
+from .._graph.spec import CaptureSpec
 from .._graph.targets import Builtin, Target
 from .._intercept.loops.target import LoopCalled
 from .._intercept.process import TRACER
@@ -51,11 +51,11 @@ class Steering(Listener):
                 if not self.ruleset.has_acted(rule):
                     warn(f"{rule!r} never acted: no backward pass reached its sites")
 
-    def needs(self, target: Target) -> Needs:
+    def spec(self, target: Target) -> CaptureSpec:
         self.index.steps.hook_module(target)  # FSDP shows the real parameters only during a call
         self.ruleset.met.add(target)
         matches = self.ruleset.matches(target)
-        return Needs(
+        return CaptureSpec(
             named=any(match.site.named for match in matches),
             timed=any(match.site.time_dim is not None for match in matches),
             is_root=self.index.is_root(target),

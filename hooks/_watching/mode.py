@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._graph.needs import Needs
+from .._graph.spec import CaptureSpec
 from .._graph.targets import Target
 from .._incidents import standby
 
@@ -17,7 +17,7 @@ class StepMode(NamedTuple):
     """The step is kept, and recorded only if it turns out to be an incident."""
     follows_incident: bool
     """An incident came just before, so even sites that are costly to keep are on standby."""
-    health: Needs | None
+    health: CaptureSpec | None
     """What the health checks need of each site."""
     checks_wiring: bool
     """The arguments of calls are checked for a state that is not passed on."""
@@ -37,17 +37,17 @@ class StepMode(NamedTuple):
         """Whether loops without a module are traced."""
         return self.is_due or self.follows_incident or self.health is not None
 
-    def narrow(self, needs: Needs, target: Target, is_site: bool) -> Needs:
+    def narrow(self, spec: CaptureSpec, target: Target, is_site: bool) -> CaptureSpec:
         """What to keep of a target in this step, given what a recorded step keeps."""
-        if self.health is not None and needs.groups and (self.is_due or is_site):
-            merged = Needs.merged([needs, self.health])
-            return replace(merged, may_summarise=needs.may_summarise, inner_hooks=needs.inner_hooks)
+        if self.health is not None and spec.groups and (self.is_due or is_site):
+            merged = CaptureSpec.merged([spec, self.health])
+            return replace(merged, may_summarise=spec.may_summarise, inner_hooks=spec.inner_hooks)
         if self.is_due:
-            return needs
+            return spec
         if not (is_site and self.is_on_standby) or standby.why_not_kept(
             target, self.follows_incident
         ):
-            return Needs()
+            return CaptureSpec()
         if not target.kept_on_standby:
-            return needs
-        return standby.standby_needs(target, needs)
+            return spec
+        return standby.standby_spec(target, spec)

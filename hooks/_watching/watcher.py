@@ -17,8 +17,8 @@ from .._base.modules import class_name, unwrap
 from .._base.options import Options, Scale
 from .._graph.backward import BackwardPass, Graph
 from .._graph.events import GraphCalled, Joined, Reminder, TracerEvent
-from .._graph.needs import Needs
 from .._graph.protocols import LoopDemand, PassListener, guarded
+from .._graph.spec import CaptureSpec
 from .._graph.targets import Target
 from .._health.between_steps import WiringWatch, looks_at_arguments
 from .._health.schedule import HealthChecks, HealthPass
@@ -111,8 +111,8 @@ class Watcher(Recorder[StatsSink]):
     follows_optimizers = True
 
     def __init__(self, model: Any, config: RecordConfig, options: Options, host: Host) -> None:
-        needs = _needs_for(config.signals)
-        super().__init__(model, config.sites, config.signals, options, needs, host.is_explicit)
+        spec = _needs_for(config.signals)
+        super().__init__(model, config.sites, config.signals, options, spec, host.is_explicit)
         self.class_name = class_name(unwrap(model)) if isinstance(model, nn.Module) else "model"
         self._config, self._host = config, host
         self._settings = LiveSettings(config.every, config.signals, config.tensors)
@@ -191,7 +191,7 @@ class Watcher(Recorder[StatsSink]):
             and step <= last + _FULL_AFTER_INCIDENT
         )
         is_resting = is_idle or self._settings.paused
-        health = None if self._health is None or is_resting else self._health.needs(step)
+        health = None if self._health is None or is_resting else self._health.spec(step)
         is_looking = (is_due or self._mode.checks_wiring) and looks_at_arguments(age, is_due)
         mode = is_due, is_on_standby, follows_incident, health, is_looking
         if mode != self._mode:
@@ -227,9 +227,9 @@ class Watcher(Recorder[StatsSink]):
             return LoopDemand.ALL  # no module's call would end a pause
         return LoopDemand.SEARCH
 
-    def needs(self, target: Target) -> Needs:
+    def spec(self, target: Target) -> CaptureSpec:
         is_site = bool(self.sites_of(target))
-        needs = self._mode.narrow(super().needs(target), target, is_site)
+        spec = self._mode.narrow(super().spec(target), target, is_site)
         mode, hooks = self._mode, self._learning.hooks(target)
         if self._monitor.is_on and mode.sees_boundary:
             hooks = self._monitor.boundary.hooks(target, mode.is_due) + hooks
@@ -239,11 +239,11 @@ class Watcher(Recorder[StatsSink]):
         if mode.checks_wiring:
             hooks += self._wiring.hooks(target)
         is_recorded = is_site or any(loop.owner is target for loop in self.index.loops())
-        if is_recorded and (not needs.is_standby or self.index.steps.is_frozen()):
+        if is_recorded and (not spec.is_standby or self.index.steps.is_frozen()):
             hooks += (self.index.steps.before_call,)
         if self._health is not None and self._mode.health is not None:
             hooks += self._health.hooks(target)
-        return replace(needs, hooks=hooks)
+        return replace(spec, hooks=hooks)
 
     def new_sink(self, scale: Scale) -> StatsSink:
         return StatsSink(self.problems, scale, self._settings.tensors, entering=True)
@@ -418,7 +418,7 @@ class Watcher(Recorder[StatsSink]):
     def _is_early(self, backward: BackwardPass) -> bool:
         """Whether a step's forward pass ran before it was selected, and so kept too little."""
         ours = [call for call in backward.reached if self in call.recorders]
-        return bool(ours) and all(call.needs.is_standby for call in ours)
+        return bool(ours) and all(call.spec.is_standby for call in ours)
 
     def _record(self, part: _Pass) -> Payload | str:
         """Builds a selected step's record, or returns the reason why it has none."""
@@ -509,8 +509,8 @@ class Watcher(Recorder[StatsSink]):
             self.problems.fail(error)
 
 
-def _needs_for(signals: tuple[str, ...]) -> Needs:
-    return Needs(statistics=True, may_summarise=SignalChoice(signals).groups == {"state"})
+def _needs_for(signals: tuple[str, ...]) -> CaptureSpec:
+    return CaptureSpec(statistics=True, may_summarise=SignalChoice(signals).groups == {"state"})
 
 
 def names_in_use(destination: Destination) -> set[str]:

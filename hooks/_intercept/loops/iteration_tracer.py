@@ -41,7 +41,7 @@ class IterationTracer:
             tracer.tell(list(plan.recorders), CallHidden(self._loop, Obstacle.CUDA_GRAPH))
             plan = plan.without_recording()
         self._context = CallContext(self._loop, plan)
-        self.is_active, self.wants_values = plan.is_active, "values" in plan.needs.groups
+        self.is_active, self.wants_values = plan.is_active, "values" in plan.spec.groups
         self._loop.last_called = tracer.passes.begun
         self._last = self._loop.history.latest(initial)
         self._paths: dict[Variable, Paths] = {}
@@ -58,7 +58,7 @@ class IterationTracer:
         position.sequence.checkpointed |= self._is_checkpointed
         rewrite = self._context.begin_rewrite()
         rules = None if rewrite is None else rewrite.rules
-        call = ModuleCall(loop, position, plan.needs, plan.recorders, rules, order_token=None)
+        call = ModuleCall(loop, position, plan.spec, plan.recorders, rules, order_token=None)
         tensors: dict[Edge, Paths] = {}
         values: dict[Path, Tensor | StateSummary] = {}
         for variable, edges, known in changes:
@@ -66,7 +66,7 @@ class IterationTracer:
             for edge, path in zip(edges, paths, strict=True):
                 tensors[edge] = (*tensors.get(edge, ()), path)
             values.update(zip(paths, known, strict=False))
-        if plan.needs.statistics:
+        if plan.spec.statistics:
             self._keep(call, values)
         outputs = []
         for (node, output), paths in tensors.items():
@@ -79,11 +79,11 @@ class IterationTracer:
         whole = {path: value for path, value in values.items() if isinstance(value, Tensor)}
         is_large = call.must_summarise(self._passes, list(whole.values()))
         if not is_large and (
-            len(whole) == len(values) or call.rules or not call.needs.may_summarise
+            len(whole) == len(values) or call.rules or not call.spec.may_summarise
         ):
             call.values = {path: value.detach().clone() for path, value in whole.items()}
             return
-        is_checked = "reach" in call.needs.groups
+        is_checked = "reach" in call.spec.groups
         summaries = {path: StateSummary.of(value, is_checked) for path, value in whole.items()}
         call.values = call.position.summarise(values | summaries)  # type: ignore[arg-type]
 

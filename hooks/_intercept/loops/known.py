@@ -56,8 +56,8 @@ class KnownLoops:
     def needs_whole_states(self, code: LoopCode) -> bool:
         """Whether a listener needs more of a loop's forward states than a summary."""
         entries = (self._tracer.registry.entry_of(known.loop) for known in self.of(code))
-        needs = (plan_for(self._tracer, entry).needs for entry in entries if entry is not None)
-        return any(each.statistics and not each.may_summarise for each in needs)
+        spec = (plan_for(self._tracer, entry).spec for entry in entries if entry is not None)
+        return any(each.statistics and not each.may_summarise for each in spec)
 
     def wanted(self) -> list[KnownLoop]:
         """The loops that a listener records or steers just now. It forgets those that are gone."""

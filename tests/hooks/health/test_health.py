@@ -26,7 +26,7 @@ from tests.mock_cuda import controls, loading
 
 def check_steps(every, first=0):
     checks = HealthChecks(None, every)
-    return np.array([step for step in range(first, first + 3000) if checks.needs(step)])
+    return np.array([step for step in range(first, first + 3000) if checks.spec(step)])
 
 
 @pytest.mark.parametrize(("every", "early", "later"), [(1, 10, 100), (7, 14, 105), (200, 200, 200)])

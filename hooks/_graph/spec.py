@@ -8,7 +8,7 @@ from .names import SignalNames
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class CaptureSpec:
     """One listener's wishes, or those of all listeners merged. The default asks for nothing."""
 
     records: bool = False
@@ -39,7 +39,7 @@ class Needs:
     """To be run last before each traced call that makes a graph, and so first after it."""
 
     @classmethod
-    def merged(cls, specs: Iterable["Needs"]) -> "Needs":
+    def merged(cls, specs: Iterable["CaptureSpec"]) -> "CaptureSpec":
         """What satisfies all."""
         specs = list(specs)
         recorded = [each for each in specs if each.records]
