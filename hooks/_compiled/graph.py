@@ -147,7 +147,7 @@ class CompiledGraph:
         if (entry := self._tracer.find(module)) is not None and is_ordinary() and not capturing():
             data = tuple(each for each in args if not dynamo.is_part_of_module(each))
             name = dynamo.function_name(self._code)
-            self._tracer.tell(entry.listeners, GraphCalled(name, data, outputs))
+            self._tracer.send_event(entry.listeners, GraphCalled(name, data, outputs))
 
     def _attempt(self, work: Callable[..., Any], *args: Any) -> Any:
         """No failure of ours reaches the script, not even under rules: they never act here."""
@@ -258,7 +258,7 @@ class CompiledGraph:
         tracer, has_builtin = self._tracer, any(isinstance(each, Builtin) for each in targets)
         loops = [] if session is None else self._program.loops
         for target, plan in targets.items():
-            tracer.tell(list(plan.recorders), CallHidden(target, obstacle))  # if it is a site
+            tracer.send_event(list(plan.recorders), CallHidden(target, obstacle))  # if it is a site
             if isinstance(target, Builtin) or not (has_builtin or loops):
                 target.why_not_copied = obstacle
         is_named = has_builtin or any(target.history.longest > 1 for target in targets)

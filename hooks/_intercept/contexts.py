@@ -52,17 +52,19 @@ def context_for(tracer: Tracer, entry: Entry) -> CallContext | None:
     if recomputation is not None:
         if not recomputation.waiting[target]:
             if target in recomputation.skipped:
-                tracer.tell(entry.listeners, CallHidden(target, Obstacle.RECOMPUTED_DIFFERENTLY))
+                tracer.send_event(
+                    entry.listeners, CallHidden(target, Obstacle.RECOMPUTED_DIFFERENTLY)
+                )
             return None
         plan = recomputation.waiting[target][0].plan
     elif not plan.is_active:
         return None
     elif backward_is_running:
         target.last_called = last_called
-        tracer.tell(entry.listeners, CallHidden(target, Obstacle.ONLY_IN_BACKWARD))
+        tracer.send_event(entry.listeners, CallHidden(target, Obstacle.ONLY_IN_BACKWARD))
         return None
     elif plan.recorders and capturing():
-        tracer.tell(list(plan.recorders), CallHidden(target, Obstacle.CUDA_GRAPH))
+        tracer.send_event(list(plan.recorders), CallHidden(target, Obstacle.CUDA_GRAPH))
         plan = plan.without_recording()
         if not plan.is_active:
             return None
@@ -77,4 +79,4 @@ def context_for(tracer: Tracer, entry: Entry) -> CallContext | None:
 
 def _note_transform(tracer: Tracer, entry: Entry) -> None:
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        tracer.tell(entry.listeners, CallHidden(entry.target, Obstacle.TRANSFORM))
+        tracer.send_event(entry.listeners, CallHidden(entry.target, Obstacle.TRANSFORM))

@@ -41,7 +41,11 @@ def is_part_of_cell(context: CallContext, calls: list[RunningCall]) -> bool:
     if not (isinstance(target, CustomModule) and isinstance(outer, CustomModule)):
         return False
     is_cell = outer.history.longest > 1 and outer.has_state and outer.has_visible_output
-    if not (is_cell or caller.is_part) or context.is_checkpointed or target.history.longest > 1:
+    if (
+        not (is_cell or caller.is_cell_part)
+        or context.is_checkpointed
+        or target.history.longest > 1
+    ):
         return False
     return outer is not target and not target.repeats_within(outer, caller.serial)
 

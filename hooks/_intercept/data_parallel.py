@@ -38,11 +38,11 @@ def patch_data_parallel(tracer: Tracer) -> None:
         return shadow_and_count
 
     def wrap_post(post_hook: Function) -> Function:
-        def finish_and_tell(hook: Any, is_last_joiner: bool) -> None:
+        def finish_and_notify(hook: Any, is_last_joiner: bool) -> None:
             post_hook(hook, is_last_joiner)
-            tracer.tell(tracer.listeners, Joined())
+            tracer.send_event(tracer.listeners, Joined())
 
-        return finish_and_tell
+        return finish_and_notify
 
     tracer.patches.set(Join, "notify_join_context", staticmethod(count_and_notify))
     tracer.patches.wrap(JOIN_HOOK, "main_hook", wrap_main)

@@ -158,8 +158,8 @@ class ForwardHandler:
     def _trace(self, call: RunningCall, context: CallContext) -> None:
         """Adds the hooks that apply rules, and that link a custom module's call to its sequence."""
         target, calls = call.target, self._tracer.thread.calls
-        call.is_part = not isinstance(target, Builtin) and is_part_of_cell(context, calls)
-        if call.is_part:
+        call.is_cell_part = not isinstance(target, Builtin) and is_part_of_cell(context, calls)
+        if call.is_cell_part:
             return
         if (rewrite := context.begin_rewrite()) is not None:
             call.rewrite = rewrite

@@ -140,7 +140,7 @@ def run(
             return _run_whole(tracer, context, kernel, args, given, given.layout(order))
         if given.draws_dropout and context.is_checkpointed and not given.torch_draws_dropout:
             listeners = [*plan.recorders, *plan.steerers]
-            tracer.tell(listeners, CallHidden(target, Obstacle.CUDNN_DROPOUT))
+            tracer.send_event(listeners, CallHidden(target, Obstacle.CUDNN_DROPOUT))
             return kernel(*args)
 
     first_node, layout = next_node_id(), given.layout(order)

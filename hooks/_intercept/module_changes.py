@@ -52,7 +52,7 @@ class _ModuleHooks:
     def on_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         """A submodule is assigned to a module."""
         if not is_dynamo_compiling() and child is not None and self._tracer.discoverer:
-            self._tracer.tell([self._tracer.discoverer], ChildAdded(parent, child))
+            self._tracer.send_event([self._tracer.discoverer], ChildAdded(parent, child))
 
     @eager
     def on_restored(self, module: nn.Module, *_: Any, **__: Any) -> None:
@@ -61,7 +61,7 @@ class _ModuleHooks:
             for name, child in children(module).items():
                 self.on_child(module, name, child)
         if type(source := being_copied()) is type(module):
-            self._tracer.tell(self._tracer.everyone(), ModuleCopied(source, module))
+            self._tracer.send_event(self._tracer.everyone(), ModuleCopied(source, module))
 
     @eager
     def on_exported(self, module: nn.Module, *_: Any, **__: Any) -> None:
@@ -75,7 +75,7 @@ class _ModuleHooks:
         if source is None or source is module or type(source) is not type(module):
             return
         if _holds_weights_of(state_dict, source):
-            self._tracer.tell(self._tracer.everyone(), WeightsLoaded(source, module))
+            self._tracer.send_event(self._tracer.everyone(), WeightsLoaded(source, module))
 
 
 def _followed_by(hook: Function) -> Function:

@@ -100,7 +100,7 @@ class RunningCall(ForwardCall):
         "after",
         "context",
         "function",
-        "is_part",
+        "is_cell_part",
         "log",
         "ran_kernel",
         "rewrite",
@@ -120,7 +120,7 @@ class RunningCall(ForwardCall):
         """The hooks to run on its output, each with the listener that is told if it fails."""
         self.log: Callable[..., Any] | None = None
         """The `CallLog` method to call in place of `forward`, if the call is logged."""
-        self.is_part = False
+        self.is_cell_part = False
         """It is a part of a custom cell, and so is left untraced although it has a context."""
         self.ran_kernel = False
         """A subclass's `forward` has called torch's kernel, whose call is traced instead."""

@@ -72,7 +72,7 @@ def _entry(tracer: Tracer, name: str, around: list[nn.Module]) -> Entry:
         for each in modules:
             plan_for(tracer, each)  # under `sidecar run`, this finds the model
         is_claimed = any(listener.is_explicit for each in modules for listener in each.listeners)
-        tracer.tell(tracer.listeners, TapCalled(entry.target, tuple(around), is_claimed))
+        tracer.send_event(tracer.listeners, TapCalled(entry.target, tuple(around), is_claimed))
     return entry
 
 

@@ -40,11 +40,11 @@ class LoopFinder(Protocol):
     def update(self) -> None:
         """Asks the listeners what they want, and starts or stops tracing."""
 
-    def wake(self) -> None:
+    def resume(self) -> None:
         """Resumes loop tracing on this thread, as a forward pass may be about to begin."""
 
     def session(self) -> Any:
-        """This thread's `Session`, woken if need be. None if loops are not traced."""
+        """This thread's `Session`, resumed if need be. None if loops are not traced."""
 
     def note_call(self, call: ForwardCall) -> AfterForward | None:
         """Tells the running loops of a module's call. The hook that it returns takes the output."""
@@ -201,14 +201,14 @@ class Tracer:
             self.refresh()
         if self._to_remind:
             waiting, self._to_remind = self._to_remind, []
-            self.tell(waiting, Reminder())
+            self.send_event(waiting, Reminder())
         entry = self.registry.entries.get(id(module))
         if entry is None and isinstance(module, nn.Module):
             if is_replica(module):
                 self.replicated.add(type(module))
                 return None
             if type(next(iter(own_parameters(module).values()), None)) is Tensor:
-                self.tell(self.listeners, FunctionalCopyCalled(module))
+                self.send_event(self.listeners, FunctionalCopyCalled(module))
             if self.discoverer is not None:
                 return self.registry.add(new_target(module), module)
         return entry
@@ -218,7 +218,7 @@ class Tracer:
         target = entry.target
         if self.discoverer is not None and not entry.is_discovered:
             entry.is_discovered = True
-            self.tell([self.discoverer], TargetFound(target))
+            self.send_event([self.discoverer], TargetFound(target))
         plan = entry.plan = Plan.of(target, list(entry.listeners))
         entry.context = CallContext(target, plan)
         entry.log = self._new_log(self, target, plan) if self._may_log else None
@@ -246,7 +246,7 @@ class Tracer:
             self._may_log = False
             self.registry.invalidate([entry.target for entry in self.registry.entries.values()])
 
-    def tell(self, listeners: list[Listener], event: TracerEvent) -> None:
+    def send_event(self, listeners: list[Listener], event: TracerEvent) -> None:
         """Sends an event to some listeners."""
         for listener in list(listeners):
             guarded(listener, listener.on_event, event)
@@ -263,7 +263,7 @@ class Tracer:
     def refresh(self) -> None:
         """Sends the queued `ModelChanged` events."""
         while self.outdated and not transforming():
-            self.tell([self.outdated.pop()], ModelChanged())
+            self.send_event([self.outdated.pop()], ModelChanged())
 
 
 def _is_torch_layer(module: nn.Module | None) -> bool:

@@ -89,7 +89,7 @@ def _patch_optimizers(tracer: Tracer) -> None:
             except own_errors() as error:
                 listener.on_error(error)
         if tracer.loops.is_wanted:
-            tracer.loops.wake()
+            tracer.loops.resume()
 
     def wrap_scale(scale: Function) -> Function:
         @functools.wraps(scale)
@@ -122,12 +122,12 @@ def _patch_optimizers(tracer: Tracer) -> None:
 
     def wrap_init(init: Function) -> Function:
         @functools.wraps(init)
-        def init_and_wake(*args: Any, **kwargs: Any) -> None:
+        def init_and_resume(*args: Any, **kwargs: Any) -> None:
             init(*args, **kwargs)
             if tracer.loops.is_wanted and not is_dynamo_compiling():
-                tracer.loops.wake()  # in a script with no module, the set-up is probably over
+                tracer.loops.resume()  # in a script with no module, the set-up is probably over
 
-        return init_and_wake
+        return init_and_resume
 
     tracer.patches.wrap(torch.optim.Optimizer, "__init__", wrap_init)
     tracer.patches.keep(register_optimizer_step_post_hook(after_step))

@@ -195,7 +195,7 @@ class Launcher(Listener):
         for root in live_roots():
             if not loop.leaves.isdisjoint(map(id, weights(root))):
                 self._add_root(root)
-        TRACER.tell([each for each in TRACER.listeners if each not in before], event)
+        TRACER.send_event([each for each in TRACER.listeners if each not in before], event)
         if not _has_found_model(loop):
             self._open_outside(TRACER.passes.completed if event.may_have_run_unseen else 0)
             for listener in self._outside:
@@ -206,7 +206,7 @@ class Launcher(Listener):
         """Warns of loops that cannot be traced, in a script that has no module with weights."""
         if not any(parameter_holders(root) for root in live_roots()):
             self._open_outside()
-            TRACER.tell([*self._outside], event)
+            TRACER.send_event([*self._outside], event)
 
     def _open_outside(self, steps: int = 0) -> None:
         if not self._outside:

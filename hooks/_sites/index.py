@@ -53,7 +53,7 @@ class SiteIndex:
         """The site name of the model itself: `model`, or `(model)` if a submodule has that path."""
         self._parents: dict[Target, Target] = {}
         self._names: dict[Target, SignalNames] = {}
-        self._survey()
+        self._rebuild_paths()
 
     def roots(self) -> list[nn.Module]:
         """The outermost modules that are still alive."""
@@ -89,7 +89,7 @@ class SiteIndex:
     def refresh(self) -> None:
         """Reads the model's structure again."""
         before = self.paths
-        self._survey()
+        self._rebuild_paths()
         for target in before.keys() - self.paths.keys():
             TRACER.registry.unsubscribe(self._listener, target)
             self.found.discard(target)
@@ -100,7 +100,7 @@ class SiteIndex:
         self.steps.is_frozen()  # notes which tensor is hooked, before it can be swapped
         self.invalidate()
 
-    def _survey(self) -> None:
+    def _rebuild_paths(self) -> None:
         """Rebuilds `paths` from the model. Taps and loops stay while they are registered."""
         self.paths = {
             target: name

@@ -49,7 +49,7 @@ class StepDetector:
         self._passes, self._targets = passes, targets
         self._handles: list[Any] = []
         self._prune_at = _FEW_HOOKS
-        self._witness: tuple[Target, str, int] | None = None
+        self._probe: tuple[Target, str, int] | None = None
         """One trainable parameter. While it stays so, the others need not be looked at."""
         self._looked_at = -1
 
@@ -81,8 +81,8 @@ class StepDetector:
 
     def is_frozen(self) -> bool:
         """Whether no parameter requires a gradient."""
-        if self._witness is not None:
-            target, name, _ = self._witness
+        if self._probe is not None:
+            target, name, _ = self._probe
             module = target.module
             parameter = None if module is None else own_parameters(module).get(name)
             if parameter is not None and parameter.requires_grad:
@@ -95,20 +95,20 @@ class StepDetector:
             for name, parameter in parameters_of(target).items()
             if isinstance(parameter, Tensor) and parameter.requires_grad
         )
-        self._witness, self._looked_at = next(trained, None), self._passes.begun
-        return self._witness is None
+        self._probe, self._looked_at = next(trained, None), self._passes.begun
+        return self._probe is None
 
     def rehook_if_swapped(self) -> None:
         """Hooks the parameters again if `module.to(...)` has swapped their tensors."""
-        if self._witness is None and self.is_frozen():
+        if self._probe is None and self.is_frozen():
             return
-        assert self._witness is not None
-        target, name, known = self._witness
+        assert self._probe is not None
+        target, name, known = self._probe
         module = None if target.module_ref is None else target.module_ref()
         table = {} if module is None else parameter_table(module)
         parameter = table[name] if name in table else None  # noqa: SIM401
         if isinstance(parameter, Tensor) and identity(parameter) != known:
-            self._witness = target, name, identity(parameter)
+            self._probe = target, name, identity(parameter)
             for each in self._targets():
                 self.hook_module(each)
 

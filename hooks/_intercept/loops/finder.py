@@ -117,7 +117,7 @@ class Finder:
             return self._close_sessions()
         for session in self._sessions:
             session.config = self._config
-        return self._start(is_woken=False)
+        return self._start(is_resumed=False)
 
     def _new_config(self, demand: LoopDemand) -> TraceConfig | None:
         """What the sessions must trace to meet a demand. None if they need trace nothing."""
@@ -133,22 +133,22 @@ class Finder:
         return TraceConfig(is_searching, may_pause, loops, {id(code): code for code in codes})
 
     @eager
-    def wake(self) -> None:
+    def resume(self) -> None:
         """Resumes tracing on this thread, as a forward pass may be about to begin."""
         thread = self._thread
         session = thread.session
         if session is not None and session.is_on and not session.is_closed:
             return
         if not (thread.is_in_pass or in_backward() or torch.compiler.is_compiling()):
-            self._start(is_woken=True)
+            self._start(is_resumed=True)
 
     def session(self) -> Session | None:
-        """This thread's session, woken if need be. None if loops are not traced."""
-        self.wake()
+        """This thread's session, resumed if need be. None if loops are not traced."""
+        self.resume()
         session = self._thread.session
         return session if session is not None and session.is_on else None
 
-    def _start(self, is_woken: bool) -> None:
+    def _start(self, is_resumed: bool) -> None:
         """Starts or resumes this thread's session."""
         thread, config = self._thread, self._config
         if config is None or torch.utils.data.get_worker_info() is not None:
@@ -162,7 +162,7 @@ class Finder:
             thread.session = kind(self._tracer, self._cache, config, since)
             self._sessions.append(thread.session)
         try:
-            thread.session.start(is_woken)
+            thread.session.start(is_resumed)
         except own_errors() as error:
             thread.session.fail(error)
 
@@ -180,7 +180,7 @@ class Finder:
         """Tells the undecided loops of a module's call. The returned hook takes its output."""
         builds_graph = torch.is_grad_enabled() or self._tracer.thread.first_pass
         if builds_graph:
-            self.wake()
+            self.resume()
         session = self._thread.session
         if session is None or not (builds_graph or session.undecided) or transforming():
             return None
@@ -228,7 +228,7 @@ class Finder:
         """Tells the listeners what a session missed. The user's `try` cannot swallow it here."""
         tracer = self._tracer
         for event in session.hidden:
-            tracer.tell(tracer.everyone(), event)
+            tracer.send_event(tracer.everyone(), event)
         if session.failure is not None:
             for listener in list(self._demands):
                 listener.on_error(session.failure)

@@ -38,7 +38,7 @@ class IterationTracer:
         )
         plan = plan_for(tracer, entry)
         if plan.recorders and capturing():
-            tracer.tell(list(plan.recorders), CallHidden(self._loop, Obstacle.CUDA_GRAPH))
+            tracer.send_event(list(plan.recorders), CallHidden(self._loop, Obstacle.CUDA_GRAPH))
             plan = plan.without_recording()
         self._context = CallContext(self._loop, plan)
         self.is_active, self.wants_values = plan.is_active, "values" in plan.spec.groups

@@ -133,7 +133,7 @@ class KnownLoops:
         entry = tracer.registry.entry_of(known.loop)
         unasked = [each for each in tracer.everyone() if each not in known.offered_to]
         known.offered_to.update(unasked)
-        tracer.tell(unasked, LoopCalled(known.loop, may_have_run_unseen))
+        tracer.send_event(unasked, LoopCalled(known.loop, may_have_run_unseen))
         if entry is not None and not entry.listeners:
             tracer.registry.remove(known.loop.key)
             self._by_code[known.code].remove(known)

@@ -114,7 +114,7 @@ class Session(ABC):
     def has_missed_work(self) -> bool:
         return self._cache.has_missed_work
 
-    def start(self, is_woken: bool) -> None:
+    def start(self, is_resumed: bool) -> None:
         """Starts or resumes tracing, also in the frames that are already running."""
         is_locked_out = any(each.obstacle is Obstacle.OTHER_TRACER for each in self.hidden)
         if self.failure is not None or (is_locked_out and next_node_id() > self._since):
@@ -122,7 +122,7 @@ class Session(ABC):
         if is_locked_out:  # nothing was missed, and the debugger may have gone
             self.hidden.clear()
         frames = [(frame, self.info_of(frame)) for frame in stack(sys._getframe(1))]
-        if self.config.may_pause and not is_woken and any(i.asks_for_tracer for _, i in frames):
+        if self.config.may_pause and not is_resumed and any(i.asks_for_tracer for _, i in frames):
             self._paused_at = next_node_id()
             return
         if not self._listen():
