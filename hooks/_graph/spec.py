@@ -1,4 +1,4 @@
-"""What listeners want from the calls of one target."""
+"""What the listeners ask the tracer to keep of one target's calls."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from .names import SignalNames
 
 @dataclass(frozen=True, slots=True)
 class CaptureSpec:
-    """One listener's wishes, or those of all listeners merged. The default asks for nothing."""
+    """What one listener asks for, or all listeners together. The default asks for nothing."""
 
     records: bool = False
     """Link the calls into sequences, and keep their gradients."""
@@ -20,27 +20,27 @@ class CaptureSpec:
     copies: bool = False
     """Copy every tensor that is kept, as the user will hold it after the pass."""
     is_standby: bool = False
-    """The step is kept only in case it turns out to be an incident, so keeping must be cheap."""
+    """The step is not recorded unless it turns out to be an incident, so keeping must be cheap."""
     may_summarise: bool = False
     """Only statistics of the states are needed, so a large sequence need not be held whole."""
     named: bool = False
-    """The calls matter whether or not they form a sequence."""
+    """The user named the target, so it is a site even if its calls form no sequence."""
     timed: bool = False
-    """A call covers many timesteps: someone gave a `time_dim`."""
+    """One call covers many timesteps, as the user gave a `time_dim`."""
     is_root: bool = False
-    """It is a whole model, so it is not compared with whatever calls it."""
+    """The target is a whole model, so it is never taken for a part of the module that calls it."""
     restarts_without_grad: bool = False
-    """A call under `no_grad` begins a new call order, as a search for a fixed point does."""
+    """A call under `no_grad` begins a new call order, as when a fixed point is solved for again."""
     names: tuple[SignalNames, ...] = ()
-    """To be told where each call had tensors."""
+    """Each of these is told the paths of every call's tensors."""
     hooks: tuple[BeforeForward, ...] = ()
-    """To be run before each call, whether or not it is traced."""
+    """Hooks to run before each call, whether or not it is traced."""
     inner_hooks: tuple[BeforeForward, ...] = ()
-    """To be run last before each traced call that makes a graph, and so first after it."""
+    """Hooks for traced calls that build a graph. They run closest to `forward`, on both sides."""
 
     @classmethod
     def merged(cls, specs: Iterable["CaptureSpec"]) -> "CaptureSpec":
-        """What satisfies all."""
+        """The spec that satisfies all of these. `Plan` merges their hooks."""
         specs = list(specs)
         recorded = [each for each in specs if each.records]
         return cls(
