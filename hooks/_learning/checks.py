@@ -46,14 +46,8 @@ class LearningChecks:
         emit: Callable[[dict[str, Any], int], None],
         is_on: bool,
     ) -> None:
-        self._recorder, self._counter, self._copy_queue, self._emit = (
-            recorder,
-            counter,
-            copy_queue,
-            emit,
-        )
-        self.thinning = 1
-        """The size limit spaces the checks out as it does the records."""
+        self._recorder, self._counter = recorder, counter
+        self._copy_queue, self._emit = copy_queue, emit
         self._first_step = counter.now.step
         self.next_step = self._due = self._first_step if is_on else NEVER
         self._tries = self._passes_to_follow = 0
@@ -91,6 +85,7 @@ class LearningChecks:
                 work(*arguments)
         except own_errors() as error:
             self.next_step = self._due = NEVER
+            self._inputs = None
             self._recorder.problems.fail(error)
 
     def _before_pass(self, backward: BackwardPass) -> None:
