@@ -24,8 +24,8 @@ class ClippingWatch:
     def follow(self, parameters: Iterable[Tensor]) -> None:
         """Called after a pass. Follows one of their gradients until the optimizer steps."""
         grads = (each.grad for each in parameters if each.grad is not None)
-        smallest = min(grads, key=Tensor.numel, default=None)
-        self._grad = None if smallest is None else smallest.detach()
+        # The tensor itself: a copy that is detached here would not share its counter.
+        self._grad = min(grads, key=Tensor.numel, default=None)
         self.after_pass()
 
     def after_pass(self) -> None:
