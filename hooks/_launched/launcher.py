@@ -146,7 +146,8 @@ class Launcher(Listener):
             named = {key for each in self._senders for key in each.index.parameter_ids()}
             own = watcher.index.parameter_ids()
             is_twin = bool(own) and own <= named  # as a traced module and its original are
-            if is_twin or len(self._names) >= _MOST_WITHOUT_SITE:
+            is_watched = any(map(TRACER.registry.is_claimed, watcher.index.paths))  # by the script
+            if is_twin or is_watched or len(self._names) >= _MOST_WITHOUT_SITE:
                 return None
         destination = self._launch.destination
         name = numbered(watcher.class_name, self._names | names_in_use(destination))
