@@ -191,8 +191,11 @@ def compiled_frame() -> FrameType:
     return next(each for each in stack(sys._getframe(1)) if compiled_from(each.f_code))
 
 
-def evaluate(sources: list[Source], frame: FrameType) -> list[Any]:
+def evaluate(sources: list[Source]) -> list[Any]:
     """The objects of this call. One graph serves all modules that are alike."""
+    if not sources:
+        return []
+    frame = compiled_frame()
     code, cache = frame.f_code, dict[Any, Any]()
     names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
     scope = {"L": variables_of(frame, names), "G": frame.f_globals}

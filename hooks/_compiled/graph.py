@@ -1,6 +1,5 @@
 """What runs in the place of a compiled graph: the graph itself and, on some steps, its copy."""
 
-import weakref
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
@@ -18,9 +17,7 @@ from .._base.private import (
     hidden_from_modes,
     is_plain,
     next_node_id,
-    node_id,
     readable,
-    version,
     without_function_modes,
 )
 from .._base.private_kernels import is_ordinary
@@ -31,17 +28,21 @@ from .._intercept.loops.session import Session
 from .._intercept.plans import Plan
 from .._intercept.tracer import Tracer
 from . import join
+from .calls import GraphCall, GraphCalls
 from .interpreter import Interpreter, TracedInterpreter
 from .notes import FrameCopy
 from .program import Program
-from .random_draws import CannotDraw, Draws, generator_copies
+from .random_draws import CannotDraw, Draws, generator_states
 
 _UNCOMPILE = "Put @torch.compiler.disable on the function with the loop"
 _CHECKPOINT = (
     "its torch.compile graph runs under a checkpoint or a saved-tensor hook, whose savings "
     f"recording would undo. {_UNCOMPILE}"
 )
-_FOUND_LATE = "its torch.compile graph was seen to be a timestep too late. Later steps will have it"
+_FOUND_LATE = (
+    "its torch.compile graph turned out to be one timestep of a loop, after the first had run. It "
+    "is recorded from the next step on"
+)
 _APPROXIMATE = (
     "a torch.compile graph gives other outputs than the eager copy from which it is recorded, "
     "because {}. Those records are marked approximate"
@@ -50,52 +51,6 @@ _APPROXIMATE = (
 
 def _cannot_copy(cause: str) -> str:
     return f"its torch.compile graph cannot be run a second time, as {cause}. {_UNCOMPILE}"
-
-
-class _Call(NamedTuple):
-    """A call of a graph since the last backward pass."""
-
-    first_node: int
-    is_copied: bool
-
-
-class Calls:
-    """What all graphs share. One function has several: its first call may get no state."""
-
-    def __init__(self) -> None:
-        self._pass = -1
-        self._latest: dict[tuple[int, int], _Call] = {}
-        self._weights: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
-        self.timesteps: weakref.WeakSet[CodeType] = weakref.WeakSet()
-        """The functions that have been seen to be one timestep of a loop."""
-
-    def before(self, step: int, code: CodeType, args: Any) -> _Call | None:
-        """This step's last call of a function on these weights, if this one may continue it."""
-        if step != self._pass:
-            self._pass, self._latest, self._weights = step, {}, weakref.WeakValueDictionary()
-        nodes = [each.grad_fn for each in args if isinstance(each, Tensor)]
-        newest = max(map(node_id, filter(None, nodes)), default=-1)
-        calls = filter(None, map(self._latest.get, _keys(code, args)))
-        return next((call for call in calls if call.first_node <= newest), None)
-
-    def note(self, code: CodeType, args: Any, call: _Call) -> None:
-        """Notes a call that is about to be made."""
-        self._latest |= dict.fromkeys(_keys(code, args), call)
-
-    def copy_input(self, tensor: Tensor) -> Tensor:
-        """The timesteps of a loop share one copy of each parameter."""
-        if not isinstance(tensor, nn.Parameter):
-            return join.copy_input(tensor) if tensor.requires_grad else tensor.clone()
-        key = id(tensor), version(tensor), tensor.requires_grad
-        if (copy := self._weights.get(key)) is None:
-            copy = join.copy_input(tensor) if tensor.requires_grad else tensor.detach().clone()
-            self._weights[key] = copy
-        return copy
-
-
-def _keys(code: CodeType, args: Any) -> list[tuple[int, int]]:
-    weights = [id(each) for each in args if isinstance(each, nn.Parameter)]
-    return [(id(code), weight) for weight in weights or [0]]
 
 
 class _Job(NamedTuple):
@@ -108,7 +63,7 @@ class _Job(NamedTuple):
     """Those that need no gradient are copies already, as the graph may change them."""
     nodes: list[tuple[Tensor, Any]]
     """Each of the script's tensors, with its `grad_fn`."""
-    generators: dict[torch.device, torch.Generator]
+    random_states: dict[torch.device, Tensor]
     first_node: int
 
 
@@ -116,7 +71,7 @@ class CompiledGraph:
     """Stays in Dynamo's cache after all handles have closed, and then only calls the graph."""
 
     def __init__(
-        self, tracer: Tracer, calls: Calls, code: CodeType, program: Program, real: Any
+        self, tracer: Tracer, calls: GraphCalls, code: CodeType, program: Program, real: Any
     ) -> None:
         self._tracer, self._calls, self._code = tracer, calls, code
         self._program, self._real = program, real
@@ -143,7 +98,7 @@ class CompiledGraph:
 
     def _show_boundary(self, args: Any, outputs: Any) -> None:
         """A compiled function hides the model's call, so its own tensors stand for the model's."""
-        (module,) = dynamo.evaluate(self._program.sources[:1], dynamo.compiled_frame())
+        (module,) = dynamo.evaluate(self._program.sources[:1])
         if (entry := self._tracer.find(module)) is not None and is_ordinary() and not capturing():
             data = tuple(each for each in args if not dynamo.is_part_of_module(each))
             name = dynamo.function_name(self._code)
@@ -164,9 +119,7 @@ class CompiledGraph:
         """None if the copy is not to run."""
         tracer, program, calls = self._tracer, self._program, self._calls
         self._is_new = False
-        modules = (
-            dynamo.evaluate(program.sources, dynamo.compiled_frame()) if program.sources else []
-        )
+        modules = dynamo.evaluate(program.sources)
         targets = self._targets(modules)
         session = tracer.loops.session()
         earlier = calls.before(tracer.passes.begun, self._code, args)
@@ -176,7 +129,7 @@ class CompiledGraph:
         is_wanted = has_loop or self._code in calls.timesteps or self._has_site(targets)
         obstacle = self._find_obstacle(args, targets, has_loop, earlier) if is_wanted else None
         is_copied = is_recorded and is_wanted and obstacle is None
-        calls.note(self._code, args, _Call(next_node_id(), is_copied))
+        calls.note(self._code, args, GraphCall(next_node_id(), is_copied))
         if obstacle is not None:
             self._name(obstacle, modules, targets, session)
         if not is_copied:
@@ -187,8 +140,8 @@ class CompiledGraph:
             calls.copy_input(each) if isinstance(each, Tensor) and not each.requires_grad else each
             for each in given
         ]
-        generators = generator_copies(program.devices if self._random != set() else ())
-        return _Job(modules, targets, session, inputs, nodes, generators, next_node_id())
+        states = generator_states(program.devices if self._random != set() else ())
+        return _Job(modules, targets, session, inputs, nodes, states, next_node_id())
 
     def _targets(self, modules: list[nn.Module]) -> dict[Target, Plan]:
         """Those that the graph calls, each with its plan."""
@@ -228,7 +181,7 @@ class CompiledGraph:
         return program.has_tap
 
     def _find_obstacle(
-        self, args: Any, targets: dict[Target, Plan], has_loop: bool, earlier: _Call | None
+        self, args: Any, targets: dict[Target, Plan], has_loop: bool, earlier: GraphCall | None
     ) -> str | None:
         tracer, program = self._tracer, self._program
         with_rules = [each for each in tracer.listeners if each.has_rules]
@@ -243,10 +196,9 @@ class CompiledGraph:
         if dynamo.compiles_backward():
             return _cannot_copy("compiled autograd is on")
         for each in args:
-            if not (
-                is_plain(each) if isinstance(each, Tensor) else type(each) in (int, float, bool)
-            ):
-                return _cannot_copy(f"it takes a {type(each).__name__} that is no plain tensor")
+            is_number = type(each) in (int, float, bool)
+            if not (is_number or (isinstance(each, Tensor) and is_plain(each))):
+                return _cannot_copy(f"an input, of type {type(each).__name__}, is no plain tensor")
         # The modules would lack their first timestep. Inside a `forward`, they are only its parts.
         is_late = earlier is not None and not earlier.is_copied and self._code.co_name != "forward"
         return self._obstacle or (_FOUND_LATE if is_late and targets else None)
@@ -264,12 +216,10 @@ class CompiledGraph:
         is_named = has_builtin or any(target.history.longest > 1 for target in targets)
         if session is None or (is_named and obstacle is not Obstacle.COMPILED_RULE):
             return
+        caller = session.known.location_of(dynamo.compiled_frame()).owner
         for function in loops:
             entry = None if function.module is None else tracer.find(modules[function.module])
-            owner = (
-                entry.target if entry else session.known.location_of(dynamo.compiled_frame()).owner
-            )
-            session.hide(LoopsHidden(owner, obstacle))
+            session.hide(LoopsHidden(entry.target if entry else caller, obstacle))
 
     def _run_copy(self, job: _Job, outputs: Any) -> Any:
         """The outputs that the script is to get, or None for the real ones."""
@@ -285,19 +235,21 @@ class CompiledGraph:
                 self._calls.copy_input(each) if getattr(each, "requires_grad", False) else each
                 for each in job.inputs
             ]
-            copy = TracedInterpreter(program, inputs, Draws(job.generators, self._like_inductor))
+            copy = TracedInterpreter(program, inputs, Draws(job.random_states, self._like_inductor))
             copies = copy.follow(tracer, job.session, job.modules, self._random)
             pairs = join.pairs_of(outputs, copies, job.first_node)
             differs: Any = join.distance(pairs, program.is_half) > 1
             if readable(differs) and (differs := bool(differs)) and not self._has_differed:
                 self._has_differed = True
-                cause = "it draws other random numbers" if self._random else "it rounds otherwise"
+                cause = "it draws other random numbers" if self._random else "it rounds differently"
                 say(_APPROXIMATE.format(cause))
             return join.joined(outputs, pairs, tracer.passes, differs)
 
     def _try_out(self, job: _Job, outputs: Any) -> str | None:
-        """Runs the copy forward and backward by itself, as a failure in the real pass would stop
-        training. On the way it finds the random operations, and how the backend draws.
+        """Runs the copy forward and backward by itself, and returns why that failed, if it did.
+
+        A failure in the script's own backward pass would stop training. This also finds the random
+        operations, and whether the backend draws as inductor does.
         """
         try:
             random, distance = self._trial_run(job, outputs, like_inductor=False)
@@ -308,7 +260,8 @@ class CompiledGraph:
         except join.CannotJoin as error:
             return _cannot_copy(str(error))
         except own_errors() as error:
-            return _cannot_copy(f"it fails without the compiler ({str(error).splitlines()[0]})")
+            summary = f"{type(error).__name__}: {error}".splitlines()[0]
+            return _cannot_copy(f"it fails without the compiler ({summary})")
         self._random = random
         return None
 
@@ -319,7 +272,7 @@ class CompiledGraph:
                 if isinstance(each, Tensor):
                     leaves.append(each.detach().requires_grad_(each.requires_grad))
                     inputs[k] = leaves[-1].clone()
-            copy = Interpreter(self._program, inputs, Draws(job.generators, like_inductor))
+            copy = Interpreter(self._program, inputs, Draws(job.random_states, like_inductor))
             pairs = join.pairs_of(outputs, copy.run(), job.first_node)
             if roots := [each.copy for each in pairs if each.copy.requires_grad]:
                 torch.autograd.backward(roots, list(map(torch.zeros_like, roots)))

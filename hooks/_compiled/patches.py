@@ -14,13 +14,14 @@ from .._base.private import eager_shell
 from .._base.self_test import compiler_failure
 from .._intercept.patches import Function
 from .._intercept.tracer import Tracer
-from .graph import Calls, CompiledGraph
+from .calls import GraphCalls
+from .graph import CompiledGraph
 from .interpreter import without_line_tracing
 from .notes import Notes
 from .program import Program
 
 _NOTES = "sidecar_notes"  # on Dynamo's object for one graph
-_CALLS = Calls()
+_CALLS = GraphCalls()
 
 
 def patch_compiler(tracer: Tracer) -> None:

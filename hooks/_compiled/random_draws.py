@@ -6,7 +6,8 @@ operation, and computes each element from the seed and its index, with the Philo
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from .._base.private_nodes import OperationMode
 
 _aten = torch.ops.aten
 _DROPOUT = inspect.signature(functional.dropout)
-_UNIFORM = (_aten.rand.default, _aten.rand_like.default, _aten.uniform_.default)
+_UNIFORM = (_aten.rand.default, _aten.rand_like.default)
+_NORMAL = (_aten.randn.default, _aten.randn_like.default)
 _WORD = 0xFFFFFFFF
 _SEEDS = 1 << 16  # more than a graph has random operations
 
@@ -27,24 +29,22 @@ class CannotDraw(Exception):
     """A random operation takes no generator, so it would use up the script's numbers."""
 
 
-def generator_copies(devices: Iterable[torch.device]) -> dict[torch.device, torch.Generator]:
-    """Copies of the default generators, as they are now."""
-    copies = {}
-    for device in devices:
-        if device.type == "cpu":
-            copies[device] = torch.default_generator.clone_state()
-        elif device.type == "cuda":
-            copies[device] = torch.cuda.default_generators[device.index].clone_state()
-    return copies
+def generator_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:
+    """The states of the default generators, as they are now."""
+    return {
+        device: torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state(device)
+        for device in devices
+        if device.type in ("cpu", "cuda")
+    }
 
 
 class Draws(OperationMode):
     """While it is entered, random operations draw from its generators."""
 
-    def __init__(self, states: dict[torch.device, torch.Generator], like_inductor: bool) -> None:
+    def __init__(self, states: dict[torch.device, Tensor], like_inductor: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._generators = {device: each.clone_state() for device, each in states.items()}
-        self._like_inductor = like_inductor
+        self._states, self._like_inductor = states, like_inductor
+        self._generators: dict[torch.device, torch.Generator] = {}
         self._seeds: dict[torch.device, tuple[Tensor, itertools.count[int]]] = {}
         self.count = 0
         """How many operations have drawn."""
@@ -56,7 +56,7 @@ class Draws(OperationMode):
             given.apply_defaults()
             x, probability, training, is_in_place = given.args
             if training and 0 < probability < 1:
-                mask = self._uniform(x) > probability
+                mask = next(self._uniforms(x)) > probability
                 dropped = mask * x * (1 / (1 - probability))
                 return x.copy_(dropped) if is_in_place else dropped
         with self:
@@ -70,44 +70,47 @@ class Draws(OperationMode):
         self.count += 1
         tensors = (each.device for each in args if isinstance(each, Tensor))
         device = torch.empty(0, device=kwargs.get("device") or next(tensors, "cpu")).device
-        generator, overload = self._generators.get(device), dynamo.with_generator(func)
-        if generator is not None and func is _aten.native_dropout.default and device.type != "cpu":
+        generator, overload = self._generator(device), dynamo.with_generator(func)
+        if func is _aten.native_dropout.default and device.type != "cpu":
             return dynamo.fused_dropout(args[0], 1 - args[1], generator)
-        if generator is None or overload is None:
+        if overload is None:
             raise CannotDraw(func.__name__)
-        if not (self._like_inductor and func in _UNIFORM):
+        if not (self._like_inductor and func in _UNIFORM + _NORMAL):
             return overload(*args, **kwargs | {"generator": generator})
         result = overload(*args, **kwargs | {"generator": generator.clone_state()})
-        low, high = (dynamo.argument_of(func, name, args, kwargs) for name in ("from", "to"))
-        low, high = (0, 1) if low is None else (low, high)
-        return result.copy_(self._uniform(result) * (high - low) + low)
+        if func in _UNIFORM:
+            return result.copy_(next(self._uniforms(result)))
+        a, b = (1 - each if result.is_cpu else each for each in self._uniforms(result))
+        return result.copy_((-2 * a.log()).sqrt() * (2 * math.pi * b).cos())  # Box-Muller
 
-    def _uniform(self, like: Tensor) -> Tensor:
-        """What inductor's next `rand_like` gives."""
-        device = like.device
+    def _generator(self, device: torch.device) -> torch.Generator:
+        if device not in self._states:
+            raise CannotDraw(f"a random operation on {device}")
         if device not in self._generators:
-            raise CannotDraw("dropout")
+            self._generators[device] = torch.Generator(device).set_state(self._states[device])
+        return self._generators[device]
+
+    def _uniforms(self, like: Tensor) -> Iterator[Tensor]:
+        """Two tensors of uniform numbers, from inductor's next seed. `rand` gives the first."""
+        device = like.device
         if device not in self._seeds:
-            limits, generator = torch.iinfo(torch.int64), self._generators[device].clone_state()
+            limits, generator = torch.iinfo(torch.int64), self._generator(device).clone_state()
             options: Any = {"generator": generator, "device": device}
             seeds = torch.randint(limits.min, limits.max, (_SEEDS,), **options)
             self._seeds[device] = seeds, itertools.count()
         seeds, numbers = self._seeds[device]
         seed, index = seeds[next(numbers)], torch.arange(like.numel(), device=device)
-        if device.type == "cpu":
-            bits = _philox(index, seed & _WORD, 0) & (_WORD >> 1)
-        else:  # as Triton's `rand`
-            bits = _philox(index, seed & _WORD, (seed >> 32) & _WORD)
-            bits = torch.minimum(bits, _WORD - bits)
-        return (bits.float() * 4.6566127342e-10).view(like.shape)
+        for bits in _philox(index, seed & _WORD, 0 if like.is_cpu else seed >> 32):
+            bits = bits & (_WORD >> 1) if like.is_cpu else torch.minimum(bits, _WORD - bits)
+            yield (bits.float() * 4.6566127342e-10).view(like.shape)
 
 
-def _philox(counter: Tensor, low_key: Tensor, high_key: Tensor | int) -> Tensor:
-    """The first word of Philox4x32-10. Each 32-bit word is held in an int64."""
+def _philox(counter: Tensor, low_key: Tensor, high_key: Tensor | int) -> tuple[Tensor, Tensor]:
+    """The first two words of Philox4x32-10. Each 32-bit word is held in an int64."""
     a, b, c, d = counter, *[torch.zeros_like(counter)] * 3
     for _ in range(10):
         left, right = a * 0xD2511F53, c * 0xCD9E8D57
         a, c = ((right >> 32) ^ b ^ low_key) & _WORD, ((left >> 32) ^ d ^ high_key) & _WORD
         b, d = right, left  # only their low words count
         low_key, high_key = low_key + 0x9E3779B9, high_key + 0xBB67AE85
-    return a
+    return a, b & _WORD

@@ -54,7 +54,9 @@ def main() -> None:
         plain, ratios = [], []
         for turn in range(_TURNS):
             plain.append(statistics.median(seconds(_TURN)))
-            ratios.append(statistics.median(watched(f"turn {turn}", _TURN, every=10**9)) / plain[-1])
+            ratios.append(
+                statistics.median(watched(f"turn {turn}", _TURN, every=10**9)) / plain[-1]
+            )
         times = watched("defaults", _EARLY + _LATER)
 
     def average(steps: range) -> float:

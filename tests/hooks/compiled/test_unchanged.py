@@ -64,12 +64,12 @@ def test_outputs_that_share_memory_still_do():
     torch.testing.assert_close(grads["model.loop0", "state.h"][-1], 4 + 90 * h)
 
 
-def test_inductors_own_dropout_masks_are_drawn_again():
+def test_inductors_own_dropout_masks_and_noise_are_drawn_again():
     class Masked(Bare):
         def forward(self, x):
             h, masks = x.new_zeros(x.shape[1:]), []
             for x_t in x:
-                masks.append(functional.dropout(torch.ones_like(h), 0.5))
+                masks.append(functional.dropout(torch.rand_like(h) + torch.randn_like(h), 0.5))
                 h = torch.tanh(x_t + masks[-1] * h * self.weight[0])
             return h, torch.stack(masks)
 
