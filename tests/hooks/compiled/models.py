@@ -121,7 +121,7 @@ def train(model, run, batches, **options):
     return records, [*model.state_dict().values(), torch.get_rng_state()]
 
 
-def compare(model, compile_, batches=None, tolerance=1e-5, signals=("state", "reach")):
+def compare(model, compile_, batches=None, tolerance=1e-5, signals=("state", "reach", "values")):
     """Asserts that a compiled model gives the eager one's records, and returns their keys."""
     batches, twin = batches or [batch(), batch()], copy.deepcopy(model)
     expected, _ = train(model, model, batches, signals=signals)
