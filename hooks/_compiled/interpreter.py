@@ -20,7 +20,7 @@ from .._intercept.loops.session import Session
 from .._intercept.taps import tap_inside
 from .._intercept.tracer import Tracer
 from .._replay.families import FAMILIES
-from .notes import Enter, FrameCopy, Leave, Move
+from .notes import Enter, FrameCopy, Leave, Move, nodes_in
 from .program import Program
 from .random_draws import Draws
 
@@ -170,9 +170,8 @@ class TracedInterpreter(Interpreter):
 
     def _replace(self, nodes: Any, new: Any) -> dict[Node, Any]:
         """Gives some nodes the tensors in `new`. Returns the values that they had."""
-        found: list[Node] = []
-        map_arg(nodes, found.append)
-        values, tensors = self._values, [tensor for _, tensor in tensors_in(new)]
+        found, values = nodes_in(nodes), self._values
+        tensors = [tensor for _, tensor in tensors_in(new)]
         if len(found) != len(tensors):
             return {}
         pairs = zip(found, tensors, strict=True)

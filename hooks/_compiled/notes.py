@@ -190,8 +190,7 @@ class Notes:
         self._add(tx, Leave(dynamo.contents(tx.output, result)))
         assert isinstance(enter, Enter)
         if enter.is_call and enter.module is not None and enter.module not in self.with_state:
-            kept: list[Node] = []
-            map_arg(_value(tx, tx.f_code.co_varnames[0]), kept.append)
+            kept = nodes_in(_value(tx, tx.f_code.co_varnames[0]))
             if any(node.op != "placeholder" for node in kept):
                 self.with_state.add(enter.module)
 
@@ -199,6 +198,13 @@ class Notes:
         """Called when the graph is complete."""
         while self._functions:
             self._leave(None)
+
+
+def nodes_in(value: Any) -> list[Node]:
+    """The nodes in nested lists, tuples and dicts, in order."""
+    found: list[Node] = []
+    map_arg(value, found.append)
+    return found
 
 
 def _value(tx: Translator, name: str) -> Any:

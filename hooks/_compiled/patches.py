@@ -54,13 +54,13 @@ def _patch_dynamo(tracer: Tracer) -> None:
     if (change := compiler_failure()) is not None:
         _stand_down(change)
         return
-    for place, wrap in (
+    for (owner, name), wrap in (
         (dynamo.compile_function(), _wrap_compile),
         (dynamo.step_method(), _wrap_step),
         (dynamo.backend_method(), functools.partial(_wrap_backend, tracer)),
     ):
-        if getattr(*place).__module__ != __name__:
-            tracer.patches.wrap(*place, wrap)
+        if getattr(owner, name).__module__ != __name__:
+            tracer.patches.wrap(owner, name, wrap)
 
 
 def _wrap_compile(compile_frame: Function) -> Function:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_aggregate
 
 from .._base import private_compiler as dynamo
 from .._base.private import version
-from .notes import Enter, Leave, Move, Note, Notes
+from .notes import Enter, Leave, Move, Note, Notes, nodes_in
 
 # Functions from these modules compute a result, and run no code of the user's.
 _PURE_MODULES = frozenset(
@@ -101,8 +101,9 @@ def _last_uses(steps: list[Node | Note], outputs: Any) -> list[list[Node]]:
     for number, step in enumerate(steps):
         used = (step, step.args, step.kwargs) if isinstance(step, Node) else step.values
         at = number + (type(step) is Leave)  # its result is handed on after it
-        map_arg(used, lambda node, at=at: last.__setitem__(node, at))
-    map_arg(outputs, lambda node: last.pop(node, None))  # type: ignore[arg-type]
+        last |= dict.fromkeys(nodes_in(used), at)
+    for node in nodes_in(outputs):
+        last.pop(node, None)
     frees: list[list[Node]] = [[] for _ in range(len(steps) + 1)]
     for node, number in last.items():
         frees[number].append(node)

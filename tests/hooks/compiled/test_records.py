@@ -43,7 +43,7 @@ def test_the_gradients_are_those_of_plain_autograd():
 
 def test_a_built_in_cell_with_dropout_in_a_compiled_function():
     keys = compare(Stepped(nn.LSTMCell(WIDTH, WIDTH), 0.5), as_function, signals=EVERYTHING)
-    assert {("cell", "c"), ("cell", "reach.h"), ("cell", "gate.f"), ("cell", "value.gate.f")} <= keys
+    assert {("cell", name) for name in ("c", "reach.h", "gate.f", "value.gate.f")} <= keys
 
 
 def test_a_module_of_the_users_with_changing_batch_and_length():
