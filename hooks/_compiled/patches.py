@@ -59,8 +59,10 @@ def _patch_dynamo(tracer: Tracer) -> None:
         (dynamo.step_method(), _wrap_step),
         (dynamo.backend_method(), functools.partial(_wrap_backend, tracer)),
     ):
-        if getattr(owner, name).__module__ != __name__:
-            tracer.patches.wrap(owner, name, wrap)
+        if (original := getattr(owner, name)).__module__ != __name__:
+            wrapper: Any = wrap(original)
+            wrapper.__wrapped__ = original
+            tracer.patches.set(owner, name, wrapper)
 
 
 def _wrap_compile(compile_frame: Function) -> Function:

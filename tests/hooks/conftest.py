@@ -3,6 +3,7 @@ import warnings
 import pytest
 import torch
 
+from sidecar.hooks._base import private_compiler as dynamo
 from sidecar.hooks._intercept.process import TRACER
 from tests.client.in_process import serve_in_threads
 
@@ -24,6 +25,11 @@ def strict():
 
 @pytest.fixture
 def fresh_compiler():
+    """Dynamo as in a new process, without the patches that outlast an earlier test's handles."""
+    dynamo.SEEN_COMPILING.clear()
+    for place in (dynamo.step_method(), dynamo.backend_method()) if dynamo.is_loaded() else ():
+        if (method := getattr(*place)).__module__.startswith("sidecar."):
+            setattr(*place, method.__wrapped__)
     yield
     torch.compiler.reset()
 

@@ -274,8 +274,7 @@ def test_under_a_reentrant_checkpoint():
         (lambda: torch.compile(scans.Stepped(), backend="aot_eager"), "1", "torch.compile"),
     ],
 )
-def test_what_cannot_be_run_twice_is_named(request, core, site, reason):
-    request.addfinalizer(torch.compiler.reset)
+def test_what_cannot_be_run_twice_is_named(fresh_compiler, core, site, reason):
     model, x = between_linears(core()), torch.randn(2, 5, 5)
     squared(model(x)).backward()
     plain = gradients(model)
