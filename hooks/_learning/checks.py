@@ -48,6 +48,8 @@ class LearningChecks:
     ) -> None:
         self._recorder, self._counter = recorder, counter
         self._copy_queue, self._emit = copy_queue, emit
+        self.thinning = 1
+        """The longest gap between checks is this many times the usual one."""
         self._first_step = counter.now.step
         self.next_step = self._due = self._first_step if is_on else NEVER
         self._tries = self._passes_to_follow = 0

@@ -178,6 +178,7 @@ def test_the_summary_names_what_was_missed(rig):
         "not captured: cell of Net: TorchScript",
         "capture failed in \\x1b[2J\\x9b\\nNet: boom",
         "Error: --sites 'rn' matched nothing. Those that exist: [red], rnn.l0",
+        "next: sidecar inspect run",
     ]
 
 

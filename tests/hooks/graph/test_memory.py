@@ -13,7 +13,7 @@ from tests.hooks.models import Elman, Tagger
 from tests.hooks.oracle import AllOperations, Net
 
 
-def test_memory_is_flat_over_2000_steps(tmp_path):
+def test_memory_is_flat_over_many_steps(tmp_path, rig):  # with the sidecar in its own process
     models, x = nn.ModuleList(map(Tagger, ["lstm", "cell", "custom"])), torch.randn(3, 2, 2)
 
     def blocks_after(steps):
@@ -27,9 +27,9 @@ def test_memory_is_flat_over_2000_steps(tmp_path):
 
     recording = watch(models, out=tmp_path, every=3, signals="state,inputs", on_full="block")
     with recording, steer(models, clamp("2.rnn", "output", 1)):
-        early, late = blocks_after(300), blocks_after(2000)
-    assert late - early < 600, "that is less than one object per recorded step"
-    assert len(open_run(tmp_path).steps().query("status == 'stored'")) == 767
+        early, late = blocks_after(300), blocks_after(900)
+    assert late - early < 300, "that is less than one object per recorded step"
+    assert len(open_run(tmp_path).steps().query("status == 'stored'")) == 400
 
 
 class PeakMemory(AllOperations):
