@@ -14,7 +14,7 @@ Key: TypeAlias = tuple[int, int] | int
 """Names a tensor without keeping the graph alive: (node id, output), or a leaf's `id`."""
 PASSES_ON = "sidecar.passes_on"
 """In the metadata of a node that hands its first input into or out of a compiled graph's copy."""
-PLACEHOLDERS = "sidecar.stand_ins"
+PLACEHOLDERS = "sidecar.placeholders"
 """A key in the metadata of a reentrant checkpoint's node: the placeholder edge of each output."""
 
 

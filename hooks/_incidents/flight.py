@@ -5,6 +5,8 @@ other is on standby: it is reduced to a record only if its metrics show an incid
 
 On the CPU all of that happens before `backward` returns. On a GPU the metrics arrive later, so
 steps wait in two queues: `_awaiting_metrics`, and `_unsent`, which keeps the records in order.
+
+A NaN that is over the budget is a suspect: it is held, and stored only if it reaches the weights.
 """
 
 import math

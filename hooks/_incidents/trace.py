@@ -19,7 +19,8 @@ from .operations import Given, OperationTracer, Source
 
 _TRACES: list["StepTrace"] = []
 _OPERATIONS = OperationTracer(lambda: any(trace.is_on() for trace in _TRACES))
-os.register_at_fork(after_in_child=_TRACES.clear)  # a DataLoader's worker is not traced
+if hasattr(os, "register_at_fork"):  # a DataLoader's worker is not traced
+    os.register_at_fork(after_in_child=_TRACES.clear)
 _MOST_STEPS_KEPT = 64
 
 

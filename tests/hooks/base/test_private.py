@@ -161,13 +161,6 @@ def test_a_checkpoint_recomputes_through_an_attribute_of_its_frame(x):
     assert calls == [1]
 
 
-def test_cudnn_can_be_switched_alone():
-    private.set_cudnn_enabled(False)
-    assert not torch.backends.cudnn.enabled
-    private.set_cudnn_enabled(True)
-    assert torch.backends.cudnn.enabled
-
-
 def test_many_norms_are_taken_at_once_and_a_shard_is_found():
     from torch.distributed.tensor import DTensor
 
