@@ -9,11 +9,13 @@ from torch.utils._pytree import tree_leaves
 
 from sidecar.hooks import clamp, steer, watch
 from sidecar.readers import open_run
+from tests.client.rig import rig  # noqa: F401
 from tests.hooks.models import Elman, Tagger
 from tests.hooks.oracle import AllOperations, Net
 
 
-def test_memory_is_flat_over_many_steps(tmp_path, rig):  # with the sidecar in its own process
+def test_memory_is_flat_over_many_steps(tmp_path, rig):  # noqa: F811
+    """The rig puts the sidecar in its own process, so that its buffers do not count."""
     models, x = nn.ModuleList(map(Tagger, ["lstm", "cell", "custom"])), torch.randn(3, 2, 2)
 
     def blocks_after(steps):
