@@ -281,7 +281,7 @@ def ranks(world_size=1024, hosts=4, steps=600):
     )
 
 
-def week(max_size=500 * 10**6):
+def week(max_size=50 * 10**6):
     """Two ranks with steps of 10 ms, in simulated time."""
     sys.path.append(str(Path(__file__).parents[2]))
     from tests.client.rig import read
