@@ -56,23 +56,25 @@ class Entering:
         seen: set[Node] = set()
 
         def visit(node: Node, output: int) -> _Entrance | None:
-            at = node_id(node)
-            position = history.owners.at(at)
-            if position is not None:
-                key = at, output
-                if key in position.finals:
-                    return position, (FINAL_H + position.finals.index(key),)
-                for path, returned in position.outputs:
-                    if returned == key:
-                        return position, path
-                if not history.is_weight(node):
-                    return position, None
-            if floor <= at != LEAF and node not in seen:
-                if PASSES_ON in node.metadata:
-                    return visit(*node.next_functions[0])
-                seen.add(node)
-                nodes.append(node)
-            return None
+            while True:  # a closure that called itself would be a cycle, and keep the graph alive
+                at = node_id(node)
+                position = history.owners.at(at)
+                if position is not None:
+                    key = at, output
+                    if key in position.finals:
+                        return position, (FINAL_H + position.finals.index(key),)
+                    for path, returned in position.outputs:
+                        if returned == key:
+                            return position, path
+                    if not history.is_weight(node):
+                        return position, None
+                if not floor <= at != LEAF or node in seen:
+                    return None
+                if PASSES_ON not in node.metadata:
+                    seen.add(node)
+                    nodes.append(node)
+                    return None
+                node, output = node.next_functions[0]
 
         for edge, grad in backward.graph.roots:
             if (entrance := visit(*edge)) is not None and grad is not None:
