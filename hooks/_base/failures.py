@@ -3,10 +3,12 @@
 import sys
 import warnings
 
+from sidecar.terms.words import printable
+
 
 def warn(message: str) -> None:
     """Issues a RuntimeWarning, or prints it if the user's filters would make it an exception."""
     try:
-        warnings.warn(f"grad-sidecar: {message}", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"grad-sidecar: {printable(message)}", RuntimeWarning, stacklevel=2)
     except Warning:  # the user has made warnings errors
-        print(f"grad-sidecar: {message}", file=sys.stderr)
+        print(f"grad-sidecar: {printable(message)}", file=sys.stderr)

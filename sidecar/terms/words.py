@@ -11,7 +11,7 @@ LOOKED_FOR = (
 
 def shortlist(names: Iterable[object], limit: int = 30) -> str:
     """Names for a message: the first `limit` distinct ones, then a count of the rest, or "none"."""
-    distinct = list(dict.fromkeys(str(name) for name in names))
+    distinct = list(dict.fromkeys(printable(str(name)) for name in names))
     if not distinct:
         return "none"
     shown = ", ".join(distinct[:limit])

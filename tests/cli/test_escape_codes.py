@@ -3,11 +3,14 @@
 import contextlib
 import json
 
+import pytest
 from msgspec.structs import replace
 
+from sidecar.hooks._base.failures import warn
 from sidecar.store.entries import Dropped, Event, Item
 from sidecar.store.writer import Writer
 from sidecar.terms.terminal import say
+from sidecar.terms.words import shortlist
 from tests.client.fakes import gradients, make_record
 from tests.store.building import stored
 from tests.store.test_snapshot import command
@@ -44,3 +47,9 @@ def test_no_command_prints_a_names_control_characters(tmp_path):
 def test_nor_does_a_rank(capsys):
     say(f"{NAME} has a NaN")
     assert is_harmless(capsys.readouterr().err)
+
+
+def test_nor_does_a_warning_or_an_error_that_lists_names():
+    with pytest.warns(RuntimeWarning) as caught:
+        warn(f"{NAME} is not captured")
+    assert is_harmless(str(caught[0].message)) and is_harmless(shortlist([NAME]))
