@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -58,6 +59,12 @@ def pytest_collection_modifyitems(config, items):
         needing = [item for item in items if item.get_closest_marker("cuda")]
         config.hook.pytest_deselected(items=needing[1:])
         items[:] = [item for item in items if item not in needing[1:]]
+
+
+def pytest_collection_finish():
+    """The imports have made a million objects, which each full collection would visit."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

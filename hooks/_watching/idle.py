@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .._base.private import in_backward
+from .._base.private import Node, in_backward
 from .._base.trees import outputs_in
 from .._graph.forward_hooks import AfterForward, ForwardCall
 from .._graph.targets import Target
@@ -57,8 +57,9 @@ class IdleDetector:
             self._unused += 1
             self._set_idle(self._unused >= self._patience[self._is_training])
         for _, tensor in outputs_in(output):
-            if tensor.grad_fn is not None:
-                token = tensor.grad_fn.metadata[_KEY] = _GraphToken()
+            node: Node = tensor.grad_fn
+            if node is not None:
+                token = node.metadata[_KEY] = _GraphToken()
                 self.target, self._graph = call.target, weakref.ref(token)
                 return
 

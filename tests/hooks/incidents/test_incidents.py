@@ -203,6 +203,7 @@ def test_passes_that_are_chained_by_hand_are_named_and_are_no_spikes(tmp_path):
 
 def test_nothing_is_held_between_steps(tmp_path):
     def tensors():
+        gc.collect()  # of what earlier tests left
         return sum(type(each) is torch.Tensor for each in gc.get_objects())
 
     model = Tagger("cell")
