@@ -44,6 +44,9 @@ class Check:
     def add(self, block: SignalBlock) -> None:
         """Does nothing, as a check stores no signal."""
 
+    def note_approximate(self, approximate: Tensor | bool) -> None:
+        """A check's curves hold under any dropout masks."""
+
     def miss(self, site: Site, signal: str, reason: str) -> None:
         """Does nothing, as a check stores no signal."""
 

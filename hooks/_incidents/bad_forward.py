@@ -154,7 +154,7 @@ class _WithoutGradient:
     statistics, entering = True, False
 
     def __init__(self, sink: StatsSink) -> None:
-        self._sink, self.miss = sink, sink.miss
+        self._sink, self.miss, self.note_approximate = sink, sink.miss, sink.note_approximate
 
     def add(self, block: SignalBlock) -> None:
         block.values = block.values.unsqueeze(-1).flatten(2)[..., :0]

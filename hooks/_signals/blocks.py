@@ -59,6 +59,9 @@ class Sink(Protocol):
     def add(self, block: SignalBlock) -> None:
         """Takes a block."""
 
+    def note_approximate(self, approximate: Tensor | bool) -> None:
+        """Takes whether a call's dropout masks were not those of training."""
+
     def miss(self, site: Site, signal: str, reason: str) -> None:
         """Names what cannot be captured."""
 

@@ -49,7 +49,7 @@ class BuiltinSignals(Collector):
         for weights in {call.weights for call, _ in calls} - {None}:
             weights.learn()
         for approximate in {each.approximate for _, each in calls} - {False}:
-            self.at.sink.note_approximate(approximate)  # type: ignore[attr-defined]
+            self.at.sink.note_approximate(approximate)
         with plain_maths():
             for sequence, reached in by_sequence(site, calls).items():
                 self._reduce_sequence(sequence, reached, wanted)

@@ -69,3 +69,33 @@ def test_the_nodes_of_an_lstm(dtype, lengths, projected):
         else:
             c = {private.cell_state_node(h) for h in private.timestep_nodes(node)}
             assert len(c) == 3 and None not in c
+
+
+def test_constant_factor():
+    x = torch.ones(2, requires_grad=True)
+    factors = [x.sum() * 8, torch.tensor(8.0) * x.sum(), x * 8, x[0] * x[1], x.sum() + 8]
+    assert [private.constant_factor(each.grad_fn) for each in factors] == [8, 8, None, None, None]
+
+
+def test_engine_callbacks_run_last_and_in_order():
+    x, seen = torch.ones((), requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda _: private.when_engine_is_done(lambda: seen.append("first")))
+    x.register_hook(lambda _: private.when_engine_is_done(lambda: seen.append("second")))
+    x.register_hook(lambda _: seen.append("hook"))
+    y.backward()
+    assert seen == ["hook", "first", "second"]
+
+
+def test_untraced_grad_keeps_its_graph_and_avoids_the_patched_entry(monkeypatch):
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", None)
+    x = torch.tensor(3.0, requires_grad=True)
+    y = x * x
+    assert [private.untraced_grad(y, x, torch.tensor(k)) for k in (1.0, 2.0)] == [6, 12]
+    assert x.grad is None
+
+
+def test_maxima_keep_a_nan(device):
+    tensors = [torch.tensor(each).to(device) for each in ([-1.0, -2.0], [1.0, torch.nan, 2.0])]
+    first, second = private.maxima_of(tensors)
+    assert first == -1 and second.isnan()

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from sidecar.hooks import capture, watch
-from sidecar.hooks._incidents.trigger import AnomalyDetector
+from sidecar.hooks._incidents.detector import AnomalyDetector
 from sidecar.readers import open_run
 from tests.hooks.oracle import MODES, build, no_waiting
 from tests.mock_cuda import controls
@@ -81,7 +81,7 @@ def test_the_average_at_the_defaults(tmp_path, device, kind, length, dropout, mo
 
     counts = added(model, step, lambda: watch(model, out=tmp_path), steps=11)
     assert max(counts[1:10]) <= 12 and sum(counts[1:]) <= 10 * most, counts
-    assert open_run(tmp_path).steps().step.tolist() == [0, 10]
+    assert set(open_run(tmp_path).health().step) == {0, 10}
 
 
 @pytest.mark.parametrize("is_scaled", [False, True])
