@@ -24,6 +24,7 @@ class CopyQueue:
         self.pending: deque[tuple[list[torch.Event], Callable[[], None]]] = deque()
         self._lock = threading.RLock()
         self._pid = os.getpid()
+        self._in_callback = False
 
     def add(self, events: list[torch.Event], callback: Callable[[], None]) -> None:
         """Queues a callback for a later `poll` or `finish`."""
@@ -38,7 +39,9 @@ class CopyQueue:
                 places.add(value.device)
         devices = (DEVICES[place.type](place) for place in places if place.type in DEVICES)
         self.add([each.current_stream().record_event() for each in devices], partial(then, on_host))
-        self.poll()
+        # Inside a callback, polling would run the ones that follow it before it has ended.
+        if not self._in_callback or len(self.pending) == 1:
+            self.poll()
 
     def poll(self) -> bool:
         """Calls the callbacks that are due. True if others are still waiting."""
@@ -46,7 +49,7 @@ class CopyQueue:
             return False
         with self._lock:
             while self.pending and self._is_done(self.pending[0][0]):
-                self.pending.popleft()[1]()
+                self._call_next()
         return bool(self.pending)
 
     def finish(self) -> None:
@@ -55,7 +58,14 @@ class CopyQueue:
             while self.pending and self._pid == os.getpid():
                 for event in self.pending[0][0]:
                     event.synchronize()
-                self.pending.popleft()[1]()
+                self._call_next()
+
+    def _call_next(self) -> None:
+        was_in_callback, self._in_callback = self._in_callback, True
+        try:
+            self.pending.popleft()[1]()
+        finally:
+            self._in_callback = was_in_callback
 
     def _is_done(self, events: list[torch.Event]) -> bool:
         return not events or (not capturing() and all(event.query() for event in events))
