@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.devices import send, with_float64
+from .._base.frames import user_frames
 from .._base.private import is_plain, version
 from .._base.trees import tensors_in
 from .._intercept.data_loader import LoadedBatch
@@ -85,10 +86,29 @@ class DatasetRows:
 def may_reorder(modules: Iterable[nn.Module]) -> bool:
     """Whether the code of some modules names a way to put samples in another order."""
     classes = {base for module in modules for base in type(module).__mro__}
-    own = (cls for cls in classes if cls.__module__.partition(".")[0] not in _FRAMEWORKS)
+    own = (cls for cls in classes if not _is_framework(cls.__module__))
     methods = (each for cls in own for each in vars(cls).values() if type(each) is FunctionType)
-    originals = (inspect.unwrap(TRACER.wrappers.unwrap(each) or each) for each in methods)
-    codes = [each.__code__ for each in originals if type(each) is FunctionType]
+    return _names_reordering(methods)
+
+
+def script_may_reorder() -> bool:
+    """Whether the function that calls `backward`, or a global function that it uses, does."""
+    for frame in user_frames():
+        if not _is_framework(frame.f_globals.get("__name__", "")):
+            used = (frame.f_globals.get(name) for name in frame.f_code.co_names)
+            functions = [each for each in used if type(each) is FunctionType]
+            own = (each for each in functions if not _is_framework(each.__module__))
+            return _names_reordering(own, frame.f_code)
+    return False
+
+
+def _is_framework(module_name: str | None) -> bool:
+    return str(module_name).partition(".")[0] in _FRAMEWORKS
+
+
+def _names_reordering(functions: Iterable[FunctionType], *more: CodeType) -> bool:
+    originals = (inspect.unwrap(TRACER.wrappers.unwrap(each) or each) for each in functions)
+    codes = [*more, *(each.__code__ for each in originals if type(each) is FunctionType)]
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, CodeType)]
     return any(_REORDERS.search(name) for code in codes for name in code.co_names)

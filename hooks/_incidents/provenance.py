@@ -10,7 +10,7 @@ from .._recording.payload import Payload
 from .._recording.recorder import Recorder
 from .._recording.schedule import StepCounter
 from .boundary import BoundaryCall
-from .dataset_rows import DatasetRows, may_reorder
+from .dataset_rows import DatasetRows, may_reorder, script_may_reorder
 from .snapshot import modules_of
 from .trace import StepTrace
 
@@ -29,6 +29,9 @@ class Provenance:
     def rows(self, calls: list[BoundaryCall]) -> DatasetRows:
         """Of the step that made these outermost calls."""
         try:
+            # Between the calls of two modules, it is the script's own code that runs.
+            if len({call.path for call in calls}) > 1 and script_may_reorder():
+                return DatasetRows(calls, bool)
             return DatasetRows(calls, lambda: self._keeps_order)
         except own_errors() as error:
             self._recorder.problems.fail(error)

@@ -193,3 +193,21 @@ def test_a_batch_that_is_copied_to_the_device_is_recognised_with_no_wait(tmp_pat
     run = open_run(tmp_path)
     assert run.diagnose().first_nonfinite.dataset_index == BAD
     assert run.batches(steps=4).dataset_index.tolist() == seen[4]
+
+
+def by_first_value(x):
+    return x[:, 0, 0].nan_to_num().argsort()
+
+
+def test_a_script_that_sorts_between_two_modules_gets_no_row(tmp_path):
+    model = Net(before=nn.Linear(2, 2))
+    with watch(model, out=tmp_path):
+        for x, y, _ in DataLoader(dataset("target"), BATCH):
+            order = by_first_value(x)
+            output = model.head(model.rnn(model.before(x)[order])[1][0])[:, 0]
+            model.zero_grad()
+            (output - y[order]).square().mean().backward()
+    run = open_run(tmp_path)
+    found = run.diagnose().first_nonfinite
+    assert found.dataset_index is None and BAD in found.dataset_indices
+    assert run.batches().empty
