@@ -1,4 +1,4 @@
-"""Reading the autograd graph."""
+"""Helpers that walk the autograd graph and identify the tensors in it."""
 
 import random
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ Edge: TypeAlias = tuple[Node, int]
 Key: TypeAlias = tuple[int, int] | int
 """Names a tensor without keeping the graph alive: (node id, output), or a leaf's `id`."""
 PASSES_ON = "sidecar.passes_on"
-"""In the metadata of a node that hands its first input into or out of a compiled graph's copy."""
+"""A metadata key for a node that only passes its first input on. `_compiled/join.py` sets it."""
 PLACEHOLDERS = "sidecar.placeholders"
 """A key in the metadata of a reentrant checkpoint's node: the placeholder edge of each output."""
 
@@ -36,9 +36,10 @@ def limit_recursion(node: Node) -> None:
 
 
 def next_edges(node: Node) -> tuple[Edge, ...]:
-    """`next_functions`, for a search that may stop before it has visited the sources.
+    """Returns `node.next_functions`, and calls `limit_recursion` on them if there are many.
 
-    The node that stacks a sequence has a source for each timestep, and this touches them all.
+    Reading `next_functions` gives every source a Python object, even if the caller never visits it.
+    The node of a `torch.stack` over time has one source for each timestep.
     """
     edges: tuple[Edge, ...] = node.next_functions
     if len(edges) > _NESTING:
@@ -49,7 +50,7 @@ def next_edges(node: Node) -> tuple[Edge, ...]:
 
 
 def hold_sources(node: Node) -> None:
-    """Makes a node one of those at which `limit_recursion` ends the recursion."""
+    """Makes a node hold its sources through nested tuples. `limit_recursion` says why."""
     held: object = node.next_functions
     for _ in range(_NESTING):
         held = (held,)
@@ -73,7 +74,7 @@ def key_at(node: Node, output: int) -> Key:
 
 
 def keys_at(node: Node, output: int) -> tuple[Key, ...]:
-    """The key of an edge's tensor and, of a leaf's cast or a copy of ours, its source's too."""
+    """The key of an edge's tensor, plus its source's if it is a leaf's cast or a `copy_input`."""
     if cast_leaf(node) is None and not (node.name() == _CAST and PASSES_ON in node.metadata):
         return (key_at(node, output),)
     return key_at(node, output), key_at(*node.next_functions[0])

@@ -1,7 +1,9 @@
 """The interfaces through which the tracer talks to recording, steering and the launcher.
 
-A `Listener` says what it wants of each target, and is told of backward passes and events. A
-`Rewriter` changes the graph of a call, so that rules can act on its gradients.
+The tracer intercepts the calls of targets, which are the modules, loops and taps that can be
+recorded. A `Listener` says what to keep of each target's calls, and is told of backward passes and
+events. A `Rewriter` changes the graph of a call, so that rules, such as a clamp, can change its
+gradients. Applying rules is called steering.
 
 An exception goes to `on_error` of the listeners for which the failed work was done. A recorder
 warns, and training goes on. Steering raises, as a rule must not be skipped.
@@ -32,7 +34,7 @@ LayerKernel: TypeAlias = Callable[[Tensor, list[Tensor], list[Any]], tuple[Tenso
 
 @dataclass(frozen=True, slots=True)
 class LayerSpec:
-    """One layer of a built-in's call, in both directions."""
+    """One layer, with both its directions, in a call of a torch RNN module or cell."""
 
     target: Builtin
     kernel: LayerKernel
@@ -144,9 +146,9 @@ class Listener(ABC):
     """A user of the tracer, such as a recorder. It is attached, and then subscribes to targets."""
 
     is_explicit = True
-    """The user made it, and not `sidecar run`."""
+    """Whether the user created this listener, rather than `sidecar run`."""
     has_rules = False
-    """It changes gradients."""
+    """Whether this listener changes gradients."""
 
     follows_passes = True
     """Whether `on_backward` is to be called."""

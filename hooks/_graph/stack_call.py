@@ -1,8 +1,8 @@
 """A call of nn.LSTM, nn.GRU or nn.RNN whose layers all ran in one kernel call.
 
-That is how they run off the CPU, and between recorded steps. We see only the input, the output and
-their gradients. If the step is recorded, `unstack` recomputes what passed between the layers. The
-call then looks like one that ran a layer at a time.
+They run this way on a GPU, and on any device in steps that are not being recorded. Only the input,
+the output and their gradients are visible. If the step is needed, `unstack` recomputes the values
+and gradients between the layers. Here `site` is the index of one layer and direction.
 """
 
 from collections.abc import Hashable, Iterable
@@ -41,7 +41,7 @@ class Unstacked:
 
 
 class StackCall(FusedCall):
-    """A `FusedCall` that has only the top layer's slots, until `unstack` rebuilds the others."""
+    """A `FusedCall` whose inner layers' outputs and gradients are unknown until `unstack` runs."""
 
     __slots__ = ("_dropout", "_initial", "_output", "batch_first", "lowest")
     batch_first: bool
@@ -55,7 +55,7 @@ class StackCall(FusedCall):
         dropout: Dropout | None,
         keys: LayerKeys | None,
     ) -> None:
-        """Holds the input, initial states and weights that it was `given`, and its output."""
+        """Saves the call's output, and `given`: its input, initial states and weights."""
         (x, self._initial, weights), self._output, self._dropout = given, output, dropout
         by_layer = zip(*(state.split(self.directions) for state in self._initial), strict=True)
         unknown = output[:0]

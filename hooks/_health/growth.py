@@ -1,4 +1,4 @@
-"""Finds a state that is never detached: its sequence goes on from pass to pass."""
+"""Finds a recurrent state that is never detached, so that its graph grows with every step."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,20 +18,20 @@ _SAMPLED = 64
 
 @dataclass(slots=True)
 class _Growth:
-    """A site's latest sequence, as it was at the last pass that kept its graph."""
+    """A site's latest sequence, as it was at the last backward pass with `retain_graph=True`."""
 
     serial: int
     first: int
-    """Its timesteps at the first such pass."""
+    """The sequence's length at the first such pass."""
     timesteps: int
     times: int = 0
     updates: int = 0
-    """How many of those times the model had been trained in between."""
+    """How many of the `times` that the sequence grew came after an update of the model."""
     weights: list[Any] = field(default_factory=list)
 
 
 class GrowthWatch:
-    """Reports each sequence that grows, and again whenever it has grown twice as often."""
+    """Reports a sequence that has grown three times, and again each time that count doubles."""
 
     def __init__(self, recorder: Recorder[Any]) -> None:
         self._recorder = recorder
@@ -39,7 +39,7 @@ class GrowthWatch:
         self._reported: dict[Target, tuple[bool, int]] = {}
 
     def before_pass(self) -> None:
-        """Called before each pass that keeps its graph."""
+        """Called before each backward pass with `retain_graph=True`."""
         for site in {site.target: site for site in self._recorder.sites()}.values():
             last = site.target.history.last
             if last is None:
@@ -74,8 +74,8 @@ class GrowthWatch:
 def _was_trained(target: Target, growth: _Growth) -> bool:
     """Whether the weights changed, or their gradients were cleared, since the last pass.
 
-    If not, the passes may only be adding up the losses of one episode. An update through `.data`
-    shows in nothing but the values, which are not read from a device.
+    If not, the passes may only be adding up the losses of one episode. Values are compared because
+    an update through `.data` leaves no other trace. Weights on a GPU are not read.
     """
     if target.module is None:
         return False

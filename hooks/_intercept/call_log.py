@@ -1,4 +1,4 @@
-"""A cheap log of a built-in's calls, used in place of tracing on the steps that are not recorded.
+"""Cheaply logs the calls of torch's RNN modules and cells, on steps that are not recorded.
 
 Such a step is needed only if it turns out to be an incident. So a logged call only keeps references
 to its kernel's arguments and results, and its gradients arrive through hooks that run no Python. On
@@ -63,7 +63,7 @@ def new_log(tracer: Tracer, target: Target, plan: Plan) -> Function | None:
 
 
 def _can_log(target: Builtin, plan: Plan) -> bool:
-    """Whether the steps that were traced show that logging a target's calls is enough."""
+    """Whether a target's calls can be logged, judging by the steps that were traced."""
     if not target.has_torch_forward or target.must_be_traced:
         return False
     in_place, history, module = target.in_place, target.history, target.module
@@ -72,9 +72,10 @@ def _can_log(target: Builtin, plan: Plan) -> bool:
     weights_change = InPlace.SEEN in (in_place.weights_before, in_place.weights_after)
     if in_place.tensors is not InPlace.NEVER or weights_change or history.indirect:
         return False
-    if isinstance(target, Fused):  # the masks between its layers would be lost
+    if isinstance(target, Fused):  # the dropout masks between its layers would be lost
         return history.longest == 1 and not (module.dropout and module.num_layers > 1)
-    return len(target.family.gates) > 1  # or the log would hold more than autograd does
+    # For an RNNCell, the log would hold more than autograd does.
+    return len(target.family.gates) > 1
 
 
 class LoggedCall:
@@ -151,7 +152,7 @@ class CallLog:
                 if call.index and not call.index % _CALLS_PER_HOLD:
                     hold_sources(tensor.grad_fn)
             if goes_on and (getattr(given[0], TENSOR_HOOKS) or getattr(given[-1], TENSOR_HOOKS)):
-                # The user's hook may change the gradient, and what flows on is what counts.
+                # The user's hook may change the gradient, so read it again after that hook.
                 self._hook(given[0].grad_fn.metadata[_LOGGED], given, FINAL_H)
             self._last_nodes, self._last_state = range(first_node, next_node_id()), (id(h), id(c))
         except own_errors() as error:
@@ -185,7 +186,7 @@ class CallLog:
         return result
 
     def _hook(self, call: LoggedCall, tensors: Any, first_slot: int) -> None:
-        """Has the gradients of a call's tensors put into `Passes.arrived`."""
+        """Adds hooks that put the gradients of a call's tensors into `Passes.arrived`."""
         by_node: dict[Node, tuple[tuple[int, int], ...]] = {}
         for slot, tensor in enumerate(tensors, first_slot):
             by_node[tensor.grad_fn] = (*by_node.get(tensor.grad_fn, ()), (slot, tensor.output_nr))
@@ -193,7 +194,7 @@ class CallLog:
             node.register_prehook(partial(self._arrive, (call, slots)))
 
     def _give_up(self, error: Exception | None = None) -> None:
-        """Has this target traced from now on. The log of this step stays incomplete."""
+        """Switches this target to full tracing. The log of this step stays incomplete."""
         self._tracer.passes.why_log_is_incomplete, self.target.must_be_traced = _UNLIKE, True
         self._tracer.registry.invalidate([self.target])
         if error is not None:

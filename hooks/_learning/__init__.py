@@ -1,1 +1,1 @@
-"""Checks of whether a model learns, and of the everyday reasons why not. They need no site."""
+"""Checks whether a model learns, and looks for common mistakes. It need not be recurrent."""

@@ -17,9 +17,9 @@ from .._graph.nodes import Edge
 from .loss_graph import RESHAPES, Term, edges_of, name_of, shape_at, skip
 
 Array: TypeAlias = np.ndarray[Any, Any]
-_ROWS, _COLUMNS = 256, 64  # of a term's elements are read
+_ROWS, _COLUMNS = 256, 64  # at most this many rows and columns of a term are read
 _POOLED = 32  # terms
-_FEWEST_ROWS = 16  # for each column to get a constant of its own
+_FEWEST_ROWS = 16  # with fewer rows, all columns share one constant
 _TINY = 1e-7
 
 
@@ -34,11 +34,11 @@ class Score(NamedTuple):
 
 
 class NoTargets(Exception):
-    """The elements of a term have weights of their own, as in a policy's loss."""
+    """Raised if a term's elements have unequal or negative weights, as in a policy's loss."""
 
 
 class Form(NamedTuple):
-    """What the host needs to know of a term, when the graph has gone."""
+    """The facts about a term that are needed to score it after its graph is freed."""
 
     name: str
     elements: int
@@ -56,7 +56,7 @@ class Form(NamedTuple):
 
 
 def measure(term: Term, grad: Tensor) -> list[Tensor]:
-    """The arguments of `TargetPool.score`, on the term's device. Empty if they cannot be had."""
+    """Returns the tensors that `TargetPool.score` needs, or none if they are not available."""
     node = term.node
     if name_of(node) == "LogSoftmax":
         # Its gradient is minus the weighted, one-hot targets.
@@ -149,7 +149,7 @@ class TargetPool:
             return None
         used, guessed = target[grad > 0], guess[grad > 0]
         are_ones = used.size > 1 and used[0] > 0 and np.ptp(used) < 1e-4 * used[0]
-        # To one digit, since the size of a batch of one would be the user's data.
+        # Round to one digit: with a batch of one, the exact value would reveal the user's data.
         sizes = [float(f"{np.sqrt(np.mean(each**2)):.0e}") for each in (used, guessed)]
         # A weight on the positives is the same as a weight on the element, with a softer target.
         boost = 1 + (positive - 1) * target
@@ -164,7 +164,7 @@ class TargetPool:
         return Score(part, baseline, sizes[0], sizes[1], bool(are_ones))
 
     def _best_constant(self, form: Form, target: Array, weight: Array) -> Array:
-        """One for each column: the mean of the pooled targets, or for an L1 loss their median."""
+        """The best constant for each column: the pooled targets' mean, or for L1 their median."""
         self._values.append((target, weight / weight.max()))
         alike = [pair for pair in self._values if pair[0].shape[1] == target.shape[1]]
         targets, weights = (np.concatenate(each) for each in zip(*alike, strict=True))

@@ -1,4 +1,4 @@
-"""When a model's learning is checked. Each check ends in one `learning` event."""
+"""Schedules and runs the learning checks of a model. Each check emits one `learning` event."""
 
 import weakref
 from collections.abc import Callable
@@ -30,9 +30,11 @@ from .loss_check import LossCheck
 from .parameters import ParameterHistory, Snapshot, Weight, shorten, trainable
 
 NEVER = 2**63
-_SHORTEST_GAP, _LONGEST_GAP = 10, 10_000  # steps; in between, a sixth of those so far
-_MOST_TRIES = 12  # passes that may be other models', before a check is put off
-_MOST_FOLLOWED, _MOST_FOLLOWED_AT_FIRST = 17, 64  # passes after a check, to see optimizers step
+# Steps between checks: a sixth of the steps so far, within these limits.
+_SHORTEST_GAP, _LONGEST_GAP = 10, 10_000
+_MOST_TRIES = 12  # put a check off after this many passes that do not reach the model
+# Passes to watch after a check, to see the optimizers step.
+_MOST_FOLLOWED, _MOST_FOLLOWED_AT_FIRST = 17, 64
 
 
 class LearningChecks:
@@ -62,7 +64,7 @@ class LearningChecks:
         """The optimizers that have stepped since the last pass."""
 
     def hooks(self, target: Target) -> tuple[BeforeForward, ...]:
-        """What must see a target's calls. Nothing does after the first check."""
+        """Returns the forward hooks to run on a target's calls. None after the first check."""
         return () if self._inputs is None else self._inputs.hooks(target)
 
     def before_pass(self, backward: BackwardPass) -> None:
@@ -116,7 +118,8 @@ class LearningChecks:
             self._clipping.follow(found.values())
             self._send(now, self._loss, Snapshot(found, backward.is_complete, steps))
         elif not steps and self._history.rates and any(t.last_called >= 0 for t in index.paths):
-            # It runs and is optimised, yet no pass reaches it: the loss may be cut off from it.
+            # The model runs and is optimised, but no backward pass reaches it. Its output may be
+            # detached.
             self._send(now, None, Snapshot(trainable(index), backward.is_complete, steps))
         if self._inputs is not None:
             self._inputs = None
@@ -179,13 +182,13 @@ class LearningChecks:
 
 
 def _rate_of(group: dict[str, Any]) -> float:
-    """NaN if the optimizer has no such thing, or keeps it on a device."""
+    """A parameter group's learning rate. NaN if it has none, or if that is on a GPU."""
     rate = group.get("lr")
     is_known = isinstance(rate, int | float) or (isinstance(rate, Tensor) and rate.is_cpu)
     return float(group["lr"]) if is_known else np.nan
 
 
 def _put_arrays(arrays: dict[str, list[Array]], key: str, values: list[Any]) -> None:
-    """Always from a copy: a tensor that numpy has seen can never be resized."""
+    """Stores values as numpy arrays. It copies, as `.numpy()` makes a tensor unresizable."""
     copies = (x.to(torch.float64, copy=True) if isinstance(x, Tensor) else x for x in values)
     arrays[key] = list(map(np.asarray, copies))

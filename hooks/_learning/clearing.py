@@ -1,7 +1,8 @@
 """Tells whether gradients are cleared between one step of an optimizer and its next.
 
-`.grad` is looked at before every pass in between, since accumulation, or another model's loss, may
-add to it before it is cleared. Its values count, so any way of clearing it is seen.
+`.grad` is read before every backward pass in between, since accumulation, or another model's loss,
+may add to it before it is cleared. It counts as cleared if it is None or all zeros, so `zero_grad`
+need not be called.
 """
 
 import weakref
@@ -27,7 +28,7 @@ class ClearingWatch:
         self._followed: Counter[str] = Counter()
 
     def restart(self) -> None:
-        """Stops following. An update that was not seen to its end counts for nothing."""
+        """Stops following the optimizers. An update that is still in progress is not counted."""
         for uncleared in self._uncleared.values():
             self._followed.subtract(uncleared)
         self._uncleared.clear()
@@ -39,7 +40,7 @@ class ClearingWatch:
 
     @property
     def is_done(self) -> bool:
-        """An optimizer has stepped in this check, and nothing is left to see of any."""
+        """Whether an optimizer has stepped in this check, and no gradient is still followed."""
         return bool(self._uncleared) and not self.is_following
 
     def on_optimizer_step(self, optimizer: Any, names: set[str]) -> None:
@@ -50,11 +51,16 @@ class ClearingWatch:
         else:
             uncleared = self._uncleared[optimizer]
             self._uncleared[optimizer] = set()
-            # The norms may still be on their way, and answers come in the order of asking.
+            # The norms may still be copying from the GPU. The queue runs this callback after
+            # theirs.
             self._copy_queue.read([], lambda _: self._missed.update(uncleared))
 
     def before_pass(self, found: dict[Weight, Tensor], is_complete: bool) -> None:
-        """After `autograd.grad`, which is not complete, a script sets `.grad` by hand."""
+        """Notes which gradients have been cleared.
+
+        `is_complete` is False for `autograd.grad`. The script then sets `.grad` by hand, so all
+        gradients count as cleared.
+        """
         for uncleared in self._uncleared.values():
             grads = {
                 w.name: x.grad for w, x in found.items() if w.name in uncleared and is_complete
@@ -67,7 +73,7 @@ class ClearingWatch:
                 )
 
     def not_cleared(self, weights: list[Weight]) -> list[Weight]:
-        """The parameters whose gradient was left in half of the updates or more."""
+        """The parameters whose gradient was not cleared in at least half of the updates."""
         missed, followed = self._missed, self._followed
         return [w for w in weights if missed[w.name] >= max(2, followed[w.name] / 2)]
 

@@ -1,6 +1,7 @@
 """Tells whether a script changes its gradients in place between backward and the optimizer's step.
 
-Clipping does, even where the norm is under its bound. So no fix advises clipping a second time.
+Clipping does so even if the norm is under its bound. The diagnosis uses this to avoid advising
+clipping to a script that already clips.
 """
 
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from .._base.private import version
 
 
 class ClippingWatch:
-    """Follows the smallest `.grad` by its version counter, which needs no device.
+    """Watches the version counter of the smallest `.grad`, so nothing is read from a GPU.
 
     It holds no parameter, as even a weak reference to one breaks `swap_tensors`.
     """

@@ -1,4 +1,8 @@
-"""What a model's modules are given before its first check. No later call is observed."""
+"""Keeps the first few inputs of a model's modules, for the first learning check.
+
+The check uses them to look for leaked targets, mixed samples, and a state that is detached at every
+timestep. Calls after that check are not observed.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -31,16 +35,16 @@ class _Calls:
         self.inputs: list[Tensor] = []
         self.reshape: str | None = None
         self.constant_ends = {0, -1}
-        """The ends of the input that need no gradient: it may be a `cat` of data and state."""
+        """Which ends of the input (0, -1) need no gradient. It may be `cat([data, state])`."""
 
     def before_call(self, call: ForwardCall) -> AfterForward | None:
-        """What a checkpoint would free is not kept."""
+        """Skips calls under activation checkpointing, as keeping their inputs costs memory."""
         return None if call.in_checkpoint or len(self.inputs) == _KEPT else self._after_call
 
     def _after_call(self, call: ForwardCall, output: Any) -> None:
         try:
             x = next((x for _, x in tensors_in([*call.args, *call.kwargs.values()])), None)
-        except own_errors():  # an argument that cannot be looked into is no evidence
+        except own_errors():  # skip arguments that cannot be inspected
             return
         if x is None or not is_plain(x) or x.dim() > self._most_axes:
             return
@@ -59,7 +63,7 @@ class FirstInputs:
         self._calls: dict[Target, _Calls] = {}
 
     def hooks(self, target: Target) -> tuple[BeforeForward, ...]:
-        """What must see a target's calls."""
+        """Returns the forward hooks to run on a target's calls."""
         is_linear = isinstance(target.module, nn.Linear)
         is_whole = target.module is not None and self._index.is_root(target)
         if not (is_linear or is_whole or isinstance(target, Fused)):
@@ -81,11 +85,14 @@ class FirstInputs:
         )
 
     def reshape(self) -> str | None:
-        """A reshape that stands for a transpose of a recurrent layer's input, in words."""
+        """Describes a reshape of a recurrent layer's input that should be a transpose, if any."""
         return next((calls.reshape for calls in self._layers().values() if calls.reshape), None)
 
     def sequence(self) -> Tensor | None:
-        """The input, time first, if one recurrent module has run, once. An autoencoder has two."""
+        """The recurrent layer's input, time first, if exactly one such layer ran, and only once.
+
+        This leaves out an autoencoder with two layers, whose targets rightly equal its input.
+        """
         targets = (entry.target for entry in TRACER.registry.entries.values())
         ran = [t for t in targets if isinstance(t, Builtin) and t.last_called >= self._index.since]
         calls = self._layers().get(ran[0]) if len(ran) == 1 else None
@@ -94,9 +101,10 @@ class FirstInputs:
         return calls.inputs[0].transpose(0, 1) if ran[0].module.batch_first else calls.inputs[0]
 
     def possible_states(self) -> dict[str, list[Tensor]]:
-        """By path: the parts of a linear layer's first inputs that may be a state, cut each time.
+        """By module path, the slices of a linear layer's inputs that may be a detached state.
 
-        The model must have no other recurrence. An LSTM's state is a quarter of its gates.
+        Empty if the model has any known recurrence. A slice is as wide as the layer's output
+        divided by 1 to 4, since the layer may compute up to four gates.
         """
         paths = self._index.paths
         if any(self._index.is_default(target) or target.history.longest > 1 for target in paths):
@@ -119,5 +127,5 @@ def _end_blocks(target: Target, calls: _Calls) -> Iterator[Tensor]:
 
 
 def is_state(block: Array) -> bool:
-    """Whether a block, `[calls, ..., width]`, starts at zero and then changes all over."""
+    """Whether a slice, `[calls, ..., width]`, acts like a state: zero at first, then changing."""
     return not block[0].any() and bool((block[1:] != block[:-1]).mean() > 0.4)

@@ -1,4 +1,4 @@
-"""Tells whether each timestep's target is that timestep's input."""
+"""Detects leaked targets: each timestep's target equals its input, as when a shift is missing."""
 
 from typing import Literal
 
@@ -12,10 +12,11 @@ _ALIKE = 0.15
 
 
 def tokens_leak(targets: Array, counts: Array, tokens: Array, grads: Array) -> bool:
-    """Whether the targets that count are the tokens of the embedding nearest to the loss.
+    """Whether the targets equal the input tokens. `counts` is zero for ignored targets.
 
-    An autoencoder's are too, but there no position's error goes straight to its own input. If it
-    does, the embedding's `grads` are alike at the positions of one token.
+    An autoencoder's targets also equal its input, so the embedding's `grads` are tested too. With a
+    real leak, each position's error flows straight to its own input, which makes the gradients
+    similar at all positions of the same token.
     """
     targets, counts = targets.ravel(), counts.ravel() != 0
     if tokens.size != targets.size or counts.sum() < _FEWEST:

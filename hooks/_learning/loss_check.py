@@ -1,4 +1,4 @@
-"""The check of one backward pass's loss. It reads the graph near the loss, and changes nothing."""
+"""Checks the loss of one backward pass. It reads the graph near the loss, and changes nothing."""
 
 import itertools
 import math
@@ -40,7 +40,7 @@ _LAYERS = ("Addmm", "Mm", "Add", "Convolution", "Sigmoid", "Tanh")
 
 
 class LossCheck:
-    """Made before the engine starts. Afterwards, `tensors` are what the host needs for `result`."""
+    """Created before a backward pass, during which it collects `tensors` for `result`."""
 
     def __init__(self, backward: BackwardPass, scale: Scale, inputs: FirstInputs | None) -> None:
         """`inputs` are given at the first check, which also looks for leaks and mixed samples."""
@@ -98,7 +98,7 @@ class LossCheck:
             self._has_head_per_timestep = _reads_every_timestep(term, sequence)
 
     def _keep(self, key: str, node: Node, read: Callable[[Tensor], list[Tensor]]) -> None:
-        """Keeps what `read` makes of the gradient that the real pass brings to a node."""
+        """Hooks a node, to store `read(gradient)` in `tensors[key]` during the user's pass."""
 
         def hook(grads: tuple[Tensor | None, ...]) -> None:
             try:
@@ -111,7 +111,7 @@ class LossCheck:
         self._remove_later(node.register_prehook(hook))
 
     def result(self, arrays: dict[str, list[Array]], pool: TargetPool) -> Loss:
-        """`arrays` are `tensors` on the host."""
+        """Returns what the check found. `arrays` are `tensors`, copied to numpy."""
         loss = self._loss
         if "value" not in arrays or not (scale := float(arrays["value"][1])):
             return loss
@@ -143,7 +143,7 @@ class LossCheck:
 
 
 def _targets(term: Term, grad: Tensor) -> list[Tensor]:
-    """A term's targets and, of classes, whether each counts."""
+    """Returns a term's targets. For classes it adds their weights, which are zero if ignored."""
     if term.kind == "classes":
         weights, classes = grad.min(term.class_axis)
         return [classes, weights.float()]

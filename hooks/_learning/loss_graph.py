@@ -1,4 +1,4 @@
-"""Finds the terms of a loss in the autograd graph, and the mistakes that its shape alone shows."""
+"""Finds the terms of a loss in the autograd graph, and mistakes that the graph alone reveals."""
 
 import math
 from collections import Counter
@@ -13,7 +13,7 @@ from .._graph.nodes import Edge, next_edges
 from .._signals.safe_nodes import is_function
 
 MOST_NODES = 600
-"""No walk goes further, so a check's cost does not grow with the sequence."""
+"""The most nodes that a search visits, so that its cost does not grow with the sequence."""
 RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Clone", "ToCopy"}
 """Operations that keep the elements and their order."""
 _LAYOUT = RESHAPES | {"Transpose", "Permute", "T"}
@@ -51,7 +51,7 @@ def edges_of(node: Node) -> list[Edge]:
 
 
 def skip(edge: Edge, names: set[str]) -> Edge:
-    """Goes back past operations with these names, by the input that was made last."""
+    """Goes back past operations with these names, by the last input that needs a gradient."""
     for _ in range(MOST_NODES):
         if name_of(edge[0]) not in names:
             break
@@ -80,7 +80,7 @@ class Term(NamedTuple):
 
     @property
     def is_by_hand(self) -> bool:
-        """It is `(a - b) ** 2` or `(a - b).abs()`. torch's `l1_loss` is the latter."""
+        """Whether the term is `(a - b) ** 2` or `(a - b).abs()`, as `l1_loss` also is."""
         return name_of(self.node) in ("Pow", "Abs")
 
     @property
@@ -95,7 +95,7 @@ class Term(NamedTuple):
 
     @property
     def class_axis(self) -> int:
-        """Of a log-softmax."""
+        """The axis along which the term's log-softmax was taken."""
         axis: int = saved_value(self.node, "dim")
         return (axis - 2**64 if axis >= 2**63 else axis) % max(len(shape_at((self.node, 0))), 1)
 
@@ -119,7 +119,7 @@ def find_terms(root: Node) -> tuple[list[Term], bool]:
 
 
 def _is_penalty(node: Node) -> bool:
-    """Whether a node takes nothing but a weight, as a norm of it does."""
+    """Whether a node's only input is a parameter, as in a weight penalty."""
     sources = (name_of(source) for source, _ in edges_of(node))
     return all(name == "AccumulateGrad" for name in sources) and len(node.next_functions) == 1
 
@@ -142,7 +142,7 @@ def last_operation(term: Term) -> str:
 
 
 def find_probabilities(term: Term) -> list[str] | None:
-    """The activation and the loss function, if that gets probabilities and expects none."""
+    """Names the activation and the loss function, if the loss wrongly gets probabilities."""
     name = name_of(term.node)
     if name == "Softmax":
         return ["softmax", "nll_loss"]
@@ -155,7 +155,10 @@ def find_probabilities(term: Term) -> list[str] | None:
 
 
 def find_broadcast(term: Term) -> list[list[int]] | None:
-    """The prediction's shape and the loss's, if that is larger than it and than the target's."""
+    """Returns the shapes of prediction and loss, if broadcasting enlarged both operands.
+
+    For example, a `[N, 1]` prediction and a `[N]` target give an `[N, N]` loss.
+    """
     if term.kind != "regression":
         return None
     own = shape_at(skip(term.prediction, {"Expand", "ToCopy"}))

@@ -15,7 +15,7 @@ _NEAR = 80  # nodes from the prediction
 
 
 def find_reshape(root: Node) -> str | None:
-    """A `view` or `reshape` near the loss that stands where a transpose was meant, in words."""
+    """Describes a `view` or `reshape` near the loss that should be a transpose, if any."""
     for node in nodes_near(root):
         is_reshape = name_of(node) in ("View", "UnsafeView", "ReshapeAlias")
         if is_reshape and (words := _swap(shape_at(edges_of(node)[0]), shape_at((node, 0)))):
@@ -24,7 +24,7 @@ def find_reshape(root: Node) -> str | None:
 
 
 def find_reshaped_input(x: Tensor) -> str | None:
-    """The same for the input of a recurrent layer. Data that needs no gradient leaves no node."""
+    """Like `find_reshape`, for a layer's input. Reads the view's base, as data has no graph."""
     base = base_of(x)
     if base is None or x.dim() != 3 or not (x.is_contiguous() and base.is_contiguous()):
         return None
@@ -43,10 +43,11 @@ def _swap(before: tuple[int, ...], after: tuple[int, ...]) -> str | None:
 
 
 def find_mixing(prediction: Edge) -> dict[str, Tensor]:
-    """Of each softmax or attention nearby: whether two samples' gradients first meet in it.
+    """For each softmax or attention near the prediction, whether it mixes samples.
 
-    The first and the last element of a prediction belong to different samples, whatever its layout,
-    so the batch must have more than one.
+    The first and the last element of the prediction are backpropagated separately. They belong to
+    different samples in any layout, if the batch has several. An operation mixes samples if the two
+    gradients first overlap there.
     """
     near = set(itertools.islice(nodes_near(prediction[0]), _NEAR))
     mixers = {node: words for node in near if (words := _may_mix(node))}

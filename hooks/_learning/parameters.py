@@ -21,8 +21,9 @@ from .baseline import Array
 _NAMED = 12
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 24, 128
 _CHECKSUMS = 8
-_SMALLEST_WEIGHT = 0.01  # a bias that starts at zero has no size of its own
-_FEWEST_CHECKS = 3  # in a row without a gradient: a last layer of zeros passes none at first
+_SMALLEST_WEIGHT = 0.01  # a floor for relative changes, since a bias may start at zero
+# Checks in a row with no gradient; a zero-initialised last layer blocks it at first.
+_FEWEST_CHECKS = 3
 
 
 class Weight(NamedTuple):
@@ -31,13 +32,13 @@ class Weight(NamedTuple):
     name: str
     module: str
     is_in_leaf: bool
-    """Its module holds no others."""
+    """Whether its module has no submodules."""
     has_run: bool | None
     """Its module ran in this step, with gradients on. None if it never has."""
 
 
 def trainable(index: SiteIndex) -> dict[Weight, Tensor]:
-    """A model's trainable parameters, each once. Of its copies, the last one stands for all."""
+    """A model's trainable parameters, each once. If the model was copied, the last copy's."""
     found = {name: (Weight(name, name, False, None), x.tensor) for name, x in index.tensors.items()}
     for target, path in index.paths.items():
         has_run = None if target.last_called < 0 else target.last_called >= index.since
@@ -92,7 +93,7 @@ class _History:
     with_gradient: int = 0
     """Checks at which its gradient was not zero."""
     without: int = 0
-    """The last checks in a row at which its module ran, and it got nothing."""
+    """How many checks in a row, up to now, its module ran but it got no gradient."""
     has_zeros: bool = False
 
 
@@ -106,7 +107,7 @@ class ParameterHistory:
         self._last: tuple[int, Array] | None = None
 
     def add(self, snapshot: Snapshot, arrays: list[Array], has_peers: bool) -> Parameters:
-        """`arrays` are the snapshot's tensors on the host."""
+        """Adds a snapshot and returns the summary so far. `arrays` are its tensors in numpy."""
         weights, (sample, *parts) = snapshot.weights, arrays
         all_norms = [norm for part in parts for norm in part.tolist()]
         grads = dict(zip(snapshot.with_grad, all_norms[len(weights) :], strict=True))
@@ -144,7 +145,8 @@ class ParameterHistory:
         histories = {weight: self._histories[weight.name] for weight in weights}
         stuck = [w for w, x in histories.items() if x.with_gradient > 1 and not x.has_changed]
         if any(history.has_changed for history in histories.values()):
-            # The optimizer works, so an update of its own was too small to show in the weight.
+            # Other weights change. So if this one has a learning rate, its updates were just too
+            # small to show.
             stuck = [weight for weight in stuck if not self.rates.get(weight.name)]
         if not stuck:
             return
@@ -156,7 +158,10 @@ class ParameterHistory:
             report.never_updated_why = "no effect" if any(rates) else "zero rate"
 
     def _name_unreached(self, report: Parameters, weights: list[Weight], is_cut_off: bool) -> None:
-        """`is_cut_off`: no pass has been a step of the model, so no other check will come."""
+        """Adds the modules that get no gradient to the report.
+
+        `is_cut_off`: no backward pass has reached the model, so this is its only check.
+        """
         modules: dict[str, list[_History]] = {}
         for weight in weights:
             modules.setdefault(weight.module, []).append(self._histories[weight.name])
@@ -182,7 +187,7 @@ class ParameterHistory:
 
 
 def shorten(some: list[Weight], weights: list[Weight]) -> Names:
-    """The names of some parameters, with that of a module in place of all its own."""
+    """Names some parameters. If they include all of a module's, the module is named instead."""
     chosen, total = (Counter(each.module for each in group) for group in (some, weights))
     whole = {
         each.module

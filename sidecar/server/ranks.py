@@ -1,4 +1,7 @@
-"""Which job a run holds, and to which attempt each of its ranks belongs."""
+"""Tracks the job that a run belongs to, and groups the job's ranks into attempts.
+
+Each restart of the job is a new attempt. A member is one stream of records from one rank.
+"""
 
 from collections import defaultdict
 from typing import Literal
@@ -46,7 +49,7 @@ class RankState(msgspec.Struct, array_like=True):
 
 
 class _Run(msgspec.Struct, array_like=True):
-    """What the registry remembers of the run as a whole."""
+    """The run's job, and the earliest attempt that a new stream may join."""
 
     job: str | None = None
     first_open_attempt: int = 0
@@ -58,7 +61,8 @@ class RankRegistry:
     def __init__(self, state: dict[str, bytes], any_job: bool) -> None:
         """Restores the registry from the journal's state.
 
-        `any_job` is for a private sidecar, whose ranks were checked when they found it.
+        `any_job` turns off the check of job names. A private sidecar sets it, because its ranks
+        were already checked when they looked it up.
         """
         self._any_job = any_job
         self._run = msgspec.msgpack.decode(state["run"], type=_Run) if "run" in state else _Run()
@@ -89,7 +93,7 @@ class RankRegistry:
         return [member for member in members if model in member.subgroups] or members
 
     def resume(self) -> None:
-        """Whoever comes next begins a new attempt, of a job that may have a new name."""
+        """Makes the next stream begin a new attempt, and lets it bring a new job name."""
         self._run = _Run(None, self.latest_attempt + 1)
 
     def admit(self, name: str, who: Identity) -> RankState:
@@ -129,7 +133,10 @@ class RankRegistry:
         self._by_rank[member.rank].append(member)
 
     def _assign(self, member: RankState, least: int) -> None:
-        """Puts a member in its process's attempt, the latest or a new one, from `least` on."""
+        """Puts a member in the attempt of its process, or else the latest one, or else a new one.
+
+        Attempts numbered below `least` are not considered.
+        """
         others = (each for each in self._by_rank[member.rank] if each is not member)
         own = max((each.attempt for each in others if each.process == member.process), default=-1)
         for attempt in (own, self.latest_attempt):

@@ -1,4 +1,4 @@
-"""How rows become Parquet files."""
+"""Writes and reads the Parquet files of a run's tables."""
 
 import contextlib
 import zlib
@@ -21,15 +21,16 @@ Piece = tuple[str, pa.Table]
 _KEYS = ("attempt", "model", "step", "rank", "site", "signal", "kind", "status")
 _VALUES = ("values.list.element", "values64.list.element")
 _RISING = ("step", "time", "update", "t", "lag")
-# Levels of zstd. On statistics the last saves a further 3%, and takes four times as long.
+# zstd levels. On the statistics table, `_TIGHT` saves a further 3% and takes four times as long.
 _FASTEST, _QUICK, _TIGHT = 1, 3, 15
-# Reading one step costs one row group. A group is written once it is half of either size.
+# Limits of a row group, which is the least that a reader must load to get one step. Rows are
+# written once they reach half of either limit.
 _GROUP_ROWS = 1 << 16
 _GROUP_BYTES = 16 << 20
 
 
 def file_name(number: int) -> str:
-    """The name of the files that the checkpoint of this number writes."""
+    """The file name that the store's checkpoint `number` uses in each table's folder."""
     return f"part-{number:06d}.parquet"
 
 
@@ -40,7 +41,7 @@ def write_files(
     even_empty: Container[str],
     compress_more: bool = False,
 ) -> tuple[File, ...]:
-    """Writes each table's rows to its path, durably. `name` is what the files will be called.
+    """Writes each table's rows to its temporary path, and syncs them. `name` is the final name.
 
     A table with no rows gets no file, unless it is in `even_empty`.
     """
@@ -57,7 +58,7 @@ def write_files(
 
 
 def read_file(path: Path, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
-    """Some columns of a table's file of any format, a row group at a time."""
+    """Yields some columns, a row group at a time. Fills in those that an older format lacks."""
     try:
         # Given a path, pyarrow would take one like `lr:0.1/...` for a URI.
         with pa.OSFile(str(path)) as stream, pq.ParquetFile(stream) as file:
@@ -163,7 +164,7 @@ def _open(place: Path | pa.NativeFile, table: str, compress_more: bool) -> pq.Pa
     floats = [field.name for field in schema if field.type == pa.float64()]
     encodings = dict.fromkeys([*floats, *_VALUES], "BYTE_STREAM_SPLIT")
     encodings |= {column: "DELTA_BINARY_PACKED" for column in plain if column in _RISING}
-    has_gradients = len(plain) < len(schema)  # they are many, and no level shrinks them
+    has_gradients = len(plain) < len(schema)  # large, and higher levels do not shrink them
     return pq.ParquetWriter(
         place,
         schema,
@@ -175,5 +176,5 @@ def _open(place: Path | pa.NativeFile, table: str, compress_more: bool) -> pq.Pa
         write_statistics=[column for column in plain if column in _KEYS],
         write_page_checksum=True,
         write_batch_size=1 << 14,
-        store_schema=False,  # Parquet's own types say all, and Arrow's copy is half a small file
+        store_schema=False,  # Arrow's copy of the schema is redundant, and doubles a small file
     )

@@ -1,4 +1,8 @@
-"""Whether a model learns: its loss against the best constant prediction, or against its start."""
+"""Judges whether a model learns, from its loss.
+
+The recent loss is compared with the baseline, which is the loss of the best constant prediction. If
+there is no baseline, it is compared with the loss early in the run.
+"""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -19,8 +23,8 @@ Verdict = Literal["learns", "improving", "flat", "unknown"]
 _MOST_POINTS = 2000
 _FEWEST_STEPS = 12
 _EARLY_END = 60  # steps
-_BEATS, _EQUALS = 0.97, 0.99  # of the baseline
-_FALLEN, _GONE = 0.8, 0.1  # of the early loss; of the first
+_BEATS, _EQUALS = 0.97, 0.99  # the loss as a fraction of the baseline
+_FALLEN, _GONE = 0.8, 0.1  # the loss as a fraction of the early loss, and of the first loss
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Learning:
 
     model: str
     verdict: Verdict
-    """`improving`: it does not learn yet, but its loss is falling. `flat`: it does neither."""
+    """`improving`: the loss is falling, but not yet low enough. `flat`: it has not fallen."""
     reason: str | None = None
     """Why the verdict is unknown."""
     baseline: float | None = None
@@ -37,7 +41,7 @@ class Learning:
     first_loss: float | None = None
     recent_loss: float | None = None
     updates: int = 0
-    """Or steps, where no optimizer was seen."""
+    """The number of optimizer steps, or of backward passes if no optimizer was seen."""
 
 
 class Check(NamedTuple):
@@ -57,7 +61,7 @@ def read_checks(source: Source, where: Where) -> dict[str, list[Check]]:
             continue
         try:
             seen = msgspec.convert(event.detail, LearningCheck)
-        except msgspec.ValidationError:  # a peer may send anything
+        except msgspec.ValidationError:  # skip a malformed event
             continue
         check = Check(event.attempt or 0, event.step or 0, event.rank or 0, seen)
         found.setdefault(str(event.detail["model"]), []).append(check)
@@ -89,17 +93,17 @@ class _Mean(NamedTuple):
         return cls(float(values.mean()), float(error))
 
     def is_below(self, other: "_Mean", share: float) -> bool:
-        """Whether it is under a share of the other, beyond doubt. Either may be negative."""
+        """Whether this mean is below `share` times the other, by more than their errors."""
         margin = (1 - share) * abs(other.value) + float(np.hypot(self.error, other.error))
         return self.value < other.value - margin
 
 
 def judge(source: Source, timeline: Timeline, checks: list[Check], has_rival: bool) -> Learning:
-    """`has_rival`: some model of the run is trained adversarially."""
+    """Decides whether one model learns. `has_rival`: the run has an adversarial model."""
     model = timeline.model
     attempt, end = max([*map(unpack_step, timeline.stored[-1:]), *(c[:2] for c in checks), (0, 0)])
     start = checks[0].step if checks else 0
-    stride = 1 + (end - start) // _MOST_POINTS | 1  # odd, to meet every kind of micro-batch
+    stride = 1 + (end - start) // _MOST_POINTS | 1  # odd, so as not to skip alternate micro-batches
     losses, updates = _read(source, model, attempt, range(start, 2 * end + 100, stride))
     if not len(losses):
         return Learning(model, "unknown", "no loss was recorded")
@@ -117,7 +121,7 @@ def judge(source: Source, timeline: Timeline, checks: list[Check], has_rival: bo
 
     opening = _read(source, model, attempt, range(start, start + _EARLY_END))[0]
     opening = np.r_[opening[np.isfinite(opening)], losses[: 2 * (len(opening) < 2)]]
-    # The first steps only find the targets' mean, which a model does that learns nothing else.
+    # Skip the first steps: even a model that learns only the targets' mean improves in them.
     early = _Mean.of(opening[len(opening) // 6 : max(len(opening) // 6 + 2, count * stride // 4)])
     first = _Mean(float(opening[:2].mean()), 0.0)
     if baseline is not None and share is not None:
@@ -150,7 +154,7 @@ def _read(source: Source, model: str, attempt: int, steps: range) -> tuple[Float
 
 
 def _baseline(checks: list[Check]) -> tuple[_Mean, _Mean] | tuple[None, None]:
-    """The baseline, and the loss as a share of it on the very same targets, in recent checks."""
+    """Returns the baseline of recent checks, and their ratio of loss to baseline."""
     scored = [check for check in checks if _has_baseline(check.seen.loss)]
     if 2 * len(scored) <= len(checks):
         return None, None

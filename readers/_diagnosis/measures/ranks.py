@@ -39,7 +39,7 @@ def _gap(odd: OddRank) -> float:
 
 
 def _against_the_others(by_rank: Floats) -> dict[int, float]:
-    """Each rank's typical peak, as a multiple of the median rank's."""
+    """Each rank's typical peak, as a multiple of the median rank's. See `Peaks.by_rank`."""
     present, flowing = by_rank >= 0, by_rank > 0
     shared = (present.sum(axis=0) >= 2) & flowing.any(axis=0)
     if not shared.any():
@@ -52,6 +52,6 @@ def _against_the_others(by_rank: Floats) -> dict[int, float]:
 
 
 def _lower_median(columns: Floats) -> Floats:
-    """Of each column, without its NaNs. np.nanquantile takes a Python call for each."""
+    """The lower median of each column, ignoring NaNs. np.nanquantile would loop in Python."""
     middle = np.maximum(np.count_nonzero(~np.isnan(columns), axis=0) - 1, 0) // 2
     return np.take_along_axis(np.sort(columns, axis=0), middle[None], axis=0).ravel()
