@@ -1,4 +1,4 @@
-"""Health checks: what a few steps measure, beside their signals, so that findings can be given.
+"""Health checks: extra measurements, taken on a few steps, on which the diagnosis rests.
 
 `schedule.py` chooses those steps, and lists what runs in them.
 """

@@ -1,4 +1,4 @@
-"""How many gates are saturated, and how many ReLUs never fire."""
+"""Measures the fraction of gates that are saturated, and of ReLU units that are never active."""
 
 import math
 from collections.abc import Iterable
@@ -56,7 +56,7 @@ def _some_rows(tape: LayerTape) -> tuple[Tensor, Tensor]:
 
 
 def _before_tanh(tape: LayerTape, x: Tensor, previous_h: Tensor) -> Tensor:
-    """Twice what each gate takes the tanh of. A sigmoid is a tanh of half its argument."""
+    """Each gate's pre-activation, doubled for tanh gates so that one threshold fits all."""
     weights, gates = tape.weights.cast(x.dtype), tape.family.gates
     from_x = linear(x, weights.weight_ih, weights.bias_ih)
     from_h = linear(previous_h, weights.weight_hh, weights.bias_hh)
@@ -70,7 +70,7 @@ def _before_tanh(tape: LayerTape, x: Tensor, previous_h: Tensor) -> Tensor:
 
 
 def measure_nodes(site: HealthCollector, nodes: Iterable[Node]) -> None:
-    """The same for a custom loop, from its sigmoid, tanh and ReLU nodes, before they are freed."""
+    """Like `measure_layer` for a custom loop. Reads the outputs that its graph nodes saved."""
     found = sorted((node for node in nodes if node.name() in (SIGMOID, TANH, RELU)), key=node_id)
     flat: list[Tensor] = []
     gates = 0

@@ -1,4 +1,4 @@
-"""Wiring mistakes that show between calls or between steps, and so in no single health check."""
+"""Finds mistakes that show only across calls or steps: a state never passed, or never detached."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _FIRST_STEPS, _EARLY_GAP, _LATER_GAP = 8, 10, 100
 
 
 def looks_at_arguments(age: int, is_due: bool) -> bool:
-    """Whether the arguments of calls are looked at, so many steps into a run."""
+    """Whether to inspect the arguments of calls, `age` steps into a run."""
     return age < _FIRST_STEPS or (
         is_due and age % (_EARLY_GAP if age < _LATER_GAP else _LATER_GAP) == 0
     )
@@ -35,7 +35,7 @@ class WiringWatch:
         self._unlinked: set[Target] = set()
 
     def hooks(self, target: Target) -> tuple[BeforeForward, ...]:
-        """What must see a target's calls. Nothing, once they have formed a sequence."""
+        """Returns the forward hooks for a target's calls, until those calls form a sequence."""
         if not self._finds_mistakes or target.history.longest > 1 or target in self._unlinked:
             return ()
         if target not in self._arguments:
@@ -57,7 +57,7 @@ class WiringWatch:
             self._recorder.problems.fail(error)
 
     def _forget_dead(self) -> None:
-        """A script may make a copy of its model for every step."""
+        """Drops the modules that were freed. A script may copy its model at every step."""
         for target in [each for each in self._arguments if each.has_died]:
             del self._arguments[target]
         self._unlinked = {each for each in self._unlinked if not each.has_died}

@@ -1,8 +1,8 @@
 """Tests whether the tensors that a site returns are its whole state.
 
-They are if every path from one call to the call two before goes through the outputs of the call
-between. A path can bypass them if a module keeps its state in an attribute, or is only one part of
-a loop's update.
+Take three calls in a row. The outputs are the whole state if every path from the third call to the
+first goes through the outputs of the second. A path can bypass them if a module keeps its state in
+an attribute, or is only one part of a loop's update.
 """
 
 from dataclasses import dataclass, field
@@ -31,9 +31,9 @@ class _Probe:
 
     call: Call
     keeps_state: bool = False
-    """One leads through a tensor that the call made and did not return."""
+    """Whether some path leads through a tensor that the call made and did not return."""
     grads: dict[Edge, Tensor] = field(default_factory=dict)
-    """What the others carried, by the tensor that they lead to."""
+    """The gradients on the bypassing paths, by the tensor that they lead to."""
 
 
 class Bypass(HealthCollector):
@@ -65,7 +65,7 @@ class Bypass(HealthCollector):
                 self._probes.append(self._probe(calls[middle - 1 : middle + 2], outputs))
 
     def _probe(self, calls: list[Call], outputs: dict[Call, set[Edge]]) -> _Probe:
-        """Finds the edges that lead round the second of three calls, and listens to them."""
+        """Finds the edges that bypass the second of three calls, and hooks them."""
         before, middle, after = calls
         probe, returned = _Probe(middle), outputs[middle]
         nodes = _walk([node for node, _ in outputs[after]], returned, before.position.first_node)
@@ -81,7 +81,8 @@ class Bypass(HealthCollector):
                     if node_id(edge[0]) < middle.position.end_node <= node_id(node):
                         round_it.append((node, number, edge))
         probe.keeps_state = any(self._made(middle, edge[0]) for _, _, edge in round_it)
-        # A cell that is handed its own state carries it, whatever else the loop feeds back.
+        # Skip this if the next call takes the outputs directly. They are then the state, whatever
+        # else the loop feeds back.
         if not is_handed_on:
             for node, number, edge in round_it:
                 self.listen(node.register_hook, partial(_add, probe.grads, number, edge))

@@ -1,4 +1,4 @@
-"""One health check: it takes the measures, and contains the failure of a site."""
+"""Collects the measurements of one health check. A failure at one site does not stop the rest."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +30,7 @@ class _Rows(NamedTuple):
 
 
 class Check:
-    """The sink of a check's tape."""
+    """Receives a health check's measurements, as the sink of its `Tape`."""
 
     statistics = False
     entering = False
@@ -45,7 +45,7 @@ class Check:
         """Does nothing, as a check stores no signal."""
 
     def note_approximate(self, approximate: Tensor | bool) -> None:
-        """A check's curves hold under any dropout masks."""
+        """Does nothing, as a check's results are valid under any dropout masks."""
 
     def miss(self, site: Site, signal: str, reason: str) -> None:
         """Does nothing, as a check stores no signal."""
@@ -58,7 +58,7 @@ class Check:
         samples: Tensor | int = 1,
         first_lag: int | None = None,
     ) -> None:
-        """Takes a measure: `[sites]`, or `[sites, lags]` from `first_lag` on.
+        """Stores a measurement: `[sites]`, or `[sites, lags]` from `first_lag` on.
 
         A value with no samples is not stored. Numbers in place of tensors are for a single site.
         """
@@ -72,7 +72,7 @@ class Check:
             self._rows[site, name] = _Rows(counts, row, first_lag)
 
     def measures(self) -> list[Measure]:
-        """All that was reported, put together in a few operations for each device."""
+        """Returns all that was reported, joined into one tensor for each device."""
         found = []
         for device in {rows.values.device for rows in self._rows.values()}:
             here = {key: rows for key, rows in self._rows.items() if rows.values.device == device}
@@ -104,17 +104,17 @@ def _constant(number: float, device: torch.device) -> Tensor:
 
 
 class HealthCollector(Collector):
-    """Measures something of one site in a check."""
+    """The base class of collectors that measure one site in a health check."""
 
     def __init__(self, at: SitePass) -> None:
         super().__init__(at)
         assert isinstance(at.sink, Check)
         self.check, self.sites = at.sink, [at.site.name]
         self.has_failed = False
-        """One of its hooks raised."""
+        """Whether one of this collector's hooks raised."""
 
     def report(self, name: str, value: Tensor | float, samples: Tensor | int = 1) -> None:
-        """Takes a measure of the whole site."""
+        """Stores a measurement that has one value for the whole site."""
         self.check.report(self.sites, name, value, samples)
 
     def listen(self, register: Callable[[Any], Any], hook: Callable[..., None]) -> None:

@@ -1,8 +1,9 @@
 """The dependence test: does the error at the origin depend on the input some timesteps back?
 
-A quantity gives a Gram matrix: its inner products between the samples of a batch. After the
-U-centring of Szekely and Rizzo (2014), the correlation of two such matrices has the mean 0 if the
-quantities are independent.
+The error is the gradient of the state at the origin. For the error and for each input, the test
+builds a Gram matrix: the inner products between the samples of a batch. After the U-centring of
+Szekely and Rizzo (2014), the correlation of two such matrices has mean 0 if the two are
+independent.
 """
 
 from collections import deque
@@ -51,7 +52,7 @@ class Lagged(NamedTuple):
 
     @classmethod
     def of(cls, window: Window, inputs: Inputs) -> "Lagged":
-        """`inputs` are the window's, and may go on before it."""
+        """Aligns a window's samples. `inputs` may reach back into earlier windows."""
         origin = first_true(nonzero(window.grads, 3))
         time, present = counted_from(origin, inputs.present, MOST_LAGS)
         earliest = window.present.cumsum(TIME).argmax(TIME, keepdim=True)
@@ -73,7 +74,7 @@ def _finite(values: Tensor, mask: Tensor) -> Tensor:
 
 
 class DependenceTest:
-    """Of the sites of one module. What it keeps between checks never leaves the rank."""
+    """Runs the test on the sites of one module. The samples that it keeps are never sent."""
 
     def __init__(self) -> None:
         self._fingerprints: deque[Tensor] = deque(maxlen=_CHECKS_COMPARED)
@@ -102,8 +103,9 @@ class DependenceTest:
     def _share_repeated(self, lagged: Lagged) -> Tensor | None:
         """The share of these samples that an earlier check had too, as a mean over those checks.
 
-        With repeats, a correlation that arose by chance comes back at every check. A sample with a
-        twin in its own batch does not count: there are few kinds of input, each still drawn anew.
+        If samples repeat, a chance correlation comes back at every check. A sample with a duplicate
+        in its own batch is not counted, since that suggests few possible inputs rather than reused
+        data.
         """
         new, earlier = _fingerprints(lagged), list(self._fingerprints)
         self._fingerprints.append(new)
@@ -147,7 +149,7 @@ def _test(check: Check, sites: Sequence[str], lagged: Lagged) -> None:
     samples = mask.sum(SAMPLES)
     found = _correlations(gram, gram[:, state : state + 2], mask, samples)
     with_error, with_state, of_both = found[..., 0, 2], found[..., 0, 1], found[..., 1, 2]
-    # What the state still holds of an input has not been lost, whatever the gradient does.
+    # Subtract what the state explains: an input that it still holds has not been forgotten.
     values = with_error.addcmul(with_state, of_both, value=-1)
     counts = torch.threshold(samples, FEWEST_SAMPLES - 1, 0)
 
@@ -191,13 +193,15 @@ def _gram(values: Tensor) -> Tensor:
 def _tail_indices(
     lags: int, starts: tuple[int, ...], device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Which lags each tail has, and the first of them."""
+    """A mask of the lags in each tail, and each tail's first lag."""
     in_tail = np.arange(lags) >= np.array(starts)[:, None]
     return send(in_tail, torch.float32, device), send(starts, torch.int64, device)
 
 
 def _tails(inputs: Tensor, mask: Tensor, starts: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Gram matrices of all inputs from some lags on, for a lag that differs between samples.
+    """Gram matrices of tails, which find a dependence whose lag differs between samples.
+
+    A tail is all the inputs from some lag backwards.
 
     Random ReLU features are summed over those lags. Their components are then evened out, so that
     a rare event counts as much as the noise that fills the other timesteps.

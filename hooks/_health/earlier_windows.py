@@ -1,6 +1,6 @@
 """Keeps the inputs from before a window, where a detached state is carried from step to step.
 
-The dependence test needs them to tell that the window is too short. They never leave the rank.
+The dependence test needs them to tell that the window is too short. They are never sent.
 """
 
 from typing import NamedTuple
@@ -20,11 +20,11 @@ _MOST_CUSTOM_STEPS = 2  # tracing a custom loop costs far more
 
 
 class StepsBefore:
-    """How many steps before a check must be kept. None are, while all states start at zero."""
+    """How many steps before a check must keep their inputs. Zero while all states start at zero."""
 
     def __init__(self) -> None:
         self.host = np.zeros(1, np.int64)
-        """The number. A GPU writes it when it gets there, so that nothing waits."""
+        """The number of steps. A GPU writes it asynchronously, so reading it causes no sync."""
         self._pinned: Tensor | None = None
         self._on_device: Tensor | None = None
 
@@ -50,7 +50,7 @@ class StepsBefore:
 
 
 class Inputs(NamedTuple):
-    """Laid out as in a `Window`."""
+    """Inputs and their mask, with the axes of a `Window`."""
 
     values: Tensor
     present: Tensor
@@ -63,11 +63,11 @@ class Inputs(NamedTuple):
 
 
 class EarlierWindows:
-    """The end of the last step's window, with inputs that go on into the windows before it."""
+    """Keeps the last step's inputs and states, to extend the next window backwards."""
 
     def __init__(self) -> None:
         self._last: tuple[int, Inputs, Tensor] | None = None
-        """Its step, inputs and states."""
+        """The last window's step, inputs and states."""
 
     def advance(self, step: int, window: Window, initial: Tensor | None, keep: bool) -> Inputs:
         """A window's inputs, with those from before it if the last step was kept.
@@ -90,7 +90,10 @@ def _are_alike(a: Tensor, b: Tensor) -> bool:
 
 
 def _inputs_before(last: Inputs, states: Tensor, window: Window, initial: Tensor | None) -> Inputs:
-    """Windows may overlap, so it looks for each sample's initial state among the last `states`."""
+    """Returns the inputs before a window.
+
+    Windows may overlap, so each sample's initial state is looked up among the last `states`.
+    """
     is_carried = window.present[:, -1:]
     if initial is None:
         start = torch.zeros_like(is_carried, dtype=torch.int64)

@@ -1,4 +1,4 @@
-"""What a health check notes in the forward pass, because the graph does not show it afterwards."""
+"""Forward hooks that find what the graph cannot show: detached states, and all-zero outputs."""
 
 import weakref
 from collections import deque
@@ -33,7 +33,7 @@ class ForwardPass:
     def __init__(self, recorder: Recorder[Any]) -> None:
         self._recorder = recorder
         self.has_custom_site = True  # until the first check shows otherwise
-        """Only then may the model have spiking neurons. They need not be sites themselves."""
+        """Whether to watch all custom modules for spiking neurons that never fire."""
         self._cuts: dict[Target, Cut] = {}
         self._last_outputs: dict[Target, tuple[int, list[weakref.ref[Any]]]] = {}
         """How many calls a module has had, and the storages that the last one returned."""
@@ -41,7 +41,7 @@ class ForwardPass:
         """By module and output: whether it was anything but zeros, at each call."""
 
     def hooks(self, target: Target) -> tuple[BeforeForward, ...]:
-        """What must see a target's calls in the step of a check."""
+        """Returns the forward hooks to run on a target's calls in the step of a check."""
         is_site = target.module is not None and bool(self._recorder.sites_of(target))
         hooks: tuple[BeforeForward, ...] = (self._look_for_cut,) * is_site
         is_users = not type(target.module).__module__.startswith("torch.nn.")
@@ -68,7 +68,7 @@ class ForwardPass:
                 flags.append(x.detach().any())
 
     def end(self, check: Check) -> dict[Target, Cut]:
-        """Reports `silent`, returns the cuts, and forgets all.
+        """Reports the modules with an all-zero output as `silent`, returns the cuts, and resets.
 
         Silent modules are numbered from 1 in the order in which they first returned.
         """
@@ -87,7 +87,7 @@ class ForwardPass:
 
 
 def _storages(values: list[Any], requires_grad: bool) -> list[weakref.ref[Any]]:
-    """Of the tensors among some values, and in their tuples. It runs at every timestep."""
+    """Weak references to the storages of the tensors in `values`. Runs at every timestep."""
     found = []
     for value in values:
         if type(value) is Tensor:

@@ -22,10 +22,10 @@ class Padding(NamedTuple):
 
     @classmethod
     def of_inputs(cls, x: Tensor) -> "Padding":
-        """Of `[timesteps, samples, features]`, where padding is one row repeated at either end.
+        """Finds the padding in `[timesteps, samples, features]`: one row repeated at either end.
 
-        A run is no padding if it is a single row, the whole sample, a blank that the data often has
-        too, or a value that each sample holds for itself.
+        A run of equal rows is not padding if it is one row long, fills the whole sample, is also
+        common inside the data, or differs from sample to sample.
         """
         ends = x[:: len(x) - 1]
         if readable(x) and not (_is_like(x[1], x[0]) | _is_like(x[-2], x[-1])).any():
@@ -46,7 +46,7 @@ class Padding(NamedTuple):
 
 
 def narrowed(x: Tensor) -> Tensor:
-    """`[..., features]` with few features, so that rows which were alike still are.
+    """Reduces the last axis to a few features. Rows that were equal stay equal.
 
     A weighted sum stands for a row whose first features are zeros, as a one-hot token's are.
     """
@@ -72,8 +72,8 @@ def _is_like(x: Tensor, row: Tensor) -> Tensor:
 def measure_padding(site: HealthCollector, padding: Padding, sizes: Tensor) -> None:
     """Reports the median, least and most padding that the samples' gradients must cross.
 
-    `sizes` are those of the entering gradients, in the order in which the site ran. Faint ones do
-    not count: a module below another gets some at every timestep.
+    `sizes` are the magnitudes of the gradients that enter the site, in the order in which it ran.
+    Very small ones are ignored, since a module below another gets some gradient at every timestep.
     """
     has_gradient, earliest = (sizes > _FAINT * sizes.amax(0)).max(0)
     crossed = (earliest + padding.after).sub(len(sizes) - 1.0).clamp_min_(0)

@@ -179,7 +179,7 @@ class TargetPool:
 
 
 def _counted(weights: Array, may_differ: bool) -> int:
-    """How many elements count. Raises NoTargets unless they are weighted as targets are."""
+    """Counts the non-zero weights. Raises NoTargets if any is negative, or they wrongly differ."""
     used = weights[weights != 0]
     if used.size and (used.min() < 0 or not (may_differ or used.max() < 1.05 * used.min())):
         raise NoTargets

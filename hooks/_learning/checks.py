@@ -64,7 +64,7 @@ class LearningChecks:
         """The optimizers that have stepped since the last pass."""
 
     def hooks(self, target: Target) -> tuple[BeforeForward, ...]:
-        """Returns the forward hooks to run on a target's calls. None after the first check."""
+        """Returns the forward hooks for a target's calls. There are none after the first check."""
         return () if self._inputs is None else self._inputs.hooks(target)
 
     def before_pass(self, backward: BackwardPass) -> None:

@@ -12,7 +12,7 @@ ODD_RANK = 3.0
 
 @dataclass(frozen=True)
 class OddRank:
-    """A rank whose peak at a site is typically `factor` times the median rank's."""
+    """A rank whose peak gradient norm at a site is typically `factor` times the median rank's."""
 
     model: str
     site: str
