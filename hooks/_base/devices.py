@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
+from sidecar.terms.guards import own_errors
+
 from .private import is_cuda_initialized
 
 
@@ -96,7 +98,7 @@ def widest_float(device: torch.device) -> torch.dtype:
     """float64, or float32 on a device that lacks it, as MPS and some XPUs do."""
     try:
         torch.empty((), dtype=torch.float64, device=device)
-    except (TypeError, RuntimeError):
+    except own_errors():
         return torch.float32
     return torch.float64
 

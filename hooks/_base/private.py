@@ -219,6 +219,11 @@ def untracked() -> AbstractContextManager[None]:
     return _C._AutoDispatchBelowADInplaceOrView()  # type: ignore[no-any-return]
 
 
+def tracked() -> AbstractContextManager[None]:
+    """Turns autograd back on, inside `untracked`. It is `inference_mode(False)` with no Python."""
+    return _C._InferenceMode(False)  # type: ignore[no-any-return]
+
+
 def without_autocast() -> AbstractContextManager[None]:
     """Turns autocast off for every type of device."""
     return _C._DisableAutocast()  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sidecar.terms.guards import own_errors
 
-from .private import Node, gradient_metadata, hidden_from_modes
+from .private import Node, gradient_metadata, hidden_from_modes, tracked
 
 _C: Any = torch._C
 _task_id, _saved_hooks = _C._current_graph_task_id, _C._autograd._top_saved_tensors_default_hooks
@@ -125,7 +125,7 @@ def maxima_of(tensors: list[Tensor]) -> list[Tensor]:
 def untraced_grad(output: Tensor, leaf: Tensor, grad: Tensor) -> Tensor:
     """`torch.autograd.grad` on a graph of our own, which it keeps. The tracer does not see it."""
     engine: Any = torch.autograd.Variable._execution_engine
-    with torch.inference_mode(False):
+    with tracked():
         found = engine.run_backward((output,), (grad,), True, False, (leaf,), False, False)
     return found[0]  # type: ignore[no-any-return]
 

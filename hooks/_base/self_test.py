@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sidecar.terms.guards import own_errors
+
 from . import private, private_compiler
 from .versions import UnsupportedTorch, is_tested
 
@@ -32,7 +34,7 @@ def first_failure() -> str | None:
             try:
                 with torch.inference_mode(False), torch.enable_grad():
                     holds = check(torch.ones(1, 2, **_PLAIN).requires_grad_())
-            except Exception as error:
+            except own_errors() as error:
                 return f"{subject}: {type(error).__name__}: {' '.join(str(error).split())[:120]}"
             if not holds:
                 return f"{subject} changed"
@@ -146,7 +148,9 @@ def _modules_show_their_parts(x: Tensor) -> bool:
 def _guards_work(x: Tensor) -> bool:
     with private.without_autocast(), private.without_function_modes(), private.untracked():
         doubled = x * 2
-    return not doubled.requires_grad and not private.transforming()
+        with private.tracked():
+            tripled = x * 3
+    return tripled.requires_grad and not doubled.requires_grad and not private.transforming()
 
 
 def _checkpoints_show_their_frame(x: Tensor) -> bool:

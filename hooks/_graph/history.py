@@ -10,6 +10,7 @@ import weakref
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from .._base.private import LEAF, Node, node_id
@@ -19,59 +20,62 @@ from .weight_sources import WeightSource, WeightSources, weights_differ
 
 _UNSEARCHED: Any = object()
 _FEW_CALLS = 64
+_FIRST_NODE = itemgetter(0)
 
 
 class NodeOwners:
     """Looks up which call of one target made a node, by the node's id."""
 
     def __init__(self) -> None:
-        self.starts: list[int] = []
-        """The first node id of each call, sorted."""
+        self.calls: list[tuple[int, weakref.ref[CallPosition]]] = []
+        """Each call with its first node id, in the order of those."""
         self.recursive = False
         """The module calls itself, so one call's nodes may lie inside another's."""
-        self._positions: list[weakref.ref[CallPosition]] = []
         self._prune_at = _FEW_CALLS
+
+    @property
+    def first_node(self) -> int:
+        """The id of the first node that any of the calls made."""
+        return self.calls[0][0]
 
     def add(self, position: CallPosition) -> None:
         """Notes a call that has just returned."""
-        if len(self.starts) >= self._prune_at:
+        if len(self.calls) >= self._prune_at:
             self.prune()
-        starts, first_node = self.starts, position.first_node
+        calls, first_node = self.calls, position.first_node
         if self.recursive:
-            at = bisect_left(starts, first_node)
-            for ref in self._positions[at:]:
+            at = bisect_left(calls, first_node, key=_FIRST_NODE)
+            for _, ref in calls[at:]:
                 inner = ref()
                 if inner and inner.caller is None and inner.end_node <= position.end_node:
                     inner.caller = weakref.ref(position)
         else:
-            at = bisect_right(starts, first_node)
-        starts.insert(at, first_node)
-        self._positions.insert(at, weakref.ref(position))
+            at = bisect_right(calls, first_node, key=_FIRST_NODE)
+        calls.insert(at, (first_node, weakref.ref(position)))
 
     def recent(self) -> Iterator[CallPosition]:
         """The last few calls, latest first."""
-        positions = (ref() for ref in self._positions[: -_FEW_CALLS - 1 : -1])
+        positions = (ref() for _, ref in self.calls[: -_FEW_CALLS - 1 : -1])
         return (position for position in positions if position is not None)
 
     def at(self, node: int) -> CallPosition | None:
         """The innermost call that made the node with this id."""
-        at = bisect_right(self.starts, node)
+        at = bisect_right(self.calls, node, key=_FIRST_NODE)
         if not at:
             return None
-        position = self._positions[at - 1]()
+        position = self.calls[at - 1][1]()
         while position is None and at > 1 and self.recursive:
             at -= 1
-            position = self._positions[at - 1]()
+            position = self.calls[at - 1][1]()
         while position is not None and node >= position.end_node:
             position = position.caller() if position.caller else None
         return position
 
     def prune(self) -> None:
         """Drops the calls that are gone, or whose sequence has ended."""
-        positions = (ref() for ref in self._positions)
+        positions = (ref() for _, ref in self.calls)
         alive = [position for position in positions if position and not position.sequence.ended]
-        self.starts = [position.first_node for position in alive]
-        self._positions = [weakref.ref(position) for position in alive]
+        self.calls = [(position.first_node, weakref.ref(position)) for position in alive]
         self._prune_at = _FEW_CALLS + 2 * len(alive)
 
 
@@ -124,7 +128,7 @@ class History:
     def drop_ended(self) -> None:
         """Forgets the sequences that have ended, so that no later call searches for them."""
         self.owners.prune()
-        if not self.owners.starts:
+        if not self.owners.calls:
             self.cached_weights.clear()
         if self.last is not None and self.last.sequence.ended:
             self.last = None
@@ -151,9 +155,9 @@ class History:
         """The latest call that these nodes depend on. Each node searched caches its result."""
         if not self.is_this_thread():
             self.forget()
-        if not self.owners.starts:
+        if not self.owners.calls:
             return None
-        floor, stack = self.owners.starts[0], [_Search(None, iter(nodes))]
+        floor, stack = self.owners.first_node, [_Search(None, iter(nodes))]
         while True:
             search = stack[-1]
             cannot_improve = search.best is not None and search.best is self.last

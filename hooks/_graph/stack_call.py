@@ -150,12 +150,11 @@ def unstack(reached: Iterable[tuple[Call, CallGradients]]) -> None:
     for call, gradients in reached:
         if isinstance(call, StackCall) and call.layers and gradients.unstacked is None:
             groups.setdefault(_batch_key(call), []).append((call, gradients))
-    with plain_maths():
-        for alike in groups.values():
-            if len(alike) == 1:
-                alike[0][0]._unstack(alike[0][1])
-            else:
-                _unstack_side_by_side(alike)
+    for alike in groups.values():
+        if len(alike) == 1:
+            plain_maths(alike[0][0]._unstack, alike[0][1])
+        else:
+            plain_maths(_unstack_side_by_side, alike)
 
 
 def _batch_key(call: StackCall) -> Hashable:

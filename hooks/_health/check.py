@@ -1,8 +1,7 @@
 """Collects the measurements of one health check. A failure at one site does not stop the rest."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -82,12 +81,10 @@ class Check:
             found += [Measure(*key, rows, first_lag) for key, rows, first_lag in parts]
         return found
 
-    @contextmanager
-    def guarded(self, sites: Sequence[str]) -> Iterator[None]:
+    def guarded(self, sites: Sequence[str], measure: Callable[..., None], *args: Any) -> None:
         """Runs a measurement with autograd and autocast off. A failure is reported, not raised."""
         try:
-            with plain_maths():
-                yield
+            plain_maths(measure, *args)
         except own_errors():
             self.fail(sites)
 

@@ -80,9 +80,7 @@ class ForwardPass:
             if target in paths and (self._recorder.sites_of(target) or target.look_for_state()):
                 by_path.setdefault(paths[target], []).append(flags)
         for order, (path, outputs) in enumerate(by_path.items(), 1):
-            with check.guarded([path]):
-                all_fire = torch.stack([torch.stack(list(each)).any() for each in outputs]).all()
-                check.report([path], Measured.SILENT, ~all_fire * order)
+            check.guarded([path], _report_silence, check, path, order, outputs)
         return cuts
 
 
@@ -96,3 +94,8 @@ def _storages(values: list[Any], requires_grad: bool) -> list[weakref.ref[Any]]:
         elif isinstance(value, tuple) or (type(value) is list and len(value) <= _MOST_ITEMS):
             values += value
     return found
+
+
+def _report_silence(check: Check, path: str, order: int, outputs: list[deque[Tensor]]) -> None:
+    all_fire = torch.stack([torch.stack(list(each)).any() for each in outputs]).all()
+    check.report([path], Measured.SILENT, ~all_fire * order)

@@ -83,9 +83,11 @@ class ModelCheck(Check):
     def flush(self) -> None:
         """Measures the windows that are waiting."""
         if sites := list(self._waiting):
-            with self.guarded(sites):
-                if (lagged := self._line_up(sites)) is not None:
-                    self._memory_of(sites, lagged.inputs)[1].measure(self, sites, lagged)
+            self.guarded(sites, self._measure, sites)
+
+    def _measure(self, sites: list[str]) -> None:
+        if (lagged := self._line_up(sites)) is not None:
+            self._memory_of(sites, lagged.inputs)[1].measure(self, sites, lagged)
 
     def _line_up(self, sites: list[str]) -> Lagged | None:
         """None on a step that is only kept."""
@@ -129,23 +131,27 @@ class SiteHealth(HealthCollector):
         is_followed = checks < _FOLLOWED_EVERY or not checks % _FOLLOWED_EVERY
         if is_direct or not (self.check.is_measuring and is_followed):
             return
-        with self.check.guarded(self.sites):
-            for each in sequence_reaches(self.at, graph, ReachNorms, SlopeBackward, MOST_TIMESTEPS):
-                if (refusal := each.refusal(is_asked_for=False)) is not None:
-                    self.report(Skipped.FUNCTION if refusal.can_be_allowed else Skipped.GRAPH, 1)
-                    continue
-                if not (self._in_graph or self._is_builtin):
-                    measure_nodes(self, each.side.nodes)
-                each.side.attach(self.listen, each.seed)
-                self._in_graph.append(each)
+        self.check.guarded(self.sites, self._follow_reach, graph)
+
+    def _follow_reach(self, graph: Graph) -> None:
+        for each in sequence_reaches(self.at, graph, ReachNorms, SlopeBackward, MOST_TIMESTEPS):
+            if (refusal := each.refusal(is_asked_for=False)) is not None:
+                self.report(Skipped.FUNCTION if refusal.can_be_allowed else Skipped.GRAPH, 1)
+                continue
+            if not (self._in_graph or self._is_builtin):
+                measure_nodes(self, each.side.nodes)
+            each.side.attach(self.listen, each.seed)
+            self._in_graph.append(each)
 
     def reduce(self, calls: Reached) -> None:
-        with self.check.guarded(self.sites):
-            for each in [] if self.has_failed else self._in_graph:
-                self._keep_reach(each)
-            if (window := self._window(calls)) is not None:
-                initial = padded_cat(self._initials, SAMPLES) if self._initials else None
-                self.check.gather(self.at.site, _Gathered(window, initial, self._reaches))
+        self.check.guarded(self.sites, self._gather, calls)
+
+    def _gather(self, calls: Reached) -> None:
+        for each in [] if self.has_failed else self._in_graph:
+            self._keep_reach(each)
+        if (window := self._window(calls)) is not None:
+            initial = padded_cat(self._initials, SAMPLES) if self._initials else None
+            self.check.gather(self.at.site, _Gathered(window, initial, self._reaches))
 
     def _keep_reach(self, followed: SequenceReach) -> None:
         reach, side = followed.reach, followed.side

@@ -46,25 +46,26 @@ class Wiring(HealthCollector):
         last = self.at.site.target.history.last
         if last is None:
             return
+        self.check.guarded(self.sites, self._note_indexing, graph, last.end_node)
+
+    def _note_indexing(self, graph: Graph, end_node: int) -> None:
         nodes, seen = [edge[0] for edge, _ in graph.roots], set()
-        with self.check.guarded(self.sites):
-            for node in nodes:
-                if node is None or node in seen or not last.end_node <= node_id(node) != LEAF:
-                    continue
-                seen.add(node)
-                edges = next_edges(node)
-                if len(seen) < _MOST_NODES:
-                    nodes += [source for source, _ in edges]
-                if node.name() in _INDEXING:
-                    whole = gradient_metadata(edges[0][0])[edges[0][1]]
-                    if not whole.is_nested_tensor:
-                        part = torch.Size(gradient_metadata(node)[0].shape)
-                        self._indexed.add((torch.Size(whole.shape), part.numel()))
+        for node in nodes:
+            if node is None or node in seen or not end_node <= node_id(node) != LEAF:
+                continue
+            seen.add(node)
+            edges = next_edges(node)
+            if len(seen) < _MOST_NODES:
+                nodes += [source for source, _ in edges]
+            if node.name() in _INDEXING:
+                whole = gradient_metadata(edges[0][0])[edges[0][1]]
+                if not whole.is_nested_tensor:
+                    part = torch.Size(gradient_metadata(node)[0].shape)
+                    self._indexed.add((torch.Size(whole.shape), part.numel()))
 
     def reduce(self, calls: Reached) -> None:
         if calls:
-            with self.check.guarded(self.sites):
-                self._measure(calls)
+            self.check.guarded(self.sites, self._measure, calls)
 
     def _measure(self, calls: Reached) -> None:
         site = self.at.site

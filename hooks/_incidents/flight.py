@@ -114,6 +114,8 @@ class FlightRecorder:
         tensors.
         """
         if isinstance(numbers, StepMetrics) and not self._awaiting_metrics:
+            for earlier in self._unsent:  # if Ctrl-C left one unjudged, it would hold up the rest
+                earlier.drop_tape()
             if step.record is not None or step.dropped is not None or self._unsent:
                 self._unsent.append(step)
             self._judge(sender, step, numbers)
@@ -128,14 +130,16 @@ class FlightRecorder:
                 old.why_not_full = _TOO_LATE
         if len(self._awaiting_metrics) > _HELD_BOUNDARIES:
             self._awaiting_metrics[-_HELD_BOUNDARIES - 1].model_calls = []
-        self._copy_queue.read(
-            numbers, partial(self._on_oldest_metrics, sender, type(numbers) is StepMetrics)
-        )
+        is_read = type(numbers) is StepMetrics
+        self._copy_queue.read(numbers, partial(self._on_metrics, sender, step, is_read))
         self._send_ready(sender)
 
-    def _on_oldest_metrics(self, sender: ModelSender, is_read: bool, numbers: list[Any]) -> None:
-        metrics = StepMetrics(*numbers) if is_read else StepMetrics.of(numbers)
-        self._judge(sender, self._awaiting_metrics.popleft(), metrics)
+    def _on_metrics(
+        self, sender: ModelSender, step: FinishedStep, is_read: bool, numbers: list[Any]
+    ) -> None:
+        while (oldest := self._awaiting_metrics.popleft()) is not step:
+            oldest.drop_tape()  # Ctrl-C came before its metrics were asked for
+        self._judge(sender, step, StepMetrics(*numbers) if is_read else StepMetrics.of(numbers))
 
     def _judge(self, sender: ModelSender, step: FinishedStep, metrics: StepMetrics) -> None:
         """Sends a step's metrics, stores it if it is an incident, and frees its tensors."""

@@ -91,7 +91,7 @@ class _Engine:
         tracer.passes.begun += 1
         tracer.passes.arrived.clear()
         for target in list(tracer.called_again) if tracer.has_called_again else ():
-            if target.history.owners.starts:
+            if target.history.owners.calls:
                 leave_out_other_passes(target.history, backward.graph.nodes)
         if tracer.create_graph_passes.passes:
             backward.second_order = tracer.create_graph_passes.entered_by(backward.graph)

@@ -85,8 +85,7 @@ class LearningChecks:
 
     def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
         try:
-            with plain_maths():
-                work(*arguments)
+            plain_maths(work, *arguments)
         except own_errors() as error:
             self.next_step = self._due = NEVER
             self._inputs = None

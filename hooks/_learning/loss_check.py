@@ -103,8 +103,9 @@ class LossCheck:
         def hook(grads: tuple[Tensor | None, ...]) -> None:
             try:
                 if grads[0] is not None and is_plain(grads[0]):
-                    with plain_maths():
-                        self.tensors[key] = hidden_from_modes(lambda g: read(g.detach()), grads[0])
+                    self.tensors[key] = hidden_from_modes(
+                        plain_maths, lambda g: read(g.detach()), grads[0]
+                    )
             except own_errors() as error:
                 self.failure = error
 

@@ -56,7 +56,8 @@ class RecordCopier:
 
         `parts` are contiguous tensors, each with its offset in the payload.
         """
-        self.copy_queue.poll()
+        if not self.copy_queue.poll():
+            self._link.abandon_interrupted()
         slot = self._link.reserve(record)
         if slot is None:  # the link has noted why the step is dropped
             return

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from .._base.devices import widest_float
+from .._base.private import tracked
 from .._base.private_kernels import copy_all, flat_copies, untraced_grad
 from .arithmetic import linear, linear_recurrence_
 from .chunk import Chunk, GateGrads, Weights
@@ -41,7 +42,7 @@ def run_kernel(
     state = states if len(states) > 1 else states[0]
     options = weights, directions[0].bias_ih is not None, 1, 0.0, True, is_bidirectional
     kernel = getattr(torch, family.kernel)
-    with torch.inference_mode(False):  # turns autograd back on, inside `plain_maths`
+    with tracked():
         if layout.is_ragged:
             return kernel(x, torch.tensor(layout.sizes, device="cpu"), state, *options)[0], weights
         x = x.reshape(layout.steps, layout.batch, -1)

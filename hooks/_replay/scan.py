@@ -1,9 +1,8 @@
 """Replays one direction of one layer: its states forwards in time, then its gradients backwards."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,12 +20,17 @@ _CHUNK_ROWS = 256
 # On a device each chunk costs launches, so only the memory of its intermediates limits it.
 _DEVICE_CHUNK_ELEMENTS = 1 << 22
 
+_T = TypeVar("_T")
 
-@contextmanager
-def plain_maths() -> Iterator[None]:
-    """Turns off autograd, autocast and numpy's warnings in this thread. A replay runs under it."""
+
+def plain_maths(function: Callable[..., _T], *args: Any) -> _T:
+    """Calls a function with autograd, autocast and numpy's warnings off. A replay runs under it.
+
+    As a context manager, a signal handler's exception could leave it open. Torch's guards would
+    then put their state back when they are collected, and turn autograd off in the script.
+    """
     with torch.no_grad(), without_autocast(), untracked(), np.errstate(all="ignore"):
-        yield
+        return function(*args)
 
 
 def precise(dtype: torch.dtype) -> torch.dtype:

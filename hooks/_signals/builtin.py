@@ -50,9 +50,8 @@ class BuiltinSignals(Collector):
             weights.learn()
         for approximate in {each.approximate for _, each in calls} - {False}:
             self.at.sink.note_approximate(approximate)
-        with plain_maths():
-            for sequence, reached in by_sequence(site, calls).items():
-                self._reduce_sequence(sequence, reached, wanted)
+        for sequence, reached in by_sequence(site, calls).items():
+            plain_maths(self._reduce_sequence, sequence, reached, wanted)
 
     def _reduce_sequence(self, sequence: Sequence, calls: Reached, wanted: list[str]) -> None:
         at, states, call = self.at, self._family.states, calls[0][0]

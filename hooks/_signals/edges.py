@@ -52,7 +52,7 @@ class InputsAndShares(Collector):
     def applies(cls, at: SitePass) -> bool:
         target = at.site.target
         is_wanted = not at.choice.groups.isdisjoint(("inputs", "params"))
-        return is_wanted and isinstance(target, CustomModule) and bool(target.history.owners.starts)
+        return is_wanted and isinstance(target, CustomModule) and bool(target.history.owners.calls)
 
     def attach(self, graph: Graph) -> None:
         target = self.at.site.target

@@ -45,13 +45,13 @@ class Entering:
         self._counts: dict[Sequence, Tensor | None] = {}
         history = site.target.history
         is_loop = not isinstance(site.target, Fused) or history.longest > 1
-        if is_wanted and is_loop and history.owners.starts:
+        if is_wanted and is_loop and history.owners.calls:
             self._hook_entrances(backward)
 
     def _hook_entrances(self, backward: BackwardPass) -> None:
         """Walks from the loss, and stops at each call."""
         history = self._site.target.history
-        floor = history.owners.starts[0]
+        floor = history.owners.first_node
         nodes: list[Node] = []
         seen: set[Node] = set()
 

@@ -170,12 +170,15 @@ class _BuiltinReach(SequenceReach):
         arrived: dict[tuple[int, int], Tensor] = {}
         for key in keys.slots.keys() & grads.keys():
             arrived |= call.by_layer((self._layer, keys.slots[key]), grads.pop(key))
-        with plain_maths():
+
+        def advance() -> None:
             later = call.incoming(site, arrived)
             if later is not None:
                 later.c_is_total = False
             self.reach.carry = []
             self.reach.advance(call.replay(site, gradients), real, later)
+
+        plain_maths(advance)
         for key, grad in zip(keys.initial, self.reach.carry, strict=True):
             self.side.add(key, call.as_initial(site, grad))
 

@@ -24,26 +24,28 @@ class Outputs(Collector):
         return isinstance(at.site.target, Custom)
 
     def reduce(self, calls: Reached) -> None:
+        plain_maths(self._reduce, calls)
+
+    def _reduce(self, calls: Reached) -> None:
         site = self.at.site
         passed_on = {path for call, _ in calls for path in call.passed_on}
         streams: dict[tuple[Sequence, Path], SampleRows | None] = {}
-        with plain_maths():
-            for call, gradients in calls:
-                if call.position.summaries is not None:
-                    continue  # `StreamedStates` has had its gradients
-                timesteps = site.locate(call.position)
-                for path, grad in gradients.grads.items():
-                    key = timesteps.sequence, path
-                    if key not in streams:
-                        streams[key] = self._new_stream(*key, is_passed_on=path in passed_on)
-                    if (rows := streams[key]) is not None:
-                        changed = gradients.changed.get(("output", path))
-                        rows.add(timesteps, grad, changed, call.values.get(path))
-                if call.linear_input is not None and () in gradients.grads:
-                    self._add_linear_shares(call, gradients.grads[()])
-            for rows in streams.values():
-                if rows is not None:
-                    rows.flush()
+        for call, gradients in calls:
+            if call.position.summaries is not None:
+                continue  # `StreamedStates` has had its gradients
+            timesteps = site.locate(call.position)
+            for path, grad in gradients.grads.items():
+                key = timesteps.sequence, path
+                if key not in streams:
+                    streams[key] = self._new_stream(*key, is_passed_on=path in passed_on)
+                if (rows := streams[key]) is not None:
+                    changed = gradients.changed.get(("output", path))
+                    rows.add(timesteps, grad, changed, call.values.get(path))
+            if call.linear_input is not None and () in gradients.grads:
+                self._add_linear_shares(call, gradients.grads[()])
+        for rows in streams.values():
+            if rows is not None:
+                rows.flush()
 
     def _new_stream(self, sequence: Sequence, path: Path, is_passed_on: bool) -> SampleRows | None:
         at = self.at

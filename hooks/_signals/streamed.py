@@ -3,8 +3,6 @@
 from collections import defaultdict
 from typing import Any
 
-import torch
-
 from .._graph.backward import StreamedGradient
 from .._graph.builtin_call import FINAL_H
 from .._graph.module_call import ModuleCall
@@ -30,7 +28,7 @@ class StreamedStates(Collector):
         """Does nothing: the pass has handed over its last gradients by now."""
 
     def _take(self, arrivals: list[StreamedGradient]) -> None:
-        at, site = self.at, self.at.site
+        site = self.at.site
         rows: dict[tuple[Sequence, str], list[Row]] = defaultdict(list)
         for call, slot, grad in arrivals:
             if call.target is site.target and (signal := self._signal(call, slot)) is not None:
@@ -38,11 +36,14 @@ class StreamedStates(Collector):
                 rows[sequence, signal].append(
                     Row(t, grad, None, (call.position.summaries or {}).get(slot))
                 )
-        with torch.no_grad(), plain_maths():
-            for (sequence, signal), some in rows.items():
-                times = range(min(row.t for row in some), max(row.t for row in some) + 1)
-                entering = at.entering.of_timesteps(sequence, times)
-                SampleRows(at.sink, site, signal, sequence).send(some, entering, times.start)
+        plain_maths(self._send, rows)
+
+    def _send(self, rows: dict[tuple[Sequence, str], list[Row]]) -> None:
+        at, site = self.at, self.at.site
+        for (sequence, signal), some in rows.items():
+            times = range(min(row.t for row in some), max(row.t for row in some) + 1)
+            entering = at.entering.of_timesteps(sequence, times)
+            SampleRows(at.sink, site, signal, sequence).send(some, entering, times.start)
 
     def _signal(self, call: Any, slot: Any) -> str | None:
         """The name of a gradient, if it is to be recorded."""

@@ -23,13 +23,15 @@ class Values(Collector):
 
     def reduce(self, calls: Reached) -> None:
         site = self.at.site
-        with plain_maths():
-            if not isinstance(site.target, Builtin):
-                self._add_outputs(calls)
-                return
-            for reached in by_sequence(site, calls).values():
-                for segment in segments_of(site, reached):
-                    self._add_segment(segment, site.target)
+        if not isinstance(site.target, Builtin):
+            plain_maths(self._add_outputs, calls)
+            return
+        for reached in by_sequence(site, calls).values():
+            plain_maths(self._add_sequence, reached, site.target)
+
+    def _add_sequence(self, calls: Reached, target: Builtin) -> None:
+        for segment in segments_of(self.at.site, calls):
+            self._add_segment(segment, target)
 
     def _add_outputs(self, calls: Reached) -> None:
         """Of a custom module, a loop or a tap."""

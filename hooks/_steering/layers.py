@@ -192,8 +192,7 @@ class _SteeredNode(torch.autograd.Function):
             return (None,) * (1 + len(tensors))
         if torch.is_grad_enabled():
             return None, *ctx.layer.differentiable_backward(tensors, needed, grads)
-        with plain_maths():
-            found = ctx.layer.scan(output, gates, tensors, needed, grads)
+        found = plain_maths(ctx.layer.scan, output, gates, tensors, needed, grads)
         # a SideBackward runs before the real pass
         if not (keeps_graph() or TRACER.passes.is_paused()):
             ctx.layer.saved = None

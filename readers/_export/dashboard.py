@@ -1,7 +1,7 @@
 """What a dashboard is given, and what it must provide."""
 
 import hashlib
-import importlib.util
+import importlib.metadata
 import shlex
 import sys
 from abc import ABC, abstractmethod
@@ -97,7 +97,7 @@ class Dashboard(ABC):
 
 def missing_client(tool: str, extra: str, *requirements: str) -> UsageError:
     """The error for a missing package, with a command that installs it into this Python."""
-    if importlib.util.find_spec("pip"):
+    if any(importlib.metadata.distributions(name="pip")):
         command = [sys.executable, "-m", "pip", "install"]
     else:  # uv makes environments without pip
         command = ["uv", "pip", "install", "--python", sys.executable]

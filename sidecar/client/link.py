@@ -116,9 +116,14 @@ class Link:
             reason = f"{DropReason.TRANSPORT_ERROR}: {error!r}"
             self._warn("error", f"dropping a step: {error!r}")
         finally:  # Ctrl-C in a wait passes through here too
-            if slot is None:
+            if slot is None and not self._stream.has_slot_for(record):
                 self.drop(record.model, record.step, record.update, record.micro, reason)
         return slot
+
+    def abandon_interrupted(self) -> None:
+        """Gives up this thread's open slots, which an exception has kept from being filled."""
+        if os.getpid() == self._pid:
+            self._stream.abandon_own_slots(DropReason.INTERRUPTED)
 
     def drop(self, model: str, step: int, update: int, micro: int, reason: str) -> None:
         """Reports that a step which was to be recorded has no record, and why."""

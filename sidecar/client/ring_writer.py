@@ -121,6 +121,11 @@ class RingWriter:
         """Whether a quarter of the room for notes, or of that for data, is taken."""
         return 4 * self._span > self.capacity or 4 * (self.head - self.acked) > self._notes_bytes
 
+    def is_open(self, position: int) -> bool:
+        """Whether the slot at a position is neither ready nor abandoned."""
+        state = self.view[ring.HEADER_BYTES + (position + notes.STATE_AT) % self._notes_bytes]
+        return position >= self.acked and state == notes.OPEN
+
     def settle(self, position: int, frame: bytes) -> None:
         """Replaces an open slot's frame by its ready or abandoned one. The state goes last."""
         frame, rest = add_checksum(frame, position), notes.STATE_AT + 1

@@ -36,6 +36,14 @@ class Slot(NamedTuple):
         self.settle(reason)
 
 
+class _OpenSlot(NamedTuple):
+    record: Record
+    frame: bytes
+    span: slice | None
+    """Its data, if that is in the ring."""
+    thread: int
+
+
 class OutgoingStream:
     """Puts one link's notes in order, keeps its open slots, and counts its steps and rows."""
 
@@ -50,7 +58,7 @@ class OutgoingStream:
         self._incidents: deque[bytes] = deque()  # frames that wait for room
         self._omissions = OmittedRows()
         self._close: notes.Close | None = None
-        self._open: dict[int, tuple[bytes, slice | None]] = {}  # a frame, and its data in the ring
+        self._open: dict[int, _OpenSlot] = {}
         self._committed = 0
         self._rows: Counter[str] = Counter()
 
@@ -142,10 +150,15 @@ class OutgoingStream:
             data[record.size :] = header
             step = record.model, record.step, record.time, record.update, record.micro
             frame = notes.encode_frame(notes.SlotNote(*step, offset, record.size, len(header)))
-            if (position := ring_writer.append(frame)) is None:
-                return None
-            self._open[position] = frame, None if offset is None else slice(offset, offset + size)
-            self.chosen += 1
+            span = None if offset is None else slice(offset, offset + size)
+            position, slot = ring_writer.head, _OpenSlot(record, frame, span, threading.get_ident())
+            try:
+                if ring_writer.append(frame) is None:
+                    return None
+            finally:  # also if a signal handler has raised: an open slot holds up all later notes
+                if ring_writer.head > position:
+                    self._open[position] = slot
+                    self.chosen += 1
             if offset is not None:
                 ring_writer.occupy(position, offset, size)
             elif outside is not None:
@@ -157,16 +170,29 @@ class OutgoingStream:
         with self._lock:
             if position not in self._open:
                 return
-            frame, span = self._open[position]
+            if not self._ring_writer.is_open(position):  # an earlier call was interrupted
+                del self._open[position]
+                return
+            _, frame, span, _ = self._open[position]
             if reason is None:
                 checksum = 0 if span is None else data_checksum(self._ring_writer.view[span])
                 frame = notes.ready_frame(frame, checksum)
             else:
                 frame = notes.abandoned_frame(frame, clean(reason, notes.REASON_BYTES).encode())
-            # Only now: after Ctrl-C in a long checksum, `end` must still find the slot open.
-            if self._open.pop(position, None) is not None:
+            if position in self._open:  # a signal handler may have closed the link meanwhile
                 self._ring_writer.settle(position, frame)
-                self._committed += reason is None
+                self._committed += self._open.pop(position, None) is not None and reason is None
+
+    def has_slot_for(self, record: Record) -> bool:
+        with self._lock:
+            return any(slot.record is record for slot in self._open.values())
+
+    def abandon_own_slots(self, reason: str) -> None:
+        """Abandons the slots that this thread has opened and not settled."""
+        with self._lock:
+            for position, slot in list(self._open.items()):
+                if slot.thread == threading.get_ident():
+                    self.settle(position, reason)
 
     def flush(self) -> None:
         """Moves waiting notes to the ring, unless another thread is writing to it."""

@@ -26,6 +26,7 @@ class DropReason(StrEnum):
     MAX_SIZE = "max_size"
     RANK_LOST = "rank_lost"
     UNFINISHED_AT_CLOSE = "unfinished_at_close"
+    INTERRUPTED = "interrupted"
     MALFORMED = "malformed"
     TORN = "torn"
     TOO_MANY_MODELS = "too_many_models"

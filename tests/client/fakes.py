@@ -103,11 +103,13 @@ def send_everything(link, step):
 
 
 def with_health(record, payload):
-    """The record with two lags of `reach` and one `dead`, whose values tell its step."""
-    rows = np.array([[2, record.step], [2, record.step + 0.5], [2, -record.step]], np.float64)
+    """The record with two lags of `reach`, one `dead` and a dataset index, which tell its step."""
+    step = record.step
+    rows = np.array([[2, step], [2, step + 0.5], [2, -step], [1, step]], np.float64)
     blocks = (
         Block("rnn.l0", "reach", 0, 3, 0, 2, len(payload), None, "health_by_lag"),
         Block("rnn.l0", "dead", 0, 3, 0, 1, len(payload) + 32, None, "health_of_site"),
+        Block("", "", 0, 1, 0, 1, len(payload) + 48, None, "batch"),
     )
     payload += rows.tobytes()
     return replace(record, blocks=record.blocks + blocks, size=len(payload)), payload

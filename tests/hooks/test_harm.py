@@ -1,7 +1,10 @@
 """The first two promises: recording neither changes nor stops training."""
 
+import inspect
+import itertools
 import json
 import math
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -46,7 +49,52 @@ def test_a_large_loop_takes_little_more_memory_than_without_recording(tmp_path, 
 def test_a_signal_handlers_exception_reaches_the_script(tmp_path):
     done = launched(tmp_path, "--every 2", LIMITS, "signals", 150)
     assert json.loads(done.stdout) == [0, True]
-    assert "recording failed" not in done.stderr
+    run = open_run(tmp_path)
+    last = run.steps().tail(5)
+    assert set(last.status) == {"stored"}
+    assert run.stats(steps=last.step.tolist()).groupby("step").site.nunique().tolist() == [4] * 5
+
+
+def interrupted_at(count, step):
+    """Runs a step, with Ctrl-C at our function call of this number. False if it had fewer."""
+    calls = itertools.count()
+
+    def interrupt(frame, event, _):
+        is_ours = frame.f_globals["__name__"].startswith("sidecar.")
+        is_plain = not frame.f_code.co_flags & inspect.CO_GENERATOR  # Python may be finalizing it
+        if event == "call" and is_ours and is_plain and next(calls) == count:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(interrupt)
+        step()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_training_and_recording_go_on_wherever_ctrl_c_falls(tmp_path, device):
+    model, x = nn.LSTM(4, 4).to(device), torch.randn(3, 2, 4, device=device)
+
+    def two_steps():
+        for _ in range(2):
+            model.zero_grad()
+            model(x)[0].sum().backward()
+
+    with watch(model, out=tmp_path, every=2):
+        two_steps()
+        for count in range(0, 1200, 3 if device == "cpu" else 29):
+            interrupted_at(count, two_steps)
+            assert (2 * model.weight_hh_l0).requires_grad, count
+        for _ in range(4):
+            two_steps()
+    run = open_run(tmp_path)
+    last = run.steps().tail(3)
+    assert set(last.status) == {"stored"} and last.step.max() >= run.metrics().step.max() - 1
 
 
 class Pieces(nn.Sequential):

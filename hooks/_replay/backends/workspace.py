@@ -8,7 +8,6 @@ The workspace is about ten times the size of the answer. So it is read as soon a
 and is freed when autograd would have freed it.
 """
 
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 
 from sidecar import native
+from sidecar.terms.guards import own_errors
 
 from ..._base.devices import as_array
 from ..._base.private import Node, graph_task_id, keeps_gates
@@ -71,9 +71,12 @@ class _WorkspaceReader(LayerReader):
 
     def _after_node(self, direction: int, _: object, entered: tuple[Tensor | None, ...]) -> None:
         self._readings.pop(direction, None)
-        if not torch.is_grad_enabled():  # `create_graph` takes other kernels
-            with suppress(Exception):  # it is a doubt like any other, and must not reach training
-                self._take_reading(running_node(), direction, entered)
+        if torch.is_grad_enabled():  # `create_graph` takes other kernels
+            return
+        try:
+            self._take_reading(running_node(), direction, entered)
+        except own_errors():
+            return  # it is a doubt like any other, so the replay serves
 
     def _take_reading(self, node: Node, direction: int, entered: tuple[Tensor | None, ...]) -> None:
         sizes = self._sizes

@@ -38,9 +38,12 @@ def test_gates_come_from_the_old_weights_and_products_use_the_new(kind, size):
     tape = LayerTape(family, layout, False, old, x.flatten(0, 1), initial, h.flatten(0, 1))
     tape.backward_weights = Weights.of(parameters, True)
     nothing = [None] * len(initial)
-    with plain_maths():
+
+    def replayed():
         grads = Replay(tape).backward(Incoming([entering.flatten(0, 1), *nothing[1:]], nothing))
         weights = weight_gradients(grads, True, [True] * len(parameters))
-        found = [layout.pad(input_gradient(grads)), *weights]
+        return [layout.pad(input_gradient(grads)), *weights]
+
+    found = plain_maths(replayed)
     for ours, true in zip(found, expected, strict=True):
         close(ours, true, 1e-10)

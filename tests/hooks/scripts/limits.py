@@ -106,20 +106,25 @@ def signals():
     def handler(number, frame):
         del number, frame
         fired.append(True)
-        raise random.choice((Preempted, TimeoutError, RuntimeError))
+        raise random.choice((Preempted, TimeoutError, RuntimeError))("from the handler")
 
     signal.signal(signal.SIGALRM, handler)
+    # Python itself discards an exception that interrupts a finalizer. That one is sent again.
+    sys.unraisablehook = lambda _: (fired.clear(), signal.setitimer(signal.ITIMER_REAL, 0.001))
     model = nn.Sequential(Whole(nn.LSTM), Steps(nn.GRUCell(4, 4)), Steps(Elman()), Scan())
     model(torch.randn(5, 2, 4)).sum().backward()
     for _ in range(int(sys.argv[2])):
         fired.clear()
         try:
-            signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.02))
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.03))
             while not fired:
                 model(torch.randn(5, 2, 4)).sum().backward()
             lost += 1
-        except (Preempted, TimeoutError, RuntimeError):
-            pass
+        except (Preempted, TimeoutError, RuntimeError) as error:
+            if error.args != ("from the handler",):
+                raise
+    for _ in range(20):  # recording must have recovered
+        model(torch.randn(5, 2, 4)).sum().backward()
     return [lost, torch.is_grad_enabled()]
 
 
