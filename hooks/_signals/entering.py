@@ -3,6 +3,7 @@
 The diagnosis needs it: with a loss at every step, a flat curve does not mean a long memory.
 """
 
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
@@ -41,7 +42,12 @@ class Entering:
 
     def __init__(self, site: Site, backward: BackwardPass, is_wanted: bool) -> None:
         self._site, self._is_wanted = site, is_wanted
-        self._grads: list[tuple[_Entrance, Tensor]] = []
+        self._grads: deque[tuple[_Entrance, Tensor]] = deque()
+        self._by_timestep: dict[Sequence, dict[int, list[tuple[Path, Tensor, int]]]]
+        self._by_timestep = defaultdict(dict)
+        """Under a call's first timestep: a tensor's path, its gradient, and the call's length."""
+        self._kept_on_module: set[Sequence] = set()
+        """The sequences whose state is kept on the module, so that we do not know its axes."""
         self._counts: dict[Sequence, Tensor | None] = {}
         history = site.target.history
         is_loop = not isinstance(site.target, Fused) or history.longest > 1
@@ -128,21 +134,27 @@ class Entering:
         except NoSuchAxis:
             return None
 
+    def _sort_by_timestep(self) -> None:
+        """Files the new gradients. A large loop asks for each chunk, and must not scan them all."""
+        while self._grads:
+            (position, path), grad = self._grads[0]
+            sequence, first, steps = self._site.locate(position)
+            if path is None:
+                self._kept_on_module.add(sequence)
+            else:
+                self._by_timestep[sequence].setdefault(first, []).append((path, grad, steps))
+            self._grads.popleft()
+
     def _table(self, sequence: Sequence, size: _Size, wanted: range) -> Tensor | None:
-        site = self._site
+        self._sort_by_timestep()
+        by_timestep = self._by_timestep.get(sequence)
+        if not by_timestep or sequence in self._kept_on_module:
+            return None
         alike: dict[Any, list[tuple[int, Tensor]]] = {}
-        entered = None
-        for (position, path), grad in self._grads:
-            found, first, steps = position.sequence, position.index, 1
-            if site.named or site.time_dim is not None:
-                found, first, steps = site.locate(position)
-            if found is sequence:
-                if path is None:
-                    return None  # we do not know the axes of state that is kept on the module
-                entered = grad
-                if first in wanted:
-                    key = path, grad.shape, grad.dtype, steps
-                    alike.setdefault(key, []).append((first - wanted.start, grad))
+        for first in wanted:
+            for path, grad, steps in by_timestep.get(first, ()):
+                key = path, grad.shape, grad.dtype, steps
+                alike.setdefault(key, []).append((first - wanted.start, grad))
         times: list[int] = []
         hits = []
         for (path, _, _, steps), group in alike.items():
@@ -151,11 +163,8 @@ class Entering:
             times += [first + k for first, _ in group for k in offsets]
             hits.append(size(rows, 3).flatten(0, 1))
         if not hits:
-            return (
-                None
-                if entered is None
-                else entered.new_zeros((len(wanted), 1), dtype=torch.float32)
-            )
+            _, grad, _ = next(iter(by_timestep.values()))[0]
+            return grad.new_zeros((len(wanted), 1), dtype=torch.float32)
         batch = max(hit.shape[1] for hit in hits)
         rows = torch.cat([resized(hit, 1, batch) for hit in hits]).to(torch.float32)
         table = rows.new_zeros((len(wanted), batch))
