@@ -369,6 +369,7 @@ def outcome(function, size):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    gc.freeze()  # each new model is looked for on the heap
     outcomes = {
         f"{name}-{label}": outcome(function, size)
         for name, function in PATTERNS.items()

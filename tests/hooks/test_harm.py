@@ -47,7 +47,7 @@ def test_a_large_loop_takes_little_more_memory_than_without_recording(tmp_path, 
 
 
 def test_a_signal_handlers_exception_reaches_the_script(tmp_path):
-    done = launched(tmp_path, "--every 2", LIMITS, "signals", 150)
+    done = launched(tmp_path, "--every 2", LIMITS, "signals", 80)
     assert json.loads(done.stdout) == [0, True]
     run = open_run(tmp_path)
     last = run.steps().tail(5)

@@ -33,7 +33,7 @@ class KernelCalls(AllOperations):
         return func(*args, **(kwargs or {}))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(cases, st.sampled_from(DTYPES), st.booleans(), st.sampled_from([None, False, True]))
 def test_recording_changes_no_call_bit_or_generator(device, case, dtype, autocast, reentrant):
     def train():

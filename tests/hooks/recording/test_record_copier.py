@@ -22,6 +22,9 @@ class NotingLink:
     def __init__(self):
         self.ring, self.settled = mmap.mmap(-1, mmap.PAGESIZE), []
 
+    def abandon_interrupted(self):
+        pass
+
     def reserve(self, record):
         payload = memoryview(self.ring)[record * SIZE : (record + 1) * SIZE]
         return SimpleNamespace(

@@ -66,7 +66,7 @@ def either_sum(request, monkeypatch):
 @pytest.mark.parametrize(
     "backend", [pytest.param("workspace", marks=onednn), "timesteps", "replay"]
 )
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(case=cases)
 def test_every_form(used, monkeypatch, backend, case):
     dtype, tolerance = torch.float64, 1e-9

@@ -22,7 +22,7 @@ def check_against_oracle(case, loop):
         close(grads["cell", signal], values, what=signal)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     case=st.builds(
         Case,

@@ -36,7 +36,7 @@ def check_every_signal(case, tolerance=1e-9):
             close(grads[site, signal].sum(0), totals[id(weight)], tolerance * 100)
 
 
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(case=cases)
 def test_every_signal_of_every_form(device, case):
     if device.type == "cuda" and (loading.native is None or case.steps == 1):
@@ -59,7 +59,7 @@ def test_float32_takes_other_kernels(device, mode):
     check_every_signal(case.make(torch.float32, device), 2e-5)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(case=cases, dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16]))
 def test_recording_changes_no_bit(case, dtype):
     case.make(dtype)

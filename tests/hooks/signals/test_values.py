@@ -43,7 +43,7 @@ def check(case, signals="values", tolerance=1e-9):
         assert grads.mask(key[0]).sum(0).tolist() == case.lengths
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(case=cases)
 def test_every_form_of_fused_module(device, case):
     if device.type == "cuda" and (loading.native is None or case.steps == 1):

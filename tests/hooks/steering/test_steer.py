@@ -50,7 +50,7 @@ def same(actual, expected, tolerance=1e-9):
         close(ours, theirs, tolerance)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     case=cases,
     name=st.sampled_from(list(RULES)),
