@@ -13,6 +13,8 @@ from .._base.private import onednn_linear, onednn_pack, readable
 _WORTH_ONEDNN = 1 << 20
 # In rows. Packing a weight for oneDNN costs about as much as a product of 100 rows.
 _WORTH_PACKING = 1000
+# A fading gradient below this gives subnormal products, 100 times slower on some processors.
+_NEGLIGIBLE = 1e-35
 
 
 def rounds_products(x: Tensor) -> bool:
@@ -110,7 +112,7 @@ class RepeatedProduct:
         if self._in_float64:
             total += rows.double() @ self._matrix
         elif self._in_onednn:
-            total += onednn_linear(rows, self._matrix, None, None)
+            total += onednn_linear(torch.hardshrink(rows, _NEGLIGIBLE), self._matrix, None, None)
         else:
             total.addmm_(rows, self._matrix)
 
