@@ -34,7 +34,7 @@ from .workspace_layout import Array, Regions, Sizes, regions_of
 PROVEN: dict[tuple[int, int, int], bool] = {}
 """By input size, hidden size and direction: whether the workspace has agreed with the replay."""
 _TOLERANCE = 1e-3  # of a timestep's largest element. A wrong layout is off by all of it
-_TINY = 1e-35  # below this, float32 has too few digits to compare
+_TINY = 1e-32  # below this, float32 and the replay have too few digits to compare
 _SPOTS = 4
 
 

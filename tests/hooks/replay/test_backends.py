@@ -108,6 +108,14 @@ def test_the_workspace_at_sizes_that_change_its_padding(used, either_sum, sizes)
 
 
 @onednn
+def test_a_gradient_that_fades_to_nothing_still_proves_the_workspace(used):
+    for _ in range(2):
+        grads, _ = run_lstm((220, 4, 2, 256), loss=lambda y: y[-1].sum())
+    assert grads["rnn.l0", "c"][0].abs().max() < 1e-38
+    assert used == {"workspace": 2, "replay": 1}
+
+
+@onednn
 def test_shut_and_saturated_gates(used, either_sum):
     def saturate(rnn):
         rnn.bias_ih_l0[:12] = 30  # c grows by 1 a timestep
