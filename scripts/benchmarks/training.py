@@ -148,7 +148,8 @@ class Tables:
         table("", *(title for title, *_ in columns))
         with (
             mock.patch.dict(os.environ, memory.PROMPT_RELEASE),
-            ProcessPoolExecutor(1, get_context("spawn")) as pool,
+            # A step would fill the gaps that an earlier row left in the heap, and keep them.
+            ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
         ):
             for title in memory.LARGE_MODELS:
                 cells = []
