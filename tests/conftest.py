@@ -70,6 +70,9 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    # The suite runs on every core already. A fixture would come after those of a wider scope.
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
     if not item.get_closest_marker("cuda"):
         return
     if item.config.no_test_device:
@@ -82,10 +85,3 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the test device")
     if loading.native is not None and (card := item.get_closest_marker("card")):
         pytest.skip(f"needs a card: {card.args[0]}")
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """The suite runs on every core already."""
-    if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(1)
