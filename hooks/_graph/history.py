@@ -28,7 +28,7 @@ class NodeOwners:
 
     def __init__(self) -> None:
         self.calls: list[tuple[int, weakref.ref[CallPosition]]] = []
-        """Each call with its first node id, in the order of those."""
+        """(first node id, call) for each call, sorted by that id."""
         self.recursive = False
         """The module calls itself, so one call's nodes may lie inside another's."""
         self._prune_at = _FEW_CALLS

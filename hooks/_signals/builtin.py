@@ -50,8 +50,11 @@ class BuiltinSignals(Collector):
             weights.learn()
         for approximate in {each.approximate for _, each in calls} - {False}:
             self.at.sink.note_approximate(approximate)
-        for sequence, reached in by_sequence(site, calls).items():
-            plain_maths(self._reduce_sequence, sequence, reached, wanted)
+        plain_maths(self._reduce_sequences, calls, wanted)
+
+    def _reduce_sequences(self, calls: Reached, wanted: list[str]) -> None:
+        for sequence, reached in by_sequence(self.at.site, calls).items():
+            self._reduce_sequence(sequence, reached, wanted)
 
     def _reduce_sequence(self, sequence: Sequence, calls: Reached, wanted: list[str]) -> None:
         at, states, call = self.at, self._family.states, calls[0][0]

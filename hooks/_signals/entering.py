@@ -134,8 +134,8 @@ class Entering:
         except NoSuchAxis:
             return None
 
-    def _sort_by_timestep(self) -> None:
-        """Files the new gradients. A large loop asks for each chunk, and must not scan them all."""
+    def _index_by_timestep(self) -> None:
+        """Moves new gradients to `_by_timestep`, so that no chunk of a loop must scan them all."""
         while self._grads:
             (position, path), grad = self._grads[0]
             sequence, first, steps = self._site.locate(position)
@@ -146,7 +146,7 @@ class Entering:
             self._grads.popleft()
 
     def _table(self, sequence: Sequence, size: _Size, wanted: range) -> Tensor | None:
-        self._sort_by_timestep()
+        self._index_by_timestep()
         by_timestep = self._by_timestep.get(sequence)
         if not by_timestep or sequence in self._kept_on_module:
             return None

@@ -22,16 +22,15 @@ class Values(Collector):
         return Group.VALUES in at.choice.groups and isinstance(at.site.target, Builtin | Custom)
 
     def reduce(self, calls: Reached) -> None:
-        site = self.at.site
-        if not isinstance(site.target, Builtin):
+        if isinstance(target := self.at.site.target, Builtin):
+            plain_maths(self._add_segments, calls, target)
+        else:
             plain_maths(self._add_outputs, calls)
-            return
-        for reached in by_sequence(site, calls).values():
-            plain_maths(self._add_sequence, reached, site.target)
 
-    def _add_sequence(self, calls: Reached, target: Builtin) -> None:
-        for segment in segments_of(self.at.site, calls):
-            self._add_segment(segment, target)
+    def _add_segments(self, calls: Reached, target: Builtin) -> None:
+        for reached in by_sequence(self.at.site, calls).values():
+            for segment in segments_of(self.at.site, reached):
+                self._add_segment(segment, target)
 
     def _add_outputs(self, calls: Reached) -> None:
         """Of a custom module, a loop or a tap."""

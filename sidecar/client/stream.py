@@ -181,9 +181,11 @@ class OutgoingStream:
                 frame = notes.abandoned_frame(frame, clean(reason, notes.REASON_BYTES).encode())
             if position in self._open:  # a signal handler may have closed the link meanwhile
                 self._ring_writer.settle(position, frame)
-                self._committed += self._open.pop(position, None) is not None and reason is None
+                if self._open.pop(position, None) is not None:
+                    self._committed += reason is None
 
     def has_slot_for(self, record: Record) -> bool:
+        """Whether a slot is open for this record, which then accounts for its step."""
         with self._lock:
             return any(slot.record is record for slot in self._open.values())
 

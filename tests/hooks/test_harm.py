@@ -87,9 +87,11 @@ def test_training_and_recording_go_on_wherever_ctrl_c_falls(tmp_path, device):
 
     with watch(model, out=tmp_path, every=2):
         two_steps()
+        interrupts = 0
         for count in range(0, 1200, 3 if device == "cpu" else 29):
-            interrupted_at(count, two_steps)
+            interrupts += interrupted_at(count, two_steps)
             assert (2 * model.weight_hh_l0).requires_grad, count
+        assert interrupts > 10
         for _ in range(4):
             two_steps()
     run = open_run(tmp_path)
