@@ -5,7 +5,10 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.environment import extend_python_path
 from tests.mock_cuda import build, loading
+
+extend_python_path()
 
 settings.register_profile(
     "seeded",

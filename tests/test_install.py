@@ -115,7 +115,7 @@ def test_an_installed_copy_records_a_script_that_has_its_own_hooks(rig):  # noqa
     (rig.folder / "train.py").write_text(f"from hooks import A\nfrom readers import B\n{script}")
     (rig.folder / "hooks.py").write_text("A = 1\n")
     (rig.folder / "readers.py").write_text("B = 2\n")
-    del rig.environment["PYTHONPATH"]
+    rig.environment["PYTHONPATH"] = ""
     local = ("--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port")
     torchrun = (python, "-m", "torch.distributed.run", "--nproc-per-node", "2", *local, free_port())
     words = (venv / "bin/sidecar", "run", "--out", "runs/a", "--", *torchrun, "train.py", "ddp")

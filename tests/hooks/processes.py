@@ -8,14 +8,11 @@ from pathlib import Path
 
 from tests.client.rig import without_forecast
 
-ROOT = Path(__file__).parents[2]
 SCRIPTS = Path(__file__).with_name("scripts")
 
 
 def python(*args, check=True):
-    paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)}
-    env["GLOO_SOCKET_IFNAME"] = "lo"
+    env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
         [sys.executable, *map(str, args)], env=env, capture_output=True, text=True, timeout=240
     )

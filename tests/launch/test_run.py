@@ -202,7 +202,7 @@ def test_a_hidden_sitecustomize_still_runs_and_nothing_of_ours_is_imported(rig):
         "[entry for entry in sys.path if entry.endswith('boot')]]))"
     )
     words = ("run", "--out", "run", "--", sys.executable, "-c", script)
-    _, output = rig.sidecar(*words, PYTHONPATH=f"site:{rig.environment['PYTHONPATH']}")
+    _, output = rig.sidecar(*words, PYTHONPATH=f"site:{ROOT}")
     assert json.loads(output.splitlines()[2]) == [True, [], []]
     assert "nothing was recorded: no backward pass" in output
 

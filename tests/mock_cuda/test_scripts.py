@@ -53,7 +53,8 @@ def test_the_benchmarks_tensors_fit_in_the_ring_however_fast_a_step_is(monkeypat
 def test_without_a_compiler_there_is_one_skip_and_in_ci_an_error(tmp_path):
     fresh = shutil.ignore_patterns("__pycache__", "test_*")
     shutil.copytree(ROOT / "tests/mock_cuda", tmp_path / "tests/mock_cuda", ignore=fresh)
-    shutil.copy(ROOT / "tests/conftest.py", tmp_path / "tests")
+    for name in ("conftest.py", "environment.py"):
+        shutil.copy(ROOT / "tests" / name, tmp_path / "tests")
     tests = "import pytest\npytestmark = pytest.mark.cuda\ndef test_a(): 1/0\ndef test_b(): 1/0"
     (tmp_path / "tests/test_two.py").write_text(tests)
     env = os.environ | {"PATH": str(tmp_path), "PYTHONPATH": "", "CI": ""}

@@ -10,7 +10,7 @@ import pytest
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 
-from tests.client.rig import ROOT, wait_for
+from tests.client.rig import wait_for
 
 SETUP = """
 import sidecar, torch
@@ -64,7 +64,7 @@ def notebook(tmp_path):
         (tmp_path / folder).mkdir(parents=True)
     argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     (tmp_path / "kernels/ours/kernel.json").write_text(json.dumps({"argv": argv}))
-    folders = {"TMPDIR": tmp_path / "tmp", "IPYTHONDIR": tmp_path / "ipython", "PYTHONPATH": ROOT}
+    folders = {"TMPDIR": tmp_path / "tmp", "IPYTHONDIR": tmp_path / "ipython"}
     with tempfile.TemporaryDirectory() as short:  # a socket's path holds 107 bytes
         manager = KernelManager(
             kernel_name="ours",
