@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from sidecar.hooks import watch
 from sidecar.readers import open_run
+from tests.hooks.processes import launched
 
 SCRIPTS = Path(__file__).parents[1] / "scripts/findings"
 # With the steps that each needs. The guides train `vanishing` and `truncated` under the command.
@@ -150,8 +151,7 @@ def test_a_failed_command_is_said_first_and_a_model_with_no_site_is_recorded(tmp
         "for x in (1, 2, torch.nan): model(torch.full((2,), float(x))).sum().backward()\n"
         "exit(3)"
     )
-    command = [sys.executable, "-m", "sidecar", "run", "--out", tmp_path, "--", sys.executable]
-    done = subprocess.run([*command, "-c", script], capture_output=True, text=True)
+    done = launched(tmp_path, "", "-c", script, check=False)
     assert done.returncode == 3 and "no recurrent site was found" in done.stderr
     assert done.stderr.endswith(f"next: sidecar inspect {tmp_path}\n")
     run = open_run(tmp_path)

@@ -32,26 +32,14 @@ def copy_source(to):
 
 
 def as_wheel(source):
-    call(*PIP, "wheel", *OFFLINE, "--wheel-dir", source / "dist", source)
-    [wheel] = (source / "dist").iterdir()
+    """The wheel is built from an sdist, as pip builds it when it installs one."""
+    call(sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check", source)
+    [wheel] = (source / "dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         tops = {name.partition("/")[0] for name in archive.namelist()}
     assert {top for top in tops if not top.endswith(".dist-info")} == {"sidecar"}
     assert "-cp311-abi3-" in wheel.name or sysconfig.get_config_var("Py_GIL_DISABLED")
     return [wheel]
-
-
-def as_sdist(source):
-    call(
-        sys.executable,
-        "-m",
-        "build",
-        "--sdist",
-        "--no-isolation",
-        "--skip-dependency-check",
-        source,
-    )
-    return list((source / "dist").iterdir())
 
 
 def as_editable(source):
@@ -99,7 +87,6 @@ def install(folder, packaged, compiler):
     [
         pytest.param(as_wheel, True, marks=needs_compiler),
         (as_editable, False),
-        pytest.param(as_sdist, True, marks=needs_compiler),
         pytest.param(as_editable, True, marks=needs_compiler),
     ],
 )

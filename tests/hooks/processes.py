@@ -1,34 +1,53 @@
-"""Running scripts as a user would."""
+"""Running scripts in processes of their own, alone or under `sidecar run`.
 
+A script is a fork of a server that has imported torch, unless the test asks for a `fresh` Python.
+tests/launch, the guides and the demo start Python and torchrun as a user does.
+"""
+
+import atexit
+import functools
 import os
-import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from tests.client.rig import without_forecast
 
 SCRIPTS = Path(__file__).with_name("scripts")
+FORK_SERVER = (sys.executable, "-P", Path(__file__).with_name("fork_server.py"))
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def python(*args, check=True):
-    env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(
-        [sys.executable, *map(str, args)], env=env, capture_output=True, text=True, timeout=240
-    )
+def python(*args, ranks=1, fresh=False, check=True):
+    return _run(_command(args, ranks, fresh), check)
+
+
+def launched(out, flags, *args, ranks=1, fresh=False, check=True):
+    launcher = (sys.executable, "-m", "sidecar", "run", "--out", out, *flags.split(), "--")
+    return _run((*launcher, *_command(args, ranks, fresh)), check)
+
+
+def _command(args, ranks, fresh):
+    return (sys.executable, *args) if fresh else (*FORK_SERVER, "run", _address(), ranks, *args)
+
+
+def _run(command, check):
+    words, env = list(map(str, command)), os.environ | ENVIRONMENT
+    done = subprocess.run(words, env=env, capture_output=True, text=True, timeout=240)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     done.stderr = without_forecast(done.stderr)
     return done
 
 
-def launched(out, flags, *args, check=True):
-    command = ["-m", "sidecar", "run", "--out", out, *flags.split(), "--", sys.executable, *args]
-    return python(*command, check=check)
-
-
-def torchrun(ranks):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    loopback = ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port", port]
-    return ["-m", "torch.distributed.run", "--nproc-per-node", ranks, *loopback]
+@functools.cache
+def _address():
+    """Starts the fork server, which ends with this process."""
+    folder = tempfile.TemporaryDirectory(dir="/tmp")  # a socket's path holds only 107 bytes
+    address, pipes = f"{folder.name}/socket", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    server = subprocess.Popen(
+        [*FORK_SERVER, "serve", address], env=os.environ | ENVIRONMENT, **pipes
+    )
+    atexit.register(lambda: (server.kill(), server.communicate(), folder.cleanup()))
+    assert server.stdout.readline() == b"ready\n"
+    return address

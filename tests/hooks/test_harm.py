@@ -23,8 +23,8 @@ LIMITS = SCRIPTS / "limits.py"
 
 
 def test_ordinary_training_ends_as_it_does_without_recording(tmp_path):
-    plain = json.loads(python(Path(patterns.__file__)).stdout)
-    done = launched(tmp_path, "", Path(patterns.__file__))
+    plain = json.loads(python(Path(patterns.__file__), fresh=True).stdout)
+    done = launched(tmp_path, "", Path(patterns.__file__), fresh=True)
     assert not [name for name, (result, _) in plain.items() if result.startswith("raised")]
     assert json.loads(done.stdout) == plain
     assert "recording failed" not in done.stderr
@@ -38,8 +38,8 @@ def test_long_graphs_are_freed_without_a_stack_overflow(tmp_path):
 
 def test_a_large_loop_takes_little_more_memory_than_without_recording(tmp_path, monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
-    plain = json.loads(python(LIMITS, "memory").stdout)
-    ours = json.loads(launched(tmp_path, "", LIMITS, "memory").stdout)
+    plain = json.loads(python(LIMITS, "memory", fresh=True).stdout)
+    ours = json.loads(launched(tmp_path, "", LIMITS, "memory", fresh=True).stdout)
     for name, peaks in plain.items():
         recorded, *others = (peak - max(peaks) for peak in ours[name])
         assert recorded < 100 and max(others) < 30, (name, peaks, ours[name])

@@ -1,8 +1,7 @@
 """`--signals influence` in front of a script that has no timesteps."""
 
-import sys
-
 from sidecar.readers import open_run
+from tests.hooks.processes import launched
 
 SCRIPT = """
 import torch
@@ -17,11 +16,10 @@ for _ in range(21):
 """
 
 
-def test_a_scan_is_found_and_judged(rig):
-    words = ("run", "--out", "run", "--signals", "influence", "--", sys.executable, "-c", SCRIPT)
-    status, output = rig.sidecar(*words)
-    assert status == 0 and "3 steps stored" in output, output
+def test_a_scan_is_found_and_judged(tmp_path):
+    output = launched(tmp_path, "--signals influence", "-c", SCRIPT).stderr
+    assert "3 steps stored" in output, output
     assert "sites of Sequential: 1, 2" in output and "not captured" not in output
-    diagnosis = open_run(rig.folder / "run").diagnose()
+    diagnosis = open_run(tmp_path).diagnose()
     assert [(site.site, site.horizon) for site in diagnosis.sites] == [("1", 21), ("2", 40)]
     assert [each.site for each in diagnosis.findings if each.code == "reads_future"] == ["2"]

@@ -1,10 +1,6 @@
 """Diagnoses of real training, recorded by the real hooks and sidecar."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from sidecar.hooks import capture, clamp, steer, watch
 from sidecar.readers import open_run
+from tests.hooks.processes import launched
 from tests.readers.commands import sidecar
 
 GAINS = {"below": (0.9, "vanishing"), "at": (1.0, "stable"), "above": (1.1, "exploding")}
@@ -125,18 +122,7 @@ def test_a_forget_bias_of_three_remembers_the_adding_problem_and_zero_does_not(t
 
 
 def test_a_nan_input_and_an_overflow_on_one_of_two_ranks_are_located_exactly(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    subprocess.run(
-        [
-            *(sys.executable, "-m", "sidecar", "run", "--out", tmp_path, "--every", "1", "--"),
-            *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"),
-            *("--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"),
-            *("--master-port", str(port), Path(__file__).with_name("faulty_training.py")),
-        ],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-        check=True,
-    )
+    launched(tmp_path, "--every 1", Path(__file__).with_name("faulty_training.py"), ranks=2)
     expected = {
         "Poisoned": {"step": 2, "site": "rnn.l0", "t": 17, "sample": 3, "phase": "forward"},
         # 2**100 enters at t = 39, and 14 factors of 4 later it is past float32's 2**128.

@@ -87,6 +87,6 @@ except RuntimeError as error:
 
 
 def test_a_private_name_that_is_gone_does_not_stop_the_import(tmp_path):
-    done = launched(tmp_path, "", "-c", FUTURE_TORCH)
+    done = launched(tmp_path, "", "-c", FUTURE_TORCH, fresh=True)
     assert "torch 2.99.0 is not supported" in done.stdout and "Traceback" not in done.stderr
     assert "not recorded: torch 2.99.0" in done.stderr and "_current_graph_task_id" in done.stderr

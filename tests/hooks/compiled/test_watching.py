@@ -64,7 +64,8 @@ def test_a_nan_between_recorded_steps_is_placed_at_the_boundary(tmp_path, is_fun
 
 
 def test_sidecar_run_finds_a_model_inside_a_compiled_function_and_under_ddp(tmp_path):
-    done = launched(tmp_path / "run", "--every 1", SCRIPTS / "compiled.py", tmp_path / "store")
+    script = SCRIPTS / "compiled.py", tmp_path / "store"
+    done = launched(tmp_path / "run", "--every 1", *script, fresh=True)
     run = open_run(tmp_path / "run")
     assert run.stats().groupby(["site", "step"]).size().to_dict() == {
         ("cell", k): 3 for k in range(3)

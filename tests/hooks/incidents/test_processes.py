@@ -4,16 +4,17 @@ import json
 
 from sidecar.readers import open_run
 from tests.hooks.incidents.runs import BAD, SAMPLE, T, place
-from tests.hooks.processes import SCRIPTS, launched, python, torchrun
+from tests.hooks.processes import SCRIPTS, launched
+from tests.readers.commands import sidecar
 
 
 def test_the_rank_that_caused_it_is_named(tmp_path):
-    done = launched(tmp_path, "", *torchrun(2), SCRIPTS / "incidents.py", "ddp")
+    done = launched(tmp_path, "", SCRIPTS / "incidents.py", "ddp", ranks=2)
     assert done.stderr.count("a spike") == done.stderr.count("NaN or infinity") == 1
     run = open_run(tmp_path)
     assert run.aggregate(steps=BAD).ranks.eq(2).all() and len(run.metrics()) == 2 * (BAD + 5)
     assert run.steps().status.eq("stored").all()
-    found = json.loads(python("-m", "sidecar", "inspect", tmp_path, "--json").stdout)
+    found = json.loads(sidecar("inspect", tmp_path, "--json").stdout)
     [spike], first = found["spikes"], found["first_nonfinite"]
     keys = ("step", "rank", "sample", "t")
     assert [spike[key] for key in keys] == [BAD, 1, SAMPLE, T]

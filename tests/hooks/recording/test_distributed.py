@@ -1,11 +1,11 @@
 import numpy as np
 
 from sidecar.readers import open_run
-from tests.hooks.processes import SCRIPTS, python, torchrun
+from tests.hooks.processes import SCRIPTS, python
 
 
 def test_ddp_and_fsdp2_on_two_ranks(tmp_path):
-    done = python(*torchrun(2), SCRIPTS / "distributed.py", tmp_path)
+    done = python(SCRIPTS / "distributed.py", tmp_path, ranks=2)
     assert "grad-sidecar" not in done.stderr
     steps = open_run(tmp_path / "accumulated").steps().sort_values(["step", "rank"])
     assert steps[["update", "micro"]].values.tolist()[::2] == [[0, 0], [0, 1], [1, 0], [1, 1]]

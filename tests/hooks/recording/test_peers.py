@@ -7,14 +7,14 @@ import pytest
 
 from sidecar.readers import open_run
 from tests.client.rig import accounts, events
-from tests.hooks.processes import SCRIPTS, launched, torchrun
+from tests.hooks.processes import SCRIPTS, launched
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("peers")
     run = folder / "run"
-    done = launched(run, "--every 1 --tensors", *torchrun(3), SCRIPTS / "peers.py", folder)
+    done = launched(run, "--every 1 --tensors", SCRIPTS / "peers.py", folder, ranks=3)
     norms = {}
     for rank in range(3):
         for model, step, by_timestep in json.loads((folder / f"{rank}.json").read_text()):

@@ -26,7 +26,6 @@ def on_two_ranks():
             x, y = batch(rank)
         loss_of(model, x, y).backward()
         optimizer.step()
-    dist.destroy_process_group()
 
 
 def killed_after(phase):
@@ -41,5 +40,6 @@ def killed_after(phase):
 torch.manual_seed(0)
 if sys.argv[1] == "ddp":
     on_two_ranks()
+    dist.destroy_process_group()  # torch can hang if DDP is the last to let go of a Gloo group
 else:
     killed_after(sys.argv[1])
