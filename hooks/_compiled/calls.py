@@ -54,3 +54,6 @@ class GraphCalls:
 def _keys(code: CodeType, args: Any) -> list[tuple[int, int]]:
     weights = [id(each) for each in args if isinstance(each, nn.Parameter)]
     return [(id(code), weight) for weight in weights or [0]]
+
+
+CALLS = GraphCalls()

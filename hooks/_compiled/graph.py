@@ -24,13 +24,15 @@ from .._base.private_kernels import is_ordinary
 from .._graph.events import CallHidden, GraphCalled, LoopsHidden, Obstacle
 from .._graph.targets import Builtin, CustomModule, Target
 from .._intercept.contexts import plan_for
+from .._intercept.loops.finder import LOOP_FINDER
+from .._intercept.loops.frames import FrameCopy
+from .._intercept.loops.known import location_of
 from .._intercept.loops.session import Session
 from .._intercept.plans import Plan
-from .._intercept.tracer import Tracer
+from .._intercept.process import TRACER
 from . import join
-from .calls import GraphCall, GraphCalls
+from .calls import CALLS, GraphCall
 from .interpreter import Interpreter, TracedInterpreter
-from .notes import FrameCopy
 from .program import Program
 from .random_draws import CannotDraw, Draws, generator_states
 
@@ -70,11 +72,8 @@ class _Job(NamedTuple):
 class CompiledGraph:
     """Stays in Dynamo's cache after all handles have closed, and then only calls the graph."""
 
-    def __init__(
-        self, tracer: Tracer, calls: GraphCalls, code: CodeType, program: Program, real: Any
-    ) -> None:
-        self._tracer, self._calls, self._code = tracer, calls, code
-        self._program, self._real = program, real
+    def __init__(self, code: CodeType, program: Program, real: Any) -> None:
+        self._code, self._program, self._real = code, program, real
         self._is_new = True
         self._obstacle = program.foreign and _cannot_copy(f"it calls {program.foreign}")
         self._random: set[Node] | None = None
@@ -82,9 +81,9 @@ class CompiledGraph:
         self._like_inductor = self._has_differed = False
 
     def __call__(self, *args: Any) -> Any:
-        tracer, job = self._tracer, None
-        is_recorded, has_rules = self._is_new and tracer.discoverer is not None, False
-        for listener in tracer.listeners:
+        job = None
+        is_recorded, has_rules = self._is_new and TRACER.discoverer is not None, False
+        for listener in TRACER.listeners:
             is_recorded = is_recorded or listener.follows_compiled()
             has_rules |= listener.has_rules
         if is_recorded or (has_rules and self._program.loops):
@@ -92,17 +91,17 @@ class CompiledGraph:
         outputs = self._real(*args)
         if job is not None:
             return self._attempt(self._run_copy, job, outputs) or outputs
-        if tracer.listeners and self._program.sources and not tracer.thread.calls:
+        if TRACER.listeners and self._program.sources and not TRACER.thread.calls:
             self._attempt(self._show_boundary, args, outputs)
         return outputs
 
     def _show_boundary(self, args: Any, outputs: Any) -> None:
         """A compiled function hides the model's call, so its own tensors stand for the model's."""
         (module,) = dynamo.evaluate(self._program.sources[:1])
-        if (entry := self._tracer.find(module)) is not None and is_ordinary() and not capturing():
+        if (entry := TRACER.find(module)) is not None and is_ordinary() and not capturing():
             data = tuple(each for each in args if not dynamo.is_part_of_module(each))
             name = dynamo.function_name(self._code)
-            self._tracer.send_event(entry.listeners, GraphCalled(name, data, outputs))
+            TRACER.send_event(entry.listeners, GraphCalled(name, data, outputs))
 
     def _attempt(self, work: Callable[..., Any], *args: Any) -> Any:
         """No failure of ours reaches the script, not even under rules: they never act here."""
@@ -110,26 +109,25 @@ class CompiledGraph:
             with without_function_modes():
                 return hidden_from_modes(work, *args)
         except own_errors() as error:
-            for listener in list(self._tracer.listeners):
+            for listener in list(TRACER.listeners):
                 if not listener.has_rules:
                     listener.on_error(error)
             return None
 
     def _prepare(self, args: Any, is_recorded: bool) -> _Job | None:
         """None if the copy is not to run."""
-        tracer, program, calls = self._tracer, self._program, self._calls
-        self._is_new = False
+        program, self._is_new = self._program, False
         modules = dynamo.evaluate(program.sources)
         targets = self._targets(modules)
-        session = tracer.loops.session()
-        earlier = calls.before(tracer.passes.begun, self._code, args)
+        session = LOOP_FINDER.session()
+        earlier = CALLS.before(TRACER.passes.begun, self._code, args)
         has_loop = session is not None and self._has_loop(session)
         if earlier is not None:
-            calls.timesteps.add(self._code)
-        is_wanted = has_loop or self._code in calls.timesteps or self._has_site(targets)
+            CALLS.timesteps.add(self._code)
+        is_wanted = has_loop or self._code in CALLS.timesteps or self._has_site(targets)
         obstacle = self._find_obstacle(args, targets, has_loop, earlier) if is_wanted else None
         is_copied = is_recorded and is_wanted and obstacle is None
-        calls.note(self._code, args, GraphCall(next_node_id(), is_copied))
+        CALLS.note(self._code, args, GraphCall(next_node_id(), is_copied))
         if obstacle is not None:
             self._name(obstacle, modules, targets, session)
         if not is_copied:
@@ -137,7 +135,7 @@ class CompiledGraph:
         given = [*args, *program.constants.values()]
         nodes = [(each, each.grad_fn) for each in given if isinstance(each, Tensor)]
         inputs = [
-            calls.copy_input(each) if isinstance(each, Tensor) and not each.requires_grad else each
+            CALLS.copy_input(each) if isinstance(each, Tensor) and not each.requires_grad else each
             for each in given
         ]
         states = generator_states(program.devices if self._random != set() else ())
@@ -145,32 +143,29 @@ class CompiledGraph:
 
     def _targets(self, modules: list[nn.Module]) -> dict[Target, Plan]:
         """Those that the graph calls, each with its plan."""
-        tracer, program, targets = self._tracer, self._program, {}
+        program, targets = self._program, {}
         for number, module in enumerate(modules):
-            if (entry := tracer.find(module)) is None:
+            if (entry := TRACER.find(module)) is None:
                 continue
             target, is_called = entry.target, number in program.called
             if is_called and target.kept_on_standby:
                 target.kept_on_standby = False
-                tracer.registry.invalidate([target])
+                TRACER.registry.invalidate([target])
             if isinstance(target, CustomModule) and number in program.with_state:
                 target.has_state = True
-            plan = plan_for(tracer, entry)  # under `sidecar run`, this finds the model
+            plan = plan_for(entry)  # under `sidecar run`, this finds the model
             if is_called:
                 targets[target], target.why_not_copied = plan, None
         return targets
 
     def _has_loop(self, session: Session) -> bool:
         """Whether the graph has a loop that is a site, or is being looked for."""
-        for function in self._program.loops:
-            info = session.info_of(FrameCopy(function.code, function.globals))  # type: ignore[arg-type]
-            if session.follows(info):
-                return True
-        return False
+        frames = (FrameCopy(function.code, function.globals) for function in self._program.loops)
+        return any(session.follows(session.info_of(frame)) for frame in frames)
 
     def _has_site(self, targets: dict[Target, Plan]) -> bool:
         """A module that has never been seen is tried once, if that is cheap or likely to pay."""
-        program, step = self._program, self._tracer.passes.begun
+        program, step = self._program, TRACER.passes.begun
         may_try = program.has_cell or program.is_small
         for target, plan in targets.items():
             if plan.is_active and not plan.spec.is_standby:
@@ -183,15 +178,15 @@ class CompiledGraph:
     def _find_obstacle(
         self, args: Any, targets: dict[Target, Plan], has_loop: bool, earlier: GraphCall | None
     ) -> str | None:
-        tracer, program = self._tracer, self._program
-        with_rules = [each for each in tracer.listeners if each.has_rules]
+        program = self._program
+        with_rules = [each for each in TRACER.listeners if each.has_rules]
         if any(plan.steerers for plan in targets.values()) or (program.has_tap and with_rules):
             return Obstacle.COMPILED_RULE
         if has_loop and any(each.loop_demand() for each in with_rules):
             return Obstacle.COMPILED_RULE
         if capturing():
             return Obstacle.CUDA_GRAPH
-        if not is_ordinary() or tracer.thread.first_pass or not torch.is_grad_enabled():
+        if not is_ordinary() or TRACER.thread.first_pass or not torch.is_grad_enabled():
             return _CHECKPOINT
         if dynamo.compiles_backward():
             return _cannot_copy("compiled autograd is on")
@@ -206,24 +201,24 @@ class CompiledGraph:
     def _name(
         self, obstacle: str, modules: Any, targets: dict[Target, Plan], session: Session | None
     ) -> None:
-        """Has one thing named: the built-ins, else the loops, else the outermost module."""
-        tracer, has_builtin = self._tracer, any(isinstance(each, Builtin) for each in targets)
+        """Warns that the built-ins are not recorded, else the loops, else the outermost module."""
+        has_builtin = any(isinstance(each, Builtin) for each in targets)
         loops = [] if session is None else self._program.loops
         for target, plan in targets.items():
-            tracer.send_event(list(plan.recorders), CallHidden(target, obstacle))  # if it is a site
+            TRACER.send_event(list(plan.recorders), CallHidden(target, obstacle))  # if it is a site
             if isinstance(target, Builtin) or not (has_builtin or loops):
                 target.why_not_copied = obstacle
         is_named = has_builtin or any(target.history.longest > 1 for target in targets)
         if session is None or (is_named and obstacle is not Obstacle.COMPILED_RULE):
             return
-        caller = session.known.location_of(dynamo.compiled_frame()).owner
+        caller = location_of(dynamo.compiled_frame()).owner
         for function in loops:
-            entry = None if function.module is None else tracer.find(modules[function.module])
+            entry = None if function.module is None else TRACER.find(modules[function.module])
             session.hide(LoopsHidden(entry.target if entry else caller, obstacle))
 
     def _run_copy(self, job: _Job, outputs: Any) -> Any:
         """The outputs that the script is to get, or None for the real ones."""
-        program, tracer = self._program, self._tracer
+        program = self._program
         if any(tensor.grad_fn is not node for tensor, node in job.nodes):
             self._obstacle = _cannot_copy("it writes a value with a gradient into an input")
         elif self._random is None:
@@ -232,18 +227,18 @@ class CompiledGraph:
             return self._name(self._obstacle or "", job.modules, job.targets, job.session)
         with torch.enable_grad():
             inputs = [
-                self._calls.copy_input(each) if getattr(each, "requires_grad", False) else each
+                CALLS.copy_input(each) if getattr(each, "requires_grad", False) else each
                 for each in job.inputs
             ]
             copy = TracedInterpreter(program, inputs, Draws(job.random_states, self._like_inductor))
-            copies = copy.follow(tracer, job.session, job.modules, self._random)
+            copies = copy.follow(job.session, job.modules, self._random)
             pairs = join.pairs_of(outputs, copies, job.first_node)
             differs: Any = join.distance(pairs, program.is_half) > 1
             if readable(differs) and (differs := bool(differs)) and not self._has_differed:
                 self._has_differed = True
                 cause = "it draws other random numbers" if self._random else "it rounds differently"
                 say(_APPROXIMATE.format(cause))
-            return join.joined(outputs, pairs, tracer.passes, differs)
+            return join.joined(outputs, pairs, TRACER.passes, differs)
 
     def _try_out(self, job: _Job, outputs: Any) -> str | None:
         """Runs the copy forward and backward by itself, and returns why that failed, if it did.
@@ -267,7 +262,7 @@ class CompiledGraph:
 
     def _trial_run(self, job: _Job, outputs: Any, like_inductor: bool) -> tuple[set[Node], Tensor]:
         inputs, leaves = list(job.inputs), []
-        with torch.enable_grad(), self._tracer.passes.paused():
+        with torch.enable_grad(), TRACER.passes.paused():
             for k, each in enumerate(inputs):
                 if isinstance(each, Tensor):
                     leaves.append(each.detach().requires_grad_(each.requires_grad))

@@ -1,8 +1,6 @@
 """Runs the copy of a graph, one operation at a time."""
 
-import sys
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Container
 from functools import partial
 from typing import Any
 
@@ -16,33 +14,18 @@ from .._base.private import KERNELS
 from .._base.trees import tensors_in
 from .._intercept.forward import ForwardHandler
 from .._intercept.loops.cursor import Cursor
+from .._intercept.loops.frames import FrameCopy
 from .._intercept.loops.session import Session
+from .._intercept.loops.settrace import without_line_tracing
 from .._intercept.taps import tap_inside
-from .._intercept.tracer import Tracer
 from .._replay.families import FAMILIES
-from .notes import Enter, FrameCopy, Leave, Move, nodes_in
+from .notes import Enter, Leave, Move, nodes_in
 from .program import Program
 from .random_draws import Draws
 
 _KERNEL_NAMES = {
     getattr(torch, name): name for each in FAMILIES for name in (each.kernel, f"{each.kernel}_cell")
 }
-
-
-@contextmanager
-def without_line_tracing() -> Iterator[None]:
-    """Takes out the `sys.settrace` function with which we look for loops. It halves the speed."""
-    trace = sys.gettrace()
-    session = getattr(trace, "__self__", None)
-    if not isinstance(session, Session):
-        yield
-        return
-    try:
-        sys.settrace(None)
-        yield
-    finally:
-        if session.is_on:
-            sys.settrace(trace)
 
 
 class Interpreter:
@@ -97,14 +80,10 @@ class TracedInterpreter(Interpreter):
     """Also shows the tracer each call of a module, and the session each iteration of a loop."""
 
     def follow(
-        self,
-        tracer: Tracer,
-        session: Session | None,
-        modules: list[nn.Module],
-        random: Container[Node],
+        self, session: Session | None, modules: list[nn.Module], random: Container[Node]
     ) -> Any:
         """Runs the copy. Only the operations in `random` may draw."""
-        self._tracer, self._session, self._modules, self._random = tracer, session, modules, random
+        self._session, self._modules, self._random = session, modules, random
         self._frame: Any = dynamo.compiled_frame()
         self._handlers: dict[Any, ForwardHandler] = {}
         self._calls: list[Enter] = []
@@ -150,7 +129,7 @@ class TracedInterpreter(Interpreter):
             return
         if note.is_call:
             if note.code not in self._handlers:  # the tracer tells `super().forward` by identity
-                self._handlers[note.code] = ForwardHandler(self._tracer, partial(self._forward))
+                self._handlers[note.code] = ForwardHandler(partial(self._forward))
             assert note.module is not None
             self._calls.append(note)
             result = self._handlers[note.code].call(self._modules[note.module], *args)
@@ -180,25 +159,23 @@ class TracedInterpreter(Interpreter):
         values |= changed
         return originals
 
-    def _new_frame(self, note: Enter) -> FrameCopy:
+    def _new_frame(self, note: Enter) -> Any:
         """A method gets two. In the inner one, `self` is a dict of the module's attributes."""
         outer = FrameCopy(note.code, note.globals, self._frame)
         if note.module is not None:
             outer.variables[note.code.co_varnames[0]] = self._modules[note.module]
-        frame: Any = FrameCopy(note.code, note.globals, outer)
+        frame = FrameCopy(note.code, note.globals, outer)
         session = self._session
         if session is not None and session.follows(info := session.info_of(frame)):
             self._cursors[note.number] = Cursor(session, info), frame
-        return frame  # type: ignore[no-any-return]
+        return frame
 
     def _run_function(self, note: Enter) -> Any:
         caller, frame = self._frame, self._new_frame(note)
         folder, callee = None, frame.f_back
         if note.fold is not None and note.fold[0] in self._cursors and self._session is not None:
-            (folder, folding), body = (
-                self._cursors[note.fold[0]],
-                self._session.info_of(callee).as_fold,
-            )
+            folder, folding = self._cursors[note.fold[0]]
+            body = self._session.info_of(callee).as_fold
             assert body is not None
             folding.f_lasti = note.fold[1]
             callee.variables[body.carried[0]] = map_arg(note.values[0], self._values.get)
@@ -207,7 +184,7 @@ class TracedInterpreter(Interpreter):
         result = self._run_steps()
         self._frame = caller
         if note.number in self._cursors:
-            self._cursors.pop(note.number)[0].close(frame)  # type: ignore[arg-type]
+            self._cursors.pop(note.number)[0].close(frame)
         if folder is not None:
             folder.after_fold(callee, result)
         return result

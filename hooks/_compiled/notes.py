@@ -12,7 +12,7 @@ from .._base import private_compiler as dynamo
 from .._base.private_compiler import Source, Translator
 from .._graph.targets import Builtin, new_target
 from .._intercept.loops.bytecode import LoopCode
-from .._intercept.loops.frames import CodeInfo
+from .._intercept.loops.frames import CodeInfo, FrameCopy
 from .._intercept.taps import tap
 
 
@@ -60,21 +60,6 @@ class Leave(NamedTuple):
 
 
 Note = Enter | Move | Leave
-
-
-@dataclass(slots=True)
-class FrameCopy:
-    """Stands for a frame that `torch.compile` has removed, where loops are traced."""
-
-    f_code: CodeType
-    f_globals: dict[str, Any]
-    f_back: Any = None
-    variables: dict[str, Any] = field(default_factory=dict)
-    f_lasti: int = 0
-
-    @property
-    def f_locals(self) -> dict[str, Any]:
-        return dict(self.variables)
 
 
 @dataclass(slots=True)
@@ -128,7 +113,7 @@ class Notes:
 
     def _info(self, tx: Translator) -> CodeInfo:
         if tx.f_code not in self._infos:
-            self._infos[tx.f_code] = CodeInfo(FrameCopy(tx.f_code, tx.f_globals))  # type: ignore[arg-type]
+            self._infos[tx.f_code] = CodeInfo(FrameCopy(tx.f_code, tx.f_globals))
         return self._infos[tx.f_code]
 
     def _enter(self, tx: Translator) -> _Function:

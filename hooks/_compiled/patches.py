@@ -12,34 +12,32 @@ from sidecar.terms.terminal import say
 from .._base import private_compiler as dynamo
 from .._base.private import eager_shell
 from .._base.self_test import compiler_failure
+from .._intercept.loops.settrace import without_line_tracing
 from .._intercept.patches import Function
-from .._intercept.tracer import Tracer
-from .calls import GraphCalls
+from .._intercept.process import TRACER
 from .graph import CompiledGraph
-from .interpreter import without_line_tracing
 from .notes import Notes
 from .program import Program
 
 _NOTES = "sidecar_notes"  # on Dynamo's object for one graph
-_CALLS = GraphCalls()
 
 
-def patch_compiler(tracer: Tracer) -> None:
+def patch_compiler() -> None:
     """Has each graph that is compiled from now on wrapped in a `CompiledGraph`."""
     if dynamo.is_loaded():
-        return _patch_dynamo(tracer)
+        return _patch_dynamo()
     compile_ = torch.compile
 
     @functools.wraps(compile_)
     @eager_shell
     def compile_and_patch(*args: Any, **kwargs: Any) -> Any:
         compiled = compile_(*args, **kwargs)
-        if not is_dynamo_compiling() and tracer.is_open and dynamo.is_loaded():
-            with tracer.lock:
-                _patch_dynamo(tracer)
+        if not is_dynamo_compiling() and TRACER.is_open and dynamo.is_loaded():
+            with TRACER.lock:
+                _patch_dynamo()
         return compiled
 
-    tracer.patches.set(torch, "compile", compile_and_patch)
+    TRACER.patches.set(torch, "compile", compile_and_patch)
 
 
 @functools.cache
@@ -50,19 +48,19 @@ def _stand_down(change: str) -> None:
     )
 
 
-def _patch_dynamo(tracer: Tracer) -> None:
+def _patch_dynamo() -> None:
     if (change := compiler_failure()) is not None:
         _stand_down(change)
         return
     for (owner, name), wrap in (
         (dynamo.compile_function(), _wrap_compile),
         (dynamo.step_method(), _wrap_step),
-        (dynamo.backend_method(), functools.partial(_wrap_backend, tracer)),
+        (dynamo.backend_method(), _wrap_backend),
     ):
         if (original := getattr(owner, name)).__module__ != __name__:
             wrapper: Any = wrap(original)
             wrapper.__wrapped__ = original
-            tracer.patches.set(owner, name, wrapper)
+            TRACER.patches.set(owner, name, wrapper)
 
 
 def _wrap_compile(compile_frame: Function) -> Function:
@@ -90,7 +88,7 @@ def _wrap_step(step: Function) -> Function:
     return note_and_step
 
 
-def _wrap_backend(tracer: Tracer, call_backend: Function) -> Function:
+def _wrap_backend(call_backend: Function) -> Function:
     def copy_and_compile(output: Any, module: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         notes, program = vars(output).get(_NOTES), None
         setattr(output, _NOTES, None)
@@ -106,8 +104,8 @@ def _wrap_backend(tracer: Tracer, call_backend: Function) -> Function:
         # Once `capture` has closed, Dynamo may compile the function again. That graph would also
         # serve the next `capture`, so it needs a copy too.
         for method in (dynamo.step_method(), dynamo.backend_method()):
-            tracer.patches.make_lasting(*method)
-        return CompiledGraph(tracer, _CALLS, code, program, real)
+            TRACER.patches.make_lasting(*method)
+        return CompiledGraph(code, program, real)
 
     return copy_and_compile
 

@@ -43,7 +43,7 @@ from .cells import states_of
 from .fused import KernelArguments
 from .patches import Function
 from .plans import Plan
-from .tracer import Tracer
+from .tracer import TRACER
 
 _Weights = dict[Sequence, SavedWeights | None]
 _LOGGED = "sidecar.logged"
@@ -53,12 +53,12 @@ _CALLS_PER_HOLD = 128  # see `limit_recursion`
 _UNLIKE = "its calls were unlike those of the recorded steps"
 
 
-def new_log(tracer: Tracer, target: Target, plan: Plan) -> Function | None:
+def new_log(target: Target, plan: Plan) -> Function | None:
     """Returns a function that runs a target's `forward` and logs it. None if it must be traced."""
     if not (isinstance(target, Builtin) and _can_log(target, plan)):
         return None
     forward = type(target.module).forward
-    log = CallLog(tracer, target, plan, tracer.wrappers.unwrap(forward) or forward)
+    log = CallLog(target, plan, TRACER.wrappers.unwrap(forward) or forward)
     return log.call_layers if isinstance(target, Fused) else log.call_cell
 
 
@@ -100,10 +100,10 @@ class LoggedCall:
 class CallLog:
     """Runs the `forward` of one built-in, and logs its kernel's call."""
 
-    def __init__(self, tracer: Tracer, target: Builtin, plan: Plan, forward: Function) -> None:
+    def __init__(self, target: Builtin, plan: Plan, forward: Function) -> None:
         self.target, self.plan = target, plan
-        self._tracer, self._thread, self._forward = tracer, tracer.thread, forward
-        self._arrive = tracer.passes.arrived.__setitem__
+        self._thread, self._forward = TRACER.thread, forward
+        self._arrive = TRACER.passes.arrived.__setitem__
         self._last_nodes = range(0)
         self._last_state = (0, 0)
         """The `id` of `h` and of `c` as the last call returned them."""
@@ -137,10 +137,8 @@ class CallLog:
                 return result
             call, shapes = LoggedCall(), self._sequence.shapes
             call.log, call.sequence, call.index, call.args = self, self._sequence, len(shapes), args
-            call.outputs, call.c_is_total = (
-                (*map(Tensor.detach, states),),
-                c.grad_fn is not h.grad_fn,
-            )
+            call.outputs = (*map(Tensor.detach, states),)
+            call.c_is_total = c.grad_fn is not h.grad_fn
             call.versions = version(args[2]), version(args[0]) + sum(map(version, states))
             shapes.append(_ONE_STEP)
             h.grad_fn.metadata[_LOGGED] = call
@@ -195,8 +193,8 @@ class CallLog:
 
     def _give_up(self, error: Exception | None = None) -> None:
         """Switches this target to full tracing. The log of this step stays incomplete."""
-        self._tracer.passes.why_log_is_incomplete, self.target.must_be_traced = _UNLIKE, True
-        self._tracer.registry.invalidate([self.target])
+        TRACER.passes.why_log_is_incomplete, self.target.must_be_traced = _UNLIKE, True
+        TRACER.registry.invalidate([self.target])
         if error is not None:
             self.plan.fail_recording(error)
 
@@ -204,7 +202,7 @@ class CallLog:
         """Starts a new sequence and returns True, if this call can be logged as its first."""
         if not torch.is_grad_enabled():
             return False
-        passes = self._tracer.passes
+        passes = TRACER.passes
         is_loggable = is_ordinary() and not (uses_cuda() and capturing())
         if self._pass_number == passes.begun:  # it may depend on the last call in some other way
             for tensor in state if isinstance(state, tuple | list) else ():

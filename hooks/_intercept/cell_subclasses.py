@@ -18,18 +18,13 @@ from .._graph.targets import Builtin, CustomModule, Target
 from . import cells
 from .registry import Entry
 from .running import CallContext
-from .tracer import Tracer
+from .tracer import TRACER
 
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 def trace_as_lstm_cell(
-    tracer: Tracer,
-    context: CallContext,
-    rewrite: CallRewrite | None,
-    first_node: int,
-    arguments: Any,
-    output: Any,
+    context: CallContext, rewrite: CallRewrite | None, first_node: int, arguments: Any, output: Any
 ) -> Any:
     """Traces the call as LSTMCell's, and gives the output to return. None if it is not one."""
     target = context.target
@@ -37,7 +32,7 @@ def trace_as_lstm_cell(
     args = _kernel_arguments(context, arguments, output)
     if args is None or not _agree(args, output):
         if target.matches_builtin:
-            treat_as_custom(tracer, target)
+            treat_as_custom(target)
             raise RuntimeError(
                 f"{type(target.module).__name__} began by computing what LSTMCell does, and then "
                 "did not. Derive it from nn.Module, and use the signals output.0 and output.1"
@@ -45,19 +40,19 @@ def trace_as_lstm_cell(
         return None
     target.matches_builtin = True
     if rewrite is not None and rewrite.steers(cells.layer_spec(target, torch.lstm_cell)):
-        return cells.run(tracer, context, rewrite.for_kernel(), torch.lstm_cell, args)
-    cells.trace(tracer, context, None, first_node, args, tuple(output))
+        return cells.run(context, rewrite.for_kernel(), torch.lstm_cell, args)
+    cells.trace(context, None, first_node, args, tuple(output))
     return output
 
 
-def treat_as_custom(tracer: Tracer, target: Target) -> Entry:
+def treat_as_custom(target: Target) -> Entry:
     """Replaces a module's `Builtin` target by a `CustomModule`."""
-    entry = tracer.registry.add(target, target.module)
+    entry = TRACER.registry.add(target, target.module)
     if entry.target is target:
         entry.target = CustomModule(target.module)
-        tracer.registry.invalidate([target])
-        tracer.note_changed(entry)
-        tracer.refresh()
+        TRACER.registry.invalidate([target])
+        TRACER.note_changed(entry)
+        TRACER.refresh()
     return entry
 
 

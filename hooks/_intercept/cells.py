@@ -17,7 +17,7 @@ from .._graph.weights import SavedWeights
 from .linking import link_builtin
 from .patches import Function
 from .running import CallContext
-from .tracer import Tracer
+from .tracer import TRACER
 
 
 def states_of(state: Any) -> list[Tensor]:
@@ -40,32 +40,25 @@ def layer_spec(target: Target, kernel: Function) -> LayerSpec:
     return LayerSpec(target, run_cell, 0, None)
 
 
-def run(
-    tracer: Tracer, context: CallContext, rewrite: CallRewrite | None, kernel: Function, args: Any
-) -> Any:
+def run(context: CallContext, rewrite: CallRewrite | None, kernel: Function, args: Any) -> Any:
     """Runs and traces the kernel."""
     first_node = next_node_id()
-    if (
-        context.first_pass is None
-        and rewrite
-        and rewrite.steers(layer_spec(context.target, kernel))
-    ):
+    layer = layer_spec(context.target, kernel) if rewrite and context.first_pass is None else None
+    if rewrite and layer and rewrite.steers(layer):
         x, state, *weights = args
-        x = rewrite.rewrite_input(x)
-        states = rewrite.run_layer(layer_spec(context.target, kernel), x, states_of(state), weights)
+        states = rewrite.run_layer(layer, rewrite.rewrite_input(x), states_of(state), weights)
         result = as_state(states)
     else:
         result = kernel(*args)
         states = (result,) if isinstance(result, Tensor) else result
     try:
-        trace(tracer, context, rewrite, first_node, args, states)
+        trace(context, rewrite, first_node, args, states)
     except own_errors() as error:
         context.plan.fail(error)
     return result
 
 
 def trace(
-    tracer: Tracer,
     context: CallContext,
     rewrite: CallRewrite | None,
     first_node: int,
@@ -76,37 +69,35 @@ def trace(
     plan, h = context.plan, states[0]
     given = args[0], args[1] if len(states) > 1 else args[1:2], args[2:]
     steps = h.requires_grad if context.first_pass is None else context.edge(h) is not None
-    position = link_builtin(tracer, context, first_node, int(steps), given, states)
-    if position is None or context.first_pass is not None:
+    position = link_builtin(context, first_node, int(steps), given, states)
+    if position is None:
         return
     rules = rewrite.rules if rewrite else None
     call = CellCall(context.target, position, plan.spec, plan.recorders, rules)
-    hook_tensor(tracer.passes, call, CELL_H, h)
+    hook_tensor(TRACER.passes, call, CELL_H, h)
     hooks_see_states = rules is None
     if len(states) > 1:
-        hook_tensor(tracer.passes, call, CELL_C, states[1])
+        hook_tensor(TRACER.passes, call, CELL_C, states[1])
         # On CUDA one node makes both states, and only the maths gives the total gradient of c.
         call.c_is_total = states[1].grad_fn is not h.grad_fn
         hooks_see_states &= call.c_is_total
     if not plan.recorders:
         return
     try:
-        needs_replay = not (hooks_see_states and plan.is_for_states)
-        if rules is None and _must_summarise(tracer, context, states, needs_replay):
+        needs_replay = not (hooks_see_states and plan.spec.groups <= {"state"})
+        if rules is None and _must_summarise(context, states, needs_replay):
             slots = zip((CELL_H, CELL_C), states, strict=False)
             position.summarise({slot: StateSummary.of(state, False) for slot, state in slots})
             return
         if plan.spec.statistics:
             call.values = call.saved.keep_all(states)
         if needs_replay:
-            _keep_for_replay(call, tracer.passes.begun, given, states)
+            _keep_for_replay(call, given, states)
     except own_errors() as error:
         plan.fail_recording(error)
 
 
-def _must_summarise(
-    tracer: Tracer, context: CallContext, states: tuple[Tensor, ...], needs_replay: bool
-) -> bool:
+def _must_summarise(context: CallContext, states: tuple[Tensor, ...], needs_replay: bool) -> bool:
     """Whether keeping a call's states would take too much memory."""
     spec = context.plan.spec
     if not spec.may_summarise:
@@ -116,17 +107,16 @@ def _must_summarise(
         has_gates = len(context.target.family.gates) > 1  # type: ignore[attr-defined]
         if needs_replay or (spec.is_standby and has_gates):
             return False
-    return not tracer.passes.has_room_for(len(states) * states[0].nbytes)
+    return not TRACER.passes.has_room_for(len(states) * states[0].nbytes)
 
 
-def _keep_for_replay(
-    call: CellCall, pass_number: int, given: Any, states: tuple[Tensor, ...]
-) -> None:
+def _keep_for_replay(call: CellCall, given: Any, states: tuple[Tensor, ...]) -> None:
     (x, initial, weights), spec, keep = given, call.spec, call.saved.keep
     keys = None
     if "reach" in spec.groups:
         slots = {key_of(state): FINAL_H + k for k, state in enumerate(states)}
         keys = LayerKeys(call.position.first_node, [*map(key_of, initial)], slots)
     h = call.values[0] if call.values else keep(states[0])
-    saved = SavedWeights.shared(call.target, weights, pass_number, is_needed=not spec.is_standby)
+    is_needed = not spec.is_standby
+    saved = SavedWeights.shared(call.target, weights, TRACER.passes.begun, is_needed=is_needed)
     call.keep([SavedLayer(keep(x), call.saved.keep_all(initial), h, keys)], saved)

@@ -12,17 +12,38 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 
-from .._base.private import node_id
+from .._base.private import FRAME_INIT, node_id
 from .._graph.nodes import PLACEHOLDERS
 from .._graph.protocols import Listener
 from .._graph.targets import Target
-from .patches import Function
+from .patches import Function, Patches
 from .plans import Plan
 from .running import CheckpointForward, Recomputation
-from .tracer import Tracer
+from .tracer import TRACER
 
 _FIRST_PASS = "sidecar.first_pass"
+_first_passes: set[CheckpointForward] = set()
+"""The first passes that are running, on any thread."""
+_grad_mode_patches = Patches()
+"""In place only while there are `_first_passes`."""
+
+
+def patch_checkpoints() -> None:
+    """Wraps both kinds of checkpoint."""
+    forward, backward = CheckpointFunction.forward, CheckpointFunction.backward
+    TRACER.patches.set(CheckpointFunction, "forward", staticmethod(_wrap_first_pass(forward)))
+    TRACER.patches.set(CheckpointFunction, "backward", staticmethod(_wrap_recomputation(backward)))
+    TRACER.patches.wrap(*FRAME_INIT, _wrap_frame_init)
+
+
+def _wrap_frame_init(init: Function) -> Function:
+    def init_and_note(frame: Any, *args: Any, **kwargs: Any) -> None:
+        init(frame, *args, **kwargs)
+        TRACER.checkpoint_frames.add(frame)
+
+    return init_and_note
 
 
 class _IdleListener(Listener):
@@ -38,30 +59,30 @@ class _Recompute:
     It must build the same graph again, even if the user has closed every handle in the meantime.
     """
 
-    def __init__(self, tracer: Tracer, recompute: Function) -> None:
-        self._tracer, self._recompute = tracer, recompute
+    def __init__(self, recompute: Function) -> None:
+        self._recompute = recompute
         self.plans: dict[Hashable, tuple[Target, Plan]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        tracer, idle_listener = self._tracer, _IdleListener()
-        gone = [each for key, (each, _) in self.plans.items() if key not in tracer.registry.entries]
+        idle_listener = _IdleListener()
+        gone = [each for key, (each, _) in self.plans.items() if key not in TRACER.registry.entries]
         if not gone:
             return self._recompute(*args)
-        tracer.attach(idle_listener)
+        TRACER.attach(idle_listener)
         try:
             for target in gone:
-                tracer.subscribe(idle_listener, target)
+                TRACER.subscribe(idle_listener, target)
             return self._recompute(*args)
         finally:
             for target in gone:
-                tracer.registry.unsubscribe(idle_listener, target)
-            tracer.detach(idle_listener)
+                TRACER.registry.unsubscribe(idle_listener, target)
+            TRACER.detach(idle_listener)
 
 
-def remember_plan(tracer: Tracer, frame: Any, target: Target, plan: Plan) -> None:
+def remember_plan(frame: Any, target: Target, plan: Plan) -> None:
     """Stores a target's plan on a non-reentrant checkpoint, for its recomputation."""
     if not isinstance(frame.recompute_fn, _Recompute):
-        frame.recompute_fn = _Recompute(tracer, frame.recompute_fn)
+        frame.recompute_fn = _Recompute(frame.recompute_fn)
     frame.recompute_fn.plans[target.key] = target, plan
 
 
@@ -71,29 +92,30 @@ def plans_in(frame: Any) -> dict[Hashable, tuple[Target, Plan]]:
     return recompute.plans if isinstance(recompute, _Recompute) else {}
 
 
-def reentrant_forward(
-    tracer: Tracer, forward: Function, node: Any, run: Function, *args: Any
-) -> Any:
-    """Runs a reentrant checkpoint's first pass, and builds its `PlaceholderGraph`."""
-    thread = tracer.thread
-    if thread.first_pass is not None:
-        return _run_first_pass(thread.first_pass, forward, node, run, args)
-    is_wanted = thread.recomputation or tracer.discoverer or tracer.active_listeners()
-    if not is_wanted or all(source is None for source, _ in node.next_functions):
-        return forward(node, run, *args)
-    first_pass = thread.first_pass = node.metadata[_FIRST_PASS] = CheckpointForward()
-    placeholders = first_pass.placeholders
-    try:
-        with _following_grad_mode(tracer), placeholders:
-            outputs = _run_first_pass(first_pass, forward, node, run, args)
-        parts = outputs if isinstance(outputs, tuple) else (outputs,)
-        node.metadata[PLACEHOLDERS] = [
-            placeholders.edge(part) if isinstance(part, Tensor) else None for part in parts
-        ]
-        return outputs
-    finally:
-        thread.first_pass = None
-        placeholders.forget_tensors()
+def _wrap_first_pass(forward: Function) -> Function:
+    def first_pass_with_placeholders(node: Any, run: Function, *args: Any) -> Any:
+        """Runs a reentrant checkpoint's first pass, and builds its `PlaceholderGraph`."""
+        thread = TRACER.thread
+        if thread.first_pass is not None:
+            return _run_first_pass(thread.first_pass, forward, node, run, args)
+        is_wanted = thread.recomputation or TRACER.discoverer or TRACER.active_listeners()
+        if not is_wanted or all(source is None for source, _ in node.next_functions):
+            return forward(node, run, *args)
+        first_pass = thread.first_pass = node.metadata[_FIRST_PASS] = CheckpointForward()
+        placeholders = first_pass.placeholders
+        try:
+            with _following_grad_mode(first_pass), placeholders:
+                outputs = _run_first_pass(first_pass, forward, node, run, args)
+            parts = outputs if isinstance(outputs, tuple) else (outputs,)
+            node.metadata[PLACEHOLDERS] = [
+                placeholders.edge(part) if isinstance(part, Tensor) else None for part in parts
+            ]
+            return outputs
+        finally:
+            thread.first_pass = None
+            placeholders.forget_tensors()
+
+    return first_pass_with_placeholders
 
 
 def _run_first_pass(
@@ -112,64 +134,64 @@ def _run_first_pass(
         node.run_function = run
 
 
-def reentrant_backward(tracer: Tracer, backward: Function, node: Any, *grads: Any) -> Any:
-    """Runs a reentrant checkpoint's recomputation and its own backward pass."""
-    thread = tracer.thread
-    outer = thread.recomputation
-    thread.recomputation = Recomputation(node_id(node), node.metadata.get(_FIRST_PASS))
-    try:
-        return backward(node, *grads)
-    finally:
-        thread.recomputation = outer
+def _wrap_recomputation(backward: Function) -> Function:
+    def recompute(node: Any, *grads: Any) -> Any:
+        """Runs a reentrant checkpoint's recomputation and its own backward pass."""
+        thread = TRACER.thread
+        outer = thread.recomputation
+        thread.recomputation = Recomputation(node_id(node), node.metadata.get(_FIRST_PASS))
+        try:
+            return backward(node, *grads)
+        finally:
+            thread.recomputation = outer
+
+    return recompute
 
 
 @contextmanager
-def _following_grad_mode(tracer: Tracer) -> Iterator[None]:
+def _following_grad_mode(first_pass: CheckpointForward) -> Iterator[None]:
     """Tracks the user's own `no_grad` blocks in a first pass, where gradients are off anyway."""
-    with tracer.lock:
-        tracer.first_passes += 1
-        if tracer.first_passes == 1:
-            _patch_grad_modes(tracer)
+    with TRACER.lock:
+        if not _first_passes:
+            _patch_grad_modes()
+        _first_passes.add(first_pass)
     try:
         yield
     finally:
-        with tracer.lock:
-            tracer.first_passes -= 1
-            if not tracer.first_passes:
-                tracer.grad_mode_patches.undo()
+        with TRACER.lock:
+            _first_passes.remove(first_pass)
+            if not _first_passes:
+                _grad_mode_patches.undo()
 
 
-def _patch_grad_modes(tracer: Tracer) -> None:
+def _patch_grad_modes() -> None:
     """Wraps `no_grad` and its relatives, to keep `PlaceholderGraph.grad_enabled` up to date."""
 
-    def switching(mode_of: Callable[[Any], bool] | None) -> Callable[[Function], Function]:
+    def wrap(kind: type, name: str, mode_of: Callable[[Any], bool] | None) -> None:
         """Wraps a method that enters a block with this mode or, if None, leaves one."""
+        method = getattr(kind, name)
 
-        def wrap(method: Function) -> Function:
-            @functools.wraps(method)
-            def wrapper(block: Any, *args: Any, **kwargs: Any) -> Any:
-                first_pass = tracer.thread.first_pass
-                if first_pass is None:
-                    return method(block, *args, **kwargs)
-                graph, modes_before = first_pass.placeholders, first_pass.modes_before
-                before = graph.grad_enabled
-                result = method(block, *args, **kwargs)
-                if mode_of is None:
-                    graph.grad_enabled = modes_before.pop(block, before)
-                else:
-                    modes_before.setdefault(block, before)
-                    graph.grad_enabled = mode_of(block)
-                return result
+        @functools.wraps(method)
+        def wrapper(block: Any, *args: Any, **kwargs: Any) -> Any:
+            first_pass = TRACER.thread.first_pass
+            if first_pass is None:
+                return method(block, *args, **kwargs)
+            graph, modes_before = first_pass.placeholders, first_pass.modes_before
+            before = graph.grad_enabled
+            result = method(block, *args, **kwargs)
+            if mode_of is None:
+                graph.grad_enabled = modes_before.pop(block, before)
+            else:
+                modes_before.setdefault(block, before)
+                graph.grad_enabled = mode_of(block)
+            return result
 
-            return wrapper
+        _grad_mode_patches.set(kind, name, wrapper)
 
-        return wrap
-
-    patches, leaving = tracer.grad_mode_patches, switching(None)
-    patches.wrap(torch.no_grad, "__enter__", switching(lambda block: False))
-    patches.wrap(torch.enable_grad, "__enter__", switching(lambda block: True))
+    wrap(torch.no_grad, "__enter__", lambda block: False)
+    wrap(torch.enable_grad, "__enter__", lambda block: True)
     for name in ("__init__", "__enter__"):  # it is a function as well as a block
-        patches.wrap(torch.set_grad_enabled, name, switching(lambda block: bool(block.mode)))
-    patches.wrap(torch.set_grad_enabled, "__call__", leaving)  # as a decorator, it first goes back
+        wrap(torch.set_grad_enabled, name, lambda block: bool(block.mode))
+    wrap(torch.set_grad_enabled, "__call__", None)  # as a decorator, it first goes back
     for kind in (torch.no_grad, torch.enable_grad, torch.set_grad_enabled):
-        patches.wrap(kind, "__exit__", leaving)
+        wrap(kind, "__exit__", None)

@@ -9,15 +9,17 @@ from sidecar.terms.guards import own_errors
 from .._base.private import cached_weights, next_node_id, node_id
 from .._base.signatures import keyword_positions
 from .._base.trees import Path, outputs_in, tensors_in
+from .._graph.call_order import OrderToken
 from .._graph.module_call import ModuleCall, is_plain_linear
 from .._graph.nodes import Key, key_of
+from .._graph.sequences import CallPosition
 from .._graph.targets import Builtin, CustomModule
 from . import cell_subclasses
 from .contexts import context_for
-from .linking import Linked, link
+from .linking import link
 from .patches import Function
 from .running import CallContext, RunningCall
-from .tracer import Tracer
+from .tracer import TRACER
 
 
 def ordered_arguments(function: Function, args: Any, kwargs: Any) -> tuple[Any, ...]:
@@ -41,11 +43,8 @@ def is_part_of_cell(context: CallContext, calls: list[RunningCall]) -> bool:
     if not (isinstance(target, CustomModule) and isinstance(outer, CustomModule)):
         return False
     is_cell = outer.history.longest > 1 and outer.has_state and outer.has_visible_output
-    if (
-        not (is_cell or caller.is_cell_part)
-        or context.is_checkpointed
-        or target.history.longest > 1
-    ):
+    is_in_cell = is_cell or caller.is_cell_part
+    if not is_in_cell or context.is_checkpointed or target.history.longest > 1:
         return False
     return outer is not target and not target.repeats_within(outer, caller.serial)
 
@@ -53,14 +52,12 @@ def is_part_of_cell(context: CallContext, calls: list[RunningCall]) -> bool:
 class CustomForward:
     """Traces one call. It is made just before `forward` runs, and `finish` gets the output."""
 
-    def __init__(self, tracer: Tracer, context: CallContext, call: RunningCall) -> None:
-        self._tracer, self._context, self._rewrite = tracer, context, call.rewrite
-        function, args, kwargs = call.function, call.args, call.kwargs
-        self._function = function
-        self._first_node = next_node_id()
+    def __init__(self, context: CallContext, call: RunningCall) -> None:
+        self._context, self._first_node = context, next_node_id()
+        args, kwargs = call.args, call.kwargs
         self._inputs = tensors_in(args)
         if kwargs:
-            positions = keyword_positions(function, len(args), kwargs)
+            positions = keyword_positions(call.function, len(args), kwargs)
             for position, value in zip(positions, kwargs.values(), strict=True):
                 self._inputs += tensors_in(value, (position,))
         self._input_keys: list[tuple[Path, Key]] = []
@@ -79,18 +76,16 @@ class CustomForward:
         return None
 
     def _finish(self, running: RunningCall, output: Any) -> Any:
-        tracer, rewrite = self._tracer, self._rewrite
+        target, rewrite = self._context.target, running.rewrite
         context: CallContext | None = self._context
-        if isinstance(self._context.target, Builtin):
-            arguments = ordered_arguments(self._function, running.args, running.kwargs)
+        if isinstance(target, Builtin):
+            arguments = ordered_arguments(running.function, running.args, running.kwargs)
             adopted = cell_subclasses.trace_as_lstm_cell(
-                tracer, self._context, rewrite, self._first_node, arguments, output
+                self._context, rewrite, self._first_node, arguments, output
             )
             if adopted is not None:
                 return adopted
-            context = context_for(
-                tracer, cell_subclasses.treat_as_custom(tracer, self._context.target)
-            )
+            context = context_for(cell_subclasses.treat_as_custom(target))
         if context is None:
             return output
         target, spec = context.target, context.plan.spec
@@ -100,18 +95,18 @@ class CustomForward:
         if not (spec.named or target.look_for_state()):
             return output
         outputs = outputs_in(output)
-        linked = self._link(context, target, outputs)
-        if linked is None or context.first_pass is not None:
+        position, order_token = self._link(context, target, outputs)
+        if position is None or context.first_pass is not None:
             return output
 
         rules = rewrite.rules if rewrite else None
-        position, recorders = linked.position, context.plan.recorders
-        call = ModuleCall(target, position, spec, recorders, rules, order_token=linked.order_token)
+        recorders = context.plan.recorders
+        call = ModuleCall(target, position, spec, recorders, rules, order_token=order_token)
         position.inputs = self._input_keys
         if rewrite is not None:
             rewrite.connect(call)
         outputs = [(path, tensor) for path, tensor in outputs if tensor.grad_fn is not None]
-        call.hook_outputs(tracer.passes, outputs)
+        call.hook_outputs(TRACER.passes, outputs)
         try:
             self._keep(call, outputs)
         except own_errors() as error:
@@ -120,7 +115,7 @@ class CustomForward:
 
     def _link(
         self, context: CallContext, target: CustomModule, outputs: list[tuple[Path, Tensor]]
-    ) -> Linked | None:
+    ) -> tuple[CallPosition | None, OrderToken | None]:
         """Finds the call's position in its sequence. None if no output needs a gradient."""
         for names in context.plan.spec.names:
             names.note("input", [path for path, _ in self._inputs])
@@ -137,16 +132,14 @@ class CustomForward:
         target.has_visible_output = shape is not None
         nodes = self._first_node, next_node_id()
         if not self._may_be_site(context, target):
-            return link(self._tracer, context, nodes, shape, (), ())
+            return link(context, nodes, shape, (), ())
         inputs = (context.edge(tensor) for _, tensor in self._inputs)
-        weight_source = target.history.weight_sources.of_module(
-            target.module, self._tracer.passes.begun
-        )
-        return link(self._tracer, context, nodes, shape, inputs, edges, weight_source)
+        weight_source = target.history.weight_sources.of_module(target.module, TRACER.passes.begun)
+        return link(context, nodes, shape, inputs, edges, weight_source)
 
     def _may_be_site(self, context: CallContext, target: CustomModule) -> bool:
         """Whether the module repeats within its caller, or that caller cannot be a site."""
-        spec, calls = context.plan.spec, self._tracer.thread.calls
+        spec, calls = context.plan.spec, TRACER.thread.calls
         if spec.named or spec.is_root:
             return True
         # An untraced caller, such as a library's wrapper, can never be the site.
@@ -164,7 +157,7 @@ class CustomForward:
         """Saves the forward values and parameter keys that the chosen signals need."""
         spec, module = call.spec, call.target.module
         if spec.statistics:
-            call.keep_outputs(self._tracer.passes, outputs)
+            call.keep_outputs(TRACER.passes, outputs)
             if "reach" in spec.groups:
                 call.keep_cell_input(self._inputs)
         if "params" in spec.groups:

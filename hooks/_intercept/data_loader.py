@@ -12,8 +12,8 @@ from sidecar.terms.guards import own_errors
 from .._base import private_provenance as private
 from .._base.private import eager_shell, version
 from .._base.trees import tensors_in
-from .._graph.backward import Passes
-from .patches import Function, Patches
+from .patches import Function
+from .tracer import TRACER
 
 _MOST_AHEAD = 3
 _INDICES = (list, tuple, range, np.ndarray, Tensor)
@@ -38,8 +38,8 @@ class LoadedBatch:
 
 @dataclass
 class _IteratorState:
-    patches: object
-    """What stands for the patches under which it was made."""
+    token: object
+    """Identifies the patches under which it was made. Those of an earlier handle do not count."""
     drawn: dict[int, Any] | None = None
     """By number, the indices of the batches that are on their way. None if they are not known."""
     samples: list[Any] | None = field(default_factory=list)
@@ -53,7 +53,7 @@ class Loaders:
     def __init__(self) -> None:
         self.recent: tuple[LoadedBatch, ...] = ()
 
-    def patch(self, patches: Patches, passes: Passes) -> None:
+    def patch(self) -> None:
         """Wraps the iterators of all DataLoaders."""
         token = object()
 
@@ -62,7 +62,7 @@ class Loaders:
             @eager_shell
             def draw_and_note(iterator: Any) -> Any:
                 indices, state = draw(iterator), getattr(iterator, _STATE, None)
-                if state is None or state.patches is not token:
+                if state is None or state.token is not token:
                     state = vars(iterator)[_STATE] = _new_state(iterator, token)
                 if state.drawn is not None and isinstance(indices, _INDICES):
                     # A batch sampler may fill the same list again.
@@ -78,12 +78,10 @@ class Loaders:
             def next_and_note(iterator: Any) -> Any:
                 batch, state = get_next(iterator), getattr(iterator, _STATE, None)
                 earlier, self.recent = self.recent[: _MOST_AHEAD - 1], ()
-                if state is not None and state.patches is token and state.drawn is not None:
-                    indices = state.drawn.pop(
-                        getattr(iterator, private.BATCHES_RECEIVED, 1) - 1, ()
-                    )
+                if state is not None and state.token is token and state.drawn is not None:
+                    number = getattr(iterator, private.BATCHES_RECEIVED, 1) - 1
                     try:
-                        new = _loaded(state, indices, batch, passes.completed)
+                        new = _loaded(state, state.drawn.pop(number, ()), batch)
                     except own_errors(RuntimeError):  # a tensor of inference mode has no version
                         return batch
                     is_waiting = earlier and (new.is_read_ahead or earlier[0].passes == new.passes)
@@ -92,16 +90,17 @@ class Loaders:
 
             return next_and_note
 
-        patches.wrap(private.LOADER_ITERATOR, private.DRAW_INDICES, wrap_draw)
-        patches.wrap(private.LOADER_ITERATOR, "__next__", wrap_next)
-        patches.keep(self)
+        TRACER.patches.wrap(private.LOADER_ITERATOR, private.DRAW_INDICES, wrap_draw)
+        TRACER.patches.wrap(private.LOADER_ITERATOR, "__next__", wrap_next)
+        TRACER.patches.keep(self)
 
     def remove(self) -> None:
         """Lets go of the batches, when the patches are undone."""
         self.recent = ()
 
 
-def _loaded(state: _IteratorState, indices: Any, batch: Any, passes: int) -> LoadedBatch:
+def _loaded(state: _IteratorState, indices: Any, batch: Any) -> LoadedBatch:
+    passes = TRACER.passes.completed
     state.is_read_ahead |= state.last_passes == passes
     state.last_passes = passes
     items = batch if isinstance(batch, list | tuple) else [batch]

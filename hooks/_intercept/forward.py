@@ -23,24 +23,25 @@ from .._graph.targets import Builtin, CustomModule
 from .contexts import context_for, plan_for
 from .custom import CustomForward, is_part_of_cell, ordered_arguments
 from .forward_proxy import proxy_of
+from .loops.finder import LOOP_FINDER
 from .patches import Function
 from .plans import Hooks, Plan
 from .running import CallContext, RunningCall
-from .tracer import Tracer
+from .tracer import TRACER
 
 # Each nested call adds two frames of ours, which must not use up the user's recursion limit. So the
 # limit is raised every few levels, the first time also by what our hooks need.
 _FRAMES_PER_CALL, _LEVELS, _FRAMES_OF_HOOKS = 2, 8, 100
 
 
-def wrap_forward(tracer: Tracer, original: Function) -> Function:
+def wrap_forward(original: Function) -> Function:
     """The function that replaces a class's `forward`."""
-    return proxy_of(original, ForwardHandler(tracer, original))
+    return proxy_of(original, ForwardHandler(original))
 
 
-def wrap_scripted_call(tracer: Tracer, original: Function) -> Function:
+def wrap_scripted_call(original: Function) -> Function:
     """Wraps the call of a scripted module, which has no Python `forward` to replace."""
-    handler = ForwardHandler(tracer, original, is_scripted=True)
+    handler = ForwardHandler(original, is_scripted=True)
 
     @eager_shell
     def call_scripted(*args: Any, **kwargs: Any) -> Any:
@@ -49,9 +50,9 @@ def wrap_scripted_call(tracer: Tracer, original: Function) -> Function:
     return call_scripted
 
 
-def start_hooks(tracer: Tracer, plan: Plan, call: RunningCall) -> None:
+def start_hooks(plan: Plan, call: RunningCall) -> None:
     """Runs the hooks that come before a call, and notes those that are to come after it."""
-    if tracer.loops.is_wanted and (after := tracer.loops.note_call(call)) is not None:
+    if LOOP_FINDER.is_wanted and (after := LOOP_FINDER.note_call(call)) is not None:
         call.after += ((None, after),)
     if plan.hooks and torch.is_grad_enabled() and not transforming():
         _run_before(plan.hooks, call)
@@ -83,9 +84,9 @@ def finish_hooks(call: RunningCall, output: Any) -> Any:
 class ForwardHandler:
     """Calls one class's `forward` between our hooks."""
 
-    def __init__(self, tracer: Tracer, function: Function, is_scripted: bool = False) -> None:
-        self._tracer, self._function, self._is_scripted = tracer, function, is_scripted
-        self.routes, self.is_compiling = tracer.registry.routes, is_compiling
+    def __init__(self, function: Function, is_scripted: bool = False) -> None:
+        self._function, self._is_scripted = function, is_scripted
+        self.routes, self.is_compiling = TRACER.registry.routes, is_compiling
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickles as None. cloudpickle stores a script's classes with our proxy in them."""
@@ -94,7 +95,7 @@ class ForwardHandler:
     @eager_shell
     def call(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Takes the arguments of `forward`, and returns its result."""
-        thread = self._tracer.thread
+        thread = TRACER.thread
         calls, depth, headroom = thread.calls, thread.depth, 0
         count, call = len(calls), None
         try:
@@ -119,37 +120,34 @@ class ForwardHandler:
     @eager
     def _begin(self, module: Any, args: Any, kwargs: Any) -> RunningCall | None:
         """Runs the hooks before a call. Returns None if nobody needs to know of it."""
-        tracer = self._tracer
-        entry = tracer.find(module)
+        entry = TRACER.find(module)
         if entry is None:
             return None
-        target, thread = entry.target, tracer.thread
+        target, thread = entry.target, TRACER.thread
         calls = thread.calls
         if calls and calls[-1].target is target and calls[-1].function is not self._function:
             return None  # `super().forward()`
         call = RunningCall(target, args, kwargs, self._function, next(thread.serials))
-        plan = entry.plan or plan_for(tracer, entry)
-        if plan.hooks or tracer.loops.is_wanted:
-            start_hooks(tracer, plan, call)
+        plan = entry.plan or plan_for(entry)
+        if plan.hooks or LOOP_FINDER.is_wanted:
+            start_hooks(plan, call)
         if self._is_scripted:  # it is never a site itself
             makes_graph = torch.is_grad_enabled() and not (in_backward() or transforming())
         else:
-            context = call.context = context_for(tracer, entry)
+            context = call.context = context_for(entry)
             # Of a checkpoint's two calls, only one makes the graph that backward goes through.
             makes_graph = bool(context and context.first_pass is None and not context.is_repeat)
             call.log = entry.log if context is None else None
-        inner_hooks = (
-            (call.context.plan if call.context else plan).inner_hooks if makes_graph else ()
-        )
         if call.context is not None:
+            plan = call.context.plan
             try:
                 self._trace(call, call.context)
             except own_errors() as error:
-                call.context.plan.fail(error)
+                plan.fail(error)
                 call.context = None
-        if inner_hooks:
+        if makes_graph and plan.inner_hooks:
             call.in_checkpoint = checkpoint_frame()[0] is not None
-            _run_before(inner_hooks, call)
+            _run_before(plan.inner_hooks, call)
         if not (call.context or call.after or call.on_exit or isinstance(target, Builtin)):
             return None  # a built-in's call is noted anyway, so that its kernel knows the module
         calls.append(call)
@@ -157,7 +155,7 @@ class ForwardHandler:
 
     def _trace(self, call: RunningCall, context: CallContext) -> None:
         """Adds the hooks that apply rules, and that link a custom module's call to its sequence."""
-        target, calls = call.target, self._tracer.thread.calls
+        target, calls = call.target, TRACER.thread.calls
         call.is_cell_part = not isinstance(target, Builtin) and is_part_of_cell(context, calls)
         if call.is_cell_part:
             return
@@ -166,7 +164,7 @@ class ForwardHandler:
             call.on_exit += (rewrite.close,)
             rewrite.note_arguments(ordered_arguments(call.function, call.args, call.kwargs))
         if not (isinstance(target, Builtin) and target.has_torch_forward):
-            call.after += ((None, CustomForward(self._tracer, context, call).finish),)
+            call.after += ((None, CustomForward(context, call).finish),)
         if rewrite is not None:
             call.after += ((None, lambda _, output: rewrite.note_output(output)),)
         if isinstance(target, CustomModule) and not target.history.owners.recursive:

@@ -39,7 +39,7 @@ from .cells import as_state, states_of
 from .linking import link_builtin
 from .patches import Function
 from .running import CallContext
-from .tracer import Tracer
+from .tracer import TRACER
 
 _Call = TypeVar("_Call", bound=FusedCall)
 _MOST_DROPOUT_STATES = 32  # for one module in one step. Each takes about 2 MB
@@ -123,7 +123,6 @@ class _Layer(NamedTuple):
 
 
 def run(
-    tracer: Tracer,
     context: CallContext,
     rewrite: CallRewrite | None,
     kernel: Function,
@@ -131,130 +130,149 @@ def run(
     order: Tensor | None,
 ) -> Any:
     """Runs and traces the kernel. `order` is the `sorted_indices` of a packed batch."""
-    given, target, plan = KernelArguments.of(args), context.target, context.plan
-    assert isinstance(target, Fused)
+    given = KernelArguments.of(args)
     if not given.x.numel():
         return kernel(*args)
+    call = _KernelCall(context, rewrite, kernel, given, given.layout(order), next_node_id())
     if not given.x.is_cpu:
         if rewrite is None:
-            return _run_whole(tracer, context, kernel, args, given, given.layout(order))
+            return call.run_whole(args)
         if given.draws_dropout and context.is_checkpointed and not given.torch_draws_dropout:
-            listeners = [*plan.recorders, *plan.steerers]
-            tracer.send_event(listeners, CallHidden(target, Obstacle.CUDNN_DROPOUT))
+            listeners = [*context.plan.recorders, *context.plan.steerers]
+            TRACER.send_event(listeners, CallHidden(context.target, Obstacle.CUDNN_DROPOUT))
             return kernel(*args)
+    return call.run_by_layer(args)
 
-    first_node, layout = next_node_id(), given.layout(order)
-    layers: list[_Layer] = []
-    if context.first_pass is not None:
-        result = kernel(*args)
-    else:
+
+@dataclass(slots=True)
+class _KernelCall:
+    """One call of the kernel, while it runs."""
+
+    context: CallContext
+    rewrite: CallRewrite | None
+    kernel: Function
+    given: KernelArguments
+    layout: Layout
+    first_node: int
+
+    def run_whole(self, args: Any) -> Any:
+        """Calls the kernel unchanged, and keeps references to its arguments and results."""
+        given, dropout, passes = self.given, None, TRACER.passes
+        if given.draws_dropout and self._copies_dropout_state():
+            with DropoutStateCopier() as copier:  # type: ignore[no-untyped-call]
+                result = self.kernel(*args)
+            dropout = Dropout(given.dropout, copier.state, given.batch_first)
+        else:
+            result = self.kernel(*args)
+            if given.draws_dropout:
+                dropout = Dropout(given.dropout, None, given.batch_first)
         try:
-            layers = _run_layers(context, rewrite, kernel, given, layout)
-        except own_errors(RuntimeError) as error:
-            if rewrite is not None or context.in_frame:
-                raise  # the rules, or the checkpoint's other pass, need this very graph
-            result = kernel(*args)  # if the fault is not ours, this raises it again
-            plan.fail_recording(error)
-            return result
-        result = _joined(given, layers)
-    try:
-        _trace(tracer, context, rewrite, first_node, given, layout, layers, result)
-    except own_errors() as error:
-        plan.fail(error)
-    return result
-
-
-def _run_whole(
-    tracer: Tracer,
-    context: CallContext,
-    kernel: Function,
-    args: Any,
-    given: KernelArguments,
-    layout: Layout,
-) -> Any:
-    """Calls the kernel unchanged, and keeps references to its arguments and results."""
-    first_node, dropout, plan = next_node_id(), None, context.plan
-    if _copies_dropout_state(tracer, context, given, layout):
-        with DropoutStateCopier() as copier:  # type: ignore[no-untyped-call]
-            result = kernel(*args)
-        dropout = Dropout(given.dropout, copier.state, given.batch_first)
-    else:
-        result = kernel(*args)
-        if given.draws_dropout:
-            dropout = Dropout(given.dropout, None, given.batch_first)
-    try:
-        call = _new_call(StackCall, tracer, context, None, first_node, given, layout, result)
-        if call is not None:
+            if (call := self._link(StackCall, result)) is None:
+                return result
             call.batch_first, call.lowest = given.batch_first, given.lowest_trained_layer()
             for slot, tensor in enumerate(result):
-                hook_tensor(tracer.passes, call, (given.depth - 1, slot), tensor)
+                hook_tensor(passes, call, (given.depth - 1, slot), tensor)
             slots = {key_of(tensor): slot for slot, tensor in enumerate(result)}
-            keys = LayerKeys(first_node, [*map(key_of, given.initial)], slots)
+            keys = LayerKeys(self.first_node, [*map(key_of, given.initial)], slots)
             x, output, *initial = call.saved.keep_all((given.x, result[0], *given.initial))
-            pass_number = tracer.passes.begun
-            weights = SavedWeights.shared(call.target, given.weights, pass_number, is_needed=True)
+            weights = SavedWeights.shared(call.target, given.weights, passes.begun, is_needed=True)
             kept = given.time_first(x), initial, weights
             call.keep_whole(kept, given.time_first(output), dropout, keys)
-    except own_errors() as error:
-        plan.fail_recording(error)
-    return result
+        except own_errors() as error:
+            self.context.plan.fail_recording(error)
+        return result
 
+    def _copies_dropout_state(self) -> bool:
+        """Whether to copy cuDNN's dropout state, so that this call's masks can be drawn again."""
+        context, now = self.context, TRACER.passes.begun
+        if not (self.layout.steps > 1 and wants_flat_weights(self.given.x)):
+            return False
+        if context.first_pass is not None or context.is_repeat:
+            return False  # no gradient will reach it
+        then, count = _dropout_states.get(context.target, (-1, 0))
+        count = count + 1 if then == now else 1
+        _dropout_states[context.target] = now, count
+        return count <= _MOST_DROPOUT_STATES
 
-def _copies_dropout_state(
-    tracer: Tracer, context: CallContext, given: KernelArguments, layout: Layout
-) -> bool:
-    """Whether to copy cuDNN's dropout state for this call, so that its masks can be drawn again."""
-    if not (given.draws_dropout and layout.steps > 1 and wants_flat_weights(given.x)):
-        return False
-    if context.first_pass is not None or context.is_repeat:
-        return False  # no gradient will reach it
-    then, count = _dropout_states.get(context.target, (-1, 0))
-    count = count + 1 if then == tracer.passes.begun else 1
-    _dropout_states[context.target] = tracer.passes.begun, count
-    return count <= _MOST_DROPOUT_STATES
-
-
-def _run_layers(
-    context: CallContext,
-    rewrite: CallRewrite | None,
-    kernel: Function,
-    given: KernelArguments,
-    layout: Layout,
-) -> list[_Layer]:
-    """Calls the kernel once for each layer."""
-    target = context.target
-    assert isinstance(target, Fused)
-    options = (given.has_bias, 1, 0.0, given.training, given.bidirectional)
-
-    def run_layer(k: int, x: Tensor, initial: list[Tensor], weights: list[Any]) -> Any:
-        if given.depth > 1:
-            try:
-                weights = cudnn.flattened(target, k, given.weights_of(k), weights)
-            except own_errors(RuntimeError) as error:  # out of memory: cuDNN flattens them itself
-                context.plan.fail_recording(error)
-        if given.batch_sizes is None:
-            return tuple(kernel(x, as_state(initial), weights, *options, False))
-        return tuple(kernel(x, given.batch_sizes, as_state(initial), weights, *options))
-
-    x = given.time_first(given.x)
-    if rewrite is not None:
-        x = rewrite.rewrite_input(x)
-    layers = []
-    for k in range(given.depth):
-        if k and given.draws_dropout:
-            x = torch.nn.functional.dropout(x, given.dropout)
-        initial, weights, first_node = given.initial_of(k), given.weights_of(k), next_node_id()
-        kernel_layer = LayerSpec(
-            target, partial(run_layer, k), k, layout, given.directions, given.has_bias
-        )
-        if rewrite is not None and rewrite.steers(kernel_layer):
-            outputs = rewrite.run_layer(kernel_layer, x, initial, weights)
+    def run_by_layer(self, args: Any) -> Any:
+        """Runs the layers one at a time, and hooks the outputs of each."""
+        context = self.context
+        layers: list[_Layer] = []
+        if context.first_pass is not None:
+            result = self.kernel(*args)
         else:
-            outputs = run_layer(k, x, initial, weights)
-        ran = LayerRun(target.family, layout, given.directions, x, initial, outputs)
-        layers.append(_Layer(first_node, ran))
-        x = outputs[0]
-    return layers
+            try:
+                layers = self._run_layers()
+            except own_errors(RuntimeError) as error:
+                if self.rewrite is not None or context.in_frame:
+                    raise  # the rules, or the checkpoint's other pass, need this very graph
+                result = self.kernel(*args)  # if the fault is not ours, this raises it again
+                context.plan.fail_recording(error)
+                return result
+            result = _joined(self.given, layers)
+        try:
+            if (call := self._link(FusedCall, result)) is None:
+                return result
+            for k, layer in enumerate(layers):
+                for slot, tensor in enumerate(layer.run.outputs):
+                    hook_tensor(TRACER.passes, call, (k, slot), tensor)
+        except own_errors() as error:
+            context.plan.fail(error)
+            return result
+        try:
+            if context.plan.recorders:
+                _keep(call, self.given, layers)
+        except own_errors() as error:
+            context.plan.fail_recording(error)
+        return result
+
+    def _run_layers(self) -> list[_Layer]:
+        """Calls the kernel once for each layer."""
+        context, rewrite, kernel, given = self.context, self.rewrite, self.kernel, self.given
+        target, layout, directions = context.target, self.layout, given.directions
+        assert isinstance(target, Fused)
+        options = (given.has_bias, 1, 0.0, given.training, given.bidirectional)
+
+        def run_layer(k: int, x: Tensor, initial: list[Tensor], weights: list[Any]) -> Any:
+            if given.depth > 1:
+                try:
+                    weights = cudnn.flattened(target, k, given.weights_of(k), weights)
+                except own_errors(RuntimeError) as error:  # out of memory: cuDNN flattens them
+                    context.plan.fail_recording(error)
+            if given.batch_sizes is None:
+                return tuple(kernel(x, as_state(initial), weights, *options, False))
+            return tuple(kernel(x, given.batch_sizes, as_state(initial), weights, *options))
+
+        x = given.time_first(given.x)
+        if rewrite is not None:
+            x = rewrite.rewrite_input(x)
+        layers = []
+        for k in range(given.depth):
+            if k and given.draws_dropout:
+                x = torch.nn.functional.dropout(x, given.dropout)
+            initial, weights, first_node = given.initial_of(k), given.weights_of(k), next_node_id()
+            spec = LayerSpec(target, partial(run_layer, k), k, layout, directions, given.has_bias)
+            if rewrite is not None and rewrite.steers(spec):
+                outputs = rewrite.run_layer(spec, x, initial, weights)
+            else:
+                outputs = run_layer(k, x, initial, weights)
+            ran = LayerRun(target.family, layout, directions, x, initial, outputs)
+            layers.append(_Layer(first_node, ran))
+            x = outputs[0]
+        return layers
+
+    def _link(self, kind: type[_Call], result: tuple[Tensor, ...]) -> _Call | None:
+        """Makes the `Call`, and links it into its sequence. None if it has no graph."""
+        context, given, layout = self.context, self.given, self.layout
+        steps = 0 if context.edge(result[0]) is None else layout.steps
+        tensors = given.x, given.initial, given.weights
+        position = link_builtin(context, self.first_node, steps, tensors, result[1:])
+        if position is None:
+            return None
+        position.outputs = [((OUTPUT,), key_of(result[0]))]
+        rules = self.rewrite.rules if self.rewrite else None
+        about = context.target, position, context.plan.spec, context.plan.recorders, rules
+        return kind(*about, layout=layout, directions=given.directions, has_bias=given.has_bias)
 
 
 def _joined(given: KernelArguments, layers: list[_Layer]) -> tuple[Tensor, ...]:
@@ -266,58 +284,7 @@ def _joined(given: KernelArguments, layers: list[_Layer]) -> tuple[Tensor, ...]:
     return given.time_first(output), *finals
 
 
-def _trace(
-    tracer: Tracer,
-    context: CallContext,
-    rewrite: CallRewrite | None,
-    first_node: int,
-    given: KernelArguments,
-    layout: Layout,
-    layers: list[_Layer],
-    result: tuple[Tensor, ...],
-) -> None:
-    """Makes the `FusedCall`, and hooks the outputs of each layer."""
-    plan = context.plan
-    call = _new_call(FusedCall, tracer, context, rewrite, first_node, given, layout, result)
-    if call is None:
-        return
-    for k, layer in enumerate(layers):
-        for slot, tensor in enumerate(layer.run.outputs):
-            hook_tensor(tracer.passes, call, (k, slot), tensor)
-    if plan.recorders:
-        try:
-            _keep(call, tracer.passes.begun, given, layers)
-        except own_errors() as error:
-            plan.fail_recording(error)
-
-
-def _new_call(
-    kind: type[_Call],
-    tracer: Tracer,
-    context: CallContext,
-    rewrite: CallRewrite | None,
-    first_node: int,
-    given: KernelArguments,
-    layout: Layout,
-    result: tuple[Tensor, ...],
-) -> _Call | None:
-    """Links a call into its sequence. None if it has no graph."""
-    plan = context.plan
-    steps = 0 if context.edge(result[0]) is None else layout.steps
-    tensors = given.x, given.initial, given.weights
-    position = link_builtin(tracer, context, first_node, steps, tensors, result[1:])
-    if position is None or context.first_pass is not None:
-        return None
-    position.outputs = [((OUTPUT,), key_of(result[0]))]
-    return kind(
-        *(context.target, position, plan.spec, plan.recorders, rewrite.rules if rewrite else None),
-        layout=layout,
-        directions=given.directions,
-        has_bias=given.has_bias,
-    )
-
-
-def _keep(call: FusedCall, pass_number: int, given: KernelArguments, layers: list[_Layer]) -> None:
+def _keep(call: FusedCall, given: KernelArguments, layers: list[_Layer]) -> None:
     """Saves what the backends need of each layer. On standby, only the replay is used."""
     spec, first = call.spec, layers[0].run
     # One-timestep calls are replayed all at once, which is quicker than reading each.
@@ -336,19 +303,13 @@ def _keep(call: FusedCall, pass_number: int, given: KernelArguments, layers: lis
         slots = {key_of(tensor): slot for slot, tensor in enumerate(ran.outputs)}
         keys = LayerKeys(layer.first_node, [*map(key_of, ran.initial)], slots)
         # They hold oneDNN's whole workspace, which is too much for a health check's `reach`.
-        gates = (
-            onednn_gates(ran.outputs[0])
-            if replays and (reader is None or "values" in spec.groups)
-            else None
-        )
+        needs_gates = replays and (reader is None or "values" in spec.groups)
+        gates = onednn_gates(ran.outputs[0]) if needs_gates else None
         saved.append(SavedLayer(x, [*map(keep, ran.initial)], output, keys, gates, reader))
     on_onednn = suits_onednn(first.x, first.initial, call.layout.is_ragged)
+    is_needed = replays or spec.copies
     weights = SavedWeights.shared(
-        call.target,
-        given.weights,
-        pass_number,
-        is_needed=replays or spec.copies,
-        on_onednn=on_onednn,
+        call.target, given.weights, TRACER.passes.begun, is_needed=is_needed, on_onednn=on_onednn
     )
     call.keep(saved, weights)
 

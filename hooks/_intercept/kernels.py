@@ -16,41 +16,41 @@ from . import cells, fused
 from .contexts import context_for
 from .patches import Function
 from .running import CallContext, RunningCall
-from .tracer import Tracer
+from .tracer import TRACER
 
 
-def wrap_kernel(tracer: Tracer, name: str, kernel: Function) -> Function:
+def wrap_kernel(name: str, kernel: Function) -> Function:
     """Traces a kernel's calls as those of the built-in module that makes them."""
 
     @eager
     def run(*args: Any, **kwargs: Any) -> Any:
         if is_compiling() or kwargs:
             return kernel(*args, **kwargs)
-        if (logged := tracer.thread.kernel_call) is not None:
+        if (logged := TRACER.thread.kernel_call) is not None:
             logged += (args, kernel(*args))
             return logged[-1]
-        return hidden_from_modes(_run, tracer, name, seen_by_modes(kernel), sys._getframe(1), args)
+        return hidden_from_modes(_run, name, seen_by_modes(kernel), sys._getframe(1), args)
 
     return run
 
 
-def _run(tracer: Tracer, name: str, kernel: Function, caller: FrameType, args: Any) -> Any:
+def _run(name: str, kernel: Function, caller: FrameType, args: Any) -> Any:
     """Finds the module that is calling a kernel, and runs the kernel with or without tracing."""
-    calls = tracer.thread.calls
+    calls = TRACER.thread.calls
     call = calls[-1] if calls and _uses(calls[-1].target, name) else None
     if call is not None and call.target.has_torch_forward:
         context, rewrite = call.context, call.rewrite
     else:
-        context, rewrite = _begin(tracer, name, call, caller, args)
+        context, rewrite = _begin(name, call, caller, args)
     if context is None:
         return kernel(*args)
     target = context.target
     if not isinstance(target, Fused):
-        return cells.run(tracer, context, rewrite, kernel, args)
-    result = fused.run(tracer, context, rewrite, kernel, args, _sample_order(call, caller, args))
+        return cells.run(context, rewrite, kernel, args)
+    result = fused.run(context, rewrite, kernel, args, _sample_order(call, caller, args))
     if context.is_checkpointed and context.first_pass is None and not context.is_repeat:
         size = result[0].nbytes * target.module.num_layers
-        target.undoes_checkpoint = not tracer.passes.has_room_for(size)
+        target.undoes_checkpoint = not TRACER.passes.has_room_for(size)
     return result
 
 
@@ -59,18 +59,18 @@ def _uses(target: object, kernel_name: str) -> bool:
 
 
 def _begin(
-    tracer: Tracer, name: str, call: RunningCall | None, caller: FrameType, args: Any
+    name: str, call: RunningCall | None, caller: FrameType, args: Any
 ) -> tuple[CallContext | None, CallRewrite | None]:
     """Decides how to trace a kernel call from a subclass's `forward`, or from an unwrapped one.
 
     If `forward` was bound before the handle opened, the module is the calling frame's `self`.
     """
-    entry = tracer.find(first_argument(caller) if call is None else call.target.module)
+    entry = TRACER.find(first_argument(caller) if call is None else call.target.module)
     if entry is None or not _uses(entry.target, name):
         return None, None
     if call is not None:
         call.ran_kernel = True
-    context = context_for(tracer, entry)
+    context = context_for(entry)
     if context is None:
         return None, None
     if call is not None and call.rewrite is not None:

@@ -1,6 +1,5 @@
 """Notices when modules are changed, nested or copied, and sends the listeners an event for each."""
 
-import functools
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -13,85 +12,66 @@ from torch.nn.modules.module import (
 )
 
 from .._base.frames import being_copied
-from .._base.private import children, eager, eager_shell
+from .._base.private import children, eager
 from .._graph.events import ChildAdded, ModuleCopied, WeightsLoaded
-from .patches import Function
-from .tracer import Tracer
+from .tracer import TRACER
 
 
-def patch_modules(tracer: Tracer) -> None:
+def patch_modules() -> None:
     """Patches nn.Module. Only `sidecar run` needs to know of nesting, and of loaded weights."""
-    patches, hooks = tracer.patches, _ModuleHooks(tracer)
-    patches.keep(register_module_module_registration_hook(hooks.on_registration))
-    patches.keep(register_module_parameter_registration_hook(hooks.on_registration))
-    patches.wrap(nn.Module, "__setstate__", _followed_by(hooks.on_restored))
-    if tracer.discoverer is not None:
-        patches.keep(register_module_module_registration_hook(hooks.on_child))
-        patches.wrap(nn.Module, "state_dict", _followed_by(hooks.on_exported))
-        patches.wrap(nn.Module, "load_state_dict", _followed_by(hooks.on_loaded))
+    patches = TRACER.patches
+    patches.keep(register_module_module_registration_hook(_on_registration))
+    patches.keep(register_module_parameter_registration_hook(_on_registration))
+    patches.call_after(nn.Module, "__setstate__", _on_restored)
+    if TRACER.discoverer is not None:
+        patches.keep(register_module_module_registration_hook(_on_child))
+        _patch_state_dicts()
 
 
-class _ModuleHooks:
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
-        self._exported: weakref.ref[nn.Module] | None = None
-        """The module whose `state_dict` returned last."""
+def _on_registration(module: nn.Module, name: str, new: Any) -> None:
+    """A submodule or parameter is assigned to a module."""
+    entry = TRACER.registry.entries.get(id(module))
+    if entry is None:
+        return
+    TRACER.note_changed(entry)
+    if isinstance(new, nn.Module):
+        for inner in new.modules():
+            TRACER.wrap_class(type(inner))
 
-    def on_registration(self, module: nn.Module, name: str, new: Any) -> None:
-        """A submodule or parameter is assigned to a module."""
-        tracer = self._tracer
-        entry = tracer.registry.entries.get(id(module))
-        if entry is None:
-            return
-        tracer.note_changed(entry)
-        if isinstance(new, nn.Module):
-            for inner in new.modules():
-                tracer.wrap_class(type(inner))
 
-    @eager
-    def on_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        """A submodule is assigned to a module."""
-        if not is_dynamo_compiling() and child is not None and self._tracer.discoverer:
-            self._tracer.send_event([self._tracer.discoverer], ChildAdded(parent, child))
+@eager
+def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """A submodule is assigned to a module."""
+    if not is_dynamo_compiling() and child is not None and TRACER.discoverer:
+        TRACER.send_event([TRACER.discoverer], ChildAdded(parent, child))
 
-    @eager
-    def on_restored(self, module: nn.Module, *_: Any, **__: Any) -> None:
-        """`copy` or `pickle` has rebuilt a module, with no call of the registration hooks."""
-        if "_modules" in vars(module):
-            for name, child in children(module).items():
-                self.on_child(module, name, child)
-        if type(source := being_copied()) is type(module):
-            self._tracer.send_event(self._tracer.everyone(), ModuleCopied(source, module))
 
-    @eager
-    def on_exported(self, module: nn.Module, *_: Any, **__: Any) -> None:
-        """`state_dict` has returned."""
-        self._exported = weakref.ref(module)
+def _on_restored(module: nn.Module, *_: Any, **__: Any) -> None:
+    """`copy` or `pickle` has rebuilt a module, with no call of the registration hooks."""
+    if "_modules" in vars(module):
+        for name, child in children(module).items():
+            _on_child(module, name, child)
+    if type(source := being_copied()) is type(module):
+        TRACER.send_event(TRACER.everyone(), ModuleCopied(source, module))
 
-    @eager
-    def on_loaded(self, module: nn.Module, state_dict: Any, *_: Any, **__: Any) -> None:
-        """`load_state_dict` has returned."""
-        source = None if self._exported is None else self._exported()
+
+def _patch_state_dicts() -> None:
+    """Sends `WeightsLoaded` after `copy.load_state_dict(source.state_dict())`."""
+    exported: weakref.ref[nn.Module] | None = None  # the module whose `state_dict` returned last
+
+    def on_exported(module: nn.Module, *_: Any, **__: Any) -> None:
+        nonlocal exported
+        exported = weakref.ref(module)
+
+    def on_loaded(module: nn.Module, state_dict: Any, *_: Any, **__: Any) -> None:
+        source = None if exported is None else exported()
         if source is None or source is module or type(source) is not type(module):
             return
         if _holds_weights_of(state_dict, source):
-            self._tracer.send_event(self._tracer.everyone(), WeightsLoaded(source, module))
+            TRACER.send_event(TRACER.everyone(), WeightsLoaded(source, module))
 
-
-def _followed_by(hook: Function) -> Function:
-    """A decorator for a method of nn.Module, which then calls `hook` with the same arguments."""
-
-    def wrap(method: Function) -> Function:
-        @eager_shell
-        def call_and_hook(*args: Any, **kwargs: Any) -> Any:
-            result = method(*args, **kwargs)
-            if not is_dynamo_compiling():
-                hook(*args, **kwargs)
-            return result
-
-        return functools.update_wrapper(call_and_hook, method)
-
-    return wrap
+    TRACER.patches.call_after(nn.Module, "state_dict", on_exported)
+    TRACER.patches.call_after(nn.Module, "load_state_dict", on_loaded)
 
 
 def _holds_weights_of(state: Any, module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """Replacing attributes of torch and of the user's classes, and putting them back."""
 
+import functools
 import inspect
 import weakref
 from collections.abc import Callable
@@ -7,6 +8,9 @@ from types import FunctionType
 from typing import Any, TypeAlias
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from .._base.private import eager, eager_shell
 
 Function: TypeAlias = Callable[..., Any]
 _ABSENT = object()
@@ -30,6 +34,20 @@ class Patches:
     def wrap(self, owner: Any, name: str, wrapper: Callable[[Function], Function]) -> None:
         """Replaces a function with `wrapper(function)`."""
         self.set(owner, name, wrapper(getattr(owner, name)))
+
+    def call_after(self, owner: Any, name: str, hook: Function) -> None:
+        """Makes a method call `hook` with the same arguments, except in a `torch.compile` graph."""
+        method, hook = getattr(owner, name), eager(hook)
+
+        @functools.wraps(method)
+        @eager_shell
+        def call_and_hook(*args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            if not is_dynamo_compiling():
+                hook(*args, **kwargs)
+            return result
+
+        self.set(owner, name, call_and_hook)
 
     def keep(self, handle: Any) -> None:
         """Keeps a hook's handle, so that `undo` removes the hook."""

@@ -20,8 +20,6 @@ class Plan:
     rewriter: Rewriter | None
     is_active: bool
     """Whether calls are traced: some listener records or steers them."""
-    is_for_states: bool = True
-    """Whether `state` is the only group of signals that is asked for."""
     hooks: Hooks = ()
     inner_hooks: Hooks = ()
 
@@ -42,19 +40,8 @@ class Plan:
             if (rewriter := guarded(listener, listener.rewriter, target)) is not None:
                 steerers.append(listener)
                 joined = rewriter if joined is None else joined.join(rewriter)
-        is_active = bool(recorders or steerers)
-        merged = CaptureSpec.merged(specs)
-        is_for_states = merged.groups <= {"state"}
-        return cls(
-            merged,
-            tuple(recorders),
-            tuple(steerers),
-            joined,
-            is_active,
-            is_for_states,
-            hooks,
-            inner,
-        )
+        merged, is_active = CaptureSpec.merged(specs), bool(recorders or steerers)
+        return cls(merged, tuple(recorders), tuple(steerers), joined, is_active, hooks, inner)
 
     def without_recording(self) -> "Plan":
         """A plan with the same rules that records nothing."""

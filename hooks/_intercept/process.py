@@ -1,9 +1,11 @@
-"""The tracer of this process. It is the only global that the hooks change."""
+"""Gives `TRACER` the parts that tracer.py cannot import, because they import it."""
 
-from .call_log import new_log
 from .forward import wrap_forward
-from .loops.finder import Finder
-from .tracer import Tracer
+from .loops.finder import LOOP_FINDER
+from .tracer import TRACER
 from .wrappers import patch_torch
 
-TRACER = Tracer(patch_torch, wrap_forward, new_log, Finder)
+__all__ = ["TRACER"]
+
+TRACER.wrap_forward, TRACER.on_listeners_changed = wrap_forward, LOOP_FINDER.update
+TRACER.also_patch(patch_torch)

@@ -2,45 +2,35 @@
 
 import weakref
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 
 from torch import nn
 
 from .._graph.protocols import Listener
-from .._graph.targets import Tap, Target, new_target
+from .._graph.targets import Target, new_target
 from .patches import Function
 from .plans import Plan
 from .running import CallContext
 
 
+@dataclass(slots=True, eq=False)
 class Entry:
     """One target, its listeners, and their cached `Plan`."""
 
-    __slots__ = (
-        "context",
-        "is_claimed",
-        "is_discovered",
-        "listeners",
-        "log",
-        "owner",
-        "plan",
-        "target",
-    )
-
-    def __init__(self, target: Target, owner: "weakref.ref[nn.Module] | None") -> None:
-        self.target = target
-        self.owner = owner
-        """Its callback removes the entry when the module dies, before the `id` is reused."""
-        self.listeners: list[Listener] = []
-        self.plan: Plan | None = None
-        """None until the listeners have been asked again."""
-        self.context: CallContext | None = None
-        """The context that all traced calls outside checkpoints share."""
-        self.log: Function | None = None
-        """What is called in place of `forward`, if the plan lets the calls be logged."""
-        self.is_discovered = False
-        """Whether `TargetFound` has been sent for it."""
-        self.is_claimed = False
-        """The script watches it itself, so `sidecar run` does not."""
+    target: Target
+    owner: weakref.ref[nn.Module] | None
+    """Its callback removes the entry when the module dies, before the `id` is reused."""
+    listeners: list[Listener] = field(default_factory=list)
+    plan: Plan | None = None
+    """None until the listeners have been asked again."""
+    context: CallContext | None = None
+    """The context that all traced calls outside checkpoints share."""
+    log: Function | None = None
+    """What is called in place of `forward`, if the plan lets the calls be logged."""
+    is_discovered: bool = False
+    """Whether `TargetFound` has been sent for it."""
+    is_claimed: bool = False
+    """The script watches it itself, so `sidecar run` does not."""
 
 
 class Registry:
@@ -126,10 +116,9 @@ class Registry:
                 self.routes.pop(target.key, None)
                 paused.pop(target.key, None)
 
-    def taps(self) -> list[Target]:
-        """Every tap that has been called."""
-        targets = (entry.target for entry in list(self.entries.values()))
-        return [target for target in targets if isinstance(target, Tap)]
+    def targets(self) -> list[Target]:
+        """Every registered target."""
+        return [entry.target for entry in list(self.entries.values())]
 
     def claim(self, targets: Iterable[Target]) -> None:
         """Tells `sidecar run` to leave these targets to the script's own `watch`."""
@@ -141,8 +130,9 @@ class Registry:
         entry = self.entry_of(target)
         return entry is not None and entry.is_claimed
 
-    def forget_discovery(self) -> None:
-        """Makes every target be reported to `sidecar run` again at its next call."""
-        for entry in list(self.entries.values()):
-            entry.is_discovered = False
-            self.invalidate([entry.target])
+    def forget_discovery(self, targets: Iterable[Target]) -> None:
+        """Makes these targets be reported to `sidecar run` again at their next call."""
+        for target in targets:
+            if (entry := self.entry_of(target)) is not None:
+                entry.is_discovered = False
+                self.invalidate([target])

@@ -93,37 +93,28 @@ class CallContext:
         return self.plan.rewriter.begin(self.plan.spec, placeholders)
 
 
+@dataclass(slots=True, eq=False)
 class RunningCall(ForwardCall):
     """A `ForwardCall`, with what the tracer has decided about it."""
 
-    __slots__ = (
-        "after",
-        "context",
-        "function",
-        "is_cell_part",
-        "log",
-        "ran_kernel",
-        "rewrite",
-        "serial",
-    )
-
-    def __init__(
-        self, target: Target, args: Any, kwargs: Any, function: Callable[..., Any], serial: int
-    ) -> None:
-        self.target, self.args, self.kwargs = target, args, kwargs
-        self.in_checkpoint, self.on_exit = False, ()
-        self.function, self.serial = function, serial
-        self.context: CallContext | None = None
-        """None if the call is not traced."""
-        self.rewrite: CallRewrite | None = None
-        self.after: tuple[tuple[Listener | None, AfterForward], ...] = ()
-        """The hooks to run on its output, each with the listener that is told if it fails."""
-        self.log: Callable[..., Any] | None = None
-        """The `CallLog` method to call in place of `forward`, if the call is logged."""
-        self.is_cell_part = False
-        """It is a part of a custom cell, and so is left untraced although it has a context."""
-        self.ran_kernel = False
-        """A subclass's `forward` has called torch's kernel, whose call is traced instead."""
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    function: Callable[..., Any]
+    serial: int
+    in_checkpoint: bool = False
+    on_exit: tuple[Callable[[], None], ...] = ()
+    context: CallContext | None = None
+    """None if the call is not traced."""
+    rewrite: CallRewrite | None = None
+    after: tuple[tuple[Listener | None, AfterForward], ...] = ()
+    """The hooks to run on its output, each with the listener that is told if it fails."""
+    log: Callable[..., Any] | None = None
+    """The `CallLog` method to call in place of `forward`, if the call is logged."""
+    is_cell_part: bool = False
+    """It is a part of a custom cell, and so is left untraced although it has a context."""
+    ran_kernel: bool = False
+    """A subclass's `forward` has called torch's kernel, whose call is traced instead."""
 
 
 class ThreadState(threading.local):

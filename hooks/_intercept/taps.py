@@ -17,10 +17,9 @@ from .._graph.targets import Tap
 from .contexts import context_for, plan_for
 from .forward import clean_up, finish_hooks, start_hooks
 from .linking import link
-from .process import TRACER
 from .registry import Entry
 from .running import CallContext, RunningCall
-from .tracer import Tracer
+from .tracer import TRACER
 
 
 @eager_shell
@@ -36,47 +35,46 @@ def tap(tensor: Tensor, name: str) -> Tensor:
 
 def tap_inside(frame: FrameType, tensor: Tensor, name: str) -> Tensor:
     """`tap`, as called by a frame."""
-    tracer = TRACER
     if not isinstance(tensor, Tensor) or not isinstance(name, str) or not name:
         raise TypeError(
             f"tap takes a tensor and a name, as in tap(z, 'z'), not a {type(tensor).__name__} "
             f"and {name!r}"
         )
-    tracer.tap_names.add(name)
-    if not tracer.is_open:
+    TRACER.tap_names.add(name)
+    if not TRACER.is_open:
         return tensor
-    entry = _entry(tracer, name, [module for module, _ in modules_around(frame)])
-    context = context_for(tracer, entry)
+    entry = _entry(name, [module for module, _ in modules_around(frame)])
+    context = context_for(entry)
     call = RunningCall(entry.target, (tensor,), {}, tap, 0)
-    start_hooks(tracer, plan_for(tracer, entry), call)
+    start_hooks(plan_for(entry), call)
     finish_hooks(call, tensor)
     clean_up(call)
     if context is None:
         return tensor
     try:
-        return _trace(tracer, context, tensor)
+        return _trace(context, tensor)
     except own_errors() as error:
         context.plan.fail(error)
         return tensor
 
 
-def _entry(tracer: Tracer, name: str, around: list[nn.Module]) -> Entry:
+def _entry(name: str, around: list[nn.Module]) -> Entry:
     """The tap's entry. If it has no plan, the listeners first get `TapCalled`, to adopt it."""
     owner = unwrap(around[-1]) if around else None
-    entry = tracer.registry.entries.get(Tap.key_for(name, owner))
+    entry = TRACER.registry.entries.get(Tap.key_for(name, owner))
     if entry is None:
-        entry = tracer.registry.add(Tap(name, owner), owner)
+        entry = TRACER.registry.add(Tap(name, owner), owner)
     if entry.plan is None:
         assert isinstance(entry.target, Tap)
-        modules = [each for each in map(tracer.find, around) if each is not None]
+        modules = [each for each in map(TRACER.find, around) if each is not None]
         for each in modules:
-            plan_for(tracer, each)  # under `sidecar run`, this finds the model
+            plan_for(each)  # under `sidecar run`, this finds the model
         is_claimed = any(listener.is_explicit for each in modules for listener in each.listeners)
-        tracer.send_event(tracer.listeners, TapCalled(entry.target, tuple(around), is_claimed))
+        TRACER.send_event(TRACER.listeners, TapCalled(entry.target, tuple(around), is_claimed))
     return entry
 
 
-def _trace(tracer: Tracer, context: CallContext, tensor: Tensor) -> Tensor:
+def _trace(context: CallContext, tensor: Tensor) -> Tensor:
     """Links and hooks one tapped tensor, and returns the tensor that the user is to go on with."""
     plan = context.plan
     if tensor.requires_grad and tensor.is_leaf and context.first_pass is None:
@@ -93,22 +91,15 @@ def _trace(tracer: Tracer, context: CallContext, tensor: Tensor) -> Tensor:
     node, shape = 0, None
     if edge is not None:
         node, shape = node_id(edge[0]), tuple(tensor.shape)
-    linked = link(tracer, context, (node, node + 1), shape, (), [edge])  # it owns just that node
-    if linked is None or context.first_pass is not None:
+    position, token = link(context, (node, node + 1), shape, (), [edge])  # it owns just that node
+    if position is None or context.first_pass is not None:
         return tensor
     rules = rewrite.rules if rewrite else None
-    call = ModuleCall(
-        context.target,
-        linked.position,
-        plan.spec,
-        plan.recorders,
-        rules,
-        order_token=linked.order_token,
-    )
-    call.hook_outputs(tracer.passes, [((), tensor)])
+    call = ModuleCall(context.target, position, plan.spec, plan.recorders, rules, order_token=token)
+    call.hook_outputs(TRACER.passes, [((), tensor)])
     if plan.spec.statistics:
         try:
-            call.keep_outputs(tracer.passes, [((), tensor)])
+            call.keep_outputs(TRACER.passes, [((), tensor)])
         except own_errors() as error:
             plan.fail_recording(error)
     return tensor

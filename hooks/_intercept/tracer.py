@@ -1,26 +1,24 @@
-"""The one owner of our patches and of all state that is shared across the process."""
+"""`TRACER`, which owns our patches and the state that is shared across the process."""
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor, nn
 
-from .._base.private import children, is_replica, own_parameters, transforming
-from .._graph.backward import BackwardPass, Passes
-from .._graph.events import FunctionalCopyCalled, ModelChanged, Reminder, TargetFound, TracerEvent
-from .._graph.forward_hooks import AfterForward, ForwardCall
+from .._base.private import is_replica, own_parameters, transforming
+from .._graph.backward import Passes
+from .._graph.events import FunctionalCopyCalled, ModelChanged, Reminder, TracerEvent
 from .._graph.loss_scale import LossScales
 from .._graph.protocols import Listener, guarded
 from .._graph.second_order import CreateGraphPasses
-from .._graph.targets import Target, new_target
+from .._graph.targets import Tap, Target, new_target
 from .patches import Function, Patches, WrapperCache, own_forward
-from .plans import Plan
 from .registry import Entry, Registry
-from .running import CallContext, ThreadState
+from .running import ThreadState
 
 
 @dataclass(slots=True)
@@ -31,52 +29,19 @@ class DdpPasses:
     shadowed: int = 0
 
 
-class LoopFinder(Protocol):
-    """The interface of `loops.finder.Finder`, which this file cannot import."""
-
-    is_wanted: bool
-    """Some listener wants loops traced until the next backward pass."""
-
-    def update(self) -> None:
-        """Asks the listeners what they want, and starts or stops tracing."""
-
-    def resume(self) -> None:
-        """Resumes loop tracing on this thread, as a forward pass may be about to begin."""
-
-    def session(self) -> Any:
-        """This thread's `Session`, resumed if need be. None if loops are not traced."""
-
-    def note_call(self, call: ForwardCall) -> AfterForward | None:
-        """Tells the running loops of a module's call. The hook that it returns takes the output."""
-
-    def before_pass(self, backward: BackwardPass) -> None:
-        """Stops tracing, and hooks the last iterations."""
-
-    def after_pass(self) -> None:
-        """Called when every listener has finished a pass."""
-
-
 class Tracer:
     """Patches torch while any listener is attached, and passes on what the patches see.
 
     Module hooks would not do: they miss direct `.forward()` calls, and are saved with the model.
     """
 
-    def __init__(
-        self,
-        patch_torch: Callable[["Tracer"], None],
-        wrap_forward: Callable[["Tracer", Function], Function],
-        new_log: Callable[["Tracer", Target, Plan], Function | None],
-        new_finder: Callable[["Tracer"], LoopFinder],
-    ) -> None:
-        self._patchers, self._wrap_forward = [patch_torch], wrap_forward
-        self._new_log, self._may_log = new_log, True
+    wrap_forward: Callable[[Function], Function]
+    on_listeners_changed: Callable[[], None]
+    """process.py sets these two."""
+
+    def __init__(self) -> None:
         self.lock = threading.RLock()
         self.patches, self.wrappers = Patches(), WrapperCache()
-        self.grad_mode_patches = Patches()
-        """In place only while `first_passes` is not 0."""
-        self.first_passes = 0
-        """How many threads are in the first pass of a reentrant checkpoint."""
         self.listeners: list[Listener] = []
         self.discoverer: Listener | None = None
         """The launcher, under `sidecar run`. It is told of every target, to find models."""
@@ -93,12 +58,14 @@ class Tracer:
         """Each DistributedDataParallel that has run."""
         self.tap_names: set[str] = set()
         """Every name that `tap` has been given."""
-        self.loops = new_finder(self)
-        self._classes: weakref.WeakSet[type] = weakref.WeakSet()
-        self._is_patched = False
+        self.may_log = True
+        """Whether a `CallLog` may replace tracing on the steps that are not recorded."""
         self.outdated: list[Listener] = []
         """The listeners that have yet to be sent `ModelChanged`."""
         self._to_remind: list[Listener] = []
+        self._patchers: list[Callable[[], None]] = []
+        self._classes: weakref.WeakSet[type] = weakref.WeakSet()
+        self._is_patched = False
 
     @property
     def is_open(self) -> bool:
@@ -118,8 +85,9 @@ class Tracer:
         with self.lock:
             self._patch()
             self.listeners.append(listener)
-        self.registry.invalidate(self.registry.taps())  # so that they are offered to it
-        self.loops.update()
+        taps = [target for target in self.registry.targets() if isinstance(target, Tap)]
+        self.registry.invalidate(taps)  # so that they are offered to it
+        self.on_listeners_changed()
 
     def detach(self, listener: Listener) -> None:
         """Removes a listener. The last one leaves torch exactly as it was found."""
@@ -132,15 +100,15 @@ class Tracer:
                 self.wrappers.trim()
                 for key in list(self.registry.entries):
                     self.registry.remove(key)
-                self._may_log = True
+                self.may_log = True
                 self.scales, self.create_graph_passes = LossScales(), CreateGraphPasses()
-        self.loops.update()
+        self.on_listeners_changed()
 
     def discover(self, listener: Listener) -> None:
         """Wraps every module class, now and to come, and reports each new target to `listener`."""
         with self.lock, self.unpatched():
             self.discoverer = listener
-        self.loops.update()
+        self.on_listeners_changed()
 
     def subscribe(self, listener: Listener, target: Target) -> None:
         """Has a target's calls traced as the listener needs."""
@@ -157,8 +125,7 @@ class Tracer:
                 self._classes.add(base)
                 forward = own_forward(base)
                 if forward is not None and self.wrappers.unwrap(forward) is None:
-                    wrapper = self.wrappers.get(forward, lambda f: self._wrap_forward(self, f))
-                    self.patches.set(base, "forward", wrapper)
+                    self.patches.set(base, "forward", self.wrappers.get(forward, self.wrap_forward))
 
     @contextmanager
     def unpatched(self) -> Iterator[None]:
@@ -173,19 +140,19 @@ class Tracer:
                 for cls in classes:
                     self.wrap_class(cls)
 
-    def also_patch(self, patch: Callable[["Tracer"], None]) -> None:
-        """Has a higher layer's patches made, and undone, with the tracer's own."""
+    def also_patch(self, patch: Callable[[], None]) -> None:
+        """Adds a function that makes `patches`. It is called whenever torch is patched."""
         with self.lock:
             if patch not in self._patchers:
                 self._patchers.append(patch)
                 if self._is_patched:
-                    patch(self)
+                    patch()
 
     def _patch(self) -> None:
         if not self._is_patched:
             self._is_patched = True
             for patch in self._patchers:
-                patch(self)
+                patch()
 
     def _unpatch(self) -> None:
         self.patches.undo()
@@ -213,38 +180,11 @@ class Tracer:
                 return self.registry.add(new_target(module), module)
         return entry
 
-    def plan(self, entry: Entry) -> Plan:
-        """Computes and caches an entry's plan."""
-        target = entry.target
-        if self.discoverer is not None and not entry.is_discovered:
-            entry.is_discovered = True
-            self.send_event([self.discoverer], TargetFound(target))
-        plan = entry.plan = Plan.of(target, list(entry.listeners))
-        entry.context = CallContext(target, plan)
-        entry.log = self._new_log(self, target, plan) if self._may_log else None
-        if entry.log is not None or not plan.is_active:
-            target.history.forget()  # a sequence must not jump over calls that we did not see
-            if not plan.hooks and _is_torch_layer(target.module):
-                self.registry.add_route(entry)
-        return plan
-
-    def plan_now(self, targets: Iterable[Target]) -> None:
-        """Computes the plans of these modules now, so that the next step does not pay for it."""
-        for target in targets:
-            entry = self.registry.entry_of(target)
-            if (
-                entry
-                and entry.plan is None
-                and target.last_called >= 0
-                and target.module is not None
-            ):
-                self.plan(entry)
-
     def stop_logging(self) -> None:
         """Turns every `CallLog` off, so that all calls are traced from now on."""
-        if self._may_log:
-            self._may_log = False
-            self.registry.invalidate([entry.target for entry in self.registry.entries.values()])
+        if self.may_log:
+            self.may_log = False
+            self.registry.invalidate(self.registry.targets())
 
     def send_event(self, listeners: list[Listener], event: TracerEvent) -> None:
         """Sends an event to some listeners."""
@@ -266,8 +206,4 @@ class Tracer:
             self.send_event([self.outdated.pop()], ModelChanged())
 
 
-def _is_torch_layer(module: nn.Module | None) -> bool:
-    """Whether a module runs only torch's code and calls no other, so that it cannot recurse."""
-    if module is None or children(module):
-        return False
-    return str(type(module).__module__).startswith("torch.nn.modules.")
+TRACER = Tracer()

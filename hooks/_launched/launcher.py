@@ -69,7 +69,7 @@ def activate(launch: Launch) -> None:
         inherited.append((TRACER.discoverer, TRACER.discoverer.watchers()))
         TRACER.discoverer.close_models()
         TRACER.discoverer = Launcher(launch, tracker)
-        TRACER.registry.forget_discovery()
+        TRACER.registry.forget_discovery(TRACER.registry.targets())
 
     tracker = CopyTracker()
     TRACER.also_patch(patch_compiler)

@@ -160,10 +160,7 @@ class Model(Listener):
                 listener.index.steps.unhook()
             listener.index.set_roots(roots)
             listener.on_event(ModelChanged())
-        for target in before:
-            if target not in index.paths and (entry := TRACER.registry.entry_of(target)):
-                entry.is_discovered = False
-                TRACER.registry.invalidate([target])
+        TRACER.registry.forget_discovery(target for target in before if target not in index.paths)
         if self.steering is not None:
             _forget_targets(self.steering)
         for member in splitting:

@@ -14,6 +14,7 @@ from .._base.private import Node, in_backward
 from .._base.trees import outputs_in
 from .._graph.forward_hooks import AfterForward, ForwardCall
 from .._graph.targets import Target
+from .._intercept.loops.finder import LOOP_FINDER
 from .._intercept.process import TRACER
 
 _KEY = "sidecar.unused"
@@ -47,7 +48,7 @@ class IdleDetector:
             self._is_training, self._graph, self._unused = module.training, None, 0
             if self.is_idle:
                 self._set_idle(False)
-                TRACER.loops.note_call(call)  # a loop in this very call must be traced
+                LOOP_FINDER.note_call(call)  # a loop in this very call must be traced
         return self._after_call
 
     def _after_call(self, call: ForwardCall, output: Any) -> None:
@@ -74,4 +75,4 @@ class IdleDetector:
         if is_idle != self.is_idle:
             self.is_idle = is_idle
             self._on_change()
-            TRACER.loops.update()
+            LOOP_FINDER.update()

@@ -27,6 +27,7 @@ from .._incidents.flight import FinishedStep
 from .._incidents.grad_norm import GradNormMeter, StepMetrics
 from .._incidents.monitor import StepMonitor
 from .._intercept.call_log import keep_logged_weights, link_logged
+from .._intercept.contexts import plan_now
 from .._intercept.loops.target import LoopCalled
 from .._intercept.process import TRACER
 from .._learning.checks import LearningChecks
@@ -198,7 +199,7 @@ class Watcher(Recorder[StatsSink]):
             self._mode = StepMode(*mode)
             self.index.invalidate()
             if age and not is_due and health is None and not self.index.is_closed:
-                TRACER.plan_now(self.index.paths)
+                plan_now(self.index.paths)
                 self._find_standby_sites()
 
     def _apply(self, settings: LiveSettings) -> None:

@@ -6,5 +6,5 @@
 3. A `LoopRun` reads the loop's variables after each iteration. After a few, a `StateDetector`
    tells from the autograd graph which variables are recurrent state.
 4. If any are, the loop becomes a `Loop` target, and an `IterationTracer` makes each iteration
-   one of its calls.
+   one of its calls. `known.py` remembers the loop for later steps.
 """

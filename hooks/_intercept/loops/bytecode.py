@@ -3,10 +3,11 @@
 import dis
 import sys
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from types import CodeType
-from typing import TypeAlias
+from typing import TypeVar
 
 _BACKWARD_JUMPS = frozenset(
     opcode
@@ -15,7 +16,18 @@ _BACKWARD_JUMPS = frozenset(
 )
 _NO_FALLING_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_")
 _VARIABLE_KINDS = ("FAST", "NAME", "DEREF", "GLOBAL")
-_Predecessors: TypeAlias = dict[int, list[int]]
+_T = TypeVar("_T")
+
+
+def reachable(starts: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]) -> set[_T]:
+    """The vertices of a graph that can be reached from `starts`, those included."""
+    found = set(starts)
+    waiting = list(found)
+    while waiting:
+        new = set(neighbours(waiting.pop())) - found
+        found |= new
+        waiting += new
+    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +49,7 @@ class LoopCode:
     """A `for` loop jumps back to its head after its last iteration too."""
     is_one_line: bool = False
     """It is all on one line, so Python reports no event until its first iteration is over."""
+    is_fold: bool = False
 
 
 def has_loop(code: CodeType) -> bool:
@@ -72,16 +85,16 @@ class _Flow:
             offset: each.positions and each.positions.lineno
             for offset, each in self.instructions.items()
         }
-        self._before: _Predecessors = defaultdict(list)
+        self._before: dict[int, set[int]] = defaultdict(set)
         for offset, following in pairwise(self.instructions):
             if not self.instructions[offset].opname.startswith((*_NO_FALLING_THROUGH, "RERAISE")):
-                self._before[following].append(offset)
+                self._before[following].add(offset)
         for offset, each in self.instructions.items():
             if each.opcode in dis.hasjrel:
-                self._before[each.argval].append(offset)
+                self._before[each.argval].add(offset)
         for handler in bytecode.exception_entries:  # type: ignore[attr-defined]
             guarded = range(handler.start, handler.end, 2)
-            self._before[handler.target] += [at for at in guarded if at in self.instructions]
+            self._before[handler.target] |= self.instructions.keys() & guarded
 
     def operation_at(self, offset: int) -> str:
         while self.instructions[offset].opname == "EXTENDED_ARG":
@@ -90,12 +103,7 @@ class _Flow:
 
     def body(self, jump: int, head: int) -> set[int]:
         """The offsets on a path from `head` to `jump`. Empty if it only ends an `except` block."""
-        body, waiting = {head, jump}, [jump]
-        while waiting:
-            for offset in self._before[waiting.pop()]:
-                if offset not in body:
-                    body.add(offset)
-                    waiting.append(offset)
+        body = {head} | reachable([jump], lambda offset: self._before[offset] - {head})
         return set() if 0 in body else body
 
     def loop(self, heads: set[int], body: set[int], is_for: bool) -> LoopCode:
@@ -130,15 +138,8 @@ class _Flow:
     def _is_read_first(self, uses: dict[int, str], heads: set[int], body: set[int]) -> bool:
         """Whether an iteration can read a variable before assigning it."""
         reads = [offset for offset, verb in uses.items() if verb == "LOAD"]
-        seen = set(reads)
-        for offset in reads:
-            if offset in heads:
-                return True
-            for earlier in self._before[offset]:
-                if earlier in body and earlier not in seen and earlier not in uses:
-                    seen.add(earlier)
-                    reads.append(earlier)
-        return False
+        others = body - uses.keys()
+        return not heads.isdisjoint(reachable(reads, lambda offset: self._before[offset] & others))
 
 
 def _uses_of_variables(instruction: dis.Instruction) -> list[tuple[str, str]]:

@@ -1,29 +1,20 @@
 """Follows one Python frame through its loops."""
 
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 from ..._base.private import eager, next_node_id
 from .bytecode import LoopCode
 from .frames import CodeInfo
-from .run import LoopRun
-
-
-class RunMaker(Protocol):
-    """What a cursor needs of its session."""
-
-    def new_run(
-        self, code: LoopCode, start: int, frame: FrameType, is_fold: bool
-    ) -> LoopRun | None:
-        """None if the loop is not to be followed."""
+from .run import LoopRun, LoopRuns
 
 
 class Cursor:
     """Turns a frame's lines and jumps into the beginnings and ends of iterations."""
 
-    def __init__(self, maker: RunMaker, info: CodeInfo, since: int | None = None) -> None:
+    def __init__(self, session: LoopRuns, info: CodeInfo, since: int | None = None) -> None:
         """For a frame that is already running, `since` is the first node id of its loop."""
-        self.maker, self.info = maker, info
+        self._new_run, self.info = session.new_run, info
         self._loops_at = info.loops_at
         self._loops: tuple[LoopCode, ...] = ()
         self._runs: list[LoopRun | None] = []
@@ -66,7 +57,7 @@ class Cursor:
             start = self._joined_at
             if start is None and loop.is_one_line:
                 start = self._since
-            run = self.maker.new_run(loop, next_node_id() if start is None else start, frame, False)
+            run = self._new_run(loop, next_node_id() if start is None else start, frame)
             if run is not None and not loop.is_one_line:
                 run.begin(frame)
             self._runs.append(run)
@@ -97,7 +88,7 @@ class Cursor:
         """Called when the frame calls a function. Repeated calls from one place are a fold."""
         if self._fold is None or self._fold[1:] != (frame.f_lasti, body):
             self._end_fold(frame)
-            run = self.maker.new_run(body, next_node_id(), callee, True)
+            run = self._new_run(body, next_node_id(), callee)
             self._fold = run, frame.f_lasti, body
             if run is not None:
                 run.begin(callee)

@@ -21,7 +21,7 @@ from ..._base.private import CHECKPOINT_NODE, LEAF, Node, node_id, own_parameter
 from ..._graph.memory import StateSummary
 from ..._graph.nodes import Edge, limit_recursion
 from ..._graph.targets import Builtin, CustomModule, Target
-from .bytecode import LoopCode
+from .bytecode import LoopCode, reachable
 from .operations import only_gathers, only_masks, only_moves, weights_in, written_values
 from .target import Loop, LoopWeight
 from .variables import Variable
@@ -142,7 +142,7 @@ class StateDetector:
             for variable, edge_id in iteration.edge_ids.items():
                 feeds[variable].update(behind.get(edge_id[0], ()))
                 holders[edge_id].add(variable)
-        return [each for each in list(feeds) if _is_on_cycle(each, feeds)]
+        return [each for each in list(feeds) if each in reachable(feeds[each], feeds.__getitem__)]
 
     def _grows(self, variable: Variable) -> bool:
         """Whether it gets larger at each iteration, as a cache of keys or of outputs does."""
@@ -183,15 +183,6 @@ class StateDetector:
         return [variable for variable in state if variable in kept.values()]
 
 
-def _is_on_cycle(variable: Variable, feeds: dict[Variable, set[Variable]]) -> bool:
-    reached = list(feeds[variable])
-    seen = set(reached)
-    for each in reached:
-        reached += feeds[each] - seen
-        seen |= feeds[each]
-    return variable in seen
-
-
 def _weights_of_calls(calls: list[InnerCall], used: dict[LoopWeight, int]) -> dict[LoopWeight, int]:
     """The weights that the graph does not show, such as frozen ones. A module counts as one."""
     shown, found = {weight.leaf for weight in used}, {}
@@ -212,9 +203,8 @@ def is_covered_by_sites(detector: StateDetector, variable: Variable) -> bool:
         cells = [call for call in following.calls if isinstance(call.target, Builtin)]
         if any(iteration.edge_ids.get(variable) in call.states for call in cells):
             return True
-        if not all(
-            _is_output(edge, iteration, sites) for edge in detector.edges(iteration, variable)
-        ):
+        edges = detector.edges(iteration, variable)
+        if not all(_is_output(edge, iteration, sites) for edge in edges):
             return False
     return True
 

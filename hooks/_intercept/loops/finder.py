@@ -24,11 +24,12 @@ from ..._graph.backward import BackwardPass
 from ..._graph.forward_hooks import AfterForward, ForwardCall
 from ..._graph.protocols import Listener, LoopDemand
 from ..._graph.targets import Builtin
-from ..tracer import Tracer
+from ..tracer import TRACER
 from .detector import EdgeId, InnerCall
 from .known import KnownLoops
 from .monitoring import MonitoringSession
-from .session import Session, SessionCache, TraceConfig
+from .run import TraceConfig
+from .session import Session
 from .settrace import SettraceSession
 
 _LONGEST_WAIT = 256  # backward passes
@@ -77,12 +78,12 @@ class _Thread(threading.local):
     is_in_pass = False
 
 
-class Finder:
+class LoopFinder:
     """Gives each thread that runs a forward pass a `Session`, while any listener wants one."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self) -> None:
         self.is_wanted = False
+        """Some listener wants loops traced until the next backward pass."""
         self._sessions: list[Session] = []
         self._forget()
         atexit.register(self._close_sessions)  # a trace function would outlive its modules
@@ -90,8 +91,9 @@ class Finder:
             os.register_at_fork(after_in_child=self._close_sessions)
 
     def _forget(self) -> None:
-        self._thread, self._cache = _Thread(), SessionCache(KnownLoops(self._tracer))
-        self._searches, self._must_not_pause = SearchSchedule(), False
+        self._thread, self._known, self._searches = _Thread(), KnownLoops(), SearchSchedule()
+        self._must_not_pause = self._has_repeated_search = False
+        """A search that missed work during a pause is repeated once, without pauses."""
         self._demands: dict[Listener, LoopDemand] = {}
         self._config: TraceConfig | None = None
         self._changes = -1
@@ -99,20 +101,20 @@ class Finder:
 
     def update(self) -> None:
         """Asks the listeners what they want, and starts or stops tracing."""
-        tracer, thread = self._tracer, self._thread
-        if not tracer.is_open:
+        thread = self._thread
+        if not TRACER.is_open:
             self._close_sessions()
             self.is_wanted = False
-            tracer.registry.pause_routes(False)
+            TRACER.registry.pause_routes(False)
             return self._forget()
         if thread.is_in_pass or in_backward():
             return None
         if thread.since is None:
             thread.since = next_node_id()
-        self._demands = {each: wish for each in tracer.everyone() if (wish := each.loop_demand())}
+        self._demands = {each: wish for each in TRACER.everyone() if (wish := each.loop_demand())}
         self._config = self._new_config(max(self._demands.values(), default=LoopDemand.NONE))
-        self.is_wanted, self._changes = self._config is not None, tracer.registry.changes
-        tracer.registry.pause_routes(self.is_wanted)
+        self.is_wanted, self._changes = self._config is not None, TRACER.registry.changes
+        TRACER.registry.pause_routes(self.is_wanted)
         if self._config is None:
             return self._close_sessions()
         for session in self._sessions:
@@ -121,7 +123,7 @@ class Finder:
 
     def _new_config(self, demand: LoopDemand) -> TraceConfig | None:
         """What the sessions must trace to meet a demand. None if they need trace nothing."""
-        known = self._cache.known.wanted()
+        known = self._known.wanted()
         is_due = self._searches.is_due or self._must_not_pause
         is_searching = demand > LoopDemand.RECORD or (demand is LoopDemand.RECORD and is_due)
         if not (is_searching or known):
@@ -159,7 +161,7 @@ class Finder:
         if thread.session is None:
             kind = MonitoringSession if hasattr(sys, "monitoring") else SettraceSession
             since = next_node_id() if thread.since is None else thread.since
-            thread.session = kind(self._tracer, self._cache, config, since)
+            thread.session = kind(self._known, config, since)
             self._sessions.append(thread.session)
         try:
             thread.session.start(is_resumed)
@@ -178,7 +180,7 @@ class Finder:
 
     def note_call(self, call: ForwardCall) -> AfterForward | None:
         """Tells the undecided loops of a module's call. The returned hook takes its output."""
-        builds_graph = torch.is_grad_enabled() or self._tracer.thread.first_pass
+        builds_graph = torch.is_grad_enabled() or TRACER.thread.first_pass
         if builds_graph:
             self.resume()
         session = self._thread.session
@@ -201,11 +203,11 @@ class Finder:
         nodes = 0 if thread.since is None else next_node_id() - thread.since
         sessions = self._end_sessions(backward) if self._sessions else ()
         if own is not None:
-            self._cache.has_missed_work |= own.missed_work
-        if own is None or not own.is_searching:
+            self._known.may_be_incomplete |= own.missed_work
+        if own is None or not own.config.is_searching:
             self._searches.note_pass(nodes, was_recorded=bool(self._demands))
-        elif own.missed_work and not self._cache.has_repeated_search:
-            self._must_not_pause = self._cache.has_repeated_search = True
+        elif own.missed_work and not self._has_repeated_search:
+            self._must_not_pause = self._has_repeated_search = True
         else:
             self._must_not_pause = False
             self._searches.note_search(nodes)
@@ -226,9 +228,8 @@ class Finder:
 
     def _report(self, session: Session) -> None:
         """Tells the listeners what a session missed. The user's `try` cannot swallow it here."""
-        tracer = self._tracer
         for event in session.hidden:
-            tracer.send_event(tracer.everyone(), event)
+            TRACER.send_event(TRACER.everyone(), event)
         if session.failure is not None:
             for listener in list(self._demands):
                 listener.on_error(session.failure)
@@ -237,14 +238,14 @@ class Finder:
         """Called when every listener has finished a pass."""
         thread = self._thread
         thread.is_in_pass, thread.since = False, next_node_id()
-        may_have_changed = self._changes != self._tracer.registry.changes or self._must_not_pause
+        may_have_changed = self._changes != TRACER.registry.changes or self._must_not_pause
         if self.is_wanted or may_have_changed or self._searches.is_due:
             self.update()
 
 
 def _edge_ids_in(session: Session, value: Any) -> list[EdgeId]:
     """The `EdgeId` of each tensor of the graph inside a value."""
-    first_pass = session.tracer.thread.first_pass
+    first_pass = TRACER.thread.first_pass
     try:
         with without_function_modes():
             tensors = [each for _, each in outputs_in(value)]
@@ -256,3 +257,6 @@ def _edge_ids_in(session: Session, value: Any) -> list[EdgeId]:
     except own_errors() as error:
         session.fail(error)
         return []
+
+
+LOOP_FINDER = LoopFinder()

@@ -2,8 +2,10 @@
 
 import inspect
 import os
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import CodeType, FrameType
+from typing import Any
 
 from ..._base.frames import uses_locals_dict
 from ..._base.private_compiler import SEEN_COMPILING
@@ -16,10 +18,25 @@ _STANDARD_LIBRARY = (os.path.dirname(os.__file__), "<frozen")
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
+@dataclass(slots=True)
+class FrameCopy:
+    """Takes the place of a frame that `torch.compile` has removed, so that its loops are traced."""
+
+    f_code: CodeType
+    f_globals: dict[str, Any]
+    f_back: Any = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    f_lasti: int = 0
+
+    @property
+    def f_locals(self) -> dict[str, Any]:
+        return dict(self.variables)
+
+
 class CodeInfo:
     """What is known of one code object. The costly parts are worked out on first use."""
 
-    def __init__(self, frame: FrameType) -> None:
+    def __init__(self, frame: FrameType | FrameCopy) -> None:
         self.code = code = frame.f_code
         is_users = not _is_library(frame) and not code.co_flags & _ASYNC
         self.has_folds = is_users and not _FOLDS.isdisjoint(code.co_names)
@@ -33,10 +50,8 @@ class CodeInfo:
         original = compiled_from(code) if is_users else None
         self.hides_loop = original is not None and _hides_loop(original, code)
         """`torch.compile` made it from a function with a loop, which cannot be followed now."""
-        self.is_of_interest = bool(
-            self.has_loops or self.has_folds or self.as_fold or self.asks_for_tracer
-        )
-        self.is_of_interest |= self.hides_loop
+        may_loop = self.has_loops or self.has_folds or self.as_fold is not None
+        self.is_of_interest = may_loop or self.asks_for_tracer or self.hides_loop
 
     @cached_property
     def loops_at(self) -> dict[int, tuple[LoopCode, ...]]:
@@ -60,17 +75,17 @@ def _hides_loop(original: CodeType, compiled: CodeType) -> bool:
 def _as_fold(code: CodeType) -> LoopCode | None:
     """Treats a function as a loop body for `reduce`: its result is its next first argument."""
     names = [name for name in code.co_varnames[: code.co_argcount] if name != "self"]
-    return LoopCode(code, (names[0],)) if len(names) >= 2 else None
+    return LoopCode(code, (names[0],), is_fold=True) if len(names) >= 2 else None
 
 
-def _is_library(frame: FrameType) -> bool:
+def _is_library(frame: FrameType | FrameCopy) -> bool:
     name, file = frame.f_globals.get("__name__"), frame.f_code.co_filename
     if type(name) is str and name.partition(".")[0] in _NOT_THE_USERS:
         return True
     return file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
 
 
-def _is_import(frame: FrameType) -> bool:
+def _is_import(frame: FrameType | FrameCopy) -> bool:
     """Whether a frame is the top level of an installed package, which trains nothing."""
     code = frame.f_code
     is_main = frame.f_globals.get("__name__") == "__main__"

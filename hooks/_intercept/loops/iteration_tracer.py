@@ -12,10 +12,9 @@ from ..._graph.memory import StateSummary
 from ..._graph.module_call import ModuleCall, Paths
 from ..._graph.node_hooks import hook_edge
 from ..._graph.nodes import Edge, limit_recursion
-from ..contexts import plan_for
-from ..registry import Entry
+from ..plans import Plan
 from ..running import CallContext
-from ..tracer import Tracer
+from ..tracer import TRACER
 from .target import Loop
 from .variables import Variable
 
@@ -27,22 +26,16 @@ class IterationTracer:
     """Traces the iterations of one run. They form one sequence, unless the state is detached."""
 
     def __init__(
-        self, tracer: Tracer, entry: Entry, initial: Iterable[Node], is_checkpointed: bool
+        self, loop: Loop, plan: Plan, initial: Iterable[Node], is_checkpointed: bool
     ) -> None:
         """If the `initial` state comes from an earlier run, that run's sequence is continued."""
-        assert isinstance(entry.target, Loop)
-        self._passes, self._loop, self._is_checkpointed = (
-            tracer.passes,
-            entry.target,
-            is_checkpointed,
-        )
-        plan = plan_for(tracer, entry)
+        self._loop, self._is_checkpointed = loop, is_checkpointed
         if plan.recorders and capturing():
-            tracer.send_event(list(plan.recorders), CallHidden(self._loop, Obstacle.CUDA_GRAPH))
+            TRACER.send_event(list(plan.recorders), CallHidden(self._loop, Obstacle.CUDA_GRAPH))
             plan = plan.without_recording()
         self._context = CallContext(self._loop, plan)
         self.is_active, self.wants_values = plan.is_active, "values" in plan.spec.groups
-        self._loop.last_called = tracer.passes.begun
+        self._loop.last_called = TRACER.passes.begun
         self._last = self._loop.history.latest(initial)
         self._paths: dict[Variable, Paths] = {}
         self._first_node: int | None = None
@@ -70,17 +63,16 @@ class IterationTracer:
             self._keep(call, values)
         outputs = []
         for (node, output), paths in tensors.items():
-            hook_edge(self._passes, call, ("output", paths), node, output)
+            hook_edge(TRACER.passes, call, ("output", paths), node, output)
             outputs += [(path, (node_id(node), output)) for path in paths]
         position.outputs = outputs
 
     def _keep(self, call: ModuleCall, values: dict[Path, Tensor | StateSummary]) -> None:
         """Copies the states, as the loop may change them in place, or else summarises them."""
         whole = {path: value for path, value in values.items() if isinstance(value, Tensor)}
-        is_large = call.must_summarise(self._passes, list(whole.values()))
-        if not is_large and (
-            len(whole) == len(values) or call.rules or not call.spec.may_summarise
-        ):
+        is_large = call.must_summarise(TRACER.passes, list(whole.values()))
+        must_copy = call.rules or not call.spec.may_summarise
+        if not is_large and (must_copy or len(whole) == len(values)):
             call.values = {path: value.detach().clone() for path, value in whole.items()}
             return
         is_checked = "reach" in call.spec.groups

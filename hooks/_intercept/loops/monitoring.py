@@ -126,7 +126,7 @@ class _Tool:
         return self._id is not None
 
     def _set_global_events(self) -> None:
-        is_searching = any(session.is_searching for session in self._sessions.values())
+        is_searching = any(session.config.is_searching for session in self._sessions.values())
         _monitoring.set_events(self._id, _monitoring.events.PY_START if is_searching else 0)
 
     def _callbacks(self) -> dict[int, Any]:

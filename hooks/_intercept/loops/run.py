@@ -5,10 +5,11 @@ a few iterations, a `StateDetector` finds the state among them. If there is any,
 far and all later ones go to an `IterationTracer`.
 """
 
+import weakref
+from collections import Counter
 from collections.abc import Iterable
-from enum import Enum, auto
 from types import CodeType, FrameType
-from typing import Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,59 +24,77 @@ from ..._base.private import (
     hidden_from_modes,
     next_node_id,
     node_id,
+    transforming,
     without_function_modes,
 )
 from ..._graph.events import LoopsHidden, Obstacle
 from ..._graph.memory import StateSummary
 from ..._graph.nodes import Edge
-from ..tracer import Tracer
+from ..contexts import plan_for
+from ..tracer import TRACER
 from .bytecode import LoopCode
 from .detector import EdgeId, InnerCall, Iteration, StateDetector, is_covered_by_sites
 from .iteration_tracer import Change, IterationTracer
-from .known import KnownLoop, KnownLoops, LoopLocation
+from .known import KnownLoops, location_of
 from .operations import assigned_parts, written_values
+from .target import Loop, LoopLocation
 from .variables import Scope, Variable, scan
 
-SHORTEST = 3
+_SHORTEST = 3
 """The fewest iterations that make a loop a site."""
 _JUDGED_AFTER = (4, 20, 64, 256)
 """The iteration counts at which state is looked for. The later ones find state that starts late."""
 _MOST_COPIED = 1 << 20  # elements, while a run is undecided
+_MOST_REJECTIONS = 16  # of one loop in one step, as an inner loop may run at every timestep
+_MOST_CALLS = 10_000  # noted of one iteration
 
 
-class Verdict(Enum):
-    """What a run has found its loop to be."""
+class TraceConfig(NamedTuple):
+    """Which loops are followed: all if `is_searching`, or else only the known ones in `loops`."""
 
-    SITE = auto()
-    NO_SITE = auto()
-    TOO_SHORT = auto()
+    is_searching: bool
+    may_pause: bool
+    loops: frozenset[LoopCode]
+    codes: dict[int, CodeType]
+    """The code objects of `loops`, and of the functions that fold over them, by `id`."""
 
 
-class RunSession(Protocol):
-    """What a run needs of its session."""
+class LoopRuns:
+    """The runs of one thread until its next backward pass. `Session` adds Python's line events."""
 
-    tracer: Tracer
-    known: KnownLoops
+    def __init__(self, known: KnownLoops, config: TraceConfig) -> None:
+        self.known, self.config = known, config
+        self.undecided: list[LoopRun] = []
+        """The running loops that may or may not be sites."""
+        self.hidden: list[LoopsHidden] = []
+        self.rejections: Counter[tuple[LoopCode, int]] = Counter()
+        """How often a loop was judged to be no site, by its code and the `id` of its caller's."""
+        self._runs: set[weakref.ref[LoopRun]] = set()
 
-    @property
-    def is_searching(self) -> bool:
-        """Whether new loops, and new state of known ones, are looked for."""
-
-    @property
-    def has_missed_work(self) -> bool:
-        """Whether autograd nodes have ever been made while tracing was paused."""
-
-    def is_new(self, code: LoopCode) -> bool:
-        """Whether a loop has never been judged to be no site."""
-
-    def on_verdict(self, run: "LoopRun", verdict: Verdict) -> None:
-        """Called when a run has decided whether its loop is a site."""
+    def new_run(self, code: LoopCode, start: int, frame: FrameType) -> "LoopRun | None":
+        """Starts to follow a loop, from the node id `start`. None if it is not wanted."""
+        caller = None if frame.f_back is None else frame.f_back.f_code
+        if self.config.is_searching:
+            is_wanted = self.rejections[code, id(caller)] < _MOST_REJECTIONS
+        else:
+            is_wanted = code in self.config.loops
+        if not (is_wanted or self.known.of(code)) or transforming():
+            return None
+        run = LoopRun(self, code, start, caller)
+        self.undecided.append(run)
+        self._runs.add(weakref.ref(run, self._runs.discard))
+        return run
 
     def note_inner(self, call: InnerCall) -> None:
         """Tells the undecided runs of a call inside them."""
+        for run in self.undecided:
+            if len(run.calls) < _MOST_CALLS:
+                run.calls.append(call)
 
     def hide(self, event: LoopsHidden) -> None:
-        """Reports a loop that cannot be traced, for the listeners."""
+        """Notes a loop that cannot be traced. The listeners are told when backward begins."""
+        if event not in self.hidden:
+            self.hidden.append(event)
 
 
 class LoopRun:
@@ -85,12 +104,12 @@ class LoopRun:
     """
 
     def __init__(
-        self, session: RunSession, code: LoopCode, start: int, caller: CodeType | None = None
+        self, session: LoopRuns, code: LoopCode, start: int, caller: CodeType | None
     ) -> None:
-        self.code, self.caller = code, caller
+        self.code, self._caller = code, caller
         self._session, self._start, self._checked = session, start, start
         self._names = tuple(dict.fromkeys((*code.carried, *code.assigned)))
-        first_pass = session.tracer.thread.first_pass
+        first_pass = TRACER.thread.first_pass
         self._placeholders = None if first_pass is None else first_pass.placeholders
         self.calls: list[InnerCall] = []
         """The calls made during the current iteration, while the run is undecided."""
@@ -112,11 +131,11 @@ class LoopRun:
 
     def begin(self, frame: FrameType) -> None:
         """Notes where the initial state is in the graph, as it may come from an earlier run."""
-        earlier = [each for each in self._session.known.of(self.code) if each.loop.history.last]
+        earlier = [loop for loop in self._session.known.of(self.code) if loop.history.last]
         if earlier:
             scope = variables_of(frame, self._names)
             with without_function_modes():
-                for variable in {each for known in earlier for each in known.variables}:
+                for variable in {each for loop in earlier for each in loop.variables}:
                     if edge := self._edge(variable.fetch(scope)):
                         self._initial.add((node_id(edge[0]), edge[1]))
 
@@ -137,10 +156,9 @@ class LoopRun:
         """Called when the loop has ended, or backward begins inside it."""
         roots: list[Node] = []
         if self.is_undecided and self._is_long_enough():
+            scope = scope or variables_of(frame, self._names)
             with without_function_modes():
-                found = self._scan(
-                    scope or variables_of(frame, self._names), self.iterations[-1].calls
-                )
+                found = self._scan(scope, self.iterations[-1].calls)
             roots = [edge[0] for _, _, edge in found]
         self.finish_from(roots, cut_short)
 
@@ -149,11 +167,11 @@ class LoopRun:
         if self.is_undecided and self._is_long_enough():
             self._judge(roots, is_last=True, is_cut_short=cut_short)
         elif self.is_undecided:
-            self._decide(Verdict.TOO_SHORT)
+            self._decide()
         self._iteration_tracer = None
 
     def _is_long_enough(self) -> bool:
-        return len(self.iterations) >= (1 if self._session.known.of(self.code) else SHORTEST)
+        return len(self.iterations) >= (1 if self._session.known.of(self.code) else _SHORTEST)
 
     def _edge(self, tensor: Tensor | None) -> Edge | None:
         if tensor is None:
@@ -202,14 +220,15 @@ class LoopRun:
         if self._reads >= 2 * _JUDGED_AFTER[-1]:
             self.finish_from(edge[0] for _, _, edge in found)
         elif changed and count in _JUDGED_AFTER:
-            longest = _JUDGED_AFTER[-1] if self._session.is_new(self.code) else _JUDGED_AFTER[1]
+            was_rejected = self.code in self._session.known.rejected
+            longest = _JUDGED_AFTER[1] if was_rejected else _JUDGED_AFTER[-1]
             self._judge([edge[0] for _, _, edge in found], is_last=count >= longest)
 
     def _add_iteration(self, frame: FrameType, found: list[tuple[Variable, Tensor, Edge]]) -> None:
         """Notes the tensors that an iteration made, with copies or summaries of their values."""
         known = self._session.known
         if self._location is None:
-            self._location = known.location_of(frame, self.caller)
+            self._location = location_of(frame, self._caller if self.code.is_fold else None)
             self._is_checkpointed = checkpoint_frame()[0] is not None
         iteration = Iteration(range(self._start, next_node_id()), {}, {}, {}, self.calls)
         states = {variable for each in known.of(self.code) for variable in each.variables}
@@ -236,69 +255,74 @@ class LoopRun:
         assert self._location is not None
         session, roots = self._session, [*roots, *self._held]
         detector = StateDetector(self.code, self.iterations, roots)
-        is_short = len(self.iterations) < SHORTEST
+        is_short = len(self.iterations) < _SHORTEST
         if not is_short and detector.is_stack_of_layers():
-            return self._decide(Verdict.NO_SITE)
+            return self._reject()
         weights = frozenset(detector.weights)
-        known = session.known.match(self.code, self._location, weights)
+        loop = session.known.match(self.code, self._location, weights)
         state = []
-        if not is_short and (known is None or session.is_searching):
+        if not is_short and (loop is None or session.config.is_searching):
             state = detector.state(is_cut_short)
-        if known is None:
+        if loop is None:
             if state and all(is_covered_by_sites(detector, variable) for variable in state):
-                return self._decide(Verdict.NO_SITE)
+                return self._reject()
             # Some state may change only every few iterations.
             if not is_last and (not state or len(self.iterations) < _JUDGED_AFTER[1]):
                 return None
             if not state:
-                return self._decide(Verdict.TOO_SHORT if is_short else Verdict.NO_SITE)
+                return self._decide() if is_short else self._reject()
         if self._placeholders is not None:
             session.hide(LoopsHidden(self._location.owner, Obstacle.REENTRANT_LOOP))
-            return self._decide(Verdict.NO_SITE)
-        is_new = known is None
-        known = known or session.known.add(self.code, self._location, weights, roots)
-        self._accept(known, detector, state, is_new)
+            return self._reject()
+        is_new = loop is None
+        if loop is None:
+            loop = Loop(self.code, self._location, weights)
+            session.known.add(loop, roots)
+        self._accept(loop, detector, state, is_new)
 
     def _accept(
-        self, known: KnownLoop, detector: StateDetector, state: list[Variable], is_new: bool
+        self, loop: Loop, detector: StateDetector, state: list[Variable], is_new: bool
     ) -> None:
         """Makes the loop a site, and traces the iterations that have run so far."""
-        session, loop, iterations = self._session, known.loop, self.iterations
-        taken = {variable.label() for variable in known.variables}
-        edge_ids = {
-            each.edge_ids.get(variable) for each in iterations for variable in known.variables
-        }
+        iterations, variables = self.iterations, loop.variables
+        taken = {variable.label() for variable in variables}
+        edge_ids = {each.edge_ids.get(variable) for each in iterations for variable in variables}
         for variable in state:
             is_alias = all(each.edge_ids.get(variable) in {None, *edge_ids} for each in iterations)
             if variable.label() not in taken and not is_alias:
-                known.variables.append(variable)
+                variables.append(variable)
         loop.inner.update(call.target for each in iterations for call in each.calls)
-        self._decide(Verdict.SITE)
+        self._decide()
         self._as_call = InnerCall(loop, iterations[0].nodes.start, end_node=self._start)
-        session.note_inner(self._as_call)
-        is_unseen = is_new and session.has_missed_work and not known.location.is_in_forward
-        if (entry := session.known.offer(known, is_unseen)) is None:
+        self._session.note_inner(self._as_call)
+        if (entry := self._session.known.offer(loop, is_new)) is None:
             return
         owners = loop.history.owners
         initial = [
             node for edge_id, node in detector.sources.items() if edge_id in self._initial
         ] or [node for (at, _), node in detector.sources.items() if owners.at(at) is not None]
-        iteration_tracer = IterationTracer(session.tracer, entry, initial, self._is_checkpointed)
-        if not iteration_tracer.is_active:
+        traced = IterationTracer(loop, plan_for(entry), initial, self._is_checkpointed)
+        if not traced.is_active:
             self._as_call.end_node = 1 << 62
             return
-        self._variables, self._iteration_tracer = list(known.variables), iteration_tracer
+        self._variables, self._iteration_tracer = list(variables), traced
         for iteration in iterations:
             changed = [variable for variable in self._variables if variable in iteration.edge_ids]
             if changed:
-                changes = [
-                    _change(detector, iteration, v, iteration_tracer.wants_values) for v in changed
-                ]
-                iteration_tracer.add(iteration.nodes, changes)
+                changes = [_change(detector, iteration, v, traced.wants_values) for v in changed]
+                traced.add(iteration.nodes, changes)
 
-    def _decide(self, verdict: Verdict) -> None:
+    def _reject(self) -> None:
+        """Decides that the loop is no site, so that less time is spent on its later runs."""
+        self._session.rejections[self.code, id(self._caller)] += 1
+        self._session.known.rejected.add(self.code)
+        self._decide()
+
+    def _decide(self) -> None:
+        """Stops noting iterations."""
         self.is_undecided = False
-        self._session.on_verdict(self, verdict)
+        if self in self._session.undecided:
+            self._session.undecided.remove(self)
         self.iterations, self.calls, self._held = [], [], []
 
 

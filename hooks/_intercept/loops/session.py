@@ -5,70 +5,32 @@ data is loaded, and the next call of a module resumes it.
 """
 
 import sys
-import weakref
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from types import CodeType, FrameType
-from typing import Any
+from types import FrameType
 
 import torch
 
 from ..._base.frames import stack
 from ..._base.private import Node, next_node_id, transforming
 from ..._graph.events import LoopsHidden, Obstacle
-from ..tracer import Tracer
-from .bytecode import LoopCode
 from .cursor import Cursor
-from .detector import InnerCall
-from .frames import CodeInfo
-from .known import KnownLoops
-from .run import LoopRun, Verdict
+from .frames import CodeInfo, FrameCopy
+from .known import KnownLoops, location_of
+from .run import LoopRuns, TraceConfig
 
 EVENTS_BEFORE_PAUSE = 5000
 """How many lines and calls are traced with no autograd work, before tracing pauses."""
-_MOST_REJECTIONS = 16  # of one loop in one step, as an inner loop may run at every timestep
-_MOST_CALLS = 10_000  # noted of one iteration
 
 
-@dataclass
-class SessionCache:
-    """What the `Finder` keeps from one session to the next."""
-
-    known: KnownLoops
-    infos: dict[int, CodeInfo] = field(default_factory=dict)
-    """By the code's `id`, since hashing a code object is slow."""
-    tried: set[LoopCode] = field(default_factory=set)
-    """The loops that have been judged to be no site."""
-    has_missed_work: bool = False
-    """Autograd nodes have been made during a pause."""
-    has_repeated_search: bool = False
-    """A search missed work in that way, and was then repeated without pauses."""
-
-
-@dataclass(frozen=True)
-class TraceConfig:
-    """What a session traces: all loops if it is searching, or else only `loops`."""
-
-    is_searching: bool
-    may_pause: bool
-    loops: frozenset[LoopCode]
-    codes: dict[int, CodeType]
-    """The code objects of `loops`, and of the functions that fold over them, by `id`."""
-
-
-class Session(ABC):
+class Session(LoopRuns, ABC):
     """Follows the loops of one thread. A subclass gets the events, and passes them to the cursors.
 
     No exception of ours may reach the user's code: it ends the tracing, and is kept in `failure`.
     """
 
-    def __init__(
-        self, tracer: Tracer, cache: SessionCache, config: TraceConfig, since: int
-    ) -> None:
-        self.tracer, self.known, self.config = tracer, cache.known, config
-        self._cache, self.infos = cache, cache.infos
+    def __init__(self, known: KnownLoops, config: TraceConfig, since: int) -> None:
+        super().__init__(known, config)
         self._since = self._nodes_seen = since
         self._paused_at: int | None = None
         self.is_on = False
@@ -76,13 +38,7 @@ class Session(ABC):
         self.missed_work = False
         """Autograd nodes were made while this session was paused."""
         self.events_left = EVENTS_BEFORE_PAUSE
-        self.undecided: list[LoopRun] = []
-        """The running loops that may or may not be sites."""
         self.failure: Exception | None = None
-        self.hidden: list[LoopsHidden] = []
-        self._rejections: Counter[tuple[LoopCode, int]] = Counter()
-        self._callers: dict[LoopRun, int] = {}
-        self._runs: set[weakref.ref[LoopRun]] = set()
         self.open_calls = 0
         """How many calls of modules are running that may build a graph."""
 
@@ -105,14 +61,6 @@ class Session(ABC):
     def is_displaced(self) -> bool:
         """Whether another tool has taken the events since `_listen`."""
         return False
-
-    @property
-    def is_searching(self) -> bool:
-        return self.config.is_searching
-
-    @property
-    def has_missed_work(self) -> bool:
-        return self._cache.has_missed_work
 
     def start(self, is_resumed: bool) -> None:
         """Starts or resumes tracing, also in the frames that are already running."""
@@ -172,11 +120,8 @@ class Session(ABC):
 
     def pause_if_idle(self, is_idle: bool = False) -> None:
         """Pauses if no autograd node was made in the last `EVENTS_BEFORE_PAUSE` events."""
-        self.events_left, before, self._nodes_seen = (
-            EVENTS_BEFORE_PAUSE,
-            self._nodes_seen,
-            next_node_id(),
-        )
+        self.events_left = EVENTS_BEFORE_PAUSE
+        before, self._nodes_seen = self._nodes_seen, next_node_id()
         is_idle = is_idle or before == self._nodes_seen or transforming()
         if self.is_closed:
             self.stop()
@@ -195,11 +140,11 @@ class Session(ABC):
         runs = [run for ref in list(self._runs) if (run := ref()) is not None]
         return self.is_on and any(run.is_under_way for run in runs)
 
-    def info_of(self, frame: FrameType) -> CodeInfo:
+    def info_of(self, frame: FrameType | FrameCopy) -> CodeInfo:
         """What is known of a frame's code."""
-        info = self.infos.get(id(frame.f_code))
+        info = self.known.infos.get(id(frame.f_code))
         if info is None:
-            info = self.infos[id(frame.f_code)] = CodeInfo(frame)
+            info = self.known.infos[id(frame.f_code)] = CodeInfo(frame)
         return info
 
     def follows(self, info: CodeInfo) -> bool:
@@ -210,7 +155,7 @@ class Session(ABC):
     def on_start(self, frame: FrameType, info: CodeInfo) -> Cursor | None:
         """Handles the start of a function. Returns its caller's cursor, if that may fold it."""
         if info.hides_loop and torch.is_grad_enabled():
-            self.hide(LoopsHidden(self.known.location_of(frame).owner, Obstacle.COMPILED_EARLIER))
+            self.hide(LoopsHidden(location_of(frame).owner, Obstacle.COMPILED_EARLIER))
         if info.asks_for_tracer:
             self.pause_if_idle(is_idle=True)
         if info.as_fold is None or (caller := frame.f_back) is None:
@@ -220,40 +165,3 @@ class Session(ABC):
             return None
         cursor.before_fold(caller, frame, info.as_fold)
         return cursor
-
-    def new_run(
-        self, code: LoopCode, start: int, frame: FrameType, is_fold: bool
-    ) -> LoopRun | None:
-        """Starts to follow a loop. None if it is not wanted."""
-        caller: Any = frame.f_back and frame.f_back.f_code
-        if self.is_searching:
-            is_wanted = self._rejections[code, id(caller)] < _MOST_REJECTIONS
-        else:
-            is_wanted = code in self.config.loops
-        if not (is_wanted or self.known.of(code)) or transforming():
-            return None
-        run = LoopRun(self, code, start, caller if is_fold else None)
-        self.undecided.append(run)
-        self._runs.add(weakref.ref(run, self._runs.discard))
-        self._callers[run] = id(caller)
-        return run
-
-    def is_new(self, code: LoopCode) -> bool:
-        return code not in self._cache.tried
-
-    def on_verdict(self, run: LoopRun, verdict: Verdict) -> None:
-        if run in self.undecided:
-            self.undecided.remove(run)
-        caller = self._callers.pop(run, 0)
-        if verdict is Verdict.NO_SITE:
-            self._rejections[run.code, caller] += 1
-            self._cache.tried.add(run.code)
-
-    def note_inner(self, call: InnerCall) -> None:
-        for run in self.undecided:
-            if len(run.calls) < _MOST_CALLS:
-                run.calls.append(call)
-
-    def hide(self, event: LoopsHidden) -> None:
-        if event not in self.hidden:
-            self.hidden.append(event)

@@ -2,6 +2,9 @@
 
 import dis
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -11,6 +14,7 @@ from sidecar.terms.guards import own_errors
 
 from ..._base.frames import stack
 from ..._base.private import eager
+from ..tracer import TRACER
 from .cursor import Cursor
 from .session import Session
 
@@ -53,10 +57,10 @@ class SettraceSession(Session):
             key, config = id(frame.f_code), self.config
             if not (config.is_searching or key in config.codes):
                 return None
-            info = self.infos.get(key) or self.info_of(frame)
+            info = self.known.infos.get(key) or self.info_of(frame)
             if not info.is_of_interest or self.cursor_of(frame) is not None:
                 return None  # a generator that goes on keeps its trace function
-            if not (torch.is_grad_enabled() or self.tracer.thread.first_pass):
+            if not (torch.is_grad_enabled() or TRACER.thread.first_pass):
                 return None
             fold_cursor = self.on_start(frame, info)
             cursor = Cursor(self, info) if self.follows(info) else None
@@ -68,15 +72,30 @@ class SettraceSession(Session):
         return None
 
 
+@contextmanager
+def without_line_tracing() -> Iterator[None]:
+    """Takes our trace function out for a while, as it halves the speed of Python code."""
+    trace = sys.gettrace()
+    session = getattr(trace, "__self__", None)
+    if not isinstance(session, SettraceSession):
+        yield
+        return
+    try:
+        sys.settrace(None)
+        yield
+    finally:
+        if session.is_on:
+            sys.settrace(trace)
+
+
+@dataclass(slots=True, eq=False)
 class _FrameTrace:
     """The trace function of one frame."""
 
-    __slots__ = ("cursor", "fold_cursor", "session")
-
-    def __init__(
-        self, session: SettraceSession, cursor: Cursor | None, fold_cursor: Cursor | None
-    ) -> None:
-        self.session, self.cursor, self.fold_cursor = session, cursor, fold_cursor
+    session: SettraceSession
+    cursor: Cursor | None
+    fold_cursor: Cursor | None
+    """The cursor of its caller, if that calls it through `reduce` or the like."""
 
     @eager
     def __call__(self, frame: FrameType, event: str, result: Any) -> Any:

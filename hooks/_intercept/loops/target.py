@@ -2,14 +2,28 @@
 
 import weakref
 from dataclasses import dataclass
+from types import CodeType
 from typing import NamedTuple
 
 from ..._base.trees import Path
 from ..._graph.events import TracerEvent
 from ..._graph.history import History, NodeOwners
 from ..._graph.names import Side, SignalNames
+from ..._graph.protocols import Listener
 from ..._graph.sequences import CallPosition
 from ..._graph.targets import Custom, Target
+from .bytecode import LoopCode
+from .variables import Variable
+
+
+class LoopLocation(NamedTuple):
+    """Which module runs a loop."""
+
+    owner: Target | None
+    is_in_forward: bool
+    """It runs inside that module's `forward`, whose call resumes a paused tracing in time."""
+    caller: CodeType | None
+    """For a fold: the code that calls `reduce`."""
 
 
 class LoopWeight(NamedTuple):
@@ -64,12 +78,19 @@ class Loop(Custom):
 
     kept_on_standby = False
 
-    def __init__(self, owner: Target | None) -> None:
+    def __init__(
+        self, code: LoopCode, location: LoopLocation, weights: frozenset[LoopWeight]
+    ) -> None:
         super().__init__(object(), None)
         self.history = _LoopHistory()
-        self.owner = owner
+        self.code, self.location, self.weights = code, location, weights
+        self.owner = location.owner
         """The module whose code runs it, if any."""
-        self.leaves: frozenset[int] = frozenset()
+        self.variables: list[Variable] = []
+        """The variables that are its state."""
+        self.offered_to: weakref.WeakSet[Listener] = weakref.WeakSet()
+        """The listeners that have been sent `LoopCalled`."""
+        self.leaves = frozenset(weight.leaf for weight in weights)
         """The `id` of each of its weights. If it has none and no owner, of each leaf behind it."""
         self.inner: weakref.WeakSet[Target] = weakref.WeakSet()
         """The modules that its iterations call."""
