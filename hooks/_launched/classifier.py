@@ -1,13 +1,18 @@
 """Deciding whether a module that is called for the first time is a new model, or a known one."""
 
+import weakref
+from typing import NamedTuple
+
 import torch
 from torch import nn
 
 from .._base.modules import parameter_behind
 from .._base.private import own_parameters
+from .._graph.events import ModuleCopied, TracerEvent, WeightsLoaded
 from .._intercept.process import TRACER
-from .model import Model
+from .model import CopyGroup, Model
 from .modules import (
+    ByModule,
     ModelSignature,
     is_functional,
     live_modules,
@@ -15,51 +20,69 @@ from .modules import (
     parameter_holders,
     weights,
 )
-from .tracker import CopyInfo, CopyTracker
+
+
+class CopyInfo(NamedTuple):
+    """A module's place in its group."""
+
+    group: CopyGroup
+    is_copy: bool = False
+    is_late: bool = False
+    """It was copied after the group's training had begun."""
 
 
 class CopyClassifier:
-    """Tells short-lived copies, one per task, from copies that train side by side.
+    """Groups the modules made by `copy.deepcopy(a)` or `b.load_state_dict(a.state_dict())`.
 
-    The first kind joins its original's model, and the second is a model of its own. The guess may
-    be wrong: `Model` splits a copy off if it turns out to keep training.
+    A short-lived copy, one per task, joins its original's model. Copies that train side by side are
+    models of their own. The guess may be wrong: `Model` splits off a copy that keeps training.
     """
 
-    def __init__(self, tracker: CopyTracker, models: list[Model]) -> None:
-        self._tracker, self._models = tracker, models
+    def __init__(self) -> None:
+        self._infos: ByModule[CopyInfo] = ByModule()
 
-    def copy_info(self, root: nn.Module) -> CopyInfo:
-        """A model's place in its `CopyGroup`. A wrapper has that of the module inside it."""
-        return self._tracker.of(self.copied_part(root))
+    def on_event(self, event: TracerEvent) -> None:
+        """Notes a new copy."""
+        if isinstance(event, ModuleCopied):
+            self._note_copy(event.source, event.copy)
+        elif isinstance(event, WeightsLoaded):
+            # A target network is loaded again and again, and stays the model that it is.
+            info = self._infos.get(event.copy)
+            if not (info and info.group.models):
+                self._note_copy(event.source, event.copy)
 
-    def copied_part(self, module: nn.Module) -> nn.Module:
-        """The copied module inside any wrappers, or else the module itself."""
+    def _note_copy(self, source: nn.Module, copy: nn.Module) -> None:
+        group = (self._infos.get(source) or self._start_group(source)).group
+        group.has_copies = True
+        self._infos.set(copy, CopyInfo(group, is_copy=True, is_late=group.is_used))
+
+    def _start_group(self, source: nn.Module) -> CopyInfo:
+        info = CopyInfo(CopyGroup(weakref.ref(source)))
+        self._infos.set(source, info)
+        return info
+
+    def copy_info(self, root: nn.Module, starts_group: bool = False) -> CopyInfo:
+        """A model's place in its group. One that has none, or is told to, starts a new group."""
+        part = self._copied_part(root)
+        info = self._infos.get(part)
+        return self._start_group(part) if info is None or starts_group else info
+
+    def _copied_part(self, module: nn.Module) -> nn.Module:
+        """The copy, or the original of one, inside any wrappers. Otherwise the module itself."""
         inner = module
-        while not self._tracker.is_related(inner):
+        while (info := self._infos.get(inner)) is None or not info.group.has_copies:
             trained = [child for child in inner.children() if parameter_holders(child)]
             if own_parameters(inner) or len(trained) != 1:
                 return module
             (inner,) = trained
         return inner
 
-    def model_wrapped_by(self, root: nn.Module) -> Model | None:
-        """The model that has these parameters, if `root` is its wrapper that was made anew."""
-        signature, inner = ModelSignature.of(root), parameter_holders(root)
-        for model in self._models:
-            if model.signature == signature:
-                known = list(map(model.has, inner))
-                if any(known) and all(known):
-                    return model
-                if (any(known) or not inner) and not model.roots():
-                    return model
-        return None
-
-    def model_copied_by(self, root: nn.Module) -> Model | None:
+    def model_copied_by(self, root: nn.Module, models: list[Model]) -> Model | None:
         """The model of which `root` is a short-lived copy, or the original of such copies."""
         if is_functional(root):
-            return self._model_of_functional(root)
+            return self._model_of_functional(root, models)
         copy_info = self.copy_info(root)
-        model: Model | None = copy_info.group.models.get(ModelSignature.of(root))
+        model = copy_info.group.models.get(ModelSignature.of(root))
         if model is None or copy_info.is_late:
             return model
         if not copy_info.is_copy:
@@ -77,18 +100,28 @@ class CopyClassifier:
             return None
         return model
 
-    def _model_of_functional(self, root: nn.Module) -> Model | None:
+    def _model_of_functional(self, root: nn.Module, models: list[Model]) -> Model | None:
         """Searches for a functional copy's original, as no hook sees such a copy being made."""
-        known = [source for model in self._models if (source := model.group.source()) is not None]
+        known = [source for model in models if (source := model.group.source()) is not None]
         source = _original_of(root, known) or _original_of(root, live_modules())
         if source is None:
             signature = ModelSignature.of(root)
-            return next(
-                (m for m in self._models if m.signature == signature and not m.roots()), None
-            )
-        self._tracker.note_copy(self.copied_part(source), root)
-        model: Model | None = self.copy_info(source).group.models.get(ModelSignature.of(source))
-        return model
+            return next((m for m in models if m.signature == signature and not m.roots()), None)
+        self._note_copy(self._copied_part(source), root)
+        return self.copy_info(source).group.models.get(ModelSignature.of(source))
+
+
+def model_wrapped_by(root: nn.Module, models: list[Model]) -> Model | None:
+    """The model that has these parameters, if `root` is its wrapper that was made anew."""
+    signature, inner = ModelSignature.of(root), parameter_holders(root)
+    for model in models:
+        if model.signature == signature:
+            known = list(map(model.has, inner))
+            if any(known) and all(known):
+                return model
+            if (any(known) or not inner) and not model.roots():
+                return model
+    return None
 
 
 def was_called(root: nn.Module) -> bool:

@@ -24,7 +24,7 @@ from .._base.options import Options
 from .._base.self_test import require_supported_torch
 from .._compiled.patches import patch_compiler
 from .._graph.backward import BackwardPass
-from .._graph.events import LoopsHidden, TargetFound, TracerEvent
+from .._graph.events import ChildAdded, LoopsHidden, TargetFound, TracerEvent
 from .._graph.protocols import Listener, LoopDemand
 from .._graph.targets import CustomModule, Tap, Target
 from .._incidents.trace import trace_until_first_pass
@@ -36,18 +36,17 @@ from .._sites.select import shortlist
 from .._steering.rules import clamp
 from .._steering.steering import Steering
 from .._watching.watcher import Watcher, names_in_use
-from .classifier import CopyClassifier, was_called
+from .classifier import CopyClassifier, model_wrapped_by, was_called
 from .matches import OptionMatches
 from .model import Model
 from .modules import (
-    LiveModules,
     ModelSignature,
+    ModuleParents,
     is_functional,
     live_roots,
     parameter_holders,
     weights,
 )
-from .tracker import CopyTracker
 
 _MOST_DORMANT = 16  # models whose modules have all died, but of which another copy may come
 _MOST_WITHOUT_SITE = 16
@@ -68,12 +67,12 @@ def activate(launch: Launch) -> None:
         # Freeing their pinned memory would record a CUDA event, which aborts a forked child.
         inherited.append((TRACER.discoverer, TRACER.discoverer.watchers()))
         TRACER.discoverer.close_models()
-        TRACER.discoverer = Launcher(launch, tracker)
+        TRACER.discoverer = Launcher(launch, classifier, parents)
         TRACER.registry.forget_discovery(TRACER.registry.targets())
 
-    tracker = CopyTracker()
+    classifier, parents = CopyClassifier(), ModuleParents()
     TRACER.also_patch(patch_compiler)
-    TRACER.discover(Launcher(launch, tracker))
+    TRACER.discover(Launcher(launch, classifier, parents))
     if launch.config.trace is not None and launch.config.trace[0] <= launch.config.start_step:
         trace_until_first_pass()
     os.register_at_fork(after_in_child=begin_again)
@@ -84,8 +83,8 @@ class Launcher(Listener):
 
     is_explicit = False
 
-    def __init__(self, launch: Launch, tracker: CopyTracker) -> None:
-        self._launch, self._tracker = launch, tracker
+    def __init__(self, launch: Launch, classifier: CopyClassifier, parents: ModuleParents) -> None:
+        self._launch, self._classifier, self._parents = launch, classifier, parents
         config = launch.config
         self._options = Options(config.time_dim, config.batch_dim, config.loss_scale, config.loops)
         self._rules = tuple(clamp(c.sites, c.signals, (c.low, c.high)) for c in launch.clamps)
@@ -95,10 +94,6 @@ class Launcher(Listener):
         """The watcher and rules of the taps and loops outside all modules, which are one model."""
         self._owners: weakref.WeakKeyDictionary[Target, Watcher] = weakref.WeakKeyDictionary()
         """The watcher of each target. A module that two models share is recorded by the first."""
-        self._modules, self._classifier = (
-            LiveModules(tracker),
-            CopyClassifier(tracker, self._models),
-        )
         self._matches = OptionMatches(launch.config, self._rules)
         self._names: set[str] = set()
         self._senders: weakref.WeakKeyDictionary[Watcher, ModelSender] = weakref.WeakKeyDictionary()
@@ -161,7 +156,9 @@ class Launcher(Listener):
         warn(f"a model is not recorded: {type(error).__name__}: {error}")
 
     def on_event(self, event: TracerEvent) -> None:
-        self._tracker.on_event(event)
+        self._classifier.on_event(event)
+        if isinstance(event, ChildAdded):
+            self._parents.note_child(event.parent, event.child)
         if isinstance(event, LoopCalled) and self._options.loops:
             self._find_model_of(event)
         if isinstance(event, LoopsHidden) and self._options.loops and not self.watchers():
@@ -178,7 +175,7 @@ class Launcher(Listener):
         # A loss or an activation, perhaps made anew at every step, is not worth a scan.
         is_plain = isinstance(target, CustomModule) and not target.has_state
         if not (is_plain and type(target.module).__module__.startswith("torch.nn.")):
-            self._add_root(self._modules.outermost(target.module))
+            self._add_root(self._parents.outermost(target.module))
 
     def loop_demand(self) -> LoopDemand:
         """Until a model is found, the script may have nothing but a loop on bare tensors."""
@@ -233,11 +230,10 @@ class Launcher(Listener):
         """Makes an outermost module a new model, or a member of a known one."""
         if _has_found_model(TRACER.registry.target_of(root)):
             return
-        classifier = self._classifier
-        if (model := classifier.model_wrapped_by(root)) is not None:
+        if (model := model_wrapped_by(root, self._models)) is not None:
             model.add(root, model.group).has_own_weights = False
-        elif (model := classifier.model_copied_by(root)) is not None:
-            model.add(root, classifier.copy_info(root).group)
+        elif (model := self._classifier.model_copied_by(root, self._models)) is not None:
+            model.add(root, self._classifier.copy_info(root).group)
         else:
             self._close_superseded(root)
             if not self._is_mere_wrapper(root):
@@ -248,20 +244,17 @@ class Launcher(Listener):
         inner = parameter_holders(root)
         return bool(inner) and any(all(map(model.has, inner)) for model in self._models)
 
-    def _add_model(self, root: nn.Module, steps: int = 0) -> Model:
+    def _add_model(self, root: nn.Module, steps: int = 0) -> None:
         """Makes a new model of a module. `steps` is how many it has taken already."""
-        signature, copy_info = ModelSignature.of(root), self._classifier.copy_info(root)
-        if is_functional(root) and (source := copy_info.group.source()) is not None:
+        signature, group = ModelSignature.of(root), self._classifier.copy_info(root).group
+        if is_functional(root) and (source := group.source()) is not None:
             signature = ModelSignature.of(source)  # its class may have been made for this one copy
-        if signature in copy_info.group.models:
-            copy_info = self._tracker.start_group(self._classifier.copied_part(root))
+        if signature in group.models:
+            group = self._classifier.copy_info(root, starts_group=True).group
         watcher, steering = self._new_listeners(root, steps)
         watcher.class_name = signature.name
-        model = copy_info.group.models[signature] = Model(
-            root, copy_info.group, watcher, steering, self._split_off
-        )
+        model = group.models[signature] = Model(root, group, watcher, steering, self._split_off)
         self._models.append(model)
-        return model
 
     def _split_off(self, model: Model, copy: nn.Module, steps: int) -> None:
         """Makes a copy that has turned out to keep training into a model of its own."""
@@ -295,9 +288,8 @@ class Launcher(Listener):
         self._matches.note([model.watcher], [model.steering] if model.steering else [])
         self._models.remove(model)
         model.close()
-        model.group.models = {
-            k: each for k, each in model.group.models.items() if each is not model
-        }
+        group = model.group
+        group.models = {key: each for key, each in group.models.items() if each is not model}
         for target in [t for t, owner in self._owners.items() if owner is model.watcher]:
             del self._owners[target]
 

@@ -1,18 +1,18 @@
 """Finds the outermost module that holds a given one, as the script names no model."""
 
 import gc
+import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from .._base.modules import class_name, unwrap
-from .._base.private import own_parameters
-from .._sites.tree import tree
-from .tracker import CopyTracker
+from .._base.private import children, own_parameters
+from .._sites.index import tree
 
-Found = TypeVar("Found")
+Value = TypeVar("Value")
 
 
 class ModelSignature(NamedTuple):
@@ -26,12 +26,40 @@ class ModelSignature(NamedTuple):
         return cls(class_name(root), tuple(each.path for each in tree([("", root)], ())))
 
 
-class LiveModules:
+class ByModule(Generic[Value]):
+    """A weak dict of modules. It goes by `id`, as a module may define `__eq__`."""
+
+    def __init__(self) -> None:
+        self._items: dict[int, tuple[weakref.ref[nn.Module], Value]] = {}
+
+    def get(self, module: nn.Module) -> Value | None:
+        item = self._items.get(id(module))
+        return None if item is None else item[1]
+
+    def set(self, module: nn.Module, value: Value) -> None:
+        key, items = id(module), self._items
+        items[key] = weakref.ref(module, lambda _: items.pop(key, None)), value
+
+
+class ModuleParents:
     """Finds outermost modules by a heap scan, which is slow, and so done once per signature."""
 
-    def __init__(self, tracker: CopyTracker) -> None:
-        self._tracker = tracker
+    def __init__(self) -> None:
+        self._parents: ByModule[weakref.ref[nn.Module]] = ByModule()
         self._outermost_signatures: set[ModelSignature] = set()
+
+    def note_child(self, parent: nn.Module, child: nn.Module) -> None:
+        """Called when a module is given a submodule. A shared one keeps its first parent."""
+        if self._parent(child) is None:
+            self._parents.set(child, weakref.ref(parent))
+
+    def _parent(self, module: nn.Module) -> nn.Module | None:
+        """The module that this one was added to, if it still holds it."""
+        ref = self._parents.get(module)
+        parent = None if ref is None else ref()
+        if parent is not None and any(child is module for child in children(parent).values()):
+            return parent
+        return None
 
     def outermost(self, module: nn.Module) -> nn.Module:
         """The outermost module that holds this one."""
@@ -50,7 +78,7 @@ class LiveModules:
     def _guess(self, module: nn.Module) -> nn.Module:
         """The outermost module according to the registration hooks, which may have missed some."""
         seen = {id(module)}
-        while (parent := self._tracker.parent(module)) is not None and id(parent) not in seen:
+        while (parent := self._parent(module)) is not None and id(parent) not in seen:
             module = parent
             seen.add(id(module))
         return unwrap(module)
@@ -75,7 +103,7 @@ def optimized_parameters() -> set[int]:
     return {id(parameter) for group in groups for parameter in group["params"]}
 
 
-def _live(cls: type[Found]) -> list[Found]:
+def _live(cls: type[Value]) -> list[Value]:
     return [each for each in gc.get_objects() if issubclass(type(each), cls)]
 
 

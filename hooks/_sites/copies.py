@@ -41,7 +41,7 @@ class CopyGuard(Listener):
         """
         self._owner, self._index = owner, index
         self._concerns, self._on_copy = concerns, on_copy
-        self._steps = StepDetector(TRACER.passes, tuple)
+        self._steps = StepDetector(tuple)
         self._has_copies = self._has_model_trained = False
         self._trained_copies = self._steps_alone = 0
 
@@ -124,9 +124,7 @@ class CopyGuard(Listener):
 
     def _has_handle(self, copy: "_Copy") -> bool:
         entry = TRACER.registry.entries.get(copy.key)
-        return entry is not None and any(
-            type(each) is type(self._owner) for each in entry.listeners
-        )
+        return entry is not None and type(self._owner) in map(type, entry.listeners)
 
     def on_error(self, error: Exception) -> None:
         self._owner.on_error(error)

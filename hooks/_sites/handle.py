@@ -1,7 +1,6 @@
 """What `capture`, `watch` and `steer` return."""
 
 from collections.abc import Callable
-from types import TracebackType
 from typing import Self
 
 
@@ -18,10 +17,5 @@ class Handle:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()

@@ -2,13 +2,16 @@
 
 import itertools
 import weakref
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from sidecar.terms.errors import UsageError
+
+from .._base.modules import unwrap
 from .._base.options import Options
-from .._base.private import parameter_table
+from .._base.private import children, parameter_table
 from .._compiled.patches import patch_compiler
 from .._graph.events import ModelChanged, TapCalled, TracerEvent
 from .._graph.names import SignalNames
@@ -17,7 +20,6 @@ from .._graph.targets import BareTensor, CustomModule, Tap, Target
 from .._intercept.loops.target import Loop, LoopCalled
 from .._intercept.process import TRACER
 from .steps import StepDetector
-from .tree import parts, tree
 
 _SHORTEST = 3  # calls in a sequence, for a module to be a site without being named
 
@@ -32,7 +34,7 @@ class SiteIndex:
         self, listener: Listener, model: Any, options: Options, named: Iterable[str]
     ) -> None:
         """`named` are the paths that the user gave. A shared module takes one of these."""
-        roots, tensors = parts(model)
+        roots, tensors = _modules_and_tensors(model)
         self._listener, self.options = listener, options
         self._roots = [(path, weakref.ref(root)) for path, root in roots.items()]
         # The user may pass a temporary ModuleList, so we hold it. A discovered model may be freed.
@@ -47,7 +49,7 @@ class SiteIndex:
         """The modules that have been seen in a loop. They stay sites, so that names are stable."""
         self.since = TRACER.passes.begun
         """A module whose `last_called` is below this has not been seen in the current step."""
-        self.steps = StepDetector(TRACER.passes, lambda: self.paths)
+        self.steps = StepDetector(lambda: self.paths)
         self.is_closed = False
         self.whole = "model"
         """The site name of the model itself: `model`, or `(model)` if a submodule has that path."""
@@ -154,9 +156,8 @@ class SiteIndex:
         handle's model, or in a module of the same class as one of ours, such as a target network.
         """
         registry = TRACER.registry
-        if any(
-            self._listener in registry.listeners_of(registry.target_of(m)) for m in event.around
-        ):
+        callers = map(registry.target_of, event.around)
+        if any(self._listener in registry.listeners_of(target) for target in callers):
             return True
         classes = set(map(type, event.around))
         is_twin = any(type(target.module) in classes for target in self.paths)
@@ -172,9 +173,7 @@ class SiteIndex:
         """A loop is the model's if a module of the model runs it, or it runs on its weights."""
         if not self.options.loops:
             return False
-        if loop.owner in self.paths:
-            return True
-        return not loop.leaves.isdisjoint(self.parameter_ids())
+        return loop.owner in self.paths or not loop.leaves.isdisjoint(self.parameter_ids())
 
     def adopt_loop(self, loop: Loop) -> None:
         """Makes a loop one of the model's targets. That of a copy gets the original's name."""
@@ -252,3 +251,49 @@ class SiteIndex:
     def parameter_ids(self) -> set[int]:
         """The `id` of each parameter and bare tensor."""
         return set(map(id, self.parameters()))
+
+
+class Placed(NamedTuple):
+    """A module and where it is in the model."""
+
+    path: str
+    module: nn.Module
+    parent: nn.Module | None
+
+
+def tree(roots: Iterable[tuple[str, nn.Module]], preferred: Collection[str]) -> list[Placed]:
+    """Lists each module once, parents first. A shared one gets a `preferred` path, or its first."""
+    found: dict[int, Placed] = {}
+    stack = [Placed(path, root, None) for path, root in roots][::-1]
+    while stack:
+        path, module, parent = stack.pop()
+        module = unwrap(module)
+        if id(module) not in found or any(f"{name}.".startswith(f"{path}.") for name in preferred):
+            found[id(module)] = Placed(path, module, parent)
+            for name, child in reversed(list(children(module).items())):
+                if child is not None:
+                    stack.append(Placed(f"{path}.{name}" if path else name, child, module))
+    return list(found.values())
+
+
+def _modules_and_tensors(model: Any) -> tuple[dict[str, nn.Module], dict[str, Tensor]]:
+    """Splits the user's `model` argument into named modules and named tensors."""
+    if isinstance(model, nn.Module):
+        return {"": unwrap(model)}, {}
+    if not isinstance(model, Mapping):
+        raise TypeError(
+            f"expected an nn.Module, or a dict of named tensors such as {{'w': w}}, "
+            f"not a {type(model).__name__}"
+        )
+    for name, part in model.items():
+        if not isinstance(name, str) or not name or not isinstance(part, nn.Module | Tensor):
+            raise TypeError(
+                f"a dict must map names to tensors or modules, not {name!r} to a "
+                f"{type(part).__name__}"
+            )
+        if isinstance(part, Tensor) and not part.requires_grad:
+            raise UsageError(f"the tensor {name!r} has no gradient: call .requires_grad_() on it")
+    return (
+        {name: part for name, part in model.items() if isinstance(part, nn.Module)},
+        {name: part for name, part in model.items() if isinstance(part, Tensor)},
+    )

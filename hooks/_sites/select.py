@@ -105,22 +105,23 @@ def _paths_of_owners(index: SiteIndex) -> Iterator[str]:
     """The modules that have code of the user's, and the model, for a loop in the script."""
     is_one_builtin = not index.is_dict
     for target, path in index.paths.items():
-        if any(_users_classes(target)):
+        if user_classes([target]):
             yield path
         is_one_builtin &= isinstance(target, Builtin)
     if not is_one_builtin:
         yield index.whole
 
 
-def _users_classes(target: Target) -> Iterator[type]:
-    if target.module is not None:
-        classes = type(target.module).__mro__[:-1]
-        yield from (cls for cls in classes if not cls.__module__.startswith("torch."))
+def user_classes(targets: Iterable[Target]) -> set[type]:
+    """The classes of these targets' modules, and their bases, except those of torch."""
+    kinds = {type(target.module) for target in targets if target.module is not None}
+    bases = (base for cls in kinds for base in cls.__mro__[:-1])
+    return {base for base in bases if not base.__module__.startswith("torch.")}
 
 
 def has_loop_in_a_method(index: SiteIndex) -> bool:
     """Whether a class of the model has a loop anywhere but in its constructor."""
-    classes = {cls for target in index.paths for cls in _users_classes(target)}
+    classes = user_classes(index.paths)
     methods = (each for cls in classes for name, each in vars(cls).items() if name != "__init__")
     functions = (TRACER.wrappers.unwrap(f) or f for f in methods if type(f) is FunctionType)
     inner = (getattr(each, "__wrapped__", each) for each in functions)

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from .._base.private import identity, own_parameters, parameter_table, revive_hooks
 from .._base.trees import tensors_in
-from .._graph.backward import BackwardPass, Passes
+from .._graph.backward import BackwardPass
 from .._graph.forward_hooks import AfterForward, ForwardCall
 from .._graph.targets import Target
+from .._intercept.process import TRACER
 
 _FEW_HOOKS = 32  # beyond this, dead hooks are pruned: parameters may be new at every step
 
@@ -19,14 +20,14 @@ class _MarkStep:
 
     __torch_unserializable__ = True  # or saving a bare tensor would warn
 
-    def __init__(self, passes: Passes, model: object, target: Target | None) -> None:
-        self._passes, self.model, self._target = passes, model, target
+    def __init__(self, model: object, target: Target | None) -> None:
+        self.model, self._target = model, target
 
     def __call__(self, grad: Any) -> None:
-        stack = self._passes.thread.stack  # this runs for each parameter, so it spares a call
+        stack = TRACER.passes.thread.stack  # this runs for each parameter, so it spares a call
         backward = stack[-1] if stack else None
         if backward is None or backward.nested_in:
-            backward = self._passes.current()
+            backward = TRACER.passes.current()
         if backward is not None and grad is not None:
             backward.trained.setdefault(self.model, set()).add(self._target)
             if isinstance(grad, Tensor) and (meter := backward.meters.get(self.model)) is not None:
@@ -45,8 +46,8 @@ class StepDetector:
     A frozen model has no such hook that fires. Its steps are the passes that reach a site's output.
     """
 
-    def __init__(self, passes: Passes, targets: Callable[[], Iterable[Target]]) -> None:
-        self._passes, self._targets = passes, targets
+    def __init__(self, targets: Callable[[], Iterable[Target]]) -> None:
+        self._targets = targets
         self._handles: list[Any] = []
         self._prune_at = _FEW_HOOKS
         self._probe: tuple[Target, str, int] | None = None
@@ -72,7 +73,7 @@ class StepDetector:
         is_frozen = not tensor.requires_grad
         if is_frozen:
             tensor.requires_grad_(True)
-        self._handles.append(tensor.register_hook(_MarkStep(self._passes, self, target)))
+        self._handles.append(tensor.register_hook(_MarkStep(self, target)))
         if is_frozen:
             tensor.requires_grad_(False)
         if len(self._handles) >= self._prune_at:
@@ -87,7 +88,7 @@ class StepDetector:
             parameter = None if module is None else own_parameters(module).get(name)
             if parameter is not None and parameter.requires_grad:
                 return False
-        elif self._looked_at == self._passes.begun:
+        elif self._looked_at == TRACER.passes.begun:
             return True
         trained = (
             (target, name, identity(parameter))
@@ -95,7 +96,7 @@ class StepDetector:
             for name, parameter in parameters_of(target).items()
             if isinstance(parameter, Tensor) and parameter.requires_grad
         )
-        self._probe, self._looked_at = next(trained, None), self._passes.begun
+        self._probe, self._looked_at = next(trained, None), TRACER.passes.begun
         return self._probe is None
 
     def rehook_if_swapped(self) -> None:
@@ -125,4 +126,4 @@ class StepDetector:
         """Makes a pass count as a step if it gives these outputs a gradient."""
         for _, tensor in tensors_in(output):
             if tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(_MarkStep(self._passes, self, None))
+                tensor.grad_fn.register_prehook(_MarkStep(self, None))

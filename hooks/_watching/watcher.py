@@ -112,7 +112,7 @@ class Watcher(Recorder[StatsSink]):
     follows_optimizers = True
 
     def __init__(self, model: Any, config: RecordConfig, options: Options, host: Host) -> None:
-        spec = _needs_for(config.signals)
+        spec = _spec_for(config.signals)
         super().__init__(model, config.sites, config.signals, options, spec, host.is_explicit)
         self.class_name = class_name(unwrap(model)) if isinstance(model, nn.Module) else "model"
         self._config, self._host = config, host
@@ -210,7 +210,7 @@ class Watcher(Recorder[StatsSink]):
         if self._health is not None and settings.every != before.every:
             self._health.follow(settings.every)
         if settings.signals != before.signals:
-            self.choose_signals(settings.signals, _needs_for(settings.signals))
+            self.choose_signals(settings.signals, _spec_for(settings.signals))
             self.index.invalidate()
 
     def is_active(self) -> bool:
@@ -497,9 +497,7 @@ class Watcher(Recorder[StatsSink]):
             self._poll()
 
     def _poll(self) -> None:
-        """Handles the copies that have arrived from a device. If more are due, it asks for a
-        reminder.
-        """
+        """Handles the copies that have arrived from a device. If more are due, it polls again."""
         try:
             self._monitor.flight.has_stored = False
             self._is_waiting = self._monitor.copy_queue.poll()
@@ -510,12 +508,12 @@ class Watcher(Recorder[StatsSink]):
             self.problems.fail(error)
 
 
-def _needs_for(signals: tuple[str, ...]) -> CaptureSpec:
+def _spec_for(signals: tuple[str, ...]) -> CaptureSpec:
     return CaptureSpec(statistics=True, may_summarise=SignalChoice(signals).groups == {"state"})
 
 
 def names_in_use(destination: Destination) -> set[str]:
     """The names of the models that this process is sending to a run."""
-    outlets = (each.sender for each in TRACER.listeners if isinstance(each, Watcher))
-    names = (sender.name for sender in outlets if sender and sender.leads_to(destination))
+    senders = (each.sender for each in TRACER.listeners if isinstance(each, Watcher))
+    names = (sender.name for sender in senders if sender and sender.leads_to(destination))
     return {name.partition(IN_GROUP)[0] for name in names}

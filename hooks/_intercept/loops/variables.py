@@ -173,7 +173,7 @@ def _attribute(value: Any, name: str) -> Any:
     """Like `getattr`, but it runs no property or `__getattr__`. None if there is none."""
     cls = type(value)
     if cls is FunctionType:
-        return _in_closure(value, name)
+        return in_closure(value, name)
     attributes = _own_attributes(value)
     if name in attributes:
         return attributes[name]
@@ -192,7 +192,8 @@ def _attribute(value: Any, name: str) -> Any:
         return None
 
 
-def _in_closure(function: FunctionType, name: str) -> Any:
+def in_closure(function: FunctionType, name: str) -> Any:
+    """The value of a variable that a function takes from the one around it, or None."""
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     try:
         return cells[name].cell_contents
