@@ -1,5 +1,6 @@
 """What runs in the place of a compiled graph: the graph itself and, on some steps, its copy."""
 
+import weakref
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
@@ -17,7 +18,9 @@ from .._base.private import (
     hidden_from_modes,
     is_plain,
     next_node_id,
+    node_id,
     readable,
+    version,
     without_function_modes,
 )
 from .._base.private_kernels import is_ordinary
@@ -31,7 +34,6 @@ from .._intercept.loops.session import Session
 from .._intercept.plans import Plan
 from .._intercept.process import TRACER
 from . import join
-from .calls import CALLS, GraphCall
 from .interpreter import Interpreter, TracedInterpreter
 from .program import Program
 from .random_draws import CannotDraw, Draws, generator_states
@@ -55,6 +57,55 @@ def _cannot_copy(cause: str) -> str:
     return f"its torch.compile graph cannot be run a second time, as {cause}. {_UNCOMPILE}"
 
 
+class _GraphCall(NamedTuple):
+    """A call of a graph since the last backward pass."""
+
+    first_node: int
+    is_copied: bool
+
+
+class _GraphCalls:
+    """The calls of all graphs. A function may have several, as its first call gets no state."""
+
+    def __init__(self) -> None:
+        self._pass = -1
+        self._latest: dict[tuple[int, int], _GraphCall] = {}
+        self._weights: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
+        self.timesteps: weakref.WeakSet[CodeType] = weakref.WeakSet()
+        """The functions that have been seen to be one timestep of a loop."""
+
+    def before(self, step: int, code: CodeType, args: Any) -> _GraphCall | None:
+        """This step's last call of a function on these weights, if this one may continue it."""
+        if step != self._pass:
+            self._pass, self._latest, self._weights = step, {}, weakref.WeakValueDictionary()
+        nodes = [each.grad_fn for each in args if isinstance(each, Tensor)]
+        newest = max(map(node_id, filter(None, nodes)), default=-1)
+        calls = filter(None, map(self._latest.get, _keys(code, args)))
+        return next((call for call in calls if call.first_node <= newest), None)
+
+    def note(self, code: CodeType, args: Any, call: _GraphCall) -> None:
+        """Notes a call that is about to be made."""
+        self._latest |= dict.fromkeys(_keys(code, args), call)
+
+    def copy_input(self, tensor: Tensor) -> Tensor:
+        """The timesteps of a loop share one copy of each parameter."""
+        if not isinstance(tensor, nn.Parameter):
+            return join.copy_input(tensor) if tensor.requires_grad else tensor.clone()
+        key = id(tensor), version(tensor), tensor.requires_grad
+        if (copy := self._weights.get(key)) is None:
+            copy = join.copy_input(tensor) if tensor.requires_grad else tensor.detach().clone()
+            self._weights[key] = copy
+        return copy
+
+
+def _keys(code: CodeType, args: Any) -> list[tuple[int, int]]:
+    weights = [id(each) for each in args if isinstance(each, nn.Parameter)]
+    return [(id(code), weight) for weight in weights or [0]]
+
+
+_CALLS = _GraphCalls()
+
+
 class _Job(NamedTuple):
     """All that is decided and kept before the real graph runs."""
 
@@ -70,7 +121,7 @@ class _Job(NamedTuple):
 
 
 class CompiledGraph:
-    """Stays in Dynamo's cache after all handles have closed, and then only calls the graph."""
+    """Calls a compiled graph, and on recorded steps its copy. It outlives all handles."""
 
     def __init__(self, code: CodeType, program: Program, real: Any) -> None:
         self._code, self._program, self._real = code, program, real
@@ -96,7 +147,7 @@ class CompiledGraph:
         return outputs
 
     def _show_boundary(self, args: Any, outputs: Any) -> None:
-        """A compiled function hides the model's call, so its own tensors stand for the model's."""
+        """Sends `GraphCalled`: the function's inputs and outputs count as the hidden model's."""
         (module,) = dynamo.evaluate(self._program.sources[:1])
         if (entry := TRACER.find(module)) is not None and is_ordinary() and not capturing():
             data = tuple(each for each in args if not dynamo.is_part_of_module(each))
@@ -104,7 +155,7 @@ class CompiledGraph:
             TRACER.send_event(entry.listeners, GraphCalled(name, data, outputs))
 
     def _attempt(self, work: Callable[..., Any], *args: Any) -> Any:
-        """No failure of ours reaches the script, not even under rules: they never act here."""
+        """Runs our own work. A failure only warns, even under rules, as they never act here."""
         try:
             with without_function_modes():
                 return hidden_from_modes(work, *args)
@@ -115,34 +166,34 @@ class CompiledGraph:
             return None
 
     def _prepare(self, args: Any, is_recorded: bool) -> _Job | None:
-        """None if the copy is not to run."""
+        """Decides whether the copy is to run, and keeps what it will need. None if it is not."""
         program, self._is_new = self._program, False
         modules = dynamo.evaluate(program.sources)
         targets = self._targets(modules)
         session = LOOP_FINDER.session()
-        earlier = CALLS.before(TRACER.passes.begun, self._code, args)
+        earlier = _CALLS.before(TRACER.passes.begun, self._code, args)
         has_loop = session is not None and self._has_loop(session)
         if earlier is not None:
-            CALLS.timesteps.add(self._code)
-        is_wanted = has_loop or self._code in CALLS.timesteps or self._has_site(targets)
+            _CALLS.timesteps.add(self._code)
+        is_wanted = has_loop or self._code in _CALLS.timesteps or self._has_site(targets)
         obstacle = self._find_obstacle(args, targets, has_loop, earlier) if is_wanted else None
         is_copied = is_recorded and is_wanted and obstacle is None
-        CALLS.note(self._code, args, GraphCall(next_node_id(), is_copied))
+        _CALLS.note(self._code, args, _GraphCall(next_node_id(), is_copied))
         if obstacle is not None:
-            self._name(obstacle, modules, targets, session)
+            self._report_obstacle(obstacle, modules, targets, session)
         if not is_copied:
             return None
         given = [*args, *program.constants.values()]
         nodes = [(each, each.grad_fn) for each in given if isinstance(each, Tensor)]
         inputs = [
-            CALLS.copy_input(each) if isinstance(each, Tensor) and not each.requires_grad else each
+            _CALLS.copy_input(each) if isinstance(each, Tensor) and not each.requires_grad else each
             for each in given
         ]
         states = generator_states(program.devices if self._random != set() else ())
         return _Job(modules, targets, session, inputs, nodes, states, next_node_id())
 
     def _targets(self, modules: list[nn.Module]) -> dict[Target, Plan]:
-        """Those that the graph calls, each with its plan."""
+        """The targets that the graph calls, each with its plan."""
         program, targets = self._program, {}
         for number, module in enumerate(modules):
             if (entry := TRACER.find(module)) is None:
@@ -164,7 +215,7 @@ class CompiledGraph:
         return any(session.follows(session.info_of(frame)) for frame in frames)
 
     def _has_site(self, targets: dict[Target, Plan]) -> bool:
-        """A module that has never been seen is tried once, if that is cheap or likely to pay."""
+        """Whether the graph calls a site. An unknown module is tried once, if cheap or likely."""
         program, step = self._program, TRACER.passes.begun
         may_try = program.has_cell or program.is_small
         for target, plan in targets.items():
@@ -176,7 +227,7 @@ class CompiledGraph:
         return program.has_tap
 
     def _find_obstacle(
-        self, args: Any, targets: dict[Target, Plan], has_loop: bool, earlier: GraphCall | None
+        self, args: Any, targets: dict[Target, Plan], has_loop: bool, earlier: _GraphCall | None
     ) -> str | None:
         program = self._program
         with_rules = [each for each in TRACER.listeners if each.has_rules]
@@ -198,7 +249,7 @@ class CompiledGraph:
         is_late = earlier is not None and not earlier.is_copied and self._code.co_name != "forward"
         return self._obstacle or (_FOUND_LATE if is_late and targets else None)
 
-    def _name(
+    def _report_obstacle(
         self, obstacle: str, modules: Any, targets: dict[Target, Plan], session: Session | None
     ) -> None:
         """Warns that the built-ins are not recorded, else the loops, else the outermost module."""
@@ -217,17 +268,19 @@ class CompiledGraph:
             session.hide(LoopsHidden(entry.target if entry else caller, obstacle))
 
     def _run_copy(self, job: _Job, outputs: Any) -> Any:
-        """The outputs that the script is to get, or None for the real ones."""
+        """Runs the copy. Returns the outputs that the script is to get, or None for its own."""
         program = self._program
         if any(tensor.grad_fn is not node for tensor, node in job.nodes):
             self._obstacle = _cannot_copy("it writes a value with a gradient into an input")
         elif self._random is None:
             self._obstacle = self._try_out(job, outputs)
         if self._obstacle is not None or self._random is None:
-            return self._name(self._obstacle or "", job.modules, job.targets, job.session)
+            return self._report_obstacle(
+                self._obstacle or "", job.modules, job.targets, job.session
+            )
         with torch.enable_grad():
             inputs = [
-                CALLS.copy_input(each) if getattr(each, "requires_grad", False) else each
+                _CALLS.copy_input(each) if getattr(each, "requires_grad", False) else each
                 for each in job.inputs
             ]
             copy = TracedInterpreter(program, inputs, Draws(job.random_states, self._like_inductor))

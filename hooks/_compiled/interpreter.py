@@ -160,7 +160,7 @@ class TracedInterpreter(Interpreter):
         return originals
 
     def _new_frame(self, note: Enter) -> Any:
-        """A method gets two. In the inner one, `self` is a dict of the module's attributes."""
+        """Makes two frames. `self` is the module in the outer, and its attributes in the inner."""
         outer = FrameCopy(note.code, note.globals, self._frame)
         if note.module is not None:
             outer.variables[note.code.co_varnames[0]] = self._modules[note.module]
@@ -172,19 +172,19 @@ class TracedInterpreter(Interpreter):
 
     def _run_function(self, note: Enter) -> Any:
         caller, frame = self._frame, self._new_frame(note)
-        folder, callee = None, frame.f_back
+        fold_cursor, callee = None, frame.f_back
         if note.fold is not None and note.fold[0] in self._cursors and self._session is not None:
-            folder, folding = self._cursors[note.fold[0]]
+            fold_cursor, fold_caller = self._cursors[note.fold[0]]
             body = self._session.info_of(callee).as_fold
             assert body is not None
-            folding.f_lasti = note.fold[1]
+            fold_caller.f_lasti = note.fold[1]
             callee.variables[body.carried[0]] = map_arg(note.values[0], self._values.get)
-            folder.before_fold(folding, callee, body)
+            fold_cursor.before_fold(fold_caller, callee, body)
         self._frame = frame
         result = self._run_steps()
         self._frame = caller
         if note.number in self._cursors:
             self._cursors.pop(note.number)[0].close(frame)
-        if folder is not None:
-            folder.after_fold(callee, result)
+        if fold_cursor is not None:
+            fold_cursor.after_fold(callee, result)
         return result

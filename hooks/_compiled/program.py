@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ _SMALL_OPERATIONS, _SMALL_BYTES = 400, 64 << 20
 
 
 class Program:
-    """Made before the backend sees the graph, as that may change it."""
+    """A copy of a graph. It is made before the backend sees the graph, as that may change it."""
 
     def __init__(self, notes: Notes, output: Any, module: GraphModule, inputs: list[Any]) -> None:
         copies: dict[Node, Node] = {}
@@ -39,7 +40,7 @@ class Program:
         self.outputs: Any = graph.graph_copy(module.graph, copies)
         self.inputs = [node for node in graph.nodes if node.op == "placeholder"]
         attributes = graph.find_nodes(op="get_attr")
-        self.constants = {node: _attribute(module, node.target) for node in attributes}
+        self.constants = {node: attrgetter(node.target)(module) for node in attributes}
         self.sources, self.called = list(notes.modules), notes.called
         self.with_state = notes.with_state
         self.steps = list(_merged(notes, output, copies))
@@ -63,11 +64,6 @@ class Program:
         self.is_small = len(examples) <= _SMALL_OPERATIONS and size <= _SMALL_BYTES
         for node in graph.nodes:
             node.meta = {}  # fake tensors
-
-
-def _attribute(module: GraphModule, path: Any) -> Any:
-    owner, _, name = path.rpartition(".")
-    return getattr(module.get_submodule(owner), name)
 
 
 def _merged(notes: Notes, output: Any, copies: dict[Node, Node]) -> Iterator[Node | Note]:
@@ -111,7 +107,7 @@ def _last_uses(steps: list[Node | Note], outputs: Any) -> list[list[Node]]:
 
 
 def _foreign_operation(module: GraphModule) -> str | None:
-    """Such as a custom operator, a collective or a checkpoint. It looks into subgraphs too."""
+    """The name of an operation that must not run twice, such as a custom one or a collective."""
     graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
     for node in (node for graph in graphs for node in graph.nodes if node.op.startswith("call")):
         name = getattr(node.target, "__name__", str(node.target))
@@ -123,7 +119,7 @@ def _foreign_operation(module: GraphModule) -> str | None:
 
 
 def _recurrent_loops(steps: list[Node | Note], weights: set[Node]) -> list[Enter]:
-    """Those whose last iteration takes a tensor from an earlier one, and uses no new weight.
+    """The loops whose last iteration takes a tensor from an earlier one, and uses no new weight.
 
     That leaves out a loop over layers, so that a large model with no recurrence is never copied.
     """

@@ -149,9 +149,9 @@ class CustomForward:
         caller = around.target
         if target.repeats_within(caller, around.serial):
             return True
-        return isinstance(caller, CustomModule) and not (
-            caller.has_visible_output and caller.has_state
-        )
+        if not isinstance(caller, CustomModule):
+            return False
+        return not (caller.has_visible_output and caller.has_state)
 
     def _keep(self, call: ModuleCall, outputs: list[tuple[Path, Tensor]]) -> None:
         """Saves the forward values and parameter keys that the chosen signals need."""

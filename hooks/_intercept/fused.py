@@ -271,8 +271,8 @@ class _KernelCall:
             return None
         position.outputs = [((OUTPUT,), key_of(result[0]))]
         rules = self.rewrite.rules if self.rewrite else None
-        about = context.target, position, context.plan.spec, context.plan.recorders, rules
-        return kind(*about, layout=layout, directions=given.directions, has_bias=given.has_bias)
+        common = context.target, position, context.plan.spec, context.plan.recorders, rules
+        return kind(*common, layout=layout, directions=given.directions, has_bias=given.has_bias)
 
 
 def _joined(given: KernelArguments, layers: list[_Layer]) -> tuple[Tensor, ...]:

@@ -228,7 +228,7 @@ class Model(Listener):
             done = [member for member in self.members if member in done or _is_idle(member)]
         splitting = [member for member in self.members if self._is_separate_model(member)]
         if done or splitting or len(self.members) > 1 or self.group.has_copies:
-            self._learn()
+            self._remember_loops()
         self._remove(done, splitting)
         for member in self.members:
             if member.steps > 1 and not (member.is_lasting or self.group.has_copies):
@@ -246,7 +246,7 @@ class Model(Listener):
             each.steps >= long and each.last_step > member.first_step for each in older
         )
 
-    def _learn(self) -> None:
+    def _remember_loops(self) -> None:
         """Remembers by path which modules have run in loops, for the copies to come."""
         for listener in self._listeners:
             for target, path in listener.index.paths.items():

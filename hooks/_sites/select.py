@@ -89,16 +89,12 @@ def may_choose_loop(index: SiteIndex, patterns: Iterable[str] | None) -> bool:
     paths = set(_paths_of_owners(index))
     if patterns is None:
         return bool(paths)
-    return any(
-        chooses(pattern, name)
-        for pattern in patterns
-        for path in paths
-        for name in (path, *(f"{path}.loop{n}" for n in _numbers_in(pattern)))
-    )
-
-
-def _numbers_in(pattern: str) -> tuple[str, ...]:
-    return (*_FIRST_NUMBERS, *re.findall(r"loop(\d+)", pattern))
+    for pattern in patterns:
+        numbers = (*_FIRST_NUMBERS, *re.findall(r"loop(\d+)", pattern))
+        names = (*paths, *(f"{path}.loop{number}" for path in paths for number in numbers))
+        if any(chooses(pattern, name) for name in names):
+            return True
+    return False
 
 
 def _paths_of_owners(index: SiteIndex) -> Iterator[str]:

@@ -50,7 +50,7 @@ class Peers:
             id(each): replace(each) for each in TRACER.ddp_passes.values() if is_explicit
         }
         self._fewest_forwards: int | None = None
-        self._is_placed = False
+        self._has_checked_group = False
         self.is_needed = True
         """Whether `before_step` must be called on steps that are not recorded too."""
         self._said: set[str] = set()
@@ -64,9 +64,9 @@ class Peers:
             if passes.shadowed > self._counted.shadowed:  # before the model's first forward pass
                 self._counted.shadowed = passes.shadowed
                 self._warn(_UNEVEN)
-        if not self._is_placed and self._lazy_sender.connect() is not None:
-            self._place()
-        self.is_needed = bool(TRACER.ddp_passes) or not self._is_placed
+        if not self._has_checked_group and self._lazy_sender.connect() is not None:
+            self._rename_if_in_subgroup()
+        self.is_needed = bool(TRACER.ddp_passes) or not self._has_checked_group
 
     def steps_missed(self) -> int:
         """Called when a `join()` ends. The steps that other ranks took while this one waited."""
@@ -91,13 +91,13 @@ class Peers:
                 continue
             self._groups.add(tuple(dist.get_process_group_ranks(ddp.process_group)))
             if self._passes is None:
-                self._passes, self._is_placed = passes, False
+                self._passes, self._has_checked_group = passes, False
                 self._counted = self._before.get(id(passes), self._counted)
         return self._passes
 
-    def _place(self) -> None:
+    def _rename_if_in_subgroup(self) -> None:
         """Renames a model that only some ranks share, so that it is aggregated apart."""
-        self._is_placed, sender = True, self._lazy_sender.sender
+        self._has_checked_group, sender = True, self._lazy_sender.sender
         if sender is None or not has_subgroups():
             return
         if len(self._groups) != 1:

@@ -50,7 +50,7 @@ _SITES_PER_EVENT = 100  # an event's size is limited
 
 
 class Host(Protocol):
-    """What made a watcher, and gives it a sender: the user's call of `watch`, or the launcher."""
+    """Whoever made a watcher, and gives it a sender: the user's `watch`, or the launcher."""
 
     is_explicit: bool
 
@@ -61,7 +61,7 @@ class Host(Protocol):
         """The watcher's sender, or None if it is to stay silent for now."""
 
     def named_sender(self, watcher: "Watcher") -> ModelSender | None:
-        """For the findings of a model that stays silent otherwise."""
+        """A sender even for a model with no site, so that its learning checks are stored."""
 
 
 @dataclass(slots=True)

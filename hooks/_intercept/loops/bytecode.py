@@ -50,6 +50,7 @@ class LoopCode:
     is_one_line: bool = False
     """It is all on one line, so Python reports no event until its first iteration is over."""
     is_fold: bool = False
+    """It is a whole function, and each call of that is one iteration."""
 
 
 def has_loop(code: CodeType) -> bool:

@@ -32,7 +32,7 @@ class Cursor:
             self._end_fold(frame)
         loops = self._loops_at.get(offset, ())
         if loops is not self._loops:
-            self._move(frame, loops, offset)
+            self._move(frame, loops)
         if offset in self._heads:
             for loop, run in zip(loops, self._runs, strict=True):
                 if run is not None and offset in loop.heads:
@@ -44,10 +44,10 @@ class Cursor:
         offset = frame.f_lasti
         while offset > 0 and offset not in self._loops_at and _is_cache(frame, offset):
             offset -= 2
-        self._move(frame, self._loops_at.get(offset, ()), offset)
+        self._move(frame, self._loops_at.get(offset, ()))
         self._joined_at = None
 
-    def _move(self, frame: FrameType, loops: tuple[LoopCode, ...], offset: int) -> None:
+    def _move(self, frame: FrameType, loops: tuple[LoopCode, ...]) -> None:
         """Ends the loops that the frame has left, and starts a run for each that it has entered."""
         depth = 0
         while depth < min(len(loops), len(self._loops)) and loops[depth] is self._loops[depth]:
