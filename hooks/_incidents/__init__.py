@@ -2,7 +2,8 @@
 
 monitor.py takes each backward pass's loss and gradient norm, and detector.py judges them. Until
 then, standby.py holds the step's tensors and boundary.py the model's inputs. flight.py sends or
-drops the step, budget.py limits how many are stored, and writer.py writes the incident's row. With
-`incidents="save"`, snapshot.py and saved_file.py keep what reproduce.py needs.
-provenance.py leads from an incident to its dataset rows and, with `--trace`, to its operation.
+drops the step, and writer.py writes the incident's row, if budget.py allows. bad_forward.py handles
+a NaN that no backward pass follows. With `incidents="save"`, snapshot.py and saved_file.py keep
+what reproduce.py needs. dataset_rows.py leads from an incident to its rows in the dataset, and
+trace.py, with `--trace`, to the operation that made the NaN.
 """

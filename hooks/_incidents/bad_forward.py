@@ -1,54 +1,54 @@
 """Catches a forward pass with a non-finite output, as the script may then skip backward.
 
-`ForwardMonitor` checks the model's outputs. `add_forward_states` then finds which site's state
-went bad first, from the graph alone.
+Such a pass is reported at once. If backward reaches it later, it is an ordinary incident, which
+flight.py handles. Otherwise it is stored from here, as an incident without gradients.
 """
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from sidecar.protocol.record import COLUMNS
+from sidecar.terms.events import EventKind
+from sidecar.terms.incidents import IncidentKind
 
-from .._graph.builtin_call import FINAL_H, CellCall, FusedCall, direction_rows
-from .._graph.calls import Call, CallGradients
-from .._graph.module_call import ModuleCall
-from .._graph.node_hooks import receivers_of
-from .._graph.nodes import walk
-from .._graph.sequences import Sequence
-from .._graph.stack_call import StackCall
-from .._graph.targets import Target
-from .._intercept.call_log import logged_calls_at
-from .._recording.copy_queue import CopyQueue
-from .._recording.payload import StatsSink
-from .._recording.schedule import StepNumber
-from .._signals.blocks import SampleRows, SignalBlock
-from .._sites.site import Site
+from .._recording.recorder import Recorder
+from .._recording.schedule import StepCounter, StepNumber
+from .._recording.sender import ModelSender
 from .boundary import BoundaryCall, is_bad_peak
+from .detector import Anomaly
+from .flight import FlightRecorder
+from .forward_states import ForwardStates
+from .writer import Incident
 
-_COUNT, _SAMPLE = COLUMNS.index("forward_nonfinite"), COLUMNS.index("forward_sample")
+_NAN = Anomaly(IncidentKind.NONFINITE)
+_MOST_REPORTED = 20  # a model may return NaN at every step, in places that its loss ignores
 
 
 @dataclass(frozen=True, slots=True)
-class BadForward:
+class _BadForward:
     """An outermost call with a NaN or +inf in its output."""
 
     number: StepNumber
     """The number that its step would have had."""
     call: BoundaryCall
-    states: StatsSink | None
-    """The statistics of the sites' forward states. None if they were not taken."""
-    graph: "weakref.ref[Any] | None"
+    states: ForwardStates | None = None
+    graph: "weakref.ref[Any] | None" = None
     """A weak reference that is alive while backward could still reach the call."""
 
     def may_be_reached(self) -> bool:
         """Whether its graph is still alive."""
         return self.graph is not None and self.graph() is not None
+
+    def incident(self, sender: ModelSender, why_not_full: str | None) -> Incident:
+        """The call as an incident that backward did not reach."""
+        known = sender, self.number, _NAN, [(self.call, dict[int, Tensor]())], why_not_full
+        place = None if self.states is None else self.states.first_bad()
+        return Incident(*known, backward_ran=False, place=place)
 
 
 class ForwardMonitor:
@@ -56,117 +56,103 @@ class ForwardMonitor:
 
     def __init__(
         self,
-        copy_queue: CopyQueue,
-        reduce_states: Callable[[list[Tensor]], StatsSink | None],
-        on_bad: Callable[[BadForward], None],
+        recorder: Recorder[Any],
+        counter: StepCounter,
+        connect: Callable[[], ModelSender | None],
+        flight: FlightRecorder,
     ) -> None:
-        self._copy_queue, self._reduce_states, self._on_bad = copy_queue, reduce_states, on_bad
+        self._recorder, self._counter, self._connect = recorder, counter, connect
+        self._flight, self._writer = flight, flight.writer
         self.on_device: dict[weakref.ref[Any], tuple[StepNumber, BoundaryCall]] = {}
-        self._dead: list[weakref.ref[Any]] = []
+        """The calls whose outputs have not been read, by a weak reference to their graph."""
+        self._freed: list[weakref.ref[Any]] = []
+        self._waiting: deque[_BadForward] = flight.bad_forwards
+        """Those that backward may still reach. Only the first has its `states`."""
+        self._reported = 0
 
-    def note(
-        self, number: StepNumber, call: BoundaryCall, outputs: list[Tensor], graph: Any
-    ) -> None:
+    def check(self, call: BoundaryCall, outputs: list[Tensor], graph: Any) -> None:
         """Takes a call that has just returned. `graph` dies with the call's graph."""
+        number, states = self._counter.now, None
+        call.source = self._writer.trace.source_of(outputs)
         if not all(peak.is_cpu for peak in call.peaks):
-            self.check_dead()
-            self.on_device[weakref.ref(graph, self._dead.append)] = number, call
+            self.read_outputs(only_freed=True)
+            self.on_device[weakref.ref(graph, self._freed.append)] = number, call
         elif any(map(is_bad_peak, call.peaks)):
-            self._on_bad(BadForward(number, call, self._reduce_states(outputs), weakref.ref(graph)))
+            if self._is_news(number):
+                states = ForwardStates(self._recorder.problems, None, tensors=False, entering=False)
+                states.collect(self._recorder.sites(), outputs)
+            self._report(_BadForward(number, call, states, weakref.ref(graph)))
 
-    def check_dead(self) -> None:
-        """Checks the calls whose graph was freed with no backward pass."""
-        while self._dead:
-            self._check(self._dead.pop(0))
+    def read_outputs(self, only_freed: bool) -> None:
+        """Checks the calls on a device that backward has not reached: all, or those it cannot."""
+        if not only_freed:
+            self._freed[:] = self.on_device
+        while self._freed:
+            number, call = self.on_device.pop(self._freed.pop(0), (None, None))
+            if number is not None and call is not None and not call.is_reached:
+                self._flight.copy_queue.read(call.peaks, partial(self._on_peaks, number, call))
 
-    def check_all(self) -> None:
-        """Checks every call that is left, at the end of an update or of the run."""
-        for graph in list(self.on_device):
-            self._check(graph)
-        self._dead.clear()
-
-    def _check(self, graph: "weakref.ref[Any]") -> None:
-        number, call = self.on_device.pop(graph, (None, None))
-        if number is not None and call is not None and not call.is_reached:
-            self._copy_queue.read(call.peaks, partial(self._judge, number, call))
-
-    def _judge(self, number: StepNumber, call: BoundaryCall, peaks: list[Tensor]) -> None:
+    def _on_peaks(self, number: StepNumber, call: BoundaryCall, peaks: list[Tensor]) -> None:
         if any(map(is_bad_peak, peaks)):
-            self._on_bad(BadForward(number, call, None, None))
+            self._report(_BadForward(number, call))
 
+    def _is_news(self, number: StepNumber) -> bool:
+        """Whether a bad forward pass is worth describing. In a run that stays NaN, it is not."""
+        if self._waiting or self._reported >= _MOST_REPORTED:
+            return False
+        return self._writer.budgets[_NAN.kind].may_admit(number.step)
 
-def add_forward_states(sink: StatsSink, sites: list[Site], outputs: list[Tensor]) -> None:
-    """Adds the sites' forward states behind `outputs` to the sink, with empty gradients."""
-    calls: dict[Target, dict[Call, None]] = {site.target: {} for site in sites}
-    nodes = walk(output.grad_fn for output in outputs)
-    for call in (
-        *(port[0] for node in nodes for port in receivers_of(node)),
-        *logged_calls_at(nodes),
-    ):
-        if (
-            isinstance(call, StackCall)
-            and call.layers
-            and call not in calls.get(call.target, [call])
-        ):
-            call.rebuild_layers(CallGradients(is_recorded=False))
-        calls.get(call.target, {})[call] = None
-    for site in sites:
-        streams: dict[tuple[Sequence, str], SampleRows] = {}
-        for call in calls[site.target]:
-            timesteps = site.locate(call.position)
-            if isinstance(call, FusedCall) and call.layers:
-                sink.add(_fused_block(site, call))
-            for signal, state in _states(site, call):
-                key = timesteps.sequence, signal
-                if key not in streams:
-                    streams[key] = SampleRows(_WithoutGradient(sink), site, signal, key[0])
-                streams[key].add(timesteps, state, None, state)
-        for rows in streams.values():
-            rows.flush()
+    def _report(self, bad: _BadForward) -> None:
+        """Reports a non-finite output at once, in case the script exits before backward."""
+        if (sender := self._connect()) is None:
+            return
+        suspects, waiting = self._flight.suspects, self._waiting
+        if suspects and bad.number.update > suspects[0].step.number.update:
+            self._flight.check_weights()
+        is_news = self._is_news(bad.number)
+        waiting.append(bad)
+        while len(waiting) > 2 and not waiting[1].may_be_reached():
+            if not waiting[1].call.is_reached:
+                self._writer.omit(sender, waiting[1].number.step, _NAN.kind)
+            del waiting[1]
+        if not is_news:
+            return
+        self._reported += 1
+        incident = bad.incident(sender, None)
 
+        def tell(detail: dict[str, object]) -> None:
+            when = {"update": bad.number.update, "micro": bad.number.micro}
+            sender.emit_event(EventKind.NONFINITE_OUTPUT, {**when, **detail}, bad.number.step)
+            self._writer.say(incident, detail)
 
-def _states(site: Site, call: Call) -> Iterator[tuple[str, Tensor]]:
-    if call.position.summaries is not None:
-        for slot, summary in call.position.summaries.items():
-            if summary.nonfinite is not None:  # only which samples are affected is known
-                marks = torch.where(summary.nonfinite[:, None] > 0, torch.nan, 0.0)
-                is_cell = isinstance(call, CellCall)
-                yield (
-                    ("hc"[slot[1] - FINAL_H] if is_cell else site.names.name("output", slot)),
-                    marks,
-                )
-    elif isinstance(call, CellCall):
-        yield from zip(call.target.family.states, call.values, strict=False)
-    elif isinstance(call, ModuleCall):
-        yield from ((site.names.name("output", path), each) for path, each in call.values.items())
+        self._writer.describe(incident, tell)
 
+    def settle(self, sender: ModelSender, is_last_chance: bool) -> None:
+        """Stores as incidents the bad forward passes that backward will never reach."""
+        self.read_outputs(only_freed=not is_last_chance)
+        while self._waiting:
+            bad = self._waiting[0]
+            if bad.may_be_reached() and not (is_last_chance or bad.call.is_reached):
+                return
+            self._waiting.popleft()
+            if bad.call.is_reached:
+                continue
+            if self._writer.admits(sender, bad.number.step, _NAN):
+                why_not_full = self._send_states(sender, bad)
+                self._writer.write(bad.incident(sender, why_not_full))
+            else:
+                self._writer.omit(sender, bad.number.step, _NAN.kind)
 
-def _fused_block(site: Site, call: FusedCall) -> SignalBlock:
-    layer, direction = divmod(site.layer, call.directions)
-    layout, (sequence, first, _) = call.layout, site.locate(call.position)
-    h = layout.pad(direction_rows(call.layers[layer].output, direction, call.directions))
-    return SignalBlock(site, "h", sequence, first, h[..., :0], layout.batch, layout.mask, state=h)
-
-
-class _WithoutGradient:
-    """A sink that passes on only a block's forward values."""
-
-    statistics, entering = True, False
-
-    def __init__(self, sink: StatsSink) -> None:
-        self._sink, self.miss, self.note_approximate = sink, sink.miss, sink.note_approximate
-
-    def add(self, block: SignalBlock) -> None:
-        block.values = block.values.unsqueeze(-1).flatten(2)[..., :0]
-        self._sink.add(block)
-
-
-def first_bad_state(sink: StatsSink) -> dict[str, object] | None:
-    """The site, timestep and sample of the first non-finite state. For CPU tensors only."""
-    for block, sequence, kept in sink.numbered():
-        bad = (kept.rows[:, _COUNT] > 0).nonzero().flatten().tolist()
-        if bad:
-            row = bad[-1] if block.site.reverse else bad[0]
-            where = {"site": block.site.name, "signal": block.signal, "sequence": sequence}
-            return {**where, "t": block.first + row, "sample": int(kept.rows[row, _SAMPLE])}
-    return None
+    def _send_states(self, sender: ModelSender, bad: _BadForward) -> str | None:
+        """Sends a bad forward pass's states as its step's record. Returns why not, if it cannot."""
+        unsent = self._flight.unsent
+        if bad.states is None:
+            return "the forward pass had been let go by the time that its output was looked at"
+        if not bad.states.blocks:
+            return "no site was traced in that forward pass"
+        if bad.number.step <= unsent.last_sent or unsent.steps:
+            return "the step's record is that of a later forward pass, which backward did reach"
+        record = unsent.rows.add_to(bad.states.lay_out(), [bad.call])
+        sender.send(bad.number, record, has_scaler=False)
+        unsent.last_sent = bad.number.step
+        return None

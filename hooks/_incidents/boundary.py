@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -42,7 +42,8 @@ class BoundaryCall:
         """Each input by its number, with its version counter when the call returned."""
         self.peaks: list[Tensor] = []
         """The largest element of each output, which is NaN if any is."""
-        self.snapshot: CallSnapshot | None = None
+        self.snapshot: CallSnapshot | str | None = None
+        """With `incidents="save"`: copies of its tensors, or why it cannot be saved."""
         self.is_reached = False
         self.batches, self.passes = LOADERS.recent, TRACER.passes.completed
         """What DataLoaders had yielded last, and how many backward passes there had been."""
@@ -54,12 +55,8 @@ class BoundaryCall:
         return {k: tensor for k, (tensor, then) in self.given.items() if version(tensor) == then}
 
 
-class ReachedCall(NamedTuple):
-    """A boundary call, and the gradients that a pass gave its outputs."""
-
-    call: BoundaryCall
-    grads: dict[int, Tensor]
-    """By the number of the output."""
+ReachedCall: TypeAlias = tuple[BoundaryCall, dict[int, Tensor]]
+"""A call that a backward pass reached, and the gradient of each of its outputs, by number."""
 
 
 def is_bad_peak(peak: Tensor) -> bool:
@@ -90,7 +87,7 @@ class Boundary:
         is_needed = is_due or self._is_outermost.get(self._index.paths[target], True)
         return (self._before_call,) if is_needed and target.module is not None else ()
 
-    def end(self, backward: BackwardPass) -> list[tuple[BoundaryCall, dict[int, Tensor]]]:
+    def end(self, backward: BackwardPass) -> list[ReachedCall]:
         """Returns the calls that a pass reached, in call order, with their outputs' gradients."""
         grads, reached = backward.output_grads.pop(self, {}), []
         self._input_bytes = self._gradient_bytes = 0

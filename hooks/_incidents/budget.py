@@ -1,22 +1,12 @@
 """Limits how many incidents are stored, as a run may stay NaN, and counts those left out."""
 
 import copy
-from dataclasses import dataclass
-from typing import Any
 
 _BURST = 10
 _STEPS_PER_REFILL = 100
 _MOST_IN_A_ROW = 3
 _NEW_RECORD = 10.0  # a spike this many times the largest so far is always stored
 _COUNT_EVERY = 1024
-
-
-@dataclass(slots=True)
-class _Omitted:
-    first_step: int
-    last_step: int
-    count: int = 0
-    reported: int = 0
 
 
 class Budget:
@@ -28,7 +18,7 @@ class Budget:
         self._last_step: int | None = None
         self._in_a_row = 0
         self._steepest = 0.0
-        self._omitted: _Omitted | None = None
+        self._omitted = self._reported = self._first_omitted = self._last_omitted = 0
 
     def admits(self, step: int, factor: float | None, thinning: int = 1) -> bool:
         """Returns whether to store an incident. If not, call `omit`.
@@ -53,18 +43,16 @@ class Budget:
 
     def omit(self, step: int) -> None:
         """Counts an incident that is not stored."""
-        if self._omitted is None:
-            self._omitted = _Omitted(step, step)
-        self._omitted.count += 1
-        self._omitted.last_step = step
+        if not self._omitted:
+            self._first_omitted = step
+        self._omitted += 1
+        self._last_omitted = step
 
-    def count_to_report(self, is_final: bool) -> dict[str, Any] | None:
+    def count_to_report(self, is_final: bool) -> dict[str, int] | None:
         """The count of omitted incidents, if it has doubled since the last report or is final."""
-        omitted = self._omitted
-        if omitted is None or omitted.count == omitted.reported:
+        new = self._omitted - self._reported
+        if not new or (not is_final and new < min(self._reported, _COUNT_EVERY)):
             return None
-        if not is_final and omitted.count < omitted.reported + min(omitted.reported, _COUNT_EVERY):
-            return None
-        omitted.reported = omitted.count
-        steps = {"first_step": omitted.first_step, "last_step": omitted.last_step}
-        return {"count": omitted.count, **steps}
+        self._reported = self._omitted
+        steps = {"first_step": self._first_omitted, "last_step": self._last_omitted}
+        return {"count": self._omitted, **steps}

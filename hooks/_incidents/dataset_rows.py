@@ -7,6 +7,7 @@ DataLoader yielded, row for row, and that batch the samples in the order of thei
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from numbers import Integral
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -14,13 +15,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sidecar.protocol.record import BATCH
+from sidecar.terms.guards import own_errors
+
 from .._base.devices import send, with_float64
 from .._base.frames import user_frames
 from .._base.private import is_plain, version
 from .._base.trees import tensors_in
 from .._intercept.data_loader import LoadedBatch
 from .._intercept.process import TRACER
+from .._recording.payload import Payload
+from .._recording.recorder import Recorder
 from .boundary import BoundaryCall
+from .snapshot import modules_of
 
 MOST_SAMPLES = 4096
 _MOST_COMPARED = 4096  # elements of each sample
@@ -83,7 +90,34 @@ class DatasetRows:
         return None if rows is None else with_float64(rows).double()
 
 
-def may_reorder(modules: Iterable[nn.Module]) -> bool:
+class RowFinder:
+    """Finds the dataset rows of one model's steps. A failure here costs only the rows."""
+
+    def __init__(self, recorder: Recorder[Any]) -> None:
+        self._recorder = recorder
+
+    @cached_property
+    def _keeps_order(self) -> bool:
+        return not _model_may_reorder(module for _, module in modules_of(self._recorder.index))
+
+    def find(self, calls: list[BoundaryCall]) -> DatasetRows:
+        """The rows of the step that made these outermost calls."""
+        try:
+            # Between the calls of two modules, it is the script's own code that runs.
+            if len({call.path for call in calls}) > 1 and _script_may_reorder():
+                return DatasetRows(calls, lambda: False)
+            return DatasetRows(calls, lambda: self._keeps_order)
+        except own_errors() as error:
+            self._recorder.problems.fail(error)
+            return DatasetRows([], lambda: False)
+
+    def add_to(self, record: Payload, calls: list[BoundaryCall]) -> Payload:
+        """Returns a step's record with the rows of the `batches` table, if they are known."""
+        table = self.find(calls).table(record.samples) if calls and calls[0].batches else None
+        return record if table is None else record.with_block(BATCH, table)
+
+
+def _model_may_reorder(modules: Iterable[nn.Module]) -> bool:
     """Whether the code of some modules names a way to put samples in another order."""
     classes = {base for module in modules for base in type(module).__mro__}
     own = (cls for cls in classes if not _is_framework(cls.__module__))
@@ -91,7 +125,7 @@ def may_reorder(modules: Iterable[nn.Module]) -> bool:
     return _names_reordering(methods)
 
 
-def script_may_reorder() -> bool:
+def _script_may_reorder() -> bool:
     """Whether the function that calls `backward`, or a global function that it uses, does."""
     for frame in user_frames():
         if not _is_framework(frame.f_globals.get("__name__", "")):

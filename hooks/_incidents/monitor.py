@@ -1,6 +1,5 @@
 """Measures the loss and gradient norm of each backward pass, and looks for NaNs and spikes."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from sidecar.protocol.launch import RecordConfig
 
 from .._base.options import Scale
 from .._base.private import local_part
+from .._base.private_distributed import is_distributed
 from .._graph.backward import BackwardPass
 from .._graph.nodes import leaves_of
 from .._intercept.process import TRACER
@@ -18,13 +18,14 @@ from .._recording.payload import StatsSink
 from .._recording.recorder import Recorder
 from .._recording.schedule import StepCounter
 from .._recording.sender import ModelSender
-from .bad_forward import BadForward, ForwardMonitor, add_forward_states
-from .boundary import Boundary, BoundaryCall
-from .detector import StepContext
-from .flight import FlightRecorder
+from .bad_forward import ForwardMonitor
+from .boundary import Boundary
+from .dataset_rows import RowFinder
+from .detector import AnomalyDetector, StepContext
+from .flight import FlightRecorder, SendQueue
 from .grad_norm import GradNormMeter, StepMetrics, host_norm
-from .provenance import Provenance
 from .snapshot import Snapshots
+from .trace import StepTrace
 from .writer import IncidentWriter
 
 
@@ -38,19 +39,22 @@ class StepMonitor:
         counter: StepCounter,
         connect: Callable[[], ModelSender | None],
     ) -> None:
-        self._recorder, self._counter, self._connect = recorder, counter, connect
+        self._recorder, self._counter = recorder, counter
         self.is_on = config.incidents != "off"
         """Whether incidents are looked for. Metrics are taken either way."""
-        snapshots = Snapshots(recorder.index) if config.incidents == "save" else None
-        self.copy_queue = CopyQueue()
-        provenance = Provenance(recorder, counter)
-        self.trace, self._snapshots = provenance.trace, snapshots
-        writer = IncidentWriter(self.copy_queue, snapshots, provenance)
+        self._snapshots = Snapshots(recorder.index) if config.incidents == "save" else None
+        self.trace = StepTrace(lambda: counter.now.step, recorder.problems.fail)
+        self.copy_queue, rows = CopyQueue(), RowFinder(recorder)
         self.flight = FlightRecorder(
-            recorder.problems, self.copy_queue, writer, self.is_on, recorder.index.parameters
+            self.copy_queue,
+            SendQueue(self.copy_queue, rows),
+            IncidentWriter(self.copy_queue, self._snapshots, rows, self.trace),
+            AnomalyDetector() if self.is_on else None,
+            recorder.index.parameters,
         )
-        self.outputs = ForwardMonitor(self.copy_queue, self._reduce_states, self._on_bad_forward)
-        self.boundary = Boundary(recorder.index, snapshots, self._on_call)
+        self.outputs = ForwardMonitor(recorder, counter, connect, self.flight)
+        self.settle = self.outputs.settle
+        self.boundary = Boundary(recorder.index, self._snapshots, self.outputs.check)
         self._context = StepContext(0, False, False, False)
         self._needs_own_norm = self._is_distributed = self._has_looked = False
         self._may_accumulate = False
@@ -65,7 +69,7 @@ class StepMonitor:
         """
         self._may_accumulate |= bool(self._counter.now.micro)
         if is_due or not self._has_looked:
-            self._is_distributed, self._has_looked = _is_distributed(), True
+            self._is_distributed, self._has_looked = is_distributed(), True
             self._needs_own_norm |= self._is_distributed
         is_grad_enough = backward.is_complete and not self._needs_own_norm
         if is_grad_enough and not (self._may_accumulate and self._has_gradients()):
@@ -116,43 +120,19 @@ class StepMonitor:
             self._context = StepContext(*now)
         return self._context
 
-    def settle(self, sender: ModelSender, is_last_chance: bool) -> None:
-        """Stores the non-finite forward passes that backward will not reach."""
-        if is_last_chance:
-            self.outputs.check_all()
-        else:
-            self.outputs.check_dead()
-        self.flight.settle_bad_forwards(sender, is_last_chance)
-
     def finish(self, sender: ModelSender) -> None:
         """Waits for the device, and stores all that is left."""
-        self.outputs.check_all()
-        self.flight.finish(sender)
+        self.outputs.read_outputs(only_freed=False)
+        self.copy_queue.finish()
+        if self.flight.suspects:
+            self.flight.check_weights()
+            self.copy_queue.finish()
+        self.settle(sender, is_last_chance=True)
+        self.copy_queue.finish()
+        self.flight.writer.report_omitted(sender, is_final=True)
 
     def close(self) -> None:
         """Stops looking at the script's operations."""
         self.trace.close()
         if self._snapshots is not None:
             self._snapshots.targets.copy_into(None)
-
-    def _on_call(self, call: BoundaryCall, outputs: list[Tensor], graph: Any) -> None:
-        call.source = self.trace.source_of(outputs)
-        self.outputs.note(self._counter.now, call, outputs, graph)
-
-    def _reduce_states(self, outputs: list[Tensor]) -> StatsSink | None:
-        if not self.flight.would_store_forward(self._counter.now.step):
-            return None
-        sink = StatsSink(self._recorder.problems, None, tensors=False, entering=False)
-        add_forward_states(sink, self._recorder.sites(), outputs)
-        return sink
-
-    def _on_bad_forward(self, bad: BadForward) -> None:
-        if (sender := self._connect()) is not None:
-            self.flight.note_bad_forward(sender, bad)
-
-
-def _is_distributed() -> bool:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not (distributed.is_available() and distributed.is_initialized()):
-        return False
-    return bool(distributed.get_world_size() > 1)

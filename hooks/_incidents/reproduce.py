@@ -20,8 +20,7 @@ from .._base.failures import warn
 from .._base.options import Dims, Names, Options, site_patterns
 from .._base.trees import outputs_in
 from .._recording.capture import Capture, Gradients, chosen_signals
-from .arguments import decode
-from .saved_file import Header, SavedCall, load
+from .saved_file import Header, SavedCall, decode, load
 from .snapshot import modules_of, named_tensors
 from .trace import StepTrace
 

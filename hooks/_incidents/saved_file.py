@@ -3,25 +3,28 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from sidecar.terms.errors import UsageError
 
 from .._base.devices import bytes_of
-from .._graph.nodes import Key
-from .arguments import CannotSave
-from .boundary import ReachedCall
-from .snapshot import MOST_BYTES, TOO_LARGE, CallSnapshot
+from .._base.private import is_plain
 
-_VERSION = 1
+VERSION = 1
 _HEADER, _DIGEST = "grad-sidecar", "sha256"
+
+
+class CannotSave(Exception):
+    """A step cannot be saved. The message says why."""
 
 
 class SavedCall(msgspec.Struct, frozen=True):
@@ -29,6 +32,7 @@ class SavedCall(msgspec.Struct, frozen=True):
 
     module: str
     arguments: Any
+    """`[args, kwargs]`, as `encode` gives them. Nothing is pickled."""
     needs_grad: list[bool]
     on_host: list[bool]
     """For each input: it was on the CPU, as lengths are even when the model is not."""
@@ -52,65 +56,46 @@ class Header(msgspec.Struct, frozen=True):
     calls: list[SavedCall]
 
 
-@dataclass(frozen=True, slots=True)
-class SavedStep:
-    """A step to be saved. Its tensors may still be on a device."""
-
-    tensors: dict[str, Tensor]
-    in_eval: list[str]
-    calls: list[SavedCall]
-
-    @classmethod
-    def of(cls, model_calls: list[ReachedCall]) -> "SavedStep":
-        """Collects the snapshots of a step's calls. Raises CannotSave if any is missing."""
-        snapshots = [each.call.snapshot for each in model_calls if each.call.snapshot is not None]
-        if not snapshots or len(snapshots) < len(model_calls):
-            raise CannotSave("no call of the model was seen from its start")
-        for snapshot in snapshots:
-            if snapshot.obstacle is not None:
-                raise CannotSave(snapshot.obstacle)
-        model = snapshots[0].model
-        tensors = {f"state.{name}": tensor for name, tensor in model.tensors.items()}
-        made: dict[Key | None, tuple[int, int]] = {}
-        calls = []
-        for n, (snapshot, model_call) in enumerate(zip(snapshots, model_calls, strict=True)):
-            parts: dict[str, dict[Any, Tensor]] = {
-                "input": dict(enumerate(snapshot.inputs)),
-                "output": snapshot.outputs,
-                "target": dict(enumerate(snapshot.targets)),
-                "grad": model_call.grads,
-                "random": snapshot.random.tensors,
-            }
-            for part, some in parts.items():
-                tensors |= {f"call.{n}.{part}.{key}": tensor for key, tensor in some.items()}
-            calls.append(_saved_call(snapshot, made))
-            made |= {key: (n, k) for k, key in snapshot.output_keys.items()}
-        if sum(tensor.nbytes for tensor in tensors.values()) > MOST_BYTES:
-            raise CannotSave(TOO_LARGE)
-        return cls(tensors, model.in_eval, calls)
-
-    def to_bytes(self, on_host: list[Tensor], model: str, step: int, scale: float | None) -> bytes:
-        """The file's bytes, given a host copy of each of `tensors`."""
-        copies = (each.clone(memory_format=torch.contiguous_format) for each in on_host)
-        tensors = dict(zip(self.tensors, copies, strict=True))
-        header = Header(_VERSION, model, step, scale, self.in_eval, self.calls)
-        text = json.dumps(msgspec.to_builtins(header))  # unlike msgspec, it keeps a NaN argument
-        return safetensors.torch.save(tensors, {_HEADER: text, _DIGEST: _digest(text, tensors)})
-
-
-def _saved_call(snapshot: CallSnapshot, made: dict[Key | None, tuple[int, int]]) -> SavedCall:
-    keys, (name, numbers, *rest) = snapshot.input_keys, snapshot.random.numpy
-    return SavedCall(
-        module=snapshot.path,
-        arguments=snapshot.arguments,
-        needs_grad=[key is not None for key in keys],
-        on_host=[each.is_cpu for each in snapshot.inputs],
-        strides=[list(each.stride()) for each in snapshot.inputs],
-        links={k: made[key] for k, key in enumerate(keys) if key in made},
-        autocast=snapshot.autocast,
-        python_random=snapshot.random.python,
-        numpy_random=[name, numbers.tolist(), *rest],
+def encode(value: Any, tensors: list[Tensor]) -> Any:
+    """The JSON form of a value. Each tensor is appended to `tensors`, and replaced by its index."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Tensor) and is_plain(value):
+        tensors.append(value)
+        return {"tensor": len(tensors) - 1}
+    if isinstance(value, PackedSequence):
+        return {"packed": [encode(item, tensors) for item in value]}
+    if type(value) in (list, tuple):
+        return {type(value).__name__: [encode(item, tensors) for item in value]}
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {"dict": {key: encode(item, tensors) for key, item in value.items()}}
+    raise CannotSave(
+        f"an argument is a {type(value).__name__}. Only tensors, numbers, strings, packed "
+        "sequences, and plain lists, tuples and dicts of those can be saved"
     )
+
+
+def decode(encoded: Any, tensors: list[Tensor]) -> Any:
+    """The reverse of `encode`."""
+    if not isinstance(encoded, dict):
+        return encoded
+    [(kind, content)] = encoded.items()
+    if kind == "tensor":
+        return tensors[content]
+    if kind == "dict":
+        return {key: decode(item, tensors) for key, item in content.items()}
+    items = [decode(item, tensors) for item in content]
+    if kind == "packed":
+        return PackedSequence(*items)
+    return {"list": list, "tuple": tuple}[kind](items)
+
+
+def to_bytes(header: Header, tensors: dict[str, Tensor]) -> bytes:
+    """The contents of a file. The tensors must be on the host."""
+    tensors = {name: x.clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
+    fields = msgspec.to_builtins(header, enc_hook=np.ndarray.tolist)
+    text = json.dumps(fields)  # unlike msgspec, it keeps a NaN argument
+    return safetensors.torch.save(tensors, {_HEADER: text, _DIGEST: _digest(text, tensors)})
 
 
 def _digest(header: str, tensors: dict[str, Tensor]) -> str:
@@ -139,6 +124,6 @@ def load(file: str | os.PathLike[str]) -> tuple[Header, dict[str, Tensor]]:
     if metadata.get(_DIGEST) != _digest(metadata[_HEADER], tensors):
         raise UsageError(f"{file} is damaged: its checksum does not match. Copy it again")
     fields = json.loads(metadata[_HEADER])
-    if fields["version"] > _VERSION:
+    if fields["version"] > VERSION:
         raise UsageError(f"{file} was saved by a newer grad-sidecar. Upgrade this one")
     return msgspec.convert(fields, Header, str_keys=True), tensors

@@ -1,32 +1,30 @@
-"""With `incidents="save"`: copies the weights, inputs and random state of every step."""
+"""With `incidents="save"`: copies the weights, inputs, targets and random state of every step."""
 
 import random
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
 
-from .._base.private import is_plain
+from .._base.private import eager, hidden_from_modes, is_plain, transforming, without_function_modes
+from .._base.private_provenance import set_outermost_mode
 from .._graph.nodes import Key, key_of
 from .._intercept.process import TRACER
 from .._sites.index import SiteIndex
-from .arguments import CannotSave, encode
-from .targets import TargetCopier
+from .saved_file import VERSION, CannotSave, Header, SavedCall, encode
 
 MOST_BYTES = 256 << 20
-TOO_LARGE = f"its data would take more than {MOST_BYTES >> 20} MiB"
-
-
-class RandomState(NamedTuple):
-    """The state of the generators that a forward pass may draw from."""
-
-    tensors: dict[str, Tensor]
-    """Torch's, by type of device."""
-    python: Any
-    numpy: Any
+_TOO_LARGE = f"its data would take more than {MOST_BYTES >> 20} MiB"
+_COMPARISON = re.compile(
+    r"loss$|cross_entropy|^kl_div$|^cosine_similarity$|^(__r?)?sub(tract|__)?$"
+)
 
 
 class ModelState(NamedTuple):
@@ -42,20 +40,16 @@ class ModelState(NamedTuple):
 class CallSnapshot:
     """Copies of what one outermost call took and returned."""
 
-    path: str
     model: ModelState
-    random: RandomState
-    arguments: Any
-    """As `arguments.encode` gives them."""
+    call: SavedCall
+    """Its `links` are filled in only when the step is saved."""
     inputs: list[Tensor]
+    outputs: dict[int, Tensor]
+    random: dict[str, Tensor]
+    """The states of torch's generators before the call, by type of device."""
     input_keys: list[Key | None]
     """None for an input that needs no gradient."""
-    outputs: dict[int, Tensor]
     output_keys: dict[int, Key]
-    autocast: dict[str, str]
-    """The type that autocast uses on each type of device where it is on."""
-    obstacle: str | None = None
-    """Why the call cannot be saved, if it cannot."""
     targets: list[Tensor] = field(default_factory=list)
     """What the loss compared the outputs with, before the model was called again."""
 
@@ -72,6 +66,38 @@ def modules_of(index: SiteIndex) -> list[tuple[str, nn.Module]]:
     return [(path, each.module) for each, path in index.paths.items() if each.module is not None]
 
 
+class TargetCopier(TorchFunctionMode):
+    """Copies the targets that the loss compares with a model's outputs, until its next call."""
+
+    def __init__(self) -> None:
+        self._targets: list[Tensor] | None = None
+
+    def copy_into(self, targets: list[Tensor] | None) -> None:
+        """Appends each target to a list from now on, or with None stops."""
+        self._targets = targets
+        set_outermost_mode(self, targets is not None)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if not is_dynamo_compiling():
+            self._look(getattr(function, "__name__", ""), [*args, *(kwargs or {}).values()])
+        return function(*args, **kwargs or {})
+
+    @eager
+    def _look(self, name: str, arguments: list[Any]) -> None:
+        """A target needs no gradient, and is compared with something that does."""
+        if name == "backward":  # the mode itself is taken out at the next call of the model
+            self._targets = None
+        if self._targets is None or not _COMPARISON.search(name) or transforming():
+            return
+        with without_function_modes():
+            pair = [each for each in arguments if isinstance(each, Tensor)][:2]
+            given = [each for each in pair if not each.requires_grad]
+            if len(pair) == 2 and len(given) == 1 and is_plain(given[0]):
+                self._targets.append(hidden_from_modes(given[0].clone))
+
+
 class Snapshots:
     """Takes a snapshot around each outermost call of one model."""
 
@@ -79,8 +105,10 @@ class Snapshots:
         self._index = index
         self.is_enabled = True
         """False once no more files will be saved."""
-        self._model: tuple[int, ModelState | CannotSave] | None = None
-        self._random: RandomState | None = None
+        self._model: tuple[int, ModelState | str] | None = None
+        """The number of passes when the model was copied, and the copy or why there is none."""
+        self._random: tuple[dict[str, Tensor], Any, Any] = {}, None, None
+        """The states of torch's, Python's and numpy's generators before the latest call."""
         self.targets = TargetCopier()
 
     def before_call(self) -> None:
@@ -91,54 +119,62 @@ class Snapshots:
         tensors = {"cpu": torch.get_rng_state()}
         if torch.cuda.is_initialized():
             tensors["cuda"] = torch.cuda.get_rng_state()
-        self._random = RandomState(tensors, random.getstate(), np.random.get_state())
+        self._random = tensors, random.getstate(), np.random.get_state()
         if self._model is None or self._model[0] != TRACER.passes.completed:
             self._model = None  # free the old copy before making the new one
             self._model = TRACER.passes.completed, self._copy_model()
 
-    def _copy_model(self) -> ModelState | CannotSave:
+    def _copy_model(self) -> ModelState | str:
         modules = modules_of(self._index)
         tensors = dict(named_tensors(modules))
         if not all(map(is_plain, tensors.values())):
-            return CannotSave("its weights are sharded, or not ordinary tensors")
+            return "its weights are sharded, or not ordinary tensors"
         if sum(tensor.nbytes for tensor in tensors.values()) > MOST_BYTES:
-            return CannotSave(TOO_LARGE)
+            return _TOO_LARGE
         copies = {name: tensor.detach().clone() for name, tensor in tensors.items()}
         return ModelState(copies, [path for path, module in modules if not module.training])
 
     def after_call(
         self, path: str, module: nn.Module, args: Any, kwargs: Any, outputs: list[Tensor]
-    ) -> CallSnapshot | None:
-        """The snapshot of the call that has just returned."""
-        if not self.is_enabled or self._model is None or self._random is None:
+    ) -> CallSnapshot | str | None:
+        """The snapshot of the call that has just returned, or why it cannot be saved."""
+        if not self.is_enabled or self._model is None:
             return None
         model, inputs = self._model[1], list[Tensor]()
-        plain = {k: each for k, each in enumerate(outputs) if is_plain(each)}
+        if isinstance(model, str):
+            return model
         try:
-            if isinstance(model, CannotSave):
-                raise CannotSave(*model.args)
             arguments = encode(_without_defaults(module, list(args), kwargs), inputs)
-            if sum(each.nbytes for each in (*inputs, *plain.values())) > MOST_BYTES:
-                raise CannotSave(TOO_LARGE)
         except CannotSave as obstacle:
-            nothing = ModelState({}, [])
-            return CallSnapshot(
-                path, nothing, self._random, None, [], [], {}, {}, {}, str(obstacle)
-            )
-        snapshot = CallSnapshot(
-            path,
-            model,
-            self._random,
-            arguments,
-            inputs=[each.detach().clone() for each in inputs],
-            input_keys=[key_of(each) if each.requires_grad else None for each in inputs],
-            outputs={k: each.detach().clone() for k, each in plain.items()},
-            output_keys={k: key_of(each) for k, each in plain.items() if each.grad_fn},
+            return str(obstacle)
+        plain = {k: each for k, each in enumerate(outputs) if is_plain(each)}
+        if sum(each.nbytes for each in (*inputs, *plain.values())) > MOST_BYTES:
+            return _TOO_LARGE
+        torch_random, python_random, numpy_random = self._random
+        copies = [each.detach().clone() for each in inputs]
+        call = SavedCall(
+            module=path,
+            arguments=arguments,
+            needs_grad=[each.requires_grad for each in inputs],
+            on_host=[each.is_cpu for each in inputs],
+            strides=[list(each.stride()) for each in copies],
+            links={},
             autocast={
                 kind: str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
                 for kind in ("cpu", "cuda")
                 if torch.is_autocast_enabled(kind)
             },
+            python_random=python_random,
+            numpy_random=numpy_random,
+        )
+        snapshot = CallSnapshot(
+            model,
+            call,
+            inputs=copies,
+            outputs={k: each.detach().clone() for k, each in plain.items()},
+            random=torch_random,
+            input_keys=[key_of(each) if each.requires_grad else None for each in inputs],
+            output_keys={k: key_of(each) for k, each in plain.items() if each.grad_fn},
         )
         self.targets.copy_into(snapshot.targets)
         return snapshot
@@ -151,3 +187,41 @@ def _without_defaults(module: nn.Module, args: list[Any], kwargs: dict[str, Any]
         args.pop()
     named = getattr(module.forward, "__kwdefaults__", None) or {}
     return [args, {k: value for k, value in kwargs.items() if named.get(k, named) is not value}]
+
+
+def gather_step(
+    calls: list[tuple[CallSnapshot | str | None, dict[int, Tensor]]],
+    model_name: str,
+    step: int,
+    scale: float | None,
+) -> tuple[Header, dict[str, Tensor]]:
+    """What goes in a step's file, given each call's snapshot and its outputs' gradients.
+
+    The tensors may still be on a device. Raises CannotSave if any call has no snapshot.
+    """
+    if not calls or any(snapshot is None for snapshot, _ in calls):
+        raise CannotSave("no call of the model was seen from its start")
+    tensors: dict[str, Tensor] = {}
+    made: dict[Key | None, tuple[int, int]] = {}
+    saved_calls = []
+    for n, (snapshot, grads) in enumerate(calls):
+        if not isinstance(snapshot, CallSnapshot):
+            raise CannotSave(snapshot)
+        if n == 0:
+            model = snapshot.model
+        parts: dict[str, dict[Any, Tensor]] = {
+            "input": dict(enumerate(snapshot.inputs)),
+            "output": snapshot.outputs,
+            "target": dict(enumerate(snapshot.targets)),
+            "grad": grads,
+            "random": snapshot.random,
+        }
+        for part, some in parts.items():
+            tensors |= {f"call.{n}.{part}.{key}": tensor for key, tensor in some.items()}
+        links = {k: made[key] for k, key in enumerate(snapshot.input_keys) if key in made}
+        saved_calls.append(replace(snapshot.call, links=links))
+        made |= {key: (n, k) for k, key in snapshot.output_keys.items()}
+    tensors |= {f"state.{name}": tensor for name, tensor in model.tensors.items()}
+    if sum(tensor.nbytes for tensor in tensors.values()) > MOST_BYTES:
+        raise CannotSave(_TOO_LARGE)
+    return Header(VERSION, model_name, step, scale, model.in_eval, saved_calls), tensors

@@ -86,7 +86,7 @@ class StandbyPass:
             kept.tape.reduce()
             if kept.sink.size.is_too_large:
                 return DropReason.TOO_LARGE
-            return DropReason.UNREACHED if kept.sink.is_empty else kept.sink.lay_out()
+            return kept.sink.lay_out() if kept.sink.blocks else DropReason.UNREACHED
         except ChangedInPlace:
             return DropReason.CHANGED_IN_PLACE
         except own_errors() as error:

@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from sidecar.terms.guards import own_errors
 from sidecar.terms.learning import LearningCheck, Loss
 
+from .._base.private_distributed import is_distributed
 from .._graph.backward import BackwardPass
 from .._graph.forward_hooks import BeforeForward
 from .._graph.targets import Target
@@ -168,8 +168,7 @@ class LearningChecks:
         snapshot: Snapshot,
         arrays: dict[str, list[Array]],
     ) -> None:
-        has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        parameters = self._history.add(snapshot, arrays["parameters"], has_peers)
+        parameters = self._history.add(snapshot, arrays["parameters"], is_distributed())
         weights = snapshot.weights
         parameters.not_cleared = shorten(self._clearing.not_cleared(weights), weights)
         parameters.optimizer, parameters.is_rescaled = self._optimizer, self._clipping.is_seen

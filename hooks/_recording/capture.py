@@ -1,19 +1,21 @@
 """`capture`: the gradients of the latest backward pass, in memory."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sidecar.terms.guards import own_errors
 from sidecar.terms.reasons import DropReason
 from sidecar.terms.signals import group_of, parse_signals
 from sidecar.terms.words import LOOKED_FOR
 
 from .._base.options import Dims, LossScale, Names, Options, Scale, site_patterns
 from .._base.self_test import require_supported_torch
-from .._graph.backward import BackwardPass
-from .._graph.protocols import LoopDemand
+from .._graph.backward import BackwardPass, Graph
+from .._graph.protocols import LoopDemand, PassListener
 from .._graph.spec import CaptureSpec
 from .._intercept.process import TRACER
 from .._signals.blocks import SignalBlock
@@ -23,15 +25,37 @@ from .recorder import KeptPass, Recorder
 from .sinks import StepSink, unscaled
 
 
-class _WholeBlocks(StepSink[None]):
-    """The sink of `capture`: it keeps each block's values, without the loss scale."""
+class ValueSink(StepSink):
+    """The sink of `capture`. It keeps each block's values, without the loss scale."""
 
-    def keep(self, block: SignalBlock) -> None:
+    def add(self, block: SignalBlock) -> None:
         block.values = unscaled(block.values, block.signal, self.scale)
         block.state = block.changed = None
+        self.blocks.append(block)
 
 
-class Capture(Recorder[_WholeBlocks]):
+@dataclass(slots=True)
+class _CapturedPass(PassListener):
+    """What `capture` holds during one backward pass."""
+
+    capture: "Capture"
+    backward: BackwardPass
+    kept: KeptPass[ValueSink] | None = None
+
+    def extend(self, graph: Graph) -> None:
+        if self.kept is not None:
+            self.kept.tape.extend(graph)
+
+    def finish(self) -> None:
+        try:
+            if not self.capture.index.is_closed:
+                self.capture.end_pass(self.backward, self.kept)
+        finally:
+            if self.kept is not None:
+                self.kept.tape.discard()
+
+
+class Capture(Recorder[ValueSink]):
     """Keeps the blocks of the latest pass that reached the model."""
 
     def __init__(
@@ -41,7 +65,7 @@ class Capture(Recorder[_WholeBlocks]):
         self.blocks: dict[tuple[str, str], dict[int, list[SignalBlock]]] = {}
         """By site and signal, and then by sequence."""
         self.why_empty = "no backward pass has reached the model since `capture` began"
-        self.sink: _WholeBlocks | None = None
+        self.sink: ValueSink | None = None
         self._has_stepped = False
 
     def loop_demand(self) -> LoopDemand:
@@ -49,10 +73,20 @@ class Capture(Recorder[_WholeBlocks]):
             return LoopDemand.NONE
         return LoopDemand.RECORD if self._has_stepped else LoopDemand.ALL
 
-    def new_sink(self, scale: Scale) -> _WholeBlocks:
-        return _WholeBlocks(self.problems, scale)
+    def new_sink(self, scale: Scale) -> ValueSink:
+        return ValueSink(self.problems, scale)
 
-    def on_pass_end(self, backward: BackwardPass, kept: KeptPass[_WholeBlocks] | None) -> None:
+    def on_backward(self, backward: BackwardPass) -> PassListener:
+        captured = _CapturedPass(self, backward)
+        try:
+            if self.prepare(backward, is_due=True):
+                captured.kept = self.keep(backward, self.new_sink(self.scale_of(backward)))
+        except own_errors() as error:
+            self.on_error(error)
+        return captured
+
+    def end_pass(self, backward: BackwardPass, kept: KeptPass[ValueSink] | None) -> None:
+        """Replaces `blocks` with the gradients of a pass, if it reached the model."""
         if not (self.index.steps.trained_in(backward) or self.has_calls_in(backward)):
             return
         self.blocks, self.sink, self._has_stepped = {}, None, True
@@ -66,7 +100,7 @@ class Capture(Recorder[_WholeBlocks]):
             self.why_empty = result
         else:
             self.sink = result
-            for block, number, _ in result.numbered():
+            for block, number in result.numbered():
                 sequences = self.blocks.setdefault((block.site.name, block.signal), {})
                 sequences.setdefault(number, []).append(block)
 
@@ -103,11 +137,8 @@ class Gradients(Handle):
     def mask(self, site: str, sequence: int | None = None, *, signal: str | None = None) -> Tensor:
         """`[T, B]`: which samples are present. Name a `reach` signal to get its own mask."""
         signals = [signal] if signal else [name for at, name in self.keys() if at == site]
-        for left_out in (
-            "reach",
-            "influence",
-            "params",
-        ):  # these tell less, so they come last
+        # The masks of these groups tell less, so they are used only if there is no other.
+        for left_out in ("reach", "influence", "params"):
             signals = [name for name in signals if group_of(name) != left_out] or signals
         if not signals:
             raise KeyError(self._unknown(site, "state"))

@@ -30,7 +30,7 @@ def explain_unreached(
     reached: set[Target],
     trained: Collection[Target | None],
 ) -> dict[Target, str]:
-    """Returns the reason for each such target, and warns of those that will persist.
+    """Says why targets that were trained got no gradient, and warns if that will not change.
 
     `chosen` are the targets that the user's patterns allow, and `sites` those that are sites now.
     """
@@ -56,10 +56,8 @@ def explain_unreached(
     return reasons
 
 
-def name_second_order(
-    recorder: object, tape: Tape, signals: SignalChoice, sink: StepSink[object]
-) -> None:
-    """Reports each such signal. The gradient enters a call from inside, and passes no hook."""
+def name_second_order(recorder: object, tape: Tape, signals: SignalChoice, sink: StepSink) -> None:
+    """Reports the signals that miss a second-order gradient, which passes none of our hooks."""
     backward = tape.backward
     for site in tape.sites:
         calls = [each for each in backward.second_order if each.target is site.target]

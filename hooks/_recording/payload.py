@@ -1,8 +1,7 @@
 """Lays a step's statistics and tensors out as the record that the sidecar expects."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,23 +22,11 @@ from .._signals.blocks import SignalBlock
 from .._signals.choice import SignalChoice
 from .._signals.tape import Tape
 from .problems import Problems
-from .sinks import Numbered, StepSink, unscaled
+from .sinks import StepSink, unscaled
 from .sizes import RecordSize
 from .statistics import Statistics
 
-_DOUBLE = ("float64", "complex128")
-
-
-@dataclass(slots=True)
-class _Reduced:
-    """What is kept of one block."""
-
-    rows: Tensor
-    """The statistics."""
-    dtype: str
-    values: Tensor | None = None
-    """The gradients themselves, with `tensors=True`."""
-    mask: Tensor | None = None
+_DOUBLE = (torch.float64, torch.complex128)
 
 
 class Measure(NamedTuple):
@@ -103,8 +90,8 @@ class _Parts:
         return offsets
 
 
-class StatsSink(StepSink[_Reduced]):
-    """Keeps each block's statistics, and its values if they are to be stored too."""
+class StatsSink(StepSink):
+    """The sink of `watch`. Each block's `values` become a row of statistics for each timestep."""
 
     statistics = True
 
@@ -112,10 +99,12 @@ class StatsSink(StepSink[_Reduced]):
         super().__init__(problems, scale)
         self._tensors, self.entering = tensors, entering
         self._statistics = Statistics(scale)
+        self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
+        """With `tensors`: the values and the mask to store, by the `id` of their block."""
         self.size = RecordSize()
         """Counted only with `tensors`. Once it is too large, nothing more is kept."""
         self.measures: list[Measure] = []
-        """Those of the step's health check."""
+        """The results of the step's health check, which travel in the same record."""
 
     def expect(self, tape: Tape, signals: SignalChoice) -> None:
         """Counts a tape's size before it is reduced, so that too large a record is never built."""
@@ -125,64 +114,64 @@ class StatsSink(StepSink[_Reduced]):
     def add(self, block: SignalBlock) -> None:
         if self._tensors:
             self.size.expect_rest_of(block)
-        if not self.size.is_too_large:
-            super().add(block)
-
-    def keep(self, block: SignalBlock) -> _Reduced:
-        values = block.values
-        dtype = str(block.dtype or values.dtype).removeprefix("torch.")
-        kept = _Reduced(self._statistics.add(block), dtype)
+        if self.size.is_too_large:
+            return
+        rows = self._statistics.add(block)
         if self._tensors:
-            if values.is_complex():
-                values = torch.view_as_real(values.resolve_conj())
-            kept.values = unscaled(values, block.signal, self.scale).contiguous()
-            if block.mask is not None and not is_share(block.signal):
-                kept.mask = block.mask.contiguous()
-            elif not is_share(block.signal):
-                kept.mask = values.new_ones(values.shape[:2], dtype=torch.bool)
-        block.values, block.state, block.changed = kept.rows, None, None  # lets the tensors go
-        return kept
+            self._gradients[id(block)] = _values_and_mask(block, self.scale)
+        block.dtype = block.dtype or block.values.dtype
+        block.values, block.state, block.changed = rows, None, None  # lets the tensors go
+        self.blocks.append(block)
 
-    def numbered(self) -> list[Numbered[_Reduced]]:
+    def numbered(self) -> list[tuple[SignalBlock, int]]:
         self._statistics.finish()
         return super().numbered()
 
     def lay_out(self) -> Payload:
         """Builds the payload, by giving each kept tensor its offset."""
         numbered, parts = self.numbered(), _Parts(self.scale)
-        rows = [*(kept.rows for _, _, kept in numbered), *(each.rows for each in self.measures)]
+        rows = [*(block.values for block, _ in numbered), *(each.rows for each in self.measures)]
         offsets = iter(parts.add_together(rows))
         blocks = []
-        for block, number, kept in numbered:
+        samples: dict[str, int] = {}
+        for block, number in numbered:
             where = (block.site.name, block.signal, number, block.length, block.first)
-            place = len(kept.rows), next(offsets), _values(kept, parts)
-            blocks.append(Block(*where, *place, is_single=kept.dtype not in _DOUBLE))
+            place = len(block.values), next(offsets), self._place_gradient(block, parts)
+            blocks.append(Block(*where, *place, is_single=block.dtype not in _DOUBLE))
+            samples[block.site.name] = max(block.batch, samples.get(block.site.name, 0))
         for site, name, values, first_lag in self.measures:
             kind = HEALTH_OF_SITE.kind if first_lag is None else HEALTH_BY_LAG.kind
             first, count = first_lag or 0, len(values)
             blocks.append(
                 Block(site, name, 0, first + count, first, count, next(offsets), None, kind)
             )
-        samples: dict[str, int] = {}
-        for block, _, _ in numbered:
-            samples[block.site.name] = max(block.batch, samples.get(block.site.name, 0))
         batch = max(samples.values()) if len(set(samples.values())) == 1 else None
+        mismatches = tuple(self.mismatches)
         return Payload(
-            tuple(blocks),
-            parts.parts,
-            parts.size,
-            self.is_approximate,
-            tuple(self.mismatches),
-            batch,
+            tuple(blocks), parts.parts, parts.size, self.is_approximate, mismatches, batch
+        )
+
+    def _place_gradient(self, block: SignalBlock, parts: _Parts) -> Values | None:
+        if not self._tensors:
+            return None
+        values, mask = self._gradients[id(block)]
+        return Values(
+            str(block.dtype).removeprefix("torch."),
+            "float64" if values.dtype == torch.float64 else "float32",
+            tuple(values.shape),
+            parts.add(values),
+            None if mask is None else parts.add(mask),
         )
 
 
-def _values(kept: _Reduced, parts: _Parts) -> Values | None:
-    if kept.values is None:
-        return None
-    wire: Literal["float32", "float64"] = "float32"
-    if kept.values.dtype == torch.float64:
-        wire = "float64"
-    offset = parts.add(kept.values)
-    mask_offset = None if kept.mask is None else parts.add(kept.mask)
-    return Values(kept.dtype, wire, tuple(kept.values.shape), offset, mask_offset)
+def _values_and_mask(block: SignalBlock, scale: Scale) -> tuple[Tensor, Tensor | None]:
+    """A block's gradient as `tensors=True` stores it. That of a parameter has no mask."""
+    values = block.values
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    values = unscaled(values, block.signal, scale).contiguous()
+    if is_share(block.signal):
+        return values, None
+    if block.mask is None:
+        return values, values.new_ones(values.shape[:2], dtype=torch.bool)
+    return values, block.mask.contiguous()

@@ -19,6 +19,7 @@ class Problems:
         """Each site with its reason, in the order in which they came up."""
         self._error_types: set[str] = set()
         self.failure: str | None = None
+        """Why the current step must be dropped at its end, if it must."""
 
     def miss(self, site: str, reason: str) -> None:
         """Notes that a site, or some signal of it, cannot be captured."""
@@ -41,15 +42,7 @@ class Problems:
             self._emit_event(EventKind.CAPTURE_ERROR, {"error": text})
         return reason
 
-    def fail_step(self, error: Exception) -> None:
-        """Reports a failure in the middle of a step, so that the step is dropped at its end."""
-        self.failure = self.fail(error)
-
-    def drop_step(self, reason: str) -> None:
-        """Has the step dropped at its end, for a reason that is no failure of ours."""
-        self.failure = reason
-
     def take_failure(self) -> str | None:
-        """Returns and clears the reason why the current step must be dropped, if any."""
+        """Returns `failure`, and clears it for the next step."""
         failure, self.failure = self.failure, None
         return failure

@@ -11,10 +11,10 @@ from sidecar.terms.reasons import DropReason
 from sidecar.terms.signals import Group, matches
 
 from .._base.options import Options, Scale
-from .._graph.backward import BackwardPass, Graph
+from .._graph.backward import BackwardPass
 from .._graph.events import CallHidden, LoopsHidden, Obstacle, TracerEvent
 from .._graph.forward_hooks import BeforeForward
-from .._graph.protocols import Listener, PassListener
+from .._graph.protocols import Listener
 from .._graph.saved import ChangedInPlace
 from .._graph.spec import CaptureSpec
 from .._graph.targets import Builtin, Target
@@ -38,7 +38,7 @@ from .missed import explain_unreached, name_second_order
 from .problems import Problems
 from .sinks import StepSink
 
-SinkType = TypeVar("SinkType", bound=StepSink[Any])
+SinkType = TypeVar("SinkType", bound=StepSink)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,9 +84,6 @@ class Recorder(Listener, Generic[SinkType]):
     @abstractmethod
     def new_sink(self, scale: Scale) -> SinkType:
         """The sink for one pass."""
-
-    def on_pass_end(self, backward: BackwardPass, kept: KeptPass[SinkType] | None) -> None:
-        """Called after every pass. `kept` is discarded afterwards; None if nothing was kept."""
 
     def emit_event(self, kind: EventKind, detail: dict[str, Any]) -> None:
         """Stores an event, if there is a place for one."""
@@ -183,15 +180,6 @@ class Recorder(Listener, Generic[SinkType]):
         paths = set(self.index.paths.values())
         return not isinstance(target, Builtin) and not paths.issuperset(self.patterns or ())
 
-    def on_backward(self, backward: BackwardPass) -> PassListener:
-        kept = None
-        try:
-            if self.prepare(backward, is_due=True):
-                kept = self.keep(backward, self.new_sink(self.scale_of(backward)))
-        except own_errors() as error:
-            self.on_error(error)
-        return _Recording(self, backward, kept)
-
     def prepare(self, backward: BackwardPass, is_due: bool) -> bool:
         """Brings the sites up to date before a pass. False if nothing may be kept of it."""
         index = self.index
@@ -245,7 +233,7 @@ class Recorder(Listener, Generic[SinkType]):
         chosen = list(filter(self.candidates, chosen))
         sites, trained = {site.target for site in kept.tape.sites}, index.steps.trained_in(backward)
         reasons = explain_unreached(index, self.problems, chosen, sites, reached, trained)
-        if not sink.is_empty:
+        if sink.blocks:
             for target, reason in reasons.items():
                 if reason is DropReason.EARLY:
                     self.problems.miss(index.paths[target], reason)
@@ -293,31 +281,10 @@ class Recorder(Listener, Generic[SinkType]):
         for site in loops:
             self.problems.miss(site.name, event.obstacle)
         if loops and event.is_cut_short:
-            self.problems.drop_step(event.obstacle)
+            self.problems.failure = event.obstacle
         has_sequence = any(each.is_always_site or each.history.longest > 1 for each in index.paths)
         if not loops and (not has_sequence or has_loop_in_a_method(index)):
             self.problems.miss(index.whole, event.obstacle)
 
     def on_error(self, error: Exception) -> None:
-        self.problems.fail_step(error)
-
-
-class _Recording(PassListener, Generic[SinkType]):
-    """What a recorder holds during one backward pass."""
-
-    def __init__(
-        self, recorder: Recorder[SinkType], backward: BackwardPass, kept: KeptPass[SinkType] | None
-    ) -> None:
-        self._recorder, self._backward, self._kept = recorder, backward, kept
-
-    def extend(self, graph: Graph) -> None:
-        if self._kept is not None:
-            self._kept.tape.extend(graph)
-
-    def finish(self) -> None:
-        try:
-            if not self._recorder.index.is_closed:
-                self._recorder.on_pass_end(self._backward, self._kept)
-        finally:
-            if self._kept is not None:
-                self._kept.tape.discard()
+        self.problems.failure = self.problems.fail(error)

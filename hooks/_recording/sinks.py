@@ -1,10 +1,10 @@
-"""A sink takes the results of one backward pass, a block at a time, and keeps what it needs.
+"""Collects the signals that are computed from one backward pass.
 
-A block is some timesteps of one signal at one site. `capture` keeps the blocks' values, and `watch`
-their statistics. This file has what the two share.
+`Tape.reduce` hands them to a sink as `SignalBlock`s. A block is some timesteps of one signal at one
+site, such as timesteps 0 to 99 of `h` at `rnn.l0`. There are two subclasses of `StepSink`:
+`ValueSink` in capture.py keeps the gradients themselves, and `StatsSink` in payload.py keeps their
+statistics, for `watch`.
 """
-
-from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -16,19 +16,9 @@ from .._signals.blocks import SignalBlock
 from .._sites.site import Site
 from .problems import Problems
 
-Kept = TypeVar("Kept")
 
-
-class Numbered(NamedTuple, Generic[Kept]):
-    """A block, the number of its sequence within the step, and what the sink kept of it."""
-
-    block: SignalBlock
-    sequence: int
-    kept: Kept
-
-
-class StepSink(Generic[Kept]):
-    """Collects the blocks of one pass. A subclass's `keep` decides what to keep of each."""
+class StepSink:
+    """Holds the blocks of one pass, and notes which signals are missing or approximate."""
 
     statistics = False
     """Whether blocks should carry forward values, to count those that are not finite."""
@@ -37,26 +27,17 @@ class StepSink(Generic[Kept]):
 
     def __init__(self, problems: Problems, scale: Scale) -> None:
         self._problems, self.scale = problems, scale
+        self.blocks: list[SignalBlock] = []
         self.missed: list[str] = []
         """The reasons why signals could not be captured in this pass."""
         self.is_approximate = False
         """Some gradients were computed with other dropout masks than training's."""
         self.mismatches: set[Tensor] = set()
         """Like `is_approximate`, as boolean tensors that are still on their devices."""
-        self._blocks: list[tuple[SignalBlock, Kept]] = []
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether it has been given no block."""
-        return not self._blocks
-
-    def keep(self, block: SignalBlock) -> Kept:
-        """Returns what to keep of a block, and drops the block's tensors that are not needed."""
-        raise NotImplementedError
 
     def add(self, block: SignalBlock) -> None:
-        """Takes a block."""
-        self._blocks.append((block, self.keep(block)))
+        """Keeps a block. A subclass first replaces its tensors with what it needs of them."""
+        self.blocks.append(block)
 
     def miss(self, site: Site, signal: str, reason: str) -> None:
         """Warns that a signal of a site cannot be captured."""
@@ -70,23 +51,29 @@ class StepSink(Generic[Kept]):
         else:
             self.is_approximate |= approximate
 
-    def numbered(self) -> list[Numbered[Kept]]:
-        """Numbers each module's sequences from 0, and sorts the blocks in forward order."""
+    def numbered(self) -> list[tuple[SignalBlock, int]]:
+        """Returns the blocks in the order of the forward pass, each with its sequence's number.
+
+        A sequence's `serial` counts up through the whole process. The user sees each module's
+        sequences numbered from 0 instead: a module that ran on two inputs has sequences 0 and 1.
+        """
         serials: dict[tuple[str, bool], set[int]] = {}
-        for block, _ in self._blocks:
-            serials.setdefault(_series(block), set()).add(block.sequence.serial)
-        numbers = {s: n for of_module in serials.values() for n, s in enumerate(sorted(of_module))}
-        starts = {path: min(of_module) for path, of_module in serials.items()}
+        for block in self.blocks:
+            serials.setdefault(_module_of(block), set()).add(block.sequence.serial)
+        first_serial, numbers = {}, dict[int, int]()
+        for module, its_serials in serials.items():
+            first_serial[module] = min(its_serials)
+            numbers |= {serial: number for number, serial in enumerate(sorted(its_serials))}
 
-        def order(each: Numbered[Kept]) -> tuple[int, int, int]:
-            return starts[_series(each.block)], each.block.site.layer, each.sequence
+        def forward_order(block: SignalBlock) -> tuple[int, int, int]:
+            return first_serial[_module_of(block)], block.site.layer, numbers[block.sequence.serial]
 
-        found = [Numbered(each, numbers[each.sequence.serial], kept) for each, kept in self._blocks]
-        return sorted(found, key=order)
+        in_order = sorted(self.blocks, key=forward_order)
+        return [(block, numbers[block.sequence.serial]) for block in in_order]
 
 
-def _series(block: SignalBlock) -> tuple[str, bool]:
-    """Blocks with the same key have their sequences numbered together."""
+def _module_of(block: SignalBlock) -> tuple[str, bool]:
+    """A key for a block's module. `influence` has sequences of its own, so it has its own key."""
     return block.site.path, group_of(block.signal) is Group.INFLUENCE
 
 

@@ -46,8 +46,7 @@ class RecordSize:
                     elements = steps * _elements(site, signal, batch)
                     key = site.name, signal, call.position.sequence.serial
                     sizes[key] += elements * max(4, grad.element_size())
-            for key, size in sizes.items():
-                self._add(key, size)
+            self._add(sizes)
 
     def expect_shares(self, graph: Graph, sites: list[Site], signals: SignalChoice) -> None:
         """Counts custom modules' per-timestep parameter gradients, before the pass makes them."""
@@ -64,18 +63,19 @@ class RecordSize:
                     if name in parameters and signals.wants(site, f"param.{name}"):
                         key = site.name, f"param.{name}", sequence.serial
                         sizes[key] += steps * _stored_bytes(parameters[name])
-            for key, size in sizes.items():
-                self._add(key, size)
+            self._add(sizes)
 
     def expect_rest_of(self, block: SignalBlock) -> None:
         """Counts a signal over its whole sequence, from some of its timesteps."""
         values, key = block.values, (block.site.name, block.signal, block.sequence.serial)
-        self._add(key, _stored_bytes(values[:1]) * block.length)
+        self._add({key: _stored_bytes(values[:1]) * block.length})
 
-    def _add(self, key: tuple[str, str, int], size: int) -> None:
-        if key not in self._bytes:
-            self._bytes[key] = size
-            self._total += size
+    def _add(self, sizes: dict[tuple[str, str, int], int]) -> None:
+        """Takes bytes by site, signal and sequence. One that is counted already is left out."""
+        for key, size in sizes.items():
+            if key not in self._bytes:
+                self._bytes[key] = size
+                self._total += size
 
     def advice(self, as_flags: bool) -> str:
         """The message for a record that is too large, which says which option to change."""
