@@ -1,4 +1,7 @@
-"""Every private torch API that the hooks use. tests/hooks/base/test_private.py pins each one."""
+"""The private torch APIs in general use. tests/hooks/base/test_private.py pins each one.
+
+The other `private_*.py` files have those for one subject each.
+"""
 
 import functools
 import operator

@@ -173,7 +173,7 @@ def _constant(output: Any, variable: Any) -> int | str | None:
 
 
 def _attributes(output: Any, variable: Any, depth: int) -> dict[str, Any]:
-    """Those that the traced code has assigned, and of a module the parts that it has read."""
+    """The attributes that the traced code has assigned and, for a module, those it has read."""
     effects, found = output.side_effects, {}
     if issubclass(type(module := variable.value), nn.Module):
         buffers, children = buffers_and_children(module)
@@ -192,7 +192,7 @@ def compiled_frame() -> FrameType:
 
 
 def evaluate(sources: list[Source]) -> list[Any]:
-    """The objects of this call. One graph serves all modules that are alike."""
+    """The objects that the sources name in this call. Modules that are alike share a graph."""
     if not sources:
         return []
     frame = compiled_frame()
@@ -214,7 +214,7 @@ def is_part_of_module(value: Any) -> bool:
 
 
 def function_name(code: CodeType) -> str:
-    """That of the user's function, also if the code is the part of it after a graph break."""
+    """The name of the user's function, even if the code is its part after a graph break."""
     return re.sub(r"^torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", code.co_name)
 
 

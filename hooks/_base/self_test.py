@@ -9,6 +9,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -63,7 +64,7 @@ class _Reached(Exception):
 @contextlib.contextmanager
 def _stopping_at(owner: Any, name: str) -> Iterator[list[Any]]:
     """Aborts the block when it calls `owner.name`. The list gets that call's arguments."""
-    original, was_own, thread = getattr(owner, name), name in vars(owner), threading.get_ident()
+    original, thread = getattr(owner, name), threading.get_ident()
     arguments: list[Any] = []
 
     def stop(*args: Any, **kwargs: Any) -> Any:
@@ -72,15 +73,8 @@ def _stopping_at(owner: Any, name: str) -> Iterator[list[Any]]:
         arguments.extend(args)
         raise _Reached
 
-    setattr(owner, name, stop)
-    try:
-        with contextlib.suppress(_Reached):
-            yield arguments
-    finally:
-        if was_own:
-            setattr(owner, name, original)
-        else:
-            delattr(owner, name)
+    with mock.patch.object(owner, name, stop), contextlib.suppress(_Reached):
+        yield arguments
 
 
 def _nodes_are_numbered(x: Tensor) -> bool:

@@ -70,7 +70,7 @@ class Bypass(HealthCollector):
         probe, returned = _Probe(middle), outputs[middle]
         nodes = _walk([node for node, _ in outputs[after]], returned, before.position.first_node)
         leading = {node for node in nodes if self._made(before, node)}
-        round_it: list[tuple[Node, int, Edge]] = []
+        bypassing: list[tuple[Node, int, Edge]] = []
         is_handed_on = False
         for node in sorted(nodes, key=node_id):
             for number, edge in enumerate(node.next_functions):
@@ -79,12 +79,12 @@ class Bypass(HealthCollector):
                 elif edge[0] in leading:
                     leading.add(node)
                     if node_id(edge[0]) < middle.position.end_node <= node_id(node):
-                        round_it.append((node, number, edge))
-        probe.keeps_state = any(self._made(middle, edge[0]) for _, _, edge in round_it)
+                        bypassing.append((node, number, edge))
+        probe.keeps_state = any(self._made(middle, edge[0]) for _, _, edge in bypassing)
         # Skip this if the next call takes the outputs directly. They are then the state, whatever
         # else the loop feeds back.
         if not is_handed_on:
-            for node, number, edge in round_it:
+            for node, number, edge in bypassing:
                 self.listen(node.register_hook, partial(_add, probe.grads, number, edge))
         return probe
 

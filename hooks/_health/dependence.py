@@ -20,17 +20,17 @@ from sidecar.terms.health import FEWEST_SAMPLES, POOL_BELOW, POOLED_SAMPLES, Mea
 from .._base.devices import send
 from .._signals.masks import nonzero
 from .check import Check
-from .earlier_windows import Inputs
 from .windows import (
     MOST_LAGS,
     SAMPLES,
     TIME,
+    Inputs,
     Window,
-    counted_from,
+    align_at,
+    at_timesteps,
     first_true,
     fixed_random,
     padded_cat,
-    taken,
 )
 
 _TAIL_STARTS = (4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
@@ -40,7 +40,7 @@ _CHECKS_COMPARED, _FINGERPRINT_WIDTH = 10, 32
 _SAME_SAMPLE = 0.9  # a cosine. It leaves room for dropout, and for an embedding that is learning
 
 
-class Lagged(NamedTuple):
+class AlignedWindow(NamedTuple):
     """A window with its samples lined up at their origins: `[sites, 1 + lags, samples, ...]`."""
 
     inputs: Tensor
@@ -51,17 +51,18 @@ class Lagged(NamedTuple):
     has_grad: Tensor
 
     @classmethod
-    def of(cls, window: Window, inputs: Inputs) -> "Lagged":
+    def of(cls, window: Window, inputs: Inputs) -> "AlignedWindow":
         """Aligns a window's samples. `inputs` may reach back into earlier windows."""
         origin = first_true(nonzero(window.grads, 3))
-        time, present = counted_from(origin, inputs.present, MOST_LAGS)
+        time, present = align_at(origin, inputs.present, MOST_LAGS)
         earliest = window.present.cumsum(TIME).argmax(TIME, keepdim=True)
-        values = taken(inputs.values, torch.cat((earliest, time), TIME))
+        values = at_timesteps(inputs.values, torch.cat((earliest, time), TIME))
         inside = present
         if inputs.present is not window.present:
-            time, inside = counted_from(origin, window.present, MOST_LAGS)
+            time, inside = align_at(origin, window.present, MOST_LAGS)
             present = present & inside[:, :1]
-        grads = padded_cat((taken(window.states, time[:, :1]), taken(window.grads, time)), TIME)
+        state = at_timesteps(window.states, time[:, :1])
+        grads = padded_cat((state, at_timesteps(window.grads, time)), TIME)
         has_input = torch.cat((present[:, :1], present), TIME).float()
         has_grad = has_input
         if inside is not present:
@@ -78,36 +79,37 @@ class DependenceTest:
 
     def __init__(self) -> None:
         self._fingerprints: deque[Tensor] = deque(maxlen=_CHECKS_COMPARED)
-        self._pool: Lagged | None = None
+        self._pool: AlignedWindow | None = None
         """The samples of the latest checks, if batches are small."""
         self._untested = 0
 
-    def measure(self, check: Check, sites: Sequence[str], lagged: Lagged) -> None:
+    def measure(self, check: Check, sites: Sequence[str], aligned: AlignedWindow) -> None:
         """Reports the size of the window, the samples that repeat, and the test's results."""
-        samples, lengths = lagged.has_grad[:, 0].sum(1), lagged.has_grad[:, 1:].sum(TIME)
+        samples, lengths = aligned.has_grad[:, 0].sum(1), aligned.has_grad[:, 1:].sum(TIME)
         check.report(sites, Measured.WINDOW, lengths.amax(1), samples)
         check.report(sites, Measured.LENGTH, lengths.sum(1) / samples.clamp_min(1), samples)
-        if (repeated := self._share_repeated(lagged)) is not None:
+        if (repeated := self._share_repeated(aligned)) is not None:
             check.report(sites, Measured.REPEATED, repeated, samples)
         batch, pool, self._pool = lengths.shape[1], self._pool, None
         if batch < POOL_BELOW:
             if pool is not None:
-                pairs = zip(lagged, pool, strict=True)
-                lagged = Lagged._make(padded_cat(p, SAMPLES)[:, :, :POOLED_SAMPLES] for p in pairs)
-            self._pool = lagged
+                pairs = zip(aligned, pool, strict=True)
+                pooled = (padded_cat(pair, SAMPLES)[:, :, :POOLED_SAMPLES] for pair in pairs)
+                aligned = AlignedWindow._make(pooled)
+            self._pool = aligned
         self._untested += batch
         if self._untested >= FEWEST_SAMPLES:
             self._untested = 0
-            _test(check, sites, lagged)
+            _test(check, sites, aligned)
 
-    def _share_repeated(self, lagged: Lagged) -> Tensor | None:
+    def _share_repeated(self, aligned: AlignedWindow) -> Tensor | None:
         """The share of these samples that an earlier check had too, as a mean over those checks.
 
         If samples repeat, a chance correlation comes back at every check. A sample with a duplicate
         in its own batch is not counted, since that suggests few possible inputs rather than reused
         data.
         """
-        new, earlier = _fingerprints(lagged), list(self._fingerprints)
+        new, earlier = _fingerprints(aligned), list(self._fingerprints)
         self._fingerprints.append(new)
         if not earlier:
             return None
@@ -117,10 +119,10 @@ class DependenceTest:
         return (repeats * is_unique).sum(1) / (len(earlier) * batch)
 
 
-def _fingerprints(lagged: Lagged) -> Tensor:
+def _fingerprints(aligned: AlignedWindow) -> Tensor:
     """A random projection of each sample's inputs to unit length, less their mean over time."""
-    mask = lagged.has_grad[:, 1:, :, None]
-    inputs = lagged.inputs[:, 1 : 1 + mask.shape[TIME]]
+    mask = aligned.has_grad[:, 1:, :, None]
+    inputs = aligned.inputs[:, 1 : 1 + mask.shape[TIME]]
     mean = (inputs * mask).sum(TIME, keepdim=True) / mask.sum(TIME, keepdim=True).clamp_min(1)
     _, lags, samples, features = inputs.shape
     by_lag = fixed_random(MOST_LAGS, _FINGERPRINT_WIDTH, inputs.device)[:lags]
@@ -130,16 +132,16 @@ def _fingerprints(lagged: Lagged) -> Tensor:
     return torch.nn.functional.normalize(marks, dim=2, eps=1e-30)
 
 
-def _test(check: Check, sites: Sequence[str], lagged: Lagged) -> None:
+def _test(check: Check, sites: Sequence[str], aligned: AlignedWindow) -> None:
     """Correlates the error with each input, each tail of inputs, and each lag's gradient."""
-    inputs = _standardised(lagged.inputs, lagged.has_input)
-    sizes = lagged.grads.abs().amax(-1)
-    grads = lagged.grads / sizes.amax(SAMPLES).clamp_min_(1e-37)[..., None, None]
-    masks = [lagged.has_input, lagged.has_grad]
+    inputs = _standardised(aligned.inputs, aligned.has_input)
+    sizes = aligned.grads.abs().amax(-1)
+    grads = aligned.grads / sizes.amax(SAMPLES).clamp_min_(1e-37)[..., None, None]
+    masks = [aligned.has_input, aligned.has_grad]
     grams = [_gram(_centred(inputs, masks[0])), _gram(_centred(grads, masks[1]))]
     lags = inputs.shape[TIME] - 1
     if starts := tuple(start for start in _TAIL_STARTS if start < lags - 1):
-        tails, has_tail = _tails(inputs[:, 1:], lagged.has_input[:, 1:], starts)
+        tails, has_tail = _tails(inputs[:, 1:], aligned.has_input[:, 1:], starts)
         grams, masks = [*grams, tails], [*masks, has_tail]
     del inputs, grads
     gram, mask = torch.cat(grams, TIME), torch.cat(masks, TIME)

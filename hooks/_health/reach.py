@@ -29,7 +29,7 @@ from .windows import (
     SAMPLES,
     SITES,
     TIME,
-    counted_from,
+    align_at,
     first_true,
     padded_cat,
 )
@@ -84,7 +84,7 @@ def measure_reach(check: Check, sequences: dict[str, list[ReachNorms]]) -> None:
     if not by_site:
         return
     norms, active = join(by_site.values(), SITES)
-    time, present = counted_from(first_true(active), active, MOST_LAGS)
+    time, present = align_at(first_true(active), active, MOST_LAGS)
     norms = norms.gather(TIME, time)
     origin = norms[:, :1]
     present &= origin.clamp(_SMALLEST_ORIGIN, _LARGEST_SHARE) == origin
@@ -98,14 +98,14 @@ def measure_reach(check: Check, sequences: dict[str, list[ReachNorms]]) -> None:
 class SlopeBackward(SideBackward):
     """Crosses a user's elementwise `autograd.Function`, such as a spike, without running it.
 
-    The real pass shows its slope: the gradient that leaves, over the one that came. A Function that
-    mixes elements gives ratios of both signs, and then `is_elementwise` is false.
+    The real pass shows its slope, which is `grad_input / grad_output`. A Function that mixes
+    elements gives ratios of both signs, and then `is_elementwise` is false.
     """
 
     def __init__(self, nodes: Iterable[Node], ends: Container[Key] = ()) -> None:
         super().__init__(nodes, ends)
         self._functions = set(filter(self._may_be_elementwise, self.nodes))
-        self._came: Tensor | None = None
+        self._grad_output: Tensor | None = None
         self.is_elementwise: Tensor | None = None
         """None if it has crossed no Function."""
 
@@ -127,22 +127,24 @@ class SlopeBackward(SideBackward):
 
     def run(self, node: Node, real: Grads = ()) -> None:
         if node in self._functions:  # its backward may change its argument in place
-            self._came = None if real[0] is None else real[0].detach().to(torch.float32, copy=True)
+            grad = real[0]
+            self._grad_output = None if grad is None else grad.detach().to(torch.float32, copy=True)
         else:
             super().run(node)
 
     def _after_function(self, node: Node, sent: Grads, _: Grads) -> None:
-        grad, came, self._came = self.grads.pop((node_id(node), 0), None), self._came, None
-        if grad is None or came is None:
+        grad = self.grads.pop((node_id(node), 0), None)
+        grad_output, self._grad_output = self._grad_output, None
+        if grad is None or grad_output is None:
             return
         for number, edge in self.edges_kept(node).items():
-            if (left := sent[number]) is not None:
-                slope = (left.detach().float() / came).nan_to_num_(0.0, -1.0, -1.0)
+            if (grad_input := sent[number]) is not None:
+                slope = (grad_input.detach().float() / grad_output).nan_to_num_(0.0, -1.0, -1.0)
                 fits = slope.min() >= 0
-                self.is_elementwise = (
-                    fits if self.is_elementwise is None else fits & self.is_elementwise
-                )
-                self.add(key_at(*edge), (grad * slope).to(left.dtype))
+                if self.is_elementwise is not None:
+                    fits = fits & self.is_elementwise
+                self.is_elementwise = fits
+                self.add(key_at(*edge), (grad * slope).to(grad_input.dtype))
 
 
 def few_samples(tape: LayerTape, timesteps: int, turn: int) -> slice:

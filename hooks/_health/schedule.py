@@ -1,5 +1,6 @@
 """When health checks run, and what runs in them."""
 
+import math
 from typing import Any
 
 from .._base.options import Scale
@@ -17,14 +18,14 @@ from .sites import ModelCheck, ModelMemory, SiteHealth
 from .wiring import Wiring
 
 HEALTH_COLLECTORS = (SiteHealth, Wiring, Bypass)
-_GAPS = ((1000, 100), (400, 50), (200, 20), (0, 10))
+_GAPS = ((0, 10), (200, 20), (400, 50), (1000, 100))
 """From this many steps into a run, checks are at least this many steps apart."""
 _SIGNALS = SignalChoice(("reach",))
 _CHECK_SPEC = CaptureSpec(records=True, statistics=True, groups=_SIGNALS.groups)
 
 
 class HealthPass:
-    """One check. It has a tape of its own, so that its failure costs the step nothing."""
+    """The check of one pass. It has its own tape, so that a failure does not cost the record."""
 
     def __init__(self, tape: Tape, check: ModelCheck) -> None:
         self._tape, self._check = tape, check
@@ -34,14 +35,14 @@ class HealthPass:
         self._tape.extend(graph)
 
     def finish(self) -> list[Measure]:
-        """Called if the pass turned out to be a step of the model."""
+        """Computes the measures. Called only if the pass turned out to be a step of the model."""
         self._tape.reduce()
         self._check.flush()
         self._check.memory.checks += self._check.is_measuring
         return self._check.measures()
 
     def discard(self) -> None:
-        """Always called, last."""
+        """Frees the tensors. Always called, last."""
         self._tape.discard()
 
 
@@ -62,10 +63,8 @@ class HealthChecks:
     def _steps_to_check(self, step: int) -> int:
         if self._first_step is None:
             self._first_step = step
-        for age, gap in _GAPS:  # noqa: B007
-            if step - self._first_step >= age:
-                break
-        return -step % (-(-gap // self._every) * self._every)
+        gap = max(gap for age, gap in _GAPS if step - self._first_step >= age)
+        return -step % (math.ceil(gap / self._every) * self._every)
 
     def spec(self, step: int) -> CaptureSpec | None:
         """What a step's forward pass must keep at each site, beyond the user's signals.
@@ -83,7 +82,7 @@ class HealthChecks:
 
     def begin(
         self, backward: BackwardPass, step: int, sites: list[Site], scale: Scale
-    ) -> HealthPass | None:
+    ) -> HealthPass:
         """Called before the engine starts, if `spec` gave something for this step."""
         check = ModelCheck(scale, step, step == self._next_check, self._memory)
         self._forward.has_custom_site = any(isinstance(each.target, Custom) for each in sites)

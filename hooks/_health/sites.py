@@ -1,5 +1,6 @@
 """Gathers each site's window and `reach` in a check, and measures a module's sites together."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -20,8 +21,7 @@ from .._signals.segments import CallSegment, segments_of
 from .._sites.site import Site
 from .activations import measure_layer, measure_nodes
 from .check import Check, HealthCollector
-from .dependence import DependenceTest, Lagged
-from .earlier_windows import EarlierWindows, StepsBefore
+from .dependence import AlignedWindow, DependenceTest
 from .forward_pass import Cut
 from .reach import ReachNorms, SlopeBackward, few_samples, measure_reach, replay_few
 from .windows import (
@@ -30,6 +30,8 @@ from .windows import (
     SAMPLES,
     SITES,
     TIME,
+    EarlierWindows,
+    StepsBefore,
     Window,
     custom_windows,
     initial_state,
@@ -39,17 +41,18 @@ from .windows import (
 )
 
 _MOST_SEQUENCES = 8
-_FOLLOWED_EVERY = 3  # after as many checks: a second gradient costs many steps of a small loop
+# Following `reach` through the graph is slow, so after three checks only every third does it.
+_FOLLOWED_EVERY = 3
 _CALLS_AT_ONCE = 256
 _MOST_WHOLE_ELEMENTS = 1 << 22
 
 
 class _Gathered(NamedTuple):
-    """Of one site."""
+    """What a check takes from one site."""
 
     window: Window
     initial: Tensor | None
-    """The state before the window. Not known of a custom loop."""
+    """The state before the window. None for a custom loop, where it is not known."""
     reaches: list[ReachNorms]
 
 
@@ -59,7 +62,9 @@ class ModelMemory:
 
     checks: int = 0
     steps_before: StepsBefore = field(default_factory=StepsBefore)
-    modules: dict[Any, tuple[EarlierWindows, DependenceTest]] = field(default_factory=dict)
+    earlier: dict[Any, EarlierWindows] = field(default_factory=lambda: defaultdict(EarlierWindows))
+    tests: dict[Any, DependenceTest] = field(default_factory=lambda: defaultdict(DependenceTest))
+    """Both are by the device and the names of the sites that are measured together."""
 
 
 class ModelCheck(Check):
@@ -86,23 +91,19 @@ class ModelCheck(Check):
             self.guarded(sites, self._measure, sites)
 
     def _measure(self, sites: list[str]) -> None:
-        if (lagged := self._line_up(sites)) is not None:
-            self._memory_of(sites, lagged.inputs)[1].measure(self, sites, lagged)
+        if (aligned := self._line_up(sites)) is not None:
+            self.memory.tests[aligned.inputs.device, *sites].measure(self, sites, aligned)
 
-    def _line_up(self, sites: list[str]) -> Lagged | None:
-        """None on a step that is only kept."""
+    def _line_up(self, sites: list[str]) -> AlignedWindow | None:
+        """Reports `reach`, and joins the sites' windows. None on a step that precedes a check."""
         windows, initials, reaches = zip(*map(self._waiting.pop, sites), strict=True)
         measure_reach(self, dict(zip(sites, reaches, strict=True)))
         window = Window.joined(windows, SITES)
         initial = None if initials[0] is None else padded_cat(initials, SITES)
         self.memory.steps_before.note(window, initial)
-        earlier = self._memory_of(sites, window.inputs)[0]
+        earlier = self.memory.earlier[window.inputs.device, *sites]
         inputs = earlier.advance(self._step, window, initial, keep=not self.is_measuring)
-        return Lagged.of(window, inputs) if self.is_measuring else None
-
-    def _memory_of(self, sites: list[str], like: Tensor) -> tuple[EarlierWindows, DependenceTest]:
-        new = EarlierWindows(), DependenceTest()
-        return self.memory.modules.setdefault((like.device, *sites), new)
+        return AlignedWindow.of(window, inputs) if self.is_measuring else None
 
 
 class SiteHealth(HealthCollector):
@@ -163,7 +164,7 @@ class SiteHealth(HealthCollector):
         self._reaches.append(reach)
 
     def _window(self, calls: Reached) -> Window | None:
-        """That of the longest sequence. If it has few samples, those of others stand beside it."""
+        """The window of the longest sequence. If it has few samples, other sequences add theirs."""
         windows: list[Window] = []
         taken = 0
         for sequence, own in self._longest_sequences(calls):
@@ -172,7 +173,7 @@ class SiteHealth(HealthCollector):
             if samples <= 0 or taken >= POOLED_SAMPLES:
                 break
             if self._is_builtin:
-                pieces = list(self._of_builtin(sequence, own, timesteps, samples, not windows))
+                pieces = list(self._builtin_windows(sequence, own, timesteps, samples, not windows))
             else:
                 batch_dim = None if sequence.is_large else self.at.site.batch_dim
                 pieces = list(custom_windows(own, batch_dim, samples))
@@ -203,10 +204,10 @@ class SiteHealth(HealthCollector):
         by_length = sorted(found.items(), key=lambda item: (-len(item[1]), item[0].serial))
         return by_length[:_MOST_SEQUENCES]
 
-    def _of_builtin(
+    def _builtin_windows(
         self, sequence: Sequence, calls: Reached, timesteps: int, samples: int, is_first: bool
     ) -> Iterator[Window]:
-        """The window in pieces. On the way it measures what needs the layer's maths."""
+        """Yields a built-in's window in pieces, and measures its activations and `reach`."""
         at, is_measuring = self.at, self.check.is_measuring
         is_replayed = is_measuring and sequence.direct  # if not direct, `attach` followed it
         if is_replayed and any(call in at.backward.second_order for call, _ in calls):
@@ -239,5 +240,5 @@ class SiteHealth(HealthCollector):
 
 
 def _is_cheap_whole(h: Tensor) -> bool:
-    """On a device, the record has already built the replay of the whole batch."""
+    """Whether to replay all samples. On a device, the record has already built that replay."""
     return not h.is_cpu and h.numel() <= _MOST_WHOLE_ELEMENTS

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._base.axes import batched
 from .._base.devices import send
+from .._base.private import readable
 from .._replay.scan import Incoming, LayerTape, joined
 from .._signals.collector import Reached
 from .._signals.masks import resized, stacked
@@ -30,6 +31,11 @@ _MOST_SAMPLES = 64
 _WIDTH, _MOST_FEATURES = 64, 8192
 _NARROW = 32  # enough for states and gradients, which vary in few directions
 _ELEMENTS_AT_ONCE = 1 << 20
+_LAGS_BEFORE = 64
+"""How many inputs from before the window are tested."""
+_MOST_OVERLAP = 256
+_MOST_STEPS = 9
+_MOST_CUSTOM_STEPS = 2  # tracing a custom loop costs far more
 
 
 class Window(NamedTuple):
@@ -166,10 +172,10 @@ def first_true(mask: Tensor) -> Tensor:
     return (mask.cumsum(TIME) == 0).sum(TIME, keepdim=True)
 
 
-def counted_from(start: Tensor, present: Tensor, most: int) -> tuple[Tensor, Tensor]:
+def align_at(start: Tensor, present: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """Lines samples up, each at its own timestep `start`, for at most so many lags.
 
-    Returns the timestep of each lag and sample, for `taken`, and whether it is present.
+    Returns the timestep of each lag and sample, for `at_timesteps`, and whether it is present.
     """
     steps = present.shape[TIME]
     time = start + torch.arange(min(steps, most), device=start.device)[:, None]
@@ -177,6 +183,90 @@ def counted_from(start: Tensor, present: Tensor, most: int) -> tuple[Tensor, Ten
     return time.clamp_max_(steps - 1), exists & present.gather(TIME, time)
 
 
-def taken(values: Tensor, time: Tensor) -> Tensor:
+def at_timesteps(values: Tensor, time: Tensor) -> Tensor:
     """The features of each sample at its timesteps in `time`."""
     return values.gather(TIME, time[..., None].expand(*time.shape, values.shape[-1]))
+
+
+class StepsBefore:
+    """How many steps before a check must keep their inputs. Zero while all states start at zero."""
+
+    def __init__(self) -> None:
+        self.host = np.zeros(1, np.int64)
+        """The number of steps. A GPU writes it asynchronously, so reading it causes no sync."""
+        self._pinned: Tensor | None = None
+        self._on_device: Tensor | None = None
+
+    def note(self, window: Window, initial: Tensor | None) -> None:
+        """Raises the number to what a window needs. `initial` is None if that is not known."""
+        steps = -(-_LAGS_BEFORE // window.present.shape[TIME])
+        steps = min(steps, _MOST_CUSTOM_STEPS if initial is None else _MOST_STEPS)
+        if steps <= self.host[0]:
+            return
+        if initial is not None and initial.is_cuda:
+            self._raise_later(initial.any()[None] * steps)
+        elif initial is None or not readable(initial) or initial.any():
+            self.host[0] = steps
+
+    def _raise_later(self, steps: Tensor) -> None:
+        if self._pinned is None:
+            self._pinned = torch.from_numpy(self.host).pin_memory()
+            self.host = self._pinned.numpy()
+        if self._on_device is not None and self._on_device.device == steps.device:
+            steps = torch.maximum(steps, self._on_device)
+        self._on_device = steps.clamp_min_(int(self.host[0]))
+        self._pinned.copy_(steps, non_blocking=True)
+
+
+class Inputs(NamedTuple):
+    """Inputs and their mask, with the axes of a `Window`."""
+
+    values: Tensor
+    present: Tensor
+
+
+class EarlierWindows:
+    """Keeps the inputs from before a window, where a detached state is carried between steps.
+
+    The dependence test needs them to tell that the window is too short. They are never sent.
+    """
+
+    def __init__(self) -> None:
+        self._last: tuple[int, Inputs, Tensor] | None = None
+        """The last window's step, inputs and states."""
+
+    def advance(self, step: int, window: Window, initial: Tensor | None, keep: bool) -> Inputs:
+        """A window's inputs, with those from before it if the last step was kept.
+
+        A custom loop's `initial` state is not known, so its windows are taken to follow one
+        another. If they do not, the test finds no dependence.
+        """
+        last, self._last = self._last, None
+        inputs = Inputs(window.inputs, window.present)
+        if last and last[0] == step - 1 and _are_alike(last[2], window.states):
+            earlier = _inputs_before(*last[1:], window, initial)
+            pairs = zip(inputs, earlier, strict=True)
+            inputs = Inputs._make(padded_cat(pair, TIME) for pair in pairs)
+        if keep:
+            kept = Inputs._make(each[:, : _MOST_OVERLAP + _LAGS_BEFORE].clone() for each in inputs)
+            self._last = step, kept, window.states[:, :_MOST_OVERLAP].clone()
+        return inputs
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    return a.shape[TIME + 1 :] == b.shape[TIME + 1 :] and a.device == b.device
+
+
+def _inputs_before(last: Inputs, states: Tensor, window: Window, initial: Tensor | None) -> Inputs:
+    """Returns the inputs before a window.
+
+    Windows may overlap, so each sample's initial state is looked up among the last `states`.
+    """
+    is_carried = window.present[:, -1:]
+    if initial is None:
+        start = torch.zeros_like(is_carried, dtype=torch.int64)
+    else:
+        distance, start = (states - initial).square().sum(-1).min(TIME, keepdim=True)
+        is_carried = is_carried & (distance < 0.05 * initial.square().sum(-1))
+    time, present = align_at(start, last.present, _LAGS_BEFORE)
+    return Inputs(at_timesteps(last.values, time), present & is_carried)

@@ -1,10 +1,16 @@
-"""Measures that show mistakes in how the loss reads a site. docs/findings.md lists them."""
+"""Measures that show mistakes in how the loss reads a site. docs/findings.md lists them.
+
+Examples are `output[-1]` with `batch_first=True`, and padding between the loss and the data.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.axes import NoSuchAxis, batched
-from .._base.private import LEAF, gradient_metadata, node_id
+from .._base.devices import send
+from .._base.private import LEAF, gradient_metadata, node_id, readable
 from .._graph.backward import Graph
 from .._graph.builtin_call import BuiltinCall, FusedCall, direction_rows
 from .._graph.calls import Call
@@ -15,13 +21,15 @@ from .._replay.scan import Incoming
 from .._signals.collector import Reached, SitePass
 from .._signals.entering import Entering
 from .check import HealthCollector
-from .padding import Padding, measure_padding, narrowed
 from .windows import MOST_TIMESTEPS, samples_for
 
 _SHORTEST = 3
 _FEWEST_SAMPLES, _FEWEST_TIMESTEPS = 3, 4
 _INDEXING = ("SelectBackward0", "SliceBackward0")
 _MOST_NODES, _MOST_FEATURES, _MOST_STACKED = 256, 8, 1 << 20
+_PADDING_FEATURES = 64
+_NEARLY_ALL, _FAINT = 0.9, 0.01
+_TOLERANCE = 1e-4  # equal rows that went through a matrix product may differ by rounding
 
 
 class Wiring(HealthCollector):
@@ -94,21 +102,21 @@ class Wiring(HealthCollector):
             return
         some = samples_for(layout.steps, fewest=4)
         if layout.mask is None:
-            padding = Padding.of_inputs(
-                narrowed(layout.pad(call.layers[0].x.flatten(0, -2))[:, :some])
+            padding = _Padding.of_inputs(
+                _narrowed(layout.pad(call.layers[0].x.flatten(0, -2))[:, :some])
             )
         else:
             after = layout.steps - layout.mask[:, :some].sum(0)
-            padding = Padding(torch.zeros_like(after), after)
+            padding = _Padding(torch.zeros_like(after), after)
             # The last row of an unpacked output is zero for all but the longest samples.
             live = sizes.any(0)
             reads_last_row = ~sizes[:-1].any() & (live == layout.mask[-1]).all()
             self.report("read_past_end", (~live).float().mean() * reads_last_row, layout.batch)
         sizes = sizes[:, :some]
         if direction:
-            padding, sizes = padding.reversed(), sizes.flip(0)
+            padding, sizes = _Padding(padding.after, padding.before), sizes.flip(0)
         if layout.mask is None:
-            measure_padding(self, padding, sizes)
+            _measure_padding(self, padding, sizes)
         if call.directions > 1:
             has_gradient, from_end = (sizes != 0).flip(0).max(0)
             counts = has_gradient & (padding.before + padding.after <= layout.steps - _SHORTEST)
@@ -131,10 +139,10 @@ class Wiring(HealthCollector):
         if len({x.shape for x in inputs}) == 1 and len(inputs[0]) == sizes.shape[1]:
             some = samples_for(len(calls), fewest=4)
             if inputs[0].numel() * len(inputs) <= _MOST_STACKED:
-                x = narrowed(torch.stack(inputs)[:, :some])
+                x = _narrowed(torch.stack(inputs)[:, :some])
             else:
-                x = torch.stack([narrowed(each[:some]) for each in inputs])
-            measure_padding(self, Padding.of_inputs(x), sizes[:, :some])
+                x = torch.stack([_narrowed(each[:some]) for each in inputs])
+            _measure_padding(self, _Padding.of_inputs(x), sizes[:, :some])
 
     def _input_of(self, call: Call) -> Tensor:
         """One timestep's input, as `[samples, features]`."""
@@ -153,7 +161,7 @@ class Wiring(HealthCollector):
         return batched(cell_input[None], None, self.at.site.batch_dim)[0].unsqueeze(-1).flatten(1)
 
     def _measure_indexed(self, sizes: Tensor) -> None:
-        """`samples_indexed` counts them, if the loss reads only the last few samples or the first.
+        """Reports how many samples the loss reads, if those are only the last few or the first.
 
         They must be taken by an index. A mask that leaves only those is no mistake.
         """
@@ -219,3 +227,70 @@ def _largest(grads: Tensor, lead: int) -> Tensor:
     if flat.is_complex():
         flat = flat.abs()
     return torch.maximum(flat.amax(-1), -flat.amin(-1)).float()
+
+
+class _Padding(NamedTuple):
+    """How many timesteps of padding each sample has, in the order in which the site ran."""
+
+    before: Tensor
+    after: Tensor
+
+    @classmethod
+    def of_inputs(cls, x: Tensor) -> "_Padding":
+        """Finds the padding in `[timesteps, samples, features]`: one row repeated at either end.
+
+        A run of equal rows is not padding if it is one row long, fills the whole sample, is also
+        common inside the data, or differs from sample to sample.
+        """
+        ends = x[:: len(x) - 1]
+        if readable(x) and not (_is_like(x[1], x[0]) | _is_like(x[-2], x[-1])).any():
+            return cls(*x.new_zeros((2, x.shape[1]), dtype=torch.int64))
+        from_start, from_end = _is_like(x, ends[:, None])
+        is_like = torch.stack((from_start, from_end.flip(0)))
+        run = is_like.cumprod(1).sum(1)
+        within_data = is_like.sum(1) - run
+        has_run = (run > 1) & (run.add(within_data, alpha=4) < len(x))
+        longest = (run * has_run).argmax(1)[:, None, None].expand(-1, 1, x.shape[-1])
+        alike = has_run & _is_like(ends, ends.gather(1, longest))
+        is_shared = alike.sum(1, keepdim=True) >= _NEARLY_ALL * has_run.sum(1, keepdim=True)
+        return cls(*run * (alike & is_shared))
+
+
+def _narrowed(x: Tensor) -> Tensor:
+    """Reduces the last axis to a few features. Rows that were equal stay equal.
+
+    A weighted sum stands for a row whose first features are zeros, as a one-hot token's are.
+    """
+    if x.is_complex():
+        x = x.abs()
+    first = x[..., :_PADDING_FEATURES].float()
+    if x.shape[-1] <= _PADDING_FEATURES:
+        return first
+    if not x.is_floating_point():
+        x = x.float()
+    weights = torch.linspace(1, 2, x.shape[-1], device=x.device).to(x.dtype)
+    whole = (x @ weights).float()[..., None].masked_fill_(first.any(-1, keepdim=True), 0)
+    return torch.cat((first, whole), -1)
+
+
+def _is_like(x: Tensor, row: Tensor) -> Tensor:
+    """Whether each row of `x` is `row`, but for the zeros that dropout puts into either."""
+    shared = x.logical_and(row)
+    compared = shared >= shared.any(-1, keepdim=True)
+    return (x - row).abs_().mul_(compared).amax(-1) <= row.abs().amax(-1).mul_(_TOLERANCE)
+
+
+def _measure_padding(site: HealthCollector, padding: _Padding, sizes: Tensor) -> None:
+    """Reports the median, least and most padding that the samples' gradients must cross.
+
+    `sizes` are the magnitudes of the gradients that enter the site, in the order in which it ran.
+    Very small ones are ignored, since a module below another gets some gradient at every timestep.
+    """
+    has_gradient, earliest = (sizes > _FAINT * sizes.amax(0)).max(0)
+    crossed = (earliest + padding.after).sub(len(sizes) - 1.0).clamp_min_(0)
+    in_order = crossed.where(has_gradient, len(sizes)).sort().values
+    samples = has_gradient.sum(dtype=torch.float32)
+    places = send([0.5, 0, 1], torch.float32, sizes.device) * (samples - 1).clamp_min_(0)
+    names = "padding", "padding_least", "padding_most"
+    for name, value in zip(names, in_order.gather(0, places.long()), strict=True):
+        site.report(name, value, samples)

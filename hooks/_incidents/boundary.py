@@ -6,6 +6,7 @@ the input, the forward pass, the loss or the backward pass.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -22,33 +23,31 @@ from .._graph.events import GraphCalled
 from .._graph.forward_hooks import AfterForward, BeforeForward, ForwardCall
 from .._graph.memory import MOST_KEPT_BYTES
 from .._graph.targets import Target
-from .._intercept.data_loader import LOADERS
+from .._intercept.data_loader import LOADERS, LoadedBatch
 from .._intercept.process import TRACER
 from .._sites.index import SiteIndex
 from .snapshot import CallSnapshot, Snapshots
 
 
+@dataclass(slots=True, eq=False)
 class BoundaryCall:
     """One outermost call of a module of the model. It holds only detached tensors."""
 
-    __slots__ = (
-        *("__weakref__", "batches", "passes", "source"),
-        *("given", "is_reached", "path", "peaks", "serial", "snapshot"),
-    )
-
-    def __init__(self, path: str, serial: int) -> None:
-        self.path, self.serial = path, serial
-        self.given: dict[int, tuple[Tensor, int]] = {}
-        """Each input by its number, with its version counter when the call returned."""
-        self.peaks: list[Tensor] = []
-        """The largest element of each output, which is NaN if any is."""
-        self.snapshot: CallSnapshot | str | None = None
-        """With `incidents="save"`: copies of its tensors, or why it cannot be saved."""
-        self.is_reached = False
-        self.batches, self.passes = LOADERS.recent, TRACER.passes.completed
-        """What DataLoaders had yielded last, and how many backward passes there had been."""
-        self.source: Any = None
-        """In a traced step: where the non-finite values of its outputs came from."""
+    path: str
+    serial: int
+    batches: tuple[LoadedBatch, ...]
+    """What DataLoaders had yielded last."""
+    passes: int
+    """How many backward passes there had been."""
+    given: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
+    """Each input by its number, with its version counter when the call returned."""
+    peaks: list[Tensor] = field(default_factory=list)
+    """The largest element of each output, which is NaN if any is."""
+    snapshot: CallSnapshot | str | None = None
+    """With `incidents="save"`: copies of its tensors, or why it cannot be saved."""
+    is_reached: bool = False
+    source: Any = None
+    """In a traced step: where the non-finite values of its outputs came from."""
 
     def inputs(self) -> dict[int, Tensor]:
         """By number, the inputs that have not been overwritten since."""
@@ -94,9 +93,8 @@ class Boundary:
         for call in sorted(grads, key=attrgetter("serial")):
             kept = call
             if not backward.retains_graph:  # the user's `loss` keeps `call` alive, so empty it
-                kept = BoundaryCall(call.path, call.serial)
-                kept.given, kept.peaks, kept.snapshot = call.given, call.peaks, call.snapshot
-                kept.batches, kept.passes = call.batches, call.passes
+                when = call.serial, call.batches, call.passes
+                kept = BoundaryCall(call.path, *when, call.given, call.peaks, call.snapshot)
                 call.given, call.snapshot, call.batches = {}, None, ()
             reached.append((kept, grads[call]))
         return reached
@@ -134,7 +132,7 @@ class Boundary:
         if path is None or not outputs:
             return
         self.calls += 1
-        call = BoundaryCall(path, self.calls)
+        call = BoundaryCall(path, self.calls, LOADERS.recent, TRACER.passes.completed)
         # In a loop the inputs are the states of all timesteps, which autograd may not be holding.
         has_room = self._input_bytes < MOST_KEPT_BYTES
         for number, (_, tensor) in enumerate(tensors_in((*forward.args, *forward.kwargs.values()))):

@@ -73,7 +73,7 @@ class DatasetRows:
         return [each.is_same for each in self._matches]
 
     def describe(self, flags: list[Tensor]) -> dict[str, Any] | None:
-        """An incident's `batch`. It has an `axis` if input 0 of `module` is in its order."""
+        """The `batch` entry of an incident. With an `axis`, input 0 holds the samples along it."""
         for match, is_same in zip(self._matches, flags, strict=True):
             if is_same.tolist():
                 where = {"module": self._module, "keeps_order": self._keeps_order()}
@@ -126,7 +126,7 @@ def _model_may_reorder(modules: Iterable[nn.Module]) -> bool:
 
 
 def _script_may_reorder() -> bool:
-    """Whether the function that calls `backward`, or a global function that it uses, does."""
+    """Like `_model_may_reorder`, for the caller of `backward` and the functions that it names."""
     for frame in user_frames():
         if not _is_framework(frame.f_globals.get("__name__", "")):
             used = (frame.f_globals.get(name) for name in frame.f_code.co_names)

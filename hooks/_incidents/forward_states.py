@@ -83,4 +83,4 @@ def _fused_block(site: Site, call: FusedCall) -> SignalBlock:
     layer, direction = divmod(site.layer, call.directions)
     layout, (sequence, first, _) = call.layout, site.locate(call.position)
     h = layout.pad(direction_rows(call.layers[layer].output, direction, call.directions))
-    return SignalBlock(site, "h", sequence, first, h[..., :0], layout.batch, layout.mask, state=h)
+    return SignalBlock(site, "h", sequence, first, h, layout.batch, layout.mask, state=h)

@@ -159,7 +159,7 @@ class OperationTracer(TorchFunctionMode):
             listen(node.register_hook, partial(after, node))
 
     def _blame(self, node: Node) -> Source:
-        """For a node that was given finite gradients. What it saved may not have been finite."""
+        """The source of a NaN that a node made from finite gradients: it, or what it saved."""
         operation, saved = self._nodes.get(node_id(node), (Operation("", None, None), None))
         if saved not in (None, Given.ON_PURPOSE):
             return saved

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -33,7 +34,7 @@ class StepTrace(Listener):
         self._next_step, self._on_error = next_step, on_error
         self._steps = range(0)
         self._found: dict[int, Source] = {}
-        """Of the last few steps that were traced."""
+        """Where the non-finite values came from, for the last few steps that were traced."""
 
     def request(self, first: int, last: int, is_announced: bool = True) -> None:
         """Traces these steps. Each begins when the backward pass before it ends."""
@@ -76,7 +77,7 @@ class StepTrace(Listener):
         return {"operation": vars(source) if isinstance(source, Operation) else None}
 
     def operation(self, step: int) -> Operation | None:
-        """The one that made the non-finite loss or gradient of a traced step."""
+        """The operation that made the non-finite loss or gradient of a traced step."""
         source = self._found.get(step)
         return source if isinstance(source, Operation) else None
 
@@ -85,17 +86,17 @@ class StepTrace(Listener):
 
     def on_backward(self, backward: BackwardPass) -> PassListener:
         TRACER.remind(self)  # the mode cannot be taken out from inside `backward`
+        part = _TracedPass(backward)
         if not self.is_on():
-            return _TracedPass(backward, None)
+            return part
         step = self._next_step()
         if len(self._found) >= _MOST_STEPS_KEPT:
             del self._found[next(iter(self._found))]
         source = _OPERATIONS.source_of(x for x in backward.outputs if isinstance(x, Tensor))
         self._found[step] = None if source is Given.ON_PURPOSE else source
-        if self._found[step] is not None:
-            return _TracedPass(backward, None)
-        part = _TracedPass(backward, partial(self._note, step))
-        part.extend(backward.graph)
+        if self._found[step] is None:  # the loss is finite, so a NaN can begin only in backward
+            part.on_found = partial(self._note, step)
+            part.extend(backward.graph)
         return part
 
     def _note(self, step: int, source: Source) -> None:
@@ -111,17 +112,18 @@ class StepTrace(Listener):
         self._on_error(error)
 
 
+@dataclass
 class _TracedPass(PassListener):
-    def __init__(self, backward: BackwardPass, found: Callable[[Source], None] | None) -> None:
-        self._backward, self._found = backward, found
+    backward: BackwardPass
+    on_found: Callable[[Source], None] | None = None
 
     def extend(self, graph: Graph) -> None:
-        if self._found is not None:
-            listen = partial(TRACER.passes.listen, self._backward)
-            _OPERATIONS.follow_backward(graph, listen, self._found)
+        if self.on_found is not None:
+            listen = partial(TRACER.passes.listen, self.backward)
+            _OPERATIONS.follow_backward(graph, listen, self.on_found)
 
     def finish(self) -> None:
-        if not self._backward.retains_graph:
+        if not self.backward.retains_graph:
             _OPERATIONS.forget_nodes()
 
 

@@ -37,7 +37,7 @@ class NoTargets(Exception):
     """Raised if a term's elements have unequal or negative weights, as in a policy's loss."""
 
 
-class Form(NamedTuple):
+class TermInfo(NamedTuple):
     """The facts about a term that are needed to score it after its graph is freed."""
 
     name: str
@@ -47,7 +47,7 @@ class Form(NamedTuple):
     has_class_weights: bool
 
     @classmethod
-    def of(cls, term: Term) -> "Form":
+    def of(cls, term: Term) -> "TermInfo":
         node = term.node
         shape = shape_at((node, 0) if term.is_by_hand else term.prediction)
         threshold = saved_value(node, "beta", saved_value(node, "delta", 0.0))
@@ -124,16 +124,16 @@ class TargetPool:
         self._counts: deque[Array] = deque(maxlen=_POOLED)
         self._values: deque[tuple[Array, Array]] = deque(maxlen=_POOLED)
 
-    def score(self, form: Form, arrays: list[Array]) -> Score | None:
+    def score(self, info: TermInfo, arrays: list[Array]) -> Score | None:
         """Adds a term's targets to the pool, and scores it. None if it is empty or not finite."""
         if not all(np.isfinite(each).all() for each in arrays):
             return None
-        if form.name == "LogSoftmax":
-            return self._score_classes(form, float(arrays[0]), -arrays[1], -arrays[2])
-        return self._score_elements(form, *arrays[0])
+        if info.name == "LogSoftmax":
+            return self._score_classes(info, float(arrays[0]), -arrays[1], -arrays[2])
+        return self._score_elements(info, *arrays[0])
 
-    def _score_classes(self, form: Form, part: float, mass: Array, rows: Array) -> Score | None:
-        if not (count := _counted(rows, may_differ=form.has_class_weights)):
+    def _score_classes(self, info: TermInfo, part: float, mass: Array, rows: Array) -> Score | None:
+        if not (count := _counted(rows, may_differ=info.has_class_weights)):
             return None
         self._counts.append(np.maximum(mass, 0) * count / mass.sum())
         counts = np.sum([each for each in self._counts if len(each) == len(mass)], axis=0)
@@ -143,7 +143,13 @@ class TargetPool:
         return Score(part, float(mass @ (surprise + bias)))
 
     def _score_elements(
-        self, form: Form, guess: Array, target: Array, grad: Array, weight: Array, positive: Array
+        self,
+        info: TermInfo,
+        guess: Array,
+        target: Array,
+        grad: Array,
+        weight: Array,
+        positive: Array,
     ) -> Score | None:
         if not _counted(grad, may_differ=False):
             return None
@@ -155,15 +161,15 @@ class TargetPool:
         boost = 1 + (positive - 1) * target
         target, weight = (
             positive * target / boost,
-            grad * weight * boost * form.elements / grad.size,
+            grad * weight * boost * info.elements / grad.size,
         )
-        if form.name.endswith("WithLogits"):
+        if info.name.endswith("WithLogits"):
             guess = 1 / (1 + np.exp(-guess))
-        constant = self._best_constant(form, target, weight)
-        part, baseline = (float((weight * _loss(form, x, target)).sum()) for x in (guess, constant))
+        constant = self._best_constant(info, target, weight)
+        part, baseline = (float((weight * _loss(info, x, target)).sum()) for x in (guess, constant))
         return Score(part, baseline, sizes[0], sizes[1], bool(are_ones))
 
-    def _best_constant(self, form: Form, target: Array, weight: Array) -> Array:
+    def _best_constant(self, info: TermInfo, target: Array, weight: Array) -> Array:
         """The best constant for each column: the pooled targets' mean, or for L1 their median."""
         self._values.append((target, weight / weight.max()))
         alike = [pair for pair in self._values if pair[0].shape[1] == target.shape[1]]
@@ -171,10 +177,10 @@ class TargetPool:
         if len(targets) < _FEWEST_ROWS:
             targets, weights = targets.reshape(-1, 1), weights.reshape(-1, 1)
         # Each round of this reweighting brings the mean closer to the best of a Huber or L1 loss.
-        pull, is_mean = weights, form.name.startswith(("Mse", "Pow", "Binary"))
+        pull, is_mean = weights, info.name.startswith(("Mse", "Pow", "Binary"))
         for _ in range(1 if is_mean else 12):
             constant = (targets * pull).sum(0) / np.maximum(pull.sum(0), 1e-300)
-            pull = weights / np.maximum(np.abs(targets - constant), form.threshold or _TINY)
+            pull = weights / np.maximum(np.abs(targets - constant), info.threshold or _TINY)
         return np.asarray(constant)
 
 
@@ -186,13 +192,13 @@ def _counted(weights: Array, may_differ: bool) -> int:
     return int(used.size)
 
 
-def _loss(form: Form, guess: Array, target: Array) -> Array:
+def _loss(info: TermInfo, guess: Array, target: Array) -> Array:
     """The loss of each element."""
-    if form.name.startswith("BinaryCrossEntropy"):
+    if info.name.startswith("BinaryCrossEntropy"):
         guess = np.clip(guess, _TINY, 1 - _TINY)
         return np.asarray(-target * np.log(guess) - (1 - target) * np.log1p(-guess))
-    error, bend = np.abs(guess - target), form.threshold
-    if form.name in ("MseLoss", "Pow"):
+    error, bend = np.abs(guess - target), info.threshold
+    if info.name in ("MseLoss", "Pow"):
         return np.asarray(error**2)
     smooth = np.where(error < bend, error**2 / (2 * bend or 1), error - bend / 2)
-    return np.asarray(smooth * bend if form.name == "HuberLoss" else smooth)
+    return np.asarray(smooth * bend if info.name == "HuberLoss" else smooth)

@@ -23,9 +23,8 @@ from .._recording.recorder import Recorder
 from .._recording.schedule import StepCounter, StepNumber
 from .._replay.scan import plain_maths
 from .baseline import Array, TargetPool
-from .clearing import ClearingWatch
-from .clipping import ClippingWatch
 from .first_inputs import FirstInputs
+from .grad_changes import ClearingWatch, ClippingWatch
 from .loss_check import LossCheck
 from .parameters import ParameterHistory, Snapshot, Weight, shorten, trainable
 
@@ -132,6 +131,7 @@ class LearningChecks:
         self._rest_if_done()
 
     def _rest_if_done(self) -> None:
+        """Stops following the optimizers, so that the steps up to the next check cost nothing."""
         if self._passes_to_follow <= 0 or self._clearing.is_done:
             self._clearing.restart()
             self._clipping.follow(())

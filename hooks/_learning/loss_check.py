@@ -18,7 +18,7 @@ from .._base.private_nodes import saved_tensor
 from .._graph.backward import BackwardPass
 from .._replay.scan import plain_maths
 from . import leak, mixing
-from .baseline import Array, Form, NoTargets, TargetPool, measure, prediction_and_target
+from .baseline import Array, NoTargets, TargetPool, TermInfo, measure, prediction_and_target
 from .first_inputs import FirstInputs, is_state
 from .loss_graph import (
     Term,
@@ -45,7 +45,7 @@ class LossCheck:
     def __init__(self, backward: BackwardPass, scale: Scale, inputs: FirstInputs | None) -> None:
         """`inputs` are given at the first check, which also looks for leaks and mixed samples."""
         self._loss = Loss()
-        self._forms: dict[str, Form] = {}
+        self._terms: dict[str, TermInfo] = {}
         self._mixers: list[str] = []
         self._has_head_per_timestep = False
         self.tensors: dict[str, list[Any]] = {}
@@ -76,14 +76,14 @@ class LossCheck:
             last = last_operation(first)
             loss.is_direct, loss.is_bounded = last in _LAYERS, last in ("Sigmoid", "Tanh")
             for number, term in enumerate(terms):
-                self._forms[f"term {number}"] = Form.of(term)
+                self._terms[f"term {number}"] = TermInfo.of(term)
                 self._keep(f"term {number}", term.node, partial(measure, term))
 
     def _read_model(self, root: Node, term: Term | None, inputs: FirstInputs) -> None:
         loss = self._loss
         loss.mixed_by = loss.mixed_by or inputs.reshape() or mixing.find_reshape(root)
         self.tensors |= {_STATE + path: blocks for path, blocks in inputs.possible_states().items()}
-        if term is None or not self._forms:
+        if term is None or not self._terms:
             return
         if inputs.is_batch() and not (loss.mixed_by or loss.probabilities or loss.broadcast):
             mixes = mixing.find_mixing(term.prediction)
@@ -124,7 +124,7 @@ class LossCheck:
         loss.state_cut_at = next((key.removeprefix(_STATE) for key in states), None)
         loss.value = float(arrays["value"][0]) / scale
         try:
-            terms = [(form, arrays[key]) for key, form in self._forms.items() if arrays.get(key)]
+            terms = [(info, arrays[key]) for key, info in self._terms.items() if arrays.get(key)]
             scores = [score for term in terms if (score := pool.score(*term)) is not None]
         except NoTargets:
             return replace(loss, kind="other", is_whole=False, broadcast=None)

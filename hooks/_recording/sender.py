@@ -18,7 +18,7 @@ from .record_copier import RecordCopier
 from .schedule import StepNumber
 
 IN_GROUP = "@group"
-"""Follows the name of a model that only some ranks share, and comes before the first of them."""
+"""Marks a model that only some ranks share: `Net@group2` is in the group that starts at rank 2."""
 
 
 @dataclass(frozen=True, slots=True)

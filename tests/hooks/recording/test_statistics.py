@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sidecar import native
-from sidecar.hooks._recording import statistics, torch_statistics
+from sidecar.hooks._recording import statistics
 from sidecar.hooks._signals.blocks import SignalBlock
 from sidecar.protocol.record import COLUMNS
 
@@ -28,7 +28,7 @@ WAYS = [
 def way(request):
     """Runs every test through each of the ways to get the statistics."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch_statistics, "_CPU_ELEMENTS", 10)
+        patch.setattr(statistics, "_CPU_ELEMENTS", 10)
         if request.param == "C baseline":
             baseline = SimpleNamespace(summarize=lambda *args: EXTENSION.summarize(*args, True))
             patch.setattr(native, "STATISTICS", baseline)

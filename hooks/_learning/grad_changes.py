@@ -1,24 +1,26 @@
-"""Tells whether gradients are cleared between one step of an optimizer and its next.
-
-`.grad` is read before every backward pass in between, since accumulation, or another model's loss,
-may add to it before it is cleared. It counts as cleared if it is None or all zeros, so `zero_grad`
-need not be called.
-"""
+"""Sees what a script does to `.grad` around an optimizer's step: clearing it, and clipping it."""
 
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._base.private import version
 from .._recording.copy_queue import CopyQueue
 from .parameters import Weight, norms
 
 
 class ClearingWatch:
-    """Follows each optimizer of one model for one update in each check."""
+    """Tells whether gradients are cleared between an optimizer's steps, for one update per check.
+
+    `.grad` is read before every backward pass in between, since accumulation, or another model's
+    loss, may add to it before it is cleared. It counts as cleared if it is None or all zeros, so
+    `zero_grad` need not be called.
+    """
 
     def __init__(self, copy_queue: CopyQueue) -> None:
         self._copy_queue = copy_queue
@@ -81,3 +83,32 @@ class ClearingWatch:
 def _drop_zeros(uncleared: set[str], names: list[str], parts: list[Tensor]) -> None:
     sizes = torch.cat(parts).tolist()
     uncleared.difference_update(name for name, size in zip(names, sizes, strict=True) if not size)
+
+
+class ClippingWatch:
+    """Tells whether the script changes gradients in place before the optimizer's step.
+
+    Clipping does so even if the norm is under its bound, and a script that clips is not advised to.
+    This watches the version counter of the smallest `.grad`, so nothing is read from a GPU. It
+    holds no parameter, as even a weak reference to one breaks `swap_tensors`.
+    """
+
+    def __init__(self) -> None:
+        self.is_seen = False
+        self._grad: Tensor | None = None
+        self._after_pass = 0
+
+    def follow(self, parameters: Iterable[Tensor]) -> None:
+        """Called after a pass. Follows one of their gradients until the optimizer steps."""
+        grads = (each.grad for each in parameters if each.grad is not None)
+        # The tensor itself: a copy that is detached here would not share its counter.
+        self._grad = min(grads, key=Tensor.numel, default=None)
+        self.after_pass()
+
+    def after_pass(self) -> None:
+        if self._grad is not None:
+            self._after_pass = version(self._grad)
+
+    def on_optimizer_step(self) -> None:
+        grad, self._grad = self._grad, None
+        self.is_seen |= grad is not None and version(grad) > self._after_pass
