@@ -4,11 +4,10 @@ import random
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
@@ -25,6 +24,8 @@ _TOO_LARGE = f"its data would take more than {MOST_BYTES >> 20} MiB"
 _COMPARISON = re.compile(
     r"loss$|cross_entropy|^kl_div$|^cosine_similarity$|^(__r?)?sub(tract|__)?$"
 )
+_RandomState: TypeAlias = tuple[dict[str, Tensor], Any, Any]
+"""The states of the generators: torch's by type of device, Python's, and numpy's."""
 
 
 class ModelState(NamedTuple):
@@ -40,13 +41,14 @@ class ModelState(NamedTuple):
 class CallSnapshot:
     """Copies of what one outermost call took and returned."""
 
+    path: str
     model: ModelState
-    call: SavedCall
-    """Its `links` are filled in only when the step is saved."""
+    random: _RandomState
+    arguments: Any
+    autocast: dict[str, str]
+    """The type that autocast uses on each type of device where it is on."""
     inputs: list[Tensor]
     outputs: dict[int, Tensor]
-    random: dict[str, Tensor]
-    """The states of torch's generators before the call, by type of device."""
     input_keys: list[Key | None]
     """None for an input that needs no gradient."""
     output_keys: dict[int, Key]
@@ -107,8 +109,7 @@ class Snapshots:
         """False once no more files will be saved."""
         self._model: tuple[int, ModelState | str] | None = None
         """The number of passes when the model was copied, and the copy or why there is none."""
-        self._random: tuple[dict[str, Tensor], Any, Any] = {}, None, None
-        """The states of torch's, Python's and numpy's generators before the latest call."""
+        self._random: _RandomState = {}, None, None
         self.targets = TargetCopier()
 
     def before_call(self) -> None:
@@ -150,29 +151,18 @@ class Snapshots:
         plain = {k: each for k, each in enumerate(outputs) if is_plain(each)}
         if sum(each.nbytes for each in (*inputs, *plain.values())) > MOST_BYTES:
             return _TOO_LARGE
-        torch_random, python_random, numpy_random = self._random
-        copies = [each.detach().clone() for each in inputs]
-        call = SavedCall(
-            module=path,
-            arguments=arguments,
-            needs_grad=[each.requires_grad for each in inputs],
-            on_host=[each.is_cpu for each in inputs],
-            strides=[list(each.stride()) for each in copies],
-            links={},
+        snapshot = CallSnapshot(
+            path,
+            model,
+            self._random,
+            arguments,
             autocast={
                 kind: str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
                 for kind in ("cpu", "cuda")
                 if torch.is_autocast_enabled(kind)
             },
-            python_random=python_random,
-            numpy_random=numpy_random,
-        )
-        snapshot = CallSnapshot(
-            model,
-            call,
-            inputs=copies,
+            inputs=[each.detach().clone() for each in inputs],
             outputs={k: each.detach().clone() for k, each in plain.items()},
-            random=torch_random,
             input_keys=[key_of(each) if each.requires_grad else None for each in inputs],
             output_keys={k: key_of(each) for k, each in plain.items() if each.grad_fn},
         )
@@ -214,14 +204,28 @@ def gather_step(
             "output": snapshot.outputs,
             "target": dict(enumerate(snapshot.targets)),
             "grad": grads,
-            "random": snapshot.random,
+            "random": snapshot.random[0],
         }
         for part, some in parts.items():
             tensors |= {f"call.{n}.{part}.{key}": tensor for key, tensor in some.items()}
-        links = {k: made[key] for k, key in enumerate(snapshot.input_keys) if key in made}
-        saved_calls.append(replace(snapshot.call, links=links))
+        saved_calls.append(_saved_call(snapshot, made))
         made |= {key: (n, k) for k, key in snapshot.output_keys.items()}
     tensors |= {f"state.{name}": tensor for name, tensor in model.tensors.items()}
     if sum(tensor.nbytes for tensor in tensors.values()) > MOST_BYTES:
         raise CannotSave(_TOO_LARGE)
     return Header(VERSION, model_name, step, scale, model.in_eval, saved_calls), tensors
+
+
+def _saved_call(snapshot: CallSnapshot, made: dict[Key | None, tuple[int, int]]) -> SavedCall:
+    keys, (_, python_random, numpy_random) = snapshot.input_keys, snapshot.random
+    return SavedCall(
+        module=snapshot.path,
+        arguments=snapshot.arguments,
+        needs_grad=[key is not None for key in keys],
+        on_host=[each.is_cpu for each in snapshot.inputs],
+        strides=[list(each.stride()) for each in snapshot.inputs],
+        links={k: made[key] for k, key in enumerate(keys) if key in made},
+        autocast=snapshot.autocast,
+        python_random=python_random,
+        numpy_random=numpy_random,
+    )
