@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from enum import StrEnum
 from fnmatch import fnmatchcase
-from typing import NamedTuple, Self
 
 from sidecar.terms.errors import UsageError
 
@@ -13,55 +12,36 @@ VALUE = "value."
 """Before the name of a state or a gate, it names the forward value in place of the gradient."""
 
 
-class Definition(NamedTuple):
-    """What a signal group holds, and how it may be used."""
-
-    signals: tuple[str, ...]
-    """Its signals. A last part of `N` stands for any index, and one of `NAME` for any name."""
-    steerable: bool = False
-    """Whether a rule may change these gradients."""
-    in_all: bool = True
-    """Whether `all` chooses the group. If not, it must be asked for by name."""
-    is_gradient: bool = True
-    """Whether the loss scale and the world size divide it. They do not divide a forward value."""
-
-
-_STATES = ("h", "c", "output", "output.N", "state.NAME")
-_GATES = tuple(f"gate.{gate}" for gate in "ifgorznh")
-
-
 class Group(StrEnum):
-    """The signal groups. To add one, add a line: patterns, checks and help texts follow it.
+    """The signal groups. A signal belongs to one by the part of its name before the first dot."""
 
-    A signal belongs to a group by the part of its name before the first dot.
-    """
-
-    STATE = "state", Definition(_STATES, steerable=True)
-    INPUTS = "inputs", Definition(("input", "input.N"), steerable=True)
-    GATES = "gates", Definition(_GATES, steerable=True)
-    PARAMS = "params", Definition(("param", "param.NAME"))
-    REACH = "reach", Definition(tuple(f"reach.{state}" for state in _STATES))
-    INFLUENCE = "influence", Definition(("influence", "influence.N"), in_all=False)
-    VALUES = (
-        "values",
-        Definition(
-            tuple(VALUE + name for name in _STATES + _GATES), in_all=False, is_gradient=False
-        ),
-    )
-
-    definition: Definition
-
-    def __new__(cls, name: str, definition: Definition) -> Self:
-        group = str.__new__(cls, name)
-        group._value_ = name
-        group.definition = definition
-        return group
+    STATE = "state"
+    INPUTS = "inputs"
+    GATES = "gates"
+    PARAMS = "params"
+    REACH = "reach"
+    INFLUENCE = "influence"
+    VALUES = "values"
 
 
 GROUPS: tuple[str, ...] = tuple(group.value for group in Group)
-STEERABLE = tuple(group for group in Group if group.definition.steerable)
+STEERABLE = (Group.STATE, Group.INPUTS, Group.GATES)
+"""The gradients that a rule may change."""
+_NOT_IN_ALL = (Group.INFLUENCE, Group.VALUES)
 
-_DECLARED = {signal: group for group in Group for signal in group.definition.signals}
+# A last part of `N` stands for any index, and one of `NAME` for any name.
+_STATES = ("h", "c", "output", "output.N", "state.NAME")
+_GATES = tuple(f"gate.{gate}" for gate in "ifgorznh")
+_SIGNALS = {
+    Group.STATE: _STATES,
+    Group.INPUTS: ("input", "input.N"),
+    Group.GATES: _GATES,
+    Group.PARAMS: ("param", "param.NAME"),
+    Group.REACH: tuple(f"reach.{state}" for state in _STATES),
+    Group.INFLUENCE: ("influence", "influence.N"),
+    Group.VALUES: tuple(VALUE + name for name in _STATES + _GATES),
+}
+_DECLARED = {signal: group for group in Group for signal in _SIGNALS[group]}
 _GROUP_OF_PREFIX = {signal.partition(".")[0]: group for signal, group in _DECLARED.items()}
 _INDEX_PATTERN = re.compile(r"[\d*?\[\]!-]+")
 
@@ -87,8 +67,7 @@ def group_of(signal: str) -> Group | None:
 
 def is_gradient(signal: str) -> bool:
     """Whether a signal is a gradient, which the loss scale and the world size divide."""
-    group = group_of(signal)
-    return group is None or group.definition.is_gradient
+    return group_of(signal) is not Group.VALUES
 
 
 def is_share(signal: str) -> bool:
@@ -120,7 +99,7 @@ def matches(pattern: str, signal: str) -> bool:
     """Whether a group, name or pattern chooses a signal."""
     group = group_of(signal)
     if pattern == ALL:
-        return group is None or group.definition.in_all
+        return group not in _NOT_IN_ALL
     if group is Group.VALUES and not pattern.startswith("value"):
         return False  # "*" and "*.h" choose among gradients
     return pattern == group or fnmatchcase(signal, pattern)
