@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from sidecar.terms.errors import UsageError
+from sidecar.terms.words import first_lines
 
 
 @click.command("recover")
@@ -14,7 +15,6 @@ def command(run: Path) -> None:
 
     For example: sidecar recover runs/a
     """
-    from sidecar.launch.accounts import describe, first_lines
     from sidecar.server.start import recover
     from sidecar.store.counts import count_run
     from sidecar.store.snapshot import open_snapshot
@@ -31,7 +31,7 @@ def command(run: Path) -> None:
         click.echo(f"{run} is already finished: there is nothing to recover")
         return
     recover(run)
-    click.echo("Recovered: " + "\n".join(describe(count_run(open_snapshot(run)), run)))
+    click.echo("Recovered: " + "\n".join(count_run(open_snapshot(run)).lines()))
     if before.journal.damaged:
         click.echo(f"{before.journal.damaged} damaged bytes within the journal were skipped")
     if before.journal.torn:

@@ -39,7 +39,6 @@ def command(out: str, bind: str, key: str | None, max_size: str | None) -> None:
     endpoint = parse_endpoint(bind, key, bind=True)
     size = checked_option("--max-size", parse_max_size, max_size)
 
-    from sidecar.launch.accounts import describe
     from sidecar.server.size_limit import SizeLimit
     from sidecar.server.start import serve
     from sidecar.store.counts import count_run
@@ -51,5 +50,5 @@ def command(out: str, bind: str, key: str | None, max_size: str | None) -> None:
     path = serve(
         Path(out), endpoint, None if max_size is None else SizeLimit(size, is_fixed=True), ready
     )
-    lines = describe(count_run(open_snapshot(path)), path)
+    lines = count_run(open_snapshot(path)).lines()
     click.echo("\n".join([*lines, f"next: sidecar inspect {shlex.quote(str(path))}"]))

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import click
 
+from sidecar.terms.words import counted, printable
+
 
 @click.command("verify")
 @click.argument("run", type=click.Path(path_type=Path))
@@ -14,11 +16,9 @@ def command(run: Path) -> None:
 
     Exits with status 1 if anything is wrong. For example: sidecar verify runs/a
     """
-    from sidecar.launch.accounts import describe
     from sidecar.store.counts import count_run
     from sidecar.store.snapshot import open_snapshot
     from sidecar.store.verify import problems
-    from sidecar.terms.words import counted, printable
 
     snapshot = open_snapshot(run)
     files = len(snapshot.checkpoint.files)
@@ -31,7 +31,7 @@ def command(run: Path) -> None:
         click.echo(printable("\n".join(found)))
         raise click.ClickException(f"{run} has {counted(len(found), 'problem')}")
     click.echo(f"OK: {files} files and the journal are intact, and the accounts agree")
-    click.echo("\n".join(describe(count_run(snapshot), run)))
+    click.echo("\n".join(count_run(snapshot).lines()))
     if snapshot.state == "live":
         click.echo("The run is still being written")
     elif snapshot.state == "copied":

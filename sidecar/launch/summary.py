@@ -6,14 +6,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sidecar.launch.accounts import LISTED, describe, first_lines, steps_text
 from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Clamp, Destination, Report
 from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
 from sidecar.terms.reasons import NO_SITE_REASONS
 from sidecar.terms.reports import ATTACHED, IDLE_SITES, UNRECORDED
 from sidecar.terms.terminal import say
-from sidecar.terms.words import LOOKED_FOR, counted, shortlist
+from sidecar.terms.words import LISTED, LOOKED_FOR, counted, first_lines, shortlist, steps_text
 
 if TYPE_CHECKING:
     from sidecar.store.counts import RunCounts
@@ -82,7 +81,7 @@ def show(
             has_results = bool(counts.rows)
             causes = _add_unwritten(counts, _closed(reports, str(where.out)))
             if counts.stored or counts.dropped or counts.lost:
-                lines = [*describe(counts, path), *causes]
+                lines = [*counts.lines(), *causes]
             has_no_site = not (counts.stored or _details(reports, EventKind.SITES))
             if has_no_site and counts.dropped and set(counts.dropped) <= NO_SITE_REASONS:
                 lines[:1] = [f"{_ONLY_METRICS} {path}", *_NO_SITE[1:]]

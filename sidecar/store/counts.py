@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from sidecar.store.tables import TABLES
 from sidecar.terms.events import EventKind
 from sidecar.terms.incidents import IncidentKind
 from sidecar.terms.reasons import StepStatus
+from sidecar.terms.words import LISTED, counted, printable, shortlist, steps_text
 
 
 @dataclass
@@ -22,6 +24,7 @@ class RunCounts:
     A step counts once as stored if any rank stored it, and once for each reason to drop it.
     """
 
+    path: Path
     stored: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     ranks: int = 0
@@ -34,6 +37,25 @@ class RunCounts:
     """By kind, the steps that were an incident on some rank."""
     first_incident: int | None = None
 
+    def lines(self) -> list[str]:
+        """The counts in words, such as "30 steps stored from 2 ranks in runs/a, 0 dropped"."""
+        reasons = [f"{count} {printable(reason)}" for reason, count in self.dropped.most_common()]
+        dropped = f"{self.dropped.total()} dropped"
+        if reasons:
+            dropped += f"{' on some rank' if self.ranks > 1 else ''} ({shortlist(reasons, LISTED)})"
+        ranks = f" from {counted(self.ranks, 'rank')}" if self.ranks > 1 else ""
+        lines = [f"{steps_text(self.stored)} stored{ranks} in {self.path}, {dropped}"]
+        if self.incidents:
+            kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(self.incidents.items()))
+            incidents = counted(self.incidents.total(), "incident")
+            lines.append(f"{incidents} ({kinds}), the first at step {self.first_incident}")
+        if self.lost:
+            noun = "rank" if len(self.lost) == 1 else "ranks"
+            lines.append(f"{noun} {shortlist(self.lost, LISTED)} ended without closing")
+        if self.is_stopped:
+            lines.append("the job was stopped by SIGTERM")
+        return lines
+
 
 def read_columns(snapshot: Snapshot, table: str, columns: list[str]) -> Iterator[pa.Table]:
     """Some columns of a table, a file at a time, and then the tail."""
@@ -45,7 +67,7 @@ def read_columns(snapshot: Snapshot, table: str, columns: list[str]) -> Iterator
 
 def count_run(snapshot: Snapshot, first_attempt: int = 0) -> RunCounts:
     """Counts the steps and ranks of the attempts from `first_attempt` on."""
-    found, ranks, outcomes = RunCounts(), set(), []
+    found, ranks, outcomes = RunCounts(snapshot.path), set(), []
     keys = ["attempt", "model", "step", "status", "reason"]
     for piece in read_columns(snapshot, "steps", [*keys, "rank"]):
         piece = piece.filter(piece["attempt"].to_numpy() >= first_attempt)
