@@ -1,6 +1,7 @@
-"""What the commands' options share: errors that name the option, and help in sections."""
+"""The options that choose a part of a run, and errors that name their option."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
@@ -18,20 +19,26 @@ def checked_option(name: str, parse: Callable[..., _T], *given: Any) -> _T:
         raise click.BadParameter(str(error), param_hint=f"'{name}'") from None
 
 
-class SectionedCommand(click.Command):
-    """`sections` maps the name of the first option of each group to the group's heading."""
+def _parse_steps(context: click.Context, option: click.Parameter, text: str | None) -> slice | None:
+    """A:B as a slice. Either end may be left out."""
+    if text is None:
+        return None
+    match = re.fullmatch(
+        r"([0-9]{0,18}):([0-9]{0,18})", text.replace(" ", "").replace("_", "").replace(",", "")
+    )
+    if not match:
+        raise click.BadParameter(f"{text!r} is no range of steps. Write 100:200, 100: or :200")
+    start, stop = int(match[1] or 0), int(match[2]) if match[2] else None
+    if stop is not None and stop <= start:
+        raise click.BadParameter(f"{text!r} has no step: a range stops before its second number")
+    return slice(start, stop)
 
-    def __init__(self, *args: Any, sections: Mapping[str, str], **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._sections = sections
 
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        rows: dict[str, list[tuple[str, str]]] = {}
-        heading = "Options"
-        for option in self.get_params(ctx):
-            heading = self._sections.get(option.name or "", heading)
-            if isinstance(option, click.Option) and (row := option.get_help_record(ctx)):
-                rows.setdefault(heading, []).append(row)
-        for heading, section in rows.items():
-            with formatter.section(heading):
-                formatter.write_dl(section, col_max=18)
+steps = click.option(
+    "--steps", metavar="A:B", callback=_parse_steps, help="Only steps from A, and before B."
+)
+step = click.option("--step", type=click.IntRange(min=0), metavar="N", help="Show this step alone.")
+model = click.option("--model", metavar="NAME", help="Only this model.")
+attempt = click.option(
+    "--attempt", type=click.IntRange(min=0), metavar="N", help="Only this attempt."
+)

@@ -1,11 +1,11 @@
 """`sidecar export`: a run on a dashboard, or as Arrow IPC files."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import click
 
-from sidecar.cli import _filters
+from sidecar.cli import _options
 from sidecar.cli._progress import progress_bar
 from sidecar.terms.exports import EXPORT_FORMATS
 
@@ -31,7 +31,7 @@ def _check_tables(
     help="The tables as Arrow files, or curves, metrics and findings on a dashboard.",
 )
 @click.option("--follow", is_flag=True, help="Feed the dashboard until the run ends, or Ctrl-C.")
-@_filters.steps
+@_options.steps
 @click.option(
     "-o",
     "--output",
@@ -52,23 +52,11 @@ def _check_tables(
     callback=_check_tables,
     help="Only this table, such as stats or metrics, for Arrow. May be repeated.",
 )
-@click.option("--sites", metavar="PATTERNS", help="Only these sites, for Arrow.")
-@click.option("--signals", metavar="PATTERNS", help="Only these signals, for Arrow.")
-@_filters.model
-@_filters.attempt
-def command(
-    run: Path,
-    to: str,
-    follow: bool,
-    steps: slice | None,
-    output: Path | None,
-    axis: Literal["update", "step"] | None,
-    tables: tuple[str, ...],
-    sites: str | None,
-    signals: str | None,
-    model: str | None,
-    attempt: int | None,
-) -> None:
+@click.option("--sites", "site", metavar="PATTERNS", help="Only these sites, for Arrow.")
+@click.option("--signals", "signal", metavar="PATTERNS", help="Only these signals, for Arrow.")
+@_options.model
+@_options.attempt
+def command(run: Path, to: str, follow: bool, output: Path | None, **options: Any) -> None:
     """Copy a run to TensorBoard, Weights & Biases or MLflow, or to Arrow files.
 
     A dashboard gets only what it lacks, so the same export can be run again.
@@ -79,24 +67,13 @@ def command(
     """
     from sidecar.readers import open_run
 
-    if to != "arrow" and (tables or sites or signals):
+    if to != "arrow" and (options["tables"] or options["site"] or options["signal"]):
         raise click.UsageError(f"--table, --sites and --signals are for --to arrow, not {to}")
-    if to == "arrow" and (follow or axis):
+    if to == "arrow" and (follow or options["axis"]):
         raise click.UsageError("--follow and --axis need --to tensorboard, wandb or mlflow")
     with progress_bar(wanted=not follow) as progress:
         opened = open_run(run, progress=progress)
         if follow and opened.state != "finished":
             click.echo(f"Following {click.format_filename(run)}. Ctrl-C stops.", err=True)
-        exported = opened.export(
-            output,
-            to=to,
-            steps=steps,
-            follow=follow,
-            axis=axis,
-            tables=tables,
-            site=sites,
-            signal=signals,
-            model=model,
-            attempt=attempt,
-        )
+        exported = opened.export(output, to=to, follow=follow, **options)
     click.echo(click.format_filename(str(exported)))  # a path may hold bytes that are not UTF-8

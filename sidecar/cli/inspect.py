@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from sidecar.cli import _filters
+from sidecar.cli import _options
 from sidecar.cli._progress import progress_bar
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ class _View(NamedTuple):
 
 @click.command("inspect", short_help="Say what is wrong with a run's gradients, or compare runs.")
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@_filters.step
-@_filters.steps
+@_options.step
+@_options.steps
 @click.option(
     "--fail-on",
     type=click.Choice(list(_FAILING)),
@@ -47,8 +47,8 @@ class _View(NamedTuple):
 )
 @click.option("--follow", is_flag=True, help="Refresh until the run ends, or until Ctrl-C.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --follow, one line each.")
-@_filters.model
-@_filters.attempt
+@_options.model
+@_options.attempt
 def command(
     runs: tuple[Path, ...], fail_on: str | None, follow: bool, as_json: bool, **filters: Any
 ) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from sidecar.cli import _filters
+from sidecar.cli import _options
 from sidecar.cli._progress import progress_bar
 
 
@@ -18,10 +18,10 @@ from sidecar.cli._progress import progress_bar
     metavar="FILE",
     help="Where to write it.  [default: RUN/report.html, or comparison.html in the last RUN]",
 )
-@_filters.step
-@_filters.steps
-@_filters.model
-@_filters.attempt
+@_options.step
+@_options.steps
+@_options.model
+@_options.attempt
 def command(runs: tuple[Path, ...], output: Path | None, **filters: Any) -> None:
     """Write the findings and figures as one HTML file that works offline. Or compare runs.
 

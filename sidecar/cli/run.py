@@ -1,12 +1,12 @@
 """`sidecar run`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import click
 
-from sidecar.cli._options import SectionedCommand, checked_option
+from sidecar.cli._options import checked_option
 from sidecar.launch.options import parse_clamp, parse_dims, parse_sites
 from sidecar.protocol.launch import Destination, Launch, RecordConfig
 from sidecar.terms.incidents import parse_trace
@@ -14,6 +14,25 @@ from sidecar.terms.signals import ALL, GROUPS, Group, parse_signals
 from sidecar.terms.sizes import AUTO, parse_max_size
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class _SectionedCommand(click.Command):
+    """`sections` maps the name of the first option of each group to the group's heading."""
+
+    def __init__(self, *args: Any, sections: Mapping[str, str], **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._sections = sections
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows: dict[str, list[tuple[str, str]]] = {}
+        heading = "Options"
+        for option in self.get_params(ctx):
+            heading = self._sections.get(option.name or "", heading)
+            if isinstance(option, click.Option) and (row := option.get_help_record(ctx)):
+                rows.setdefault(heading, []).append(row)
+        for heading, section in rows.items():
+            with formatter.section(heading):
+                formatter.write_dl(section, col_max=18)
 
 
 def _repeated(
@@ -35,7 +54,7 @@ def _check_loss_scale(context: click.Context, option: click.Parameter, scale: fl
 
 @click.command(
     "run",
-    cls=SectionedCommand,
+    cls=_SectionedCommand,
     sections={"out": "Common options", "sites": "What is recorded", "resume": "Where it goes"},
     context_settings={"allow_interspersed_args": False},
     options_metavar="[OPTIONS] --",
