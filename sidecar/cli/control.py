@@ -14,6 +14,7 @@ from sidecar.cli._options import checked_option
 from sidecar.protocol.control import ANSWER, REQUEST, ControlAnswer, ControlRequest
 from sidecar.protocol.folder import JOURNAL, read_manifest
 from sidecar.protocol.notes import MAX_NAME, MAX_STRIDE
+from sidecar.store.journal import read_journal
 from sidecar.terms.errors import UsageError
 from sidecar.terms.signals import parse_signals
 from sidecar.terms.sizes import size_text
@@ -79,8 +80,6 @@ def _parse_signals(texts: tuple[str, ...]) -> tuple[str, ...]:
 
 def _ask(run: Path, request: ControlRequest) -> ControlAnswer:
     """Leaves the request for the run's sidecar, and waits for the answer."""
-    from sidecar.store.replay import read_journal
-
     gone = f"no running job records to {run}, so nothing was changed"
     if read_journal(run)[0].finished:
         raise UsageError(f"{gone}: the run has finished")

@@ -8,11 +8,14 @@ nor a copy of another batch can pass for one.
 import struct
 import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from sidecar.store.entries import Bytes, Entry, Item, Stored
+from sidecar.protocol.folder import JOURNAL, read_replaced
+from sidecar.store.entries import Bytes, Checkpoint, Entry, Item, Stored
+from sidecar.terms.errors import UsageError
 
 _MAGIC = b"GSJ1"
 _HEADER = struct.Struct("<4sIQQ")  # magic, CRC of all after it, bytes of entries, bytes of body
@@ -28,6 +31,18 @@ class Contents(NamedTuple):
     """Unreadable bytes before the last good batch. No crash leaves any."""
     torn: int
     """Unreadable bytes after it: a write that is under way, or was cut short."""
+
+
+def read_journal(path: Path) -> tuple[Checkpoint, Contents]:
+    """A run's journal at one moment: it is only ever appended to, or replaced whole."""
+    hint = "The Parquet files in the table folders still open as they are"
+    try:
+        contents = decode(read_replaced(path / JOURNAL))
+    except FileNotFoundError:
+        raise UsageError(f"{path / JOURNAL} is missing: copy a run whole. {hint}") from None
+    if not contents.items or not isinstance(contents.items[0].entry, Checkpoint):
+        raise UsageError(f"{path / JOURNAL} is damaged at its start. {hint}")
+    return contents.items[0].entry, contents
 
 
 def encode_batch(items: Sequence[Item], offset: int) -> list[Bytes]:

@@ -3,31 +3,15 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
-from pathlib import Path
 
 import pyarrow as pa
 
-from sidecar.protocol.folder import JOURNAL, read_replaced
 from sidecar.protocol.record import Layout
-from sidecar.store import journal
 from sidecar.store.columns import Columns
-from sidecar.store.entries import Checkpoint, Entry, Item, RecordItem, Sealed, State, Stored
+from sidecar.store.entries import Entry, Item, RecordItem, Sealed, State, Stored
 from sidecar.store.tables import TABLES
-from sidecar.terms.errors import UsageError
 
 _ROWS_AT_ONCE = 1 << 15  # bounds the temporary arrays, and keeps them in the cache
-
-
-def read_journal(path: Path) -> tuple[Checkpoint, journal.Contents]:
-    """A run's journal at one moment: it is only ever appended to, or replaced whole."""
-    hint = "The Parquet files in the table folders still open as they are"
-    try:
-        contents = journal.decode(read_replaced(path / JOURNAL))
-    except FileNotFoundError:
-        raise UsageError(f"{path / JOURNAL} is missing: copy a run whole. {hint}") from None
-    if not contents.items or not isinstance(contents.items[0].entry, Checkpoint):
-        raise UsageError(f"{path / JOURNAL} is damaged at its start. {hint}")
-    return contents.items[0].entry, contents
 
 
 class Replay:

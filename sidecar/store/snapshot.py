@@ -9,8 +9,9 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from sidecar.protocol.folder import JOURNAL, copied_from, is_live
+from sidecar.store.journal import read_journal
 from sidecar.store.manifest import read_manifest
-from sidecar.store.replay import Replay, read_journal
+from sidecar.store.replay import Replay
 from sidecar.store.tables import TABLES
 
 

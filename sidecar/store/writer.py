@@ -18,9 +18,9 @@ from msgspec.structs import replace
 
 from sidecar.protocol.folder import JOURNAL, MANIFEST, make_writable
 from sidecar.protocol.record import SCALE_BYTES
-from sidecar.store import journal
 from sidecar.store.columns import read_values
 from sidecar.store.entries import Bytes, Checkpoint, File, Item, RecordItem, Sealed, State
+from sidecar.store.journal import encode_batch, read_journal
 from sidecar.store.manifest import new_manifest, read_manifest
 from sidecar.store.open_folder import OpenFolder
 from sidecar.store.parquet import (
@@ -31,7 +31,7 @@ from sidecar.store.parquet import (
     read_file,
     write_files,
 )
-from sidecar.store.replay import Replay, read_journal
+from sidecar.store.replay import Replay
 from sidecar.store.saved import SAVED, listed
 from sidecar.store.schemas import FORMAT_VERSION
 from sidecar.store.sync import sync
@@ -87,9 +87,7 @@ class Writer:
     def append(self, items: Sequence[Item]) -> None:
         """Returns once the items are durable."""
         self.folder.check()
-        size = _write(
-            self._descriptor, journal.encode_batch(items, self.journal_bytes), self.journal_bytes
-        )
+        size = _write(self._descriptor, encode_batch(items, self.journal_bytes), self.journal_bytes)
         self.journal_bytes += size
         self._items += items
 
@@ -198,7 +196,7 @@ class Writer:
         """Replaces the journal, atomically, with one that holds a checkpoint and `kept`."""
         items = [Item(checkpoint), *kept]
         with self.folder.draft("scratch") as draft:
-            size = _write(draft, journal.encode_batch(items, 0), 0)
+            size = _write(draft, encode_batch(items, 0), 0)
             descriptor = os.dup(draft)
             try:
                 self.folder.publish("scratch", JOURNAL)
