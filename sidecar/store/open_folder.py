@@ -15,7 +15,7 @@ from pathlib import Path, PurePath
 
 from sidecar.protocol.folder import LOCK, current_path
 from sidecar.store.entries import Bytes
-from sidecar.store.sync import sync
+from sidecar.store.sync import write_durably
 from sidecar.terms.errors import UsageError
 
 _LOCK_WAIT = 1.0  # readers take the lock for an instant, to see whether the run is live
@@ -91,13 +91,8 @@ class OpenFolder:
 
     def replace(self, name: str, data: Bytes, mode: int = 0o666) -> None:
         """Gives a file within the run these contents."""
-        with (
-            self.draft("scratch", mode) as descriptor,
-            open(descriptor, "wb", closefd=False) as file,
-        ):
-            file.write(data)
-            file.flush()
-            sync(descriptor)
+        with self.draft("scratch", mode) as descriptor:
+            write_durably(descriptor, [data])
             self.publish("scratch", name)
 
     def remove(self, name: str) -> None:

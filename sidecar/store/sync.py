@@ -2,6 +2,18 @@
 
 import os
 import sys
+from collections.abc import Sequence
+
+from sidecar.store.entries import Bytes
+
+
+def write_durably(descriptor: int, pieces: Sequence[Bytes], offset: int = 0) -> int:
+    """Writes the pieces at `offset`, and syncs them. Returns their size."""
+    with open(descriptor, "wb", closefd=False) as file:
+        file.seek(offset)
+        file.writelines(pieces)
+    sync(descriptor)
+    return sum(map(len, pieces))
 
 
 def sync(descriptor: int) -> None:

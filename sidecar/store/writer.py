@@ -34,12 +34,10 @@ from sidecar.store.parquet import (
 from sidecar.store.replay import Replay
 from sidecar.store.saved import SAVED, listed
 from sidecar.store.schemas import FORMAT_VERSION
-from sidecar.store.sync import sync
+from sidecar.store.sync import write_durably
 from sidecar.store.tables import TABLES
 from sidecar.terms.errors import UsageError
 from sidecar.terms.signals import is_share
-
-_PIECES_PER_WRITE = 512  # under IOV_MAX
 
 
 class Writer:
@@ -87,8 +85,8 @@ class Writer:
     def append(self, items: Sequence[Item]) -> None:
         """Returns once the items are durable."""
         self.folder.check()
-        size = _write(self._descriptor, encode_batch(items, self.journal_bytes), self.journal_bytes)
-        self.journal_bytes += size
+        pieces = encode_batch(items, self.journal_bytes)
+        self.journal_bytes += write_durably(self._descriptor, pieces, self.journal_bytes)
         self._items += items
 
     def checkpoint(
@@ -196,7 +194,7 @@ class Writer:
         """Replaces the journal, atomically, with one that holds a checkpoint and `kept`."""
         items = [Item(checkpoint), *kept]
         with self.folder.draft("scratch") as draft:
-            size = _write(draft, encode_batch(items, 0), 0)
+            size = write_durably(draft, encode_batch(items, 0))
             descriptor = os.dup(draft)
             try:
                 self.folder.publish("scratch", JOURNAL)
@@ -229,21 +227,6 @@ def _carry(held: RecordItem) -> Item:
         blocks.append(replace(block, offset=offset, values=values))
     record = replace(record, blocks=tuple(blocks), size=len(payload))
     return Item(replace(held.entry, record=record, carried=True), payload)
-
-
-def _write(descriptor: int, pieces: list[Bytes], offset: int) -> int:
-    """Writes the pieces at `offset`, and syncs them. Returns their size."""
-    start, index = offset, 0
-    while index < len(pieces):
-        written = os.pwritev(descriptor, pieces[index : index + _PIECES_PER_WRITE], offset)
-        offset += written
-        while index < len(pieces) and written >= len(pieces[index]):
-            written -= len(pieces[index])
-            index += 1
-        if written:
-            pieces[index] = memoryview(pieces[index])[written:]
-    sync(descriptor)
-    return offset - start
 
 
 def _check_vacant(path: Path, tables: Iterable[str], number: int) -> None:
