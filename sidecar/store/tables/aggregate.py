@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sidecar.store.columns import Columns, Floats, Ints
-from sidecar.store.tables.shares import exact_shares
+from sidecar.store.columns import Columns, Floats, Ints, read_values
 from sidecar.store.tables.table import MEASURES, STEP, TIMESTEP, Table, to_table
 from sidecar.terms.signals import is_gradient, is_share
 
@@ -31,6 +30,9 @@ _SCHEMA = pa.schema(
 )
 _SUMMED = ("samples", "count", "zeros", "nonfinite", "clipped", "entering")
 _SCALED = ("l2", "mean", "std", "abs_max")
+_ELEMENTS_AT_ONCE = 1 << 17
+
+_Mask = NDArray[np.bool_]
 
 
 class _Groups:
@@ -68,7 +70,7 @@ def _rows(columns: Columns) -> pa.Table:
         if shares.any():
             for name, values in _summed(ranks, groups).items():
                 job[name] = np.where(shares, values, job[name])
-            exact_shares(columns, block, t, groups.starts, groups.sizes, shares, job)
+            _sum_tensors(job, columns, block, t, groups, shares)
         world_size = columns.of_records("world_size")[lead]
         gradients = np.array([is_gradient(each.signal) for each in columns.blocks])[lead]
         job |= {name: job[name] / np.where(gradients, world_size, 1) for name in _SCALED}
@@ -145,6 +147,67 @@ def _worst(rank: Ints, ranks: dict[str, Floats], groups: _Groups) -> Ints:
     badness = np.where(ranks["nonfinite"] > 0, np.inf, ranks["l2"])
     lesser = badness < groups.spread(groups.reduce(np.maximum, badness))
     return groups.reduce(np.minimum, np.where(lesser, np.iinfo(np.int32).max, rank))
+
+
+def _sum_tensors(
+    job: dict[str, Floats], columns: Columns, block: Ints, t: Ints, groups: _Groups, shares: _Mask
+) -> None:
+    """Fills in `job` exactly for each parameter share whose ranks all sent tensors of one size."""
+    starts, sizes = groups.starts, groups.sizes
+    elements = np.array(
+        [np.prod(each.values.shape[1:]) if each.values else 0 for each in columns.blocks], np.int64
+    )[block]
+    least, most = groups.reduce(np.minimum, elements), groups.reduce(np.maximum, elements)
+    chosen = np.flatnonzero(shares & (least == most) & (least > 0))
+    for size in np.unique(sizes[chosen]):
+        alike = chosen[sizes[chosen] == size]
+        members = block[starts[alike, None] + np.arange(size)]
+        # Neighbouring timesteps nearly always come from the same blocks: sum them together.
+        changes = np.flatnonzero((members[1:] != members[:-1]).any(axis=1)) + 1
+        for run in np.split(np.arange(len(alike)), changes):
+            rows = max(1, _ELEMENTS_AT_ONCE // least[alike[run[0]]])
+            for start in range(0, len(run), rows):
+                some = alike[run[start : start + rows]]
+                total = _sum(columns, members[run[0]], t[starts[some]])
+                for name, values in _measure(total).items():
+                    job[name][some] = values
+
+
+def _sum(columns: Columns, blocks: Ints, t: Ints) -> Floats:
+    """The sum of some blocks' tensors at these timesteps, in float64."""
+    total: Floats | None = None
+    for index in blocks:
+        block = columns.blocks[index]
+        assert block.values is not None
+        payload = columns.records[columns.record_of_block[index]].payload
+        rows = read_values(block.values, payload)[t - block.first]
+        total = rows.astype(np.float64) if total is None else np.add(total, rows, out=total)
+    assert total is not None
+    return total
+
+
+def _measure(rows: Floats) -> dict[str, Floats]:
+    """The statistics of each row's elements. It overwrites `rows`."""
+    zeros = (rows == 0).sum(axis=1)
+    missing = ~np.isfinite(rows)
+    nonfinite = missing.sum(axis=1)
+    finite = rows.shape[1] - nonfinite
+    rows[missing] = 0.0
+    peak = np.abs(rows).max(axis=1)
+    unit = np.where(peak > 0, peak, 1.0)
+    rows /= unit[:, None]
+    l2 = np.sqrt(np.square(rows).sum(axis=1))
+    mean = rows.sum(axis=1) / finite
+    rows -= mean[:, None]
+    rows[missing] = 0.0
+    return {
+        "l2": l2 * unit,
+        "mean": mean * unit,
+        "std": np.sqrt(np.square(rows).sum(axis=1) / finite) * unit,
+        "abs_max": np.where(finite > 0, peak, np.nan),
+        "zeros": zeros,
+        "nonfinite": nonfinite,
+    }
 
 
 AGGREGATE = Table(name="aggregate", schema=_SCHEMA, key=(*STEP, *TIMESTEP), from_sealed_steps=_rows)
