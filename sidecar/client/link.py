@@ -24,7 +24,6 @@ from sidecar.protocol import notes, settings
 from sidecar.protocol.address import Endpoint
 from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Destination, RecordConfig
 from sidecar.protocol.record import Record
-from sidecar.protocol.ring import tag_of
 from sidecar.terms.events import EventKind
 from sidecar.terms.guards import own_errors
 from sidecar.terms.incidents import Captured, IncidentKind
@@ -67,8 +66,7 @@ class Link:
         self._models: set[str] = set()
         self._asked_to_commit_at = -1  # the acknowledged position when a commit was last asked for
         self._first_to_close = threading.Lock()
-        tag = tag_of(endpoint.address, endpoint.public_key)
-        self._ring_writer = RingWriter(settings.ring_bytes(config.tensors), tag)
+        self._ring_writer = RingWriter(settings.ring_bytes(config.tensors), endpoint.tag)
         self.ring: mmap.mmap | None = self._ring_writer.memory
         self._stream = OutgoingStream(
             self._ring_writer, lambda: describe.identity_note(destination, config)

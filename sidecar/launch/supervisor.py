@@ -20,7 +20,6 @@ from sidecar.protocol import folder
 from sidecar.protocol.address import private_endpoint
 from sidecar.protocol.launch import SidecarConfig
 from sidecar.protocol.notes import MAX_DETAIL
-from sidecar.protocol.ring import tag_of
 from sidecar.server import rings
 from sidecar.terms.errors import UsageError
 from sidecar.terms.masking import mask_command
@@ -148,7 +147,7 @@ class Supervisor:
 
             recover(self.path)
         for name in rings.names():
-            rings.sweep(name, tag_of(self.endpoint.address))
+            rings.sweep(name, self.endpoint.tag)
 
     def _locate(self) -> Path | None:
         """Where our run is now. Its first name may have gone to another."""

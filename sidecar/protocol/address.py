@@ -39,8 +39,10 @@ class Endpoint(NamedTuple):
     key: Key | None = None
 
     @property
-    def public_key(self) -> bytes:
-        return self.key.server_public.encode() if self.key else b""
+    def tag(self) -> bytes:
+        """A hash of both, by which a sidecar finds the rings that are meant for it."""
+        public_key = self.key.server_public.encode() if self.key else b""
+        return hashlib.sha256(os.fsencode(self.address) + public_key).digest()[:16]
 
 
 def parse_endpoint(address: str, key_file: str | None, *, bind: bool = False) -> Endpoint:

@@ -59,11 +59,6 @@ def stream_name(secret: bytes) -> str:
     return hashlib.sha256(secret).hexdigest()[:32]
 
 
-def tag_of(address: str, public_key: bytes = b"") -> bytes:
-    """A hash of a sidecar's address, by which it finds the rings that are meant for it."""
-    return hashlib.sha256(os.fsencode(address) + public_key).digest()[:16]
-
-
 def read_frame(read: Callable[[int, int], bytes], notes_bytes: int, position: int) -> FramedNote:
     """The frame at a position. `read(offset, size)` gives bytes of the ring."""
 

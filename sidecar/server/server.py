@@ -9,7 +9,7 @@ from sidecar.protocol import settings
 from sidecar.protocol.address import Endpoint
 from sidecar.protocol.messages import HEARTBEAT, Ending, Frames, Hello, Refusal, Status, ToSidecar
 from sidecar.protocol.notes import ProtocolError
-from sidecar.protocol.ring import stream_name, tag_of
+from sidecar.protocol.ring import stream_name
 from sidecar.server.batch import BatchBuilder
 from sidecar.server.committer import Committer
 from sidecar.server.control import Controller
@@ -61,9 +61,8 @@ class Server:
             builder.event(EventKind.JOURNAL_TORN, {"bytes": writer.torn})
         if writer.damaged:
             builder.event(EventKind.JOURNAL_DAMAGED, {"bytes": writer.damaged})
-        tag = tag_of(endpoint.address, endpoint.public_key)
         created = created_at(writer.path, writer.manifest)
-        self._streams = Streams(builder, tag, None if private else created)
+        self._streams = Streams(builder, endpoint.tag, None if private else created)
         if resume:
             self._empty_rings(silence=-1)  # what the last attempt left belongs to it
             builder.resume()
