@@ -13,7 +13,7 @@ import msgspec
 
 from sidecar.client import identity
 from sidecar.client.reporting import clean
-from sidecar.client.spawn import close_pipes, spawn, wait_until_ready
+from sidecar.client.spawn import SidecarProcess
 from sidecar.protocol import folder, launch
 from sidecar.protocol.address import private_endpoint
 from sidecar.protocol.launch import Destination, SidecarConfig
@@ -61,9 +61,9 @@ class LocalSidecar:
 
     def _start(self, start: SidecarConfig) -> None:
         """Starts a sidecar that ends with its last rank, and a thread that reaps it."""
-        process = spawn(self.path, start)
-        wait_until_ready(process)
-        close_pipes(process)
+        process = SidecarProcess(self.path, start)
+        process.wait_until_ready()
+        process.close_pipes()
         self._reaper = threading.Thread(target=process.wait, name="grad-sidecar", daemon=True)
         self._reaper.start()
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from sidecar.client.identity import process_name
 from sidecar.client.local import folder_lock
 from sidecar.client.reporting import clean
-from sidecar.client.spawn import close_pipes, has_answered, spawn, wait_until_ready
+from sidecar.client.spawn import SidecarProcess
 from sidecar.protocol import folder
 from sidecar.protocol.address import private_endpoint
 from sidecar.protocol.launch import SidecarConfig
@@ -77,9 +77,8 @@ class Supervisor:
             }
             # The sidecar may refuse what is there. A name with a suffix is no table's.
             may_refuse = self.resumed or not all(entry.suffix for entry in path.iterdir())
-            self._process = spawn(
-                path.resolve(), SidecarConfig(resume=self.resumed, manifest=manifest)
-            )
+            config = SidecarConfig(resume=self.resumed, manifest=manifest)
+            self._process = SidecarProcess(path.resolve(), config)
             self._start_lock: contextlib.ExitStack | None = lock.pop_all()
         if may_refuse:
             self.wait_until_ready()
@@ -97,14 +96,14 @@ class Supervisor:
         if lock is not None:
             with lock:
                 try:
-                    wait_until_ready(self._process)
+                    self._process.wait_until_ready()
                     self._folder = os.open(self.path, os.O_RDONLY)
                 except (UsageError, OSError) as error:
                     self._start_error = error
 
     def keep_alive(self) -> None:
         """Starts the sidecar again if it has ended, less and less eagerly if it keeps doing so."""
-        if self._start_lock is not None and has_answered(self._process):
+        if self._start_lock is not None and self._process.has_answered():
             self.wait_until_ready()
         lived, status = time.monotonic() - self._started, self._process.poll()
         if status is None or lived < self._pause or self._locate() != self.path:
@@ -114,9 +113,9 @@ class Supervisor:
             say(f"the sidecar ended with status {status}; starting it again")
         self._pause = min(2 * self._pause + 0.5, _LONGEST_PAUSE) if failed_to_start else 0.0
         self._started = time.monotonic()
-        close_pipes(self._process)
+        self._process.close_pipes()
         with contextlib.suppress(OSError):
-            self._process = spawn(self.path.resolve(), SidecarConfig(run_id=self.run_id))
+            self._process = SidecarProcess(self.path.resolve(), SidecarConfig(run_id=self.run_id))
             self._is_restarted = True
 
     def finish(self) -> None:
@@ -128,7 +127,7 @@ class Supervisor:
         self.wait_until_ready()
         if self._is_restarted:  # it must have its signal handlers
             with contextlib.suppress(UsageError, OSError):
-                wait_until_ready(self._process)
+                self._process.wait_until_ready()
         self._process.send_signal(signal.SIGINT)  # SIGTERM would say that the job was stopped
         try:
             self._process.wait(_FINISH_WAIT)
@@ -136,7 +135,7 @@ class Supervisor:
             say(f"the sidecar did not finish within {_FINISH_WAIT:g} s; taking over from it")
             self._process.kill()
             self._process.wait()
-        close_pipes(self._process)
+        self._process.close_pipes()
         if self._folder is None:
             raise self._start_error or OSError("the sidecar did not start")
         path = self._locate()

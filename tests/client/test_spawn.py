@@ -2,7 +2,7 @@
 
 import pytest
 
-from sidecar.client.spawn import spawn, wait_until_ready
+from sidecar.client.spawn import SidecarProcess
 from sidecar.protocol.launch import SidecarConfig
 from sidecar.terms.errors import UsageError
 from tests.store.building import build_usual_run
@@ -11,5 +11,5 @@ from tests.store.building import build_usual_run
 def test_a_users_mistake_keeps_its_class_and_prints_nothing(tmp_path, capfd):
     build_usual_run(tmp_path, ranks=1, steps=1)
     with pytest.raises(UsageError, match="already holds a run"):
-        wait_until_ready(spawn(tmp_path, SidecarConfig()))
+        SidecarProcess(tmp_path, SidecarConfig()).wait_until_ready()
     assert capfd.readouterr().err == ""
