@@ -2,16 +2,16 @@
 
 import mmap
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sidecar.client.backlog import Backlog, OmittedRows
+from sidecar.client.backlog import Backlog
 from sidecar.client.reporting import clean
-from sidecar.client.ring_writer import INCIDENT_SHARE, METRICS_SHARE, USUAL_SHARE, RingWriter
+from sidecar.client.ring_writer import INCIDENT_SHARE, METRICS_SHARE, RingWriter
 from sidecar.protocol import notes
 from sidecar.protocol.record import Record
 from sidecar.protocol.ring import data_checksum
@@ -55,9 +55,6 @@ class OutgoingStream:
         self._ring_writer, self._identify = ring_writer, identify
         self._lock = threading.RLock()
         self._backlog = Backlog()
-        self._incidents: deque[bytes] = deque()  # frames that wait for room
-        self._omissions = OmittedRows()
-        self._close: notes.Close | None = None
         self._open: dict[int, _OpenSlot] = {}
         self._committed = 0
         self._rows: Counter[str] = Counter()
@@ -80,7 +77,8 @@ class OutgoingStream:
         with self._lock:
             if self.ended:
                 return False
-            if not self.identity or self._backlog.notes or self._incidents or self._omissions.gaps:
+            backlog = self._backlog
+            if not self.identity or backlog.notes or backlog.incidents or backlog.gaps:
                 self._identify_and_flush()
             if self._ring_writer.append(frame, METRICS_SHARE) is None:
                 return False
@@ -92,15 +90,15 @@ class OutgoingStream:
         with self._lock:
             if not self.ended:
                 self._rows[table] += 1
-                self._omissions.add(table, model, step)
+                self._backlog.omit(table, model, step)
 
     def add_incident(self, note: notes.IncidentNote) -> None:
         """Appends a row of `incidents` that has no file. It goes ahead of all else that waits."""
         with self._lock:
-            if len(self._incidents) >= _WAITING_INCIDENTS:
+            if len(self._backlog.incidents) >= _WAITING_INCIDENTS:
                 self.omit("incidents", note.model, note.step)
             elif not self.ended:
-                self._incidents.append(notes.encode_frame(note))
+                self._backlog.incidents.append(notes.encode_frame(note))
                 self._rows["incidents"] += 1
                 self._identify_and_flush()
 
@@ -198,11 +196,11 @@ class OutgoingStream:
 
     def flush(self) -> None:
         """Moves waiting notes to the ring, unless another thread is writing to it."""
-        is_due = self._is_holding_notes() and (self.identity or self.ended)
+        is_due = not self._backlog.is_empty() and (self.identity or self.ended)
         # Not waited for: a signal handler may be closing the link from inside the lock.
         if is_due and self._lock.acquire(blocking=False):
             try:
-                self._flush()
+                self._backlog.flush(self._ring_writer, self.ended)
             finally:
                 self._lock.release()
 
@@ -211,19 +209,20 @@ class OutgoingStream:
         with self._lock:
             for position in list(self._open):
                 self.settle(position, DropReason.UNFINISHED_AT_CLOSE)
-            if self._is_holding_notes():
+            if not self._backlog.is_empty():
                 self._identify_and_flush()
             self.ended = True
 
     def add_close(self) -> None:
         """Appends the last note, which carries the counts of chosen steps and of rows."""
         with self._lock:
-            self._close = notes.Close(self.chosen, self._rows["metrics"], self._rows["incidents"])
-            self._flush()
+            rows = self._rows["metrics"], self._rows["incidents"]
+            self._backlog.close = notes.Close(self.chosen, *rows)
+            self._backlog.flush(self._ring_writer, self.ended)
 
     def is_acknowledged(self) -> bool:
         """Whether every note so far is durable."""
-        return not self._is_holding_notes() and self._ring_writer.acked >= self._ring_writer.head
+        return self._backlog.is_empty() and self._ring_writer.acked >= self._ring_writer.head
 
     def waits_for_open_slot(self) -> bool:
         """Whether the oldest unacknowledged note is a slot that is still being filled."""
@@ -233,8 +232,10 @@ class OutgoingStream:
     def undelivered_rows(self) -> Counter[str]:
         """By table, the rows of which the sidecar has acknowledged nothing, not even a count."""
         with self._lock:
-            rows = Counter({table: self._omissions.rows(table) for table in self._rows})
-            rows["incidents"] += len(self._incidents)
+            rows = Counter(dict.fromkeys(self._rows, 0))
+            for gap in self._backlog.gaps.values():
+                rows[gap.table] += gap.count
+            rows["incidents"] += len(self._backlog.incidents)
             for frame in self._ring_writer.unacknowledged():
                 rows["metrics"] += isinstance(frame.note, notes.MetricsNote)
                 rows["incidents"] += isinstance(frame.note, notes.IncidentNote)
@@ -253,36 +254,10 @@ class OutgoingStream:
                     undelivered += frame.note.count
             return {"chosen": self.chosen, "stored": stored, "undelivered": undelivered}
 
-    def _is_holding_notes(self) -> bool:
-        """Whether anything waits for room in the ring."""
-        return bool(self._backlog.notes or self._incidents or self._omissions.gaps or self._close)
-
     def _identify_and_flush(self) -> bool:
         """Sends the identity if that is unsent, and what waits. Returns whether a slot may open."""
         if self.identity is None:
             identity = self._identify()
             self._ring_writer.append(notes.encode_frame(identity))  # the ring is still empty
             self.identity = identity
-        return self._flush()
-
-    def _flush(self) -> bool:
-        """Moves what waits to the ring, incidents first. Returns whether the backlog all went."""
-        ring_writer, incidents = self._ring_writer, self._incidents
-        while incidents and ring_writer.append(incidents[0], INCIDENT_SHARE) is not None:
-            incidents.popleft()
-        share = INCIDENT_SHARE if self.ended else USUAL_SHARE  # no incident can come any more
-        if not self._backlog.flush(ring_writer, share):
-            return False
-        # A gap is reported when it is over, or there would be an event for each row.
-        if self._omissions.gaps and (
-            self.ended or ring_writer.has_room(notes.MAX_NAME, METRICS_SHARE)
-        ):
-            self._omissions.flush(ring_writer, share)
-        is_last = self._close is not None and not incidents and not self._omissions.gaps
-        if (
-            self._close
-            and is_last
-            and ring_writer.append(notes.encode_frame(self._close), share) is not None
-        ):
-            self._close = None
-        return True
+        return self._backlog.flush(self._ring_writer, self.ended)
