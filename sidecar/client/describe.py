@@ -10,8 +10,7 @@ import msgspec
 from sidecar.client import identity
 from sidecar.client.reporting import clean, to_json
 from sidecar.protocol.launch import Destination, RecordConfig
-from sidecar.protocol.notes import MAX_DETAIL, MAX_NAME, EventNote, Identity, IncidentNote
-from sidecar.terms.incidents import Captured, IncidentKind
+from sidecar.protocol.notes import MAX_DETAIL, MAX_NAME, EventNote, Identity
 from sidecar.terms.masking import mask_command
 
 
@@ -30,32 +29,16 @@ def identity_note(destination: Destination, config: RecordConfig) -> Identity:
         host=clean(platform.node(), MAX_NAME),
         process=clean(identity.process_name(), MAX_NAME),
         generation=clean(identity.generation(), MAX_NAME),
-        about=_fit(about),
+        about=fit_detail(about),
     )
 
 
 def event_note(kind: str, detail: dict[str, Any], step: int | None) -> EventNote:
     """The note for an event that happens now."""
-    return EventNote(time.time(), step, clean(kind, MAX_NAME), _fit(detail))
+    return EventNote(time.time(), step, clean(kind, MAX_NAME), fit_detail(detail))
 
 
-def incident_note(
-    model: str,
-    numbers: tuple[int, int, int],
-    kind: IncidentKind,
-    factor: float | None,
-    captured: Captured,
-    reason: str | None,
-    detail: dict[str, Any],
-) -> IncidentNote:
-    """The note for an incident that is reported now. `numbers` are its step, update and micro."""
-    step, update, micro = numbers
-    when = clean(model, MAX_NAME), step, time.time(), update, micro
-    reason = reason and clean(reason, MAX_NAME)
-    return IncidentNote(*when, kind, factor, captured, reason, _fit(detail))
-
-
-def _fit(detail: dict[str, Any]) -> str:
+def fit_detail(detail: dict[str, Any]) -> str:
     """A detail as JSON within the limit. The largest values are cut, and `truncated` names them."""
     kept = dict(detail)
     cut: list[str] = []

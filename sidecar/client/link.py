@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -20,10 +21,11 @@ from sidecar.client.reporting import clean, report
 from sidecar.client.ring_writer import RingWriter
 from sidecar.client.sender import SenderThread
 from sidecar.client.stream import OutgoingStream, Slot
-from sidecar.protocol import notes, settings
-from sidecar.protocol.address import Endpoint
+from sidecar.protocol import descriptors, notes, settings
+from sidecar.protocol.address import Endpoint, parse_endpoint
 from sidecar.protocol.launch import LINK_CLOSED, LINK_OPENED, Destination, RecordConfig
 from sidecar.protocol.record import Record
+from sidecar.terms.errors import UsageError
 from sidecar.terms.events import EventKind
 from sidecar.terms.guards import own_errors
 from sidecar.terms.incidents import Captured, IncidentKind
@@ -176,8 +178,10 @@ class Link:
         """
         if not self._is_usable():
             return
-        numbers = step, update, micro
-        note = describe.incident_note(model, numbers, kind, factor, captured, reason, detail)
+        when = clean(model, notes.MAX_NAME), step, time.time(), update, micro
+        reason = reason and clean(reason, notes.MAX_NAME)
+        text = describe.fit_detail(detail)
+        note = notes.IncidentNote(*when, kind, factor, captured, reason, text)
         if not file:
             self._stream.add_incident(note)
         elif len(file) > notes.MAX_FILE:
@@ -355,3 +359,38 @@ class Link:
         if topic not in self._said:
             self._said.add(topic)
             say(f"rank {self.rank}: {message}")
+
+
+def open_link(destination: Destination, config: RecordConfig) -> Link:
+    """Connects to a sidecar, which is started first if the destination is a folder.
+
+    Raises UsageError or OSError, naming the cause and the fix. Nothing raises afterwards.
+    """
+    if (destination.out is None) == (destination.connect is None):
+        raise UsageError(
+            "give either out= (a folder, for which a sidecar is started) or connect= (the address "
+            "of `sidecar serve`), and not both"
+        )
+    if destination.on_full not in ("drop", "block"):
+        raise UsageError(f"on_full must be 'drop' or 'block', not {destination.on_full!r}")
+    check_job_name(destination.job)
+    settings.check_all()
+    descriptors.check_free(descriptors.FOR_LINK)
+    if destination.connect is not None:
+        if destination.resume:
+            raise UsageError("resume goes with out=. With connect=, name the run's job to go on")
+        return Link(parse_endpoint(destination.connect, destination.key), destination, config)
+    if destination.key is not None:
+        raise UsageError("a key goes with connect=. The sidecar of out= is private, and needs none")
+    if not destination.out:
+        raise UsageError("out is empty. Give the folder for the run, such as 'runs/a'")
+    local = LocalSidecar(Path(destination.out), destination)
+    return Link(local.endpoint, destination, config, local)
+
+
+def check_job_name(job: object) -> None:
+    """Raises UsageError unless the name is None, or text that the protocol can carry."""
+    if job is not None and (
+        not isinstance(job, str) or not job or clean(job, notes.MAX_NAME) != job
+    ):
+        raise UsageError(f"a job's name must be text of 1 to {notes.MAX_NAME} bytes")

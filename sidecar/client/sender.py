@@ -65,13 +65,8 @@ class SenderThread:
         """Why nothing will ever be stored."""
         self.progress = time.monotonic()
         """When the sidecar last took something."""
-        self._endpoint, self._ring_writer, self._warn, self._on_beat = (
-            endpoint,
-            ring_writer,
-            warn,
-            on_beat,
-        )
-        self._settings = settings
+        self._endpoint, self._ring_writer, self._settings = endpoint, ring_writer, settings
+        self._warn, self._on_beat = warn, on_beat
         self._status: Status | None = None
         self._heard = self._connected = time.monotonic()
         self._answered = True
@@ -137,12 +132,6 @@ class SenderThread:
         self._serial += 1
         self._connected, self._status, self._hello_due = time.monotonic(), None, True
 
-    def _reconnect(self) -> None:
-        self._socket.disable_monitor()
-        self._monitor.close(0)
-        self._socket.close()
-        self._connect()
-
     def _run(self) -> None:
         try:
             next_beat = time.monotonic() + HEARTBEAT
@@ -169,7 +158,10 @@ class SenderThread:
         silence = time.monotonic() - max(self._heard, self._connected)
         # After some failed handshakes ZeroMQ never tries again by itself.
         if silence > (HEARTBEAT / 2 if self._failures else _RECONNECT):
-            self._reconnect()
+            self._socket.disable_monitor()
+            self._monitor.close(0)
+            self._socket.close()
+            self._connect()
 
     def _wait(self, seconds: float, blocked: bool) -> None:
         """Sleeps until there is a reply, a wake-up or, if `blocked`, room in the socket's queue."""
@@ -231,15 +223,14 @@ class SenderThread:
             return True
         try:
             if self._hello_due or self._urgent:
-                self._send_parts_then_hello()
-            else:
-                self._send_parts()
+                self._send_hello()
+            self._send_parts()
         except zmq.Again:
             return False
         return True
 
-    def _send_parts_then_hello(self) -> None:
-        """Sends a few parts, a Hello, and then the rest.
+    def _send_hello(self) -> None:
+        """Sends a few parts, and then a Hello.
 
         An urgent Hello must follow the parts that it is about, but not wait behind a full queue.
         """
@@ -266,7 +257,6 @@ class SenderThread:
         self._cursor_at_hello[self._serial] = self._cursor
         if len(self._cursor_at_hello) > _QUEUED_MESSAGES:
             del self._cursor_at_hello[max(self._cursor_at_hello)]
-        self._send_parts()
 
     def _send_parts(self, limit: int = _QUEUED_MESSAGES) -> None:
         """Sends up to `limit` parts from the cursor on, except what the sidecar reads itself."""

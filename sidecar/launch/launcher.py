@@ -12,8 +12,8 @@ import msgspec
 from msgspec.structs import replace
 
 from sidecar.client import schedulers
+from sidecar.client.link import check_job_name
 from sidecar.client.local import SUPERVISED, plan_start
-from sidecar.client.opening import check_job_name
 from sidecar.launch import summary
 from sidecar.launch.job import Job
 from sidecar.launch.reports import read_reports, reports_file
