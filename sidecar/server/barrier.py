@@ -1,7 +1,7 @@
 """Holds each step until all ranks have sent it. It is then *sealed*: its aggregate is written."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from math import inf
 
 from sidecar.protocol.record import Record
@@ -13,6 +13,7 @@ from sidecar.terms.signals import is_share
 _WAITING_BYTES = 256 << 20
 _ALWAYS_WAITING = 2  # steps of a model that may wait however large they are
 _RECORD_LAG = 16  # steps by which a record may come after a row of its rank
+_REOPEN_WAIT = 2.0  # a rank that has closed may be about to watch again
 
 _Series = tuple[int, str]
 
@@ -20,8 +21,10 @@ _Series = tuple[int, str]
 class StepBarrier:
     """The steps that wait for other ranks' records, by attempt and model. No rank waits for it."""
 
-    def __init__(self, replay: Replay, wait: float) -> None:
-        self._wait = wait
+    def __init__(self, replay: Replay, registry: RankRegistry, wait: float) -> None:
+        self.closed_at: dict[str, float] = {}
+        """When each stream closed, by its name."""
+        self._registry, self._wait = registry, wait
         self._sealed = dict(replay.sealed)
         self._since: dict[_Series, dict[int, float]] = defaultdict(dict)
         self._bytes: dict[tuple[_Series, int], int] = defaultdict(int)
@@ -42,21 +45,20 @@ class StepBarrier:
         series = attempt, model
         return max(self._since.get(series, ()), default=self._sealed.get(series, -1))
 
-    def awaits_a_running_rank(self, registry: RankRegistry) -> bool:
-        """Whether a waiting step has yet to be reported by a rank whose stream is open."""
+    def ranks_have_caught_up(self) -> bool:
+        """Whether every running rank has reported the newest step that waits."""
         for (attempt, model), since in self._since.items():
-            members = registry.sharing(attempt, model)
-            if _passed_by_those(members, model, lambda m: m.status != "open") < max(since):
-                return True
-        return False
+            members = self._registry.sharing(attempt, model)
+            running = {member.rank for member in members if member.status == "open"}
+            if _passed_by(members, model, running) < max(since):
+                return False
+        return True
 
-    def due(
-        self, registry: RankRegistry, has_left: Callable[[RankState], bool], now: float
-    ) -> Iterator[Sealed]:
+    def due(self, now: float) -> Iterator[Sealed]:
         """Seals the steps that all ranks have passed, that waited too long, or that overfill."""
         excess = sum(self._bytes.values()) - _WAITING_BYTES
         for series, since in list(self._since.items()):
-            passed = _passed_by_all(registry.sharing(*series), series[1], has_left)
+            passed = self._passed_by_all(*series, now)
             ready = [s for s, first in since.items() if s <= passed or now - first > self._wait]
             last = max(ready, default=-1)
             steps = sorted(since)
@@ -72,28 +74,27 @@ class StepBarrier:
                 self._sealed[series] = last
                 yield Sealed(*series, last)
 
+    def _passed_by_all(self, attempt: int, model: str, now: float) -> float:
+        """The highest step that every rank has reported, or never will."""
+        members = self._registry.sharing(attempt, model)
+        if members and len({member.rank for member in members}) < members[0].sharing(model):
+            return -1
+        present = {member.rank for member in members if not self._has_left(member, now)}
+        return _passed_by(members, model, present)
 
-def _passed_by_all(
-    members: list[RankState], model: str, has_left: Callable[[RankState], bool]
-) -> float:
-    """The highest step that every rank has reported, as stored or dropped, or never will."""
-    if members and len({member.rank for member in members}) < members[0].sharing(model):
-        return -1
-    return _passed_by_those(members, model, has_left)
+    def _has_left(self, member: RankState, now: float) -> bool:
+        if member.status == "closed":
+            return now - self.closed_at.get(member.name, 0.0) >= _REOPEN_WAIT
+        return member.status == "lost"
 
 
-def _passed_by_those(
-    members: list[RankState], model: str, has_left: Callable[[RankState], bool]
-) -> float:
-    """The highest step that every rank which has joined and not left has reported."""
+def _passed_by(members: list[RankState], model: str, present: set[int]) -> float:
+    """The highest step that each of the `present` ranks has reported, as stored or dropped."""
     reported: dict[int, int] = {}
-    present = set()
     for member in members:
         # Only some ranks may have a record of an incident. The others' metrics show them pass it.
         passed = max(member.last.get(model, -1), member.reached.get(model, -1) - _RECORD_LAG)
         reported[member.rank] = max(reported.get(member.rank, -1), passed)
-        if not has_left(member):
-            present.add(member.rank)
     return min((reported[rank] for rank in present), default=inf)
 
 

@@ -39,7 +39,6 @@ _REFUSALS_EVERY = 10.0
 _CHANGES, _KEPT_CHANGES = "changes", 8
 _changes_decoder = msgspec.msgpack.Decoder(tuple[int, list[Change]])
 _SIGNALS = {int(each): each.name for each in signal.Signals}
-_REOPEN_WAIT = 2.0  # a rank that has closed may be about to watch again
 
 
 class About(msgspec.Struct):
@@ -70,6 +69,7 @@ class BatchBuilder:
         self, replay: Replay, rank_wait: float, any_job: bool, limit: SizeLimit | None = None
     ) -> None:
         self.registry = RankRegistry(replay.state, any_job)
+        self.barrier = StepBarrier(replay, self.registry, rank_wait)
         self.limit = limit or SizeLimit(None)
         self.config = RecordConfig()
         """The options that the job was started with."""
@@ -92,11 +92,9 @@ class BatchBuilder:
         self.endings: dict[str, bool] = {}
         """For each process whose launcher has reported its end, whether that was by SIGTERM."""
         self._last_endings: dict[str, Ending] = {}
-        self._barrier = StepBarrier(replay, rank_wait)
         self._items: list[Item] = []
         self._files: list[_File] = []
         self._changed: dict[str, RankState] = {}
-        self._closed_at: dict[str, float] = {}
         self._refused: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
         self._next_refusals = 0.0
@@ -190,7 +188,7 @@ class BatchBuilder:
                 member.subgroups[note.model] = min(note.size, member.world_size)
         elif isinstance(note, notes.Close):
             member.status = "closed"
-            self._closed_at[member.name] = self.now
+            self.barrier.closed_at[member.name] = self.now
             metrics = note.metrics - member.thinned_metrics
             counts = {"chosen": note.chosen, "metrics": metrics, "incidents": note.incidents}
             if member.omitted_events:
@@ -203,11 +201,7 @@ class BatchBuilder:
         """Whether a note is to stay with its rank, for the next sidecar."""
         if not self.defers_new_steps or member is None or not isinstance(note, notes.SlotNote):
             return False
-        return note.step > self._barrier.newest(member.attempt, note.model)
-
-    def ranks_have_caught_up(self) -> bool:
-        """Whether every running rank has reported the newest step that waits for its aggregate."""
-        return not self._barrier.awaits_a_running_rank(self.registry)
+        return note.step > self.barrier.newest(member.attempt, note.model)
 
     def advance(self, member: RankState, position: int) -> None:
         """Notes how far a stream has been read. That is journalled with the batch."""
@@ -276,7 +270,7 @@ class BatchBuilder:
 
     def batch(self, last: bool = False) -> list[Item]:
         """The items to write. They stay until `written` is called."""
-        for sealed in self._barrier.due(self.registry, self._has_left, self.now):
+        for sealed in self.barrier.due(self.now):
             self._add(sealed)
         if self._refused and (last or self.now >= self._next_refusals):
             for kind, count in self._refused.items():
@@ -313,7 +307,7 @@ class BatchBuilder:
                 oversized = error.kind == RefusalReason.OVERSIZED
                 reason = DropReason.TOO_LARGE if oversized else DropReason.MALFORMED
             else:
-                late = not self._barrier.expect(member.attempt, record, self.now)
+                late = not self.barrier.expect(member.attempt, record, self.now)
                 self._add(Stored(*place, record, late), view[: slot.size])
                 self.weight += slot.header_size
                 if late:
@@ -375,12 +369,6 @@ class BatchBuilder:
         if self.registry.move_if_repeating(member, model, step):
             self.event(EventKind.WATCHED_AGAIN, {"model": model}, member)
         return True
-
-    def _has_left(self, member: RankState) -> bool:
-        """Whether aggregates need no longer wait for this rank."""
-        if member.status == "closed":
-            return self.now - self._closed_at.get(member.name, 0.0) >= _REOPEN_WAIT
-        return member.status == "lost"
 
     def _add(self, entry: Entry, payload: Bytes = b"", rows: int = 1) -> None:
         self._items.append(Item(entry, payload))

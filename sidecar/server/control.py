@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from sidecar.protocol.control import ANSWER, REQUEST, Change, ControlAnswer, ControlRequest
 from sidecar.protocol.notes import MAX_STEP, MAX_STRIDE
 from sidecar.server.batch import BatchBuilder
-from sidecar.server.stream import IncomingStream
+from sidecar.server.streams import IncomingStream
 from sidecar.store.open_folder import OpenFolder
 from sidecar.terms.sizes import size_text
 from sidecar.terms.terminal import say

@@ -15,8 +15,7 @@ from sidecar.server.committer import Committer
 from sidecar.server.control import Controller
 from sidecar.server.receiver import Receiver
 from sidecar.server.size_limit import SizeLimit
-from sidecar.server.stream import IncomingStream
-from sidecar.server.streams import Streams
+from sidecar.server.streams import IncomingStream, Streams
 from sidecar.store.manifest import created_at
 from sidecar.store.open_folder import FolderLost
 from sidecar.store.writer import Writer
@@ -99,7 +98,7 @@ class Server:
         # Finishing aggregates every step, so ranks that go on must first reach the same one.
         self._empty_rings(self._rank_wait)
         self._builder.defers_new_steps = True
-        self._wait_for_ranks(until=self._builder.ranks_have_caught_up)
+        self._wait_for_ranks(until=self._builder.barrier.ranks_have_caught_up)
         self.finish(silence=_STOP_WAIT - HEARTBEAT)
 
     def finish(self, silence: float = -1) -> None:

@@ -1,17 +1,181 @@
-"""All the streams that a sidecar has open: finding their rings, and reading those fairly."""
+"""The ranks' streams as the sidecar sees them: finding their rings, and reading those fairly."""
 
 from collections.abc import Callable, Iterator
 
-from sidecar.protocol.notes import MAX_RECORD, ProtocolError
-from sidecar.protocol.ring import BEAT
+from sidecar.protocol import notes
+from sidecar.protocol.messages import Hello, Part
+from sidecar.protocol.notes import MAX_RECORD, FramedNote, ProtocolError
+from sidecar.protocol.ring import ACKED, BEAT, HEAD
 from sidecar.server import rings
 from sidecar.server.batch import BatchBuilder
-from sidecar.server.stream import IncomingStream
-from sidecar.terms.reasons import RefusalReason
+from sidecar.server.rings import RingReader
+from sidecar.store.entries import Bytes
+from sidecar.terms.events import EventKind
+from sidecar.terms.reasons import DropReason, RefusalReason
 
+_LAUNCHER_WAIT = 1.5
 MAX_STREAMS = 4096
 _SCAN_EVERY = 5.0
 _NOTES_A_TURN = 64
+
+
+class IncomingStream:
+    """Gives each note to the builder once and in order, whether it comes by ring or by socket."""
+
+    def __init__(self, name: str, builder: BatchBuilder, ring: RingReader | None) -> None:
+        self.name, self.ring, self._builder = name, ring, builder
+        self.member = builder.registry.members.get(name)
+        self.position = self.acked = self.member.position if self.member else 0
+        self.ended = self.member is not None and self.member.status == "closed"
+        self.refusal: str | None = None
+        self.route: bytes | None = None
+        self.heard = self._last_alive = builder.now
+        self.hello, self.hello_at = Hello(bytes(16), 0, 0), 0.0
+        """The latest one, and when it came."""
+        self.reply_due = False
+        self.is_awaited = False
+        """The rank has asked for a commit, and is told of the next one."""
+        self.latest: tuple[tuple[int, str] | None, int] = None, 0
+        """The attempt and model of the last record that was taken, and its step."""
+        self.partial = bytearray()
+        """What has come of the data at `position`."""
+        self.is_dead = False
+        """The process that owned the ring has died."""
+        if ring is not None:
+            self.skip_to(ring.words[ACKED])
+
+    @property
+    def is_open(self) -> bool:
+        """Whether more notes are expected: the rank has neither closed nor been lost."""
+        return not self.ended and (self.member is None or self.member.status == "open")
+
+    @property
+    def has_unread(self) -> bool:
+        return self.ring is not None and not self.ended and self.position < self.ring.words[HEAD]
+
+    def skip_to(self, acked: int) -> None:
+        """Moves on to the position that the rank holds as acknowledged, and reports any gap."""
+        if acked <= self.position or self.ended:
+            return
+        if self.member is None:
+            self._refuse(
+                ProtocolError("this rank began with the sidecar of another run", RefusalReason.JOB)
+            )
+            return
+        detail = {"reason": "acknowledged, but not in the journal", "after": self.member.last}
+        self._builder.event(EventKind.RECORDS_LOST, detail, self.member)
+        self._advance(acked)
+
+    def read_ring(self) -> bool:
+        """Takes the ring's next note, if there is one. Returns whether there was."""
+        if self.ring is None or not self.has_unread:
+            return False
+        try:
+            frame = self.ring.frame_at(self.position)
+            if not self.is_dead and self._builder.defers(self.member, frame.note):
+                return False
+            data: Bytes | DropReason = b""
+            if frame.data_size and frame.data_offset is not None:
+                data = self.ring.data_of(frame, frame.data_offset) or DropReason.TORN
+            elif frame.data_size or frame.state == notes.OPEN:
+                if not self.is_dead:
+                    return False  # still being filled, or to come by the socket
+                data = DropReason.RANK_LOST
+        except ProtocolError as error:
+            self._refuse(error)
+            return False
+        self._take(frame, data)
+        return True
+
+    def receive(self, part: Part) -> None:
+        """Takes a part if it is the next one. The rank will send any other again."""
+        self.reply_due = True
+        if self.ended or (part.position, part.offset) != (self.position, len(self.partial)):
+            return
+        try:
+            frame = notes.decode_frame(part.frame)
+            if frame.state == notes.OPEN or part.offset + len(part.data) > frame.data_size:
+                raise ProtocolError("a part does not fit its frame")
+        except ProtocolError as error:
+            self._refuse(error)
+            return
+        if self._builder.defers(self.member, frame.note):
+            return
+        if len(part.data) == frame.data_size:
+            self._take(frame, part.data)
+        else:
+            self.partial += part.data
+            if len(self.partial) == frame.data_size:
+                self._take(frame, self.partial)
+
+    def check_alive(self, silence: float, is_last_check: bool) -> None:
+        """Declares the rank lost if it has died, or, with no ring to tell, if it is silent."""
+        if self.ended:
+            return
+        if self.ring is None:
+            if self._builder.now - self.heard > silence:
+                self._mark_lost("it stopped answering")
+        elif not self.is_dead:
+            self.is_dead, self._last_alive = not self.ring.has_owner(), self._builder.now
+        # The owner was found dead before the head was read, so no more notes can come.
+        if self.is_dead and not self.has_unread and (is_last_check or self._is_cause_known()):
+            self._mark_lost("its process ended without closing")
+            self.ended = True
+
+    def _is_cause_known(self) -> bool:
+        """Whether a dead rank's launcher has said if it was stopped, or has had the time to."""
+        builder = self._builder
+        if self.member is None or builder.is_job_stopped or self.member.process in builder.endings:
+            return True
+        return builder.now - self._last_alive > _LAUNCHER_WAIT
+
+    def acknowledge(self) -> None:
+        """Marks all that was taken as durable, and closes the ring of a stream that has ended."""
+        if self.acked != self.position and (self.ring is None or self.is_awaited):
+            self.reply_due, self.is_awaited = True, False
+        self.acked = self.position
+        if self.ring is not None:
+            self.ring.words[ACKED] = max(self.acked, self.ring.words[ACKED])
+            if self.ended:
+                self.ring.close(remove=self.refusal is None or not self.ring.has_owner())
+                self.ring, self.reply_due = None, True
+
+    def _take(self, frame: FramedNote, data: Bytes | DropReason) -> None:
+        """Gives one whole note to the builder, and moves past it even if it is refused."""
+        try:
+            if self.member is not None:
+                self._builder.take(self.member, frame, data)
+                if isinstance(frame.note, notes.SlotNote):
+                    self.latest = (self.member.attempt, frame.note.model), frame.note.step
+            elif isinstance(frame.note, notes.Identity):
+                self.member = self._builder.join(self.name, frame.note)
+            elif not isinstance(frame.note, notes.Close):
+                raise ProtocolError("a stream did not say who it is")
+        except ProtocolError as error:
+            if self.member is None:
+                self._refuse(error)
+                return
+            self._builder.refuse(error)
+        self.ended = isinstance(frame.note, notes.Close)
+        self._advance(self.position + len(frame.raw))
+
+    def _advance(self, position: int) -> None:
+        self.position, self.partial = position, bytearray()
+        if self.member is not None:
+            self._builder.advance(self.member, position)
+
+    def _refuse(self, error: ProtocolError) -> None:
+        """Ends the stream, because nothing after this error can be trusted."""
+        self._builder.refuse(error)
+        self._mark_lost(f"it was refused: {error}")
+        self.refusal, self.ended, self.reply_due = str(error), True, True
+
+    def _mark_lost(self, why: str) -> None:
+        self.partial = bytearray()
+        if self.member is None:
+            self.ended = True
+        else:
+            self._builder.mark_lost(self.member, why)
 
 
 class Streams:
@@ -114,12 +278,12 @@ class Streams:
         self._streams[stream.name] = self._streams.pop(stream.name)
         return stream.has_unread
 
-    def _open(self, name: str, ring: rings.RingReader | None = None) -> IncomingStream:
+    def _open(self, name: str, ring: RingReader | None = None) -> IncomingStream:
         stream = IncomingStream(name, self._builder, ring or rings.attach(name))
         self._streams[name], self.has_had_rank = stream, True
         return stream
 
-    def _is_ours(self, ring: rings.RingReader) -> bool:
+    def _is_ours(self, ring: RingReader) -> bool:
         """Whether to read a ring whose rank has not said Hello."""
         if ring.tag != self._tag:
             return False

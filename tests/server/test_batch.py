@@ -76,12 +76,13 @@ def test_long_names_are_refused_or_count_toward_the_next_checkpoint():
 def test_steps_that_wait_for_a_missing_rank_take_bounded_memory(monkeypatch):
     records = [usual(0, 2, step).entry.record for step in range(10)]
     monkeypatch.setattr(barrier, "_WAITING_BYTES", 4.5 * records[0].size)
-    steps, registry = barrier.StepBarrier(Replay([]), wait=30), RankRegistry({}, any_job=False)
+    registry = RankRegistry({}, any_job=False)
+    steps = barrier.StepBarrier(Replay([]), registry, wait=30)
     registry.admit("a", who(0, "p"))
     assert all(steps.expect(0, record, now=0) for record in records)
-    assert list(steps.due(registry, lambda _: False, now=1)) == [Sealed(0, "Net", 5)]
+    assert list(steps.due(now=1)) == [Sealed(0, "Net", 5)]
     assert not steps.expect(0, records[5], now=1)
-    assert list(steps.due(registry, lambda _: False, now=31)) == [Sealed(0, "Net", 9)]
+    assert list(steps.due(now=31)) == [Sealed(0, "Net", 9)]
 
 
 def test_a_quiet_week_makes_few_files():

@@ -15,7 +15,7 @@ from sidecar.protocol import notes, ring
 from sidecar.protocol.ring import add_checksum, data_checksum
 from sidecar.server import rings
 from sidecar.server.batch import BatchBuilder
-from sidecar.server.stream import IncomingStream
+from sidecar.server.streams import IncomingStream
 from sidecar.store.replay import Replay
 from tests.client.fakes import gradients, make_record
 
