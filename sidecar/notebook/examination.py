@@ -1,25 +1,30 @@
 """`examine`, and the `Examination` that it returns."""
 
 import os
+import re
 import shutil
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Literal, Self
 
 from sidecar.hooks import watch
 from sidecar.hooks._base.options import Dims, LossScale, Names
-from sidecar.notebook.keywords import with_keywords
 from sidecar.notebook.scratch import Scratch
 from sidecar.readers import Run, open_run
 from sidecar.readers._data.source import Source
 from sidecar.readers._data.staging import staged
 from sidecar.readers._diagnosis.analysis import Analysis
+from sidecar.readers._diagnosis.result import Finding
 from sidecar.readers._rendering import notebook
 from sidecar.store.snapshot import Snapshot
 from sidecar.terms.errors import UsageError
 
 _RECORDING = "examine is still recording. Its result is ready after the `with` block, or close()"
+_OPTION = re.compile(
+    r"--(sites|signals|every|incidents|time-dim|batch-dim)\b"
+    r"(?: (\d+|\w+(?:,\w+)+|influence|values|reach|locate|save)\b)?"
+)
 
 
 class _ScratchSnapshot(Snapshot):
@@ -58,12 +63,7 @@ class Examination(Run):
             raise UsageError("this examination has ended. Call sidecar.examine(model) again")
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def __repr__(self) -> str:
@@ -78,7 +78,9 @@ class Examination(Run):
         return notebook.render(self._analysis(None, None, None))
 
     def _analysis(self, *filters: Any, **named: Any) -> Analysis:
-        return with_keywords(super()._analysis(*filters, **named))
+        analysis = super()._analysis(*filters, **named)
+        findings = tuple(map(_reworded, analysis.diagnosis.findings))
+        return replace(analysis, diagnosis=replace(analysis.diagnosis, findings=findings))
 
     @property
     def _source(self) -> Source:  # type: ignore[override]
@@ -144,3 +146,16 @@ def examine(
     except BaseException:
         scratch.remove()
         raise
+
+
+def _reworded(finding: Finding) -> Finding:
+    """The finding for a user of `examine`, who types `every=1` and not `--every 1`."""
+    fix = finding.fix and _OPTION.sub(_keyword, finding.fix)
+    return replace(finding, text=_OPTION.sub(_keyword, finding.text), fix=fix)
+
+
+def _keyword(option: re.Match[str]) -> str:
+    name, value = option[1].replace("-", "_"), option[2] or ""
+    if value and not value.isdigit():
+        value = f'"{value}"'
+    return f"{name}={value}"
