@@ -4,12 +4,14 @@ from pathlib import Path
 
 import click
 
+from sidecar.store.no_pandas import without_pandas
 from sidecar.terms.errors import UsageError
 from sidecar.terms.words import first_lines
 
 
 @click.command("recover")
 @click.argument("run", type=click.Path(path_type=Path))
+@without_pandas()
 def command(run: Path) -> None:
     """Finish the files of a run whose sidecar crashed.
 

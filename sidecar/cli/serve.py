@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from sidecar.cli._options import checked_option
+from sidecar.store.no_pandas import without_pandas
 from sidecar.terms.sizes import parse_max_size
 
 
@@ -23,6 +24,7 @@ from sidecar.terms.sizes import parse_max_size
     metavar="SIZE|none",
     help="Record less often, to stay under it.  [default: the job's]",
 )
+@without_pandas()
 def command(out: str, bind: str, key: str | None, max_size: str | None) -> None:
     """Store the run of a job on several hosts.
 

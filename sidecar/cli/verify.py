@@ -6,11 +6,13 @@ from pathlib import Path
 
 import click
 
+from sidecar.store.no_pandas import without_pandas
 from sidecar.terms.words import counted, printable
 
 
 @click.command("verify")
 @click.argument("run", type=click.Path(path_type=Path))
+@without_pandas()
 def command(run: Path) -> None:
     """Check that a run is undamaged, with no step lost or doubled.
 

@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from sidecar.client.live_settings import SettingsByStep
 from sidecar.client.ring_writer import RingWriter
@@ -175,7 +174,7 @@ class SenderThread:
         if self._wake_reader in ready:
             os.read(self._wake_reader, 4096)
         if self._monitor in ready:
-            recv_monitor_message(self._monitor)
+            self._monitor.recv_multipart()
             self._failures += 1
             if self._failures == _FAILURES_TO_BLAME_KEY:
                 self._warn("key", self.why_stuck())

@@ -4,12 +4,12 @@ import contextlib
 import os
 import socket
 import stat
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import zmq
 from zmq.utils import z85
-from zmq.utils.monitor import recv_monitor_message
 
 from sidecar.protocol import messages
 from sidecar.protocol.address import Endpoint
@@ -71,7 +71,9 @@ class Receiver:
             known = self._key is not None and request[6:] == [z85.decode(self._key.client_public)]
             self._zap.send_multipart([*request[:2], b"200" if known else b"400", b"", b"", b""])
         while self._monitor in ready and self._monitor.poll(0):
-            if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            # An event begins with its number. zmq.utils.monitor would import asyncio to read it.
+            event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._admitted += 1
             else:
                 refuse(

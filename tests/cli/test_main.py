@@ -1,6 +1,8 @@
 """A user's mistake gets one line. A bug keeps its traceback."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -49,3 +51,12 @@ def test_a_bug_is_not_taken_for_a_mistake(tmp_path, monkeypatch):
     monkeypatch.setattr(snapshot, "read_manifest", lambda path: int("a bug"))
     with pytest.raises(ValueError, match="a bug"):
         CliRunner().invoke(main, ["verify", str(tmp_path)], catch_exceptions=False)
+
+
+@pytest.mark.parametrize(("name", "unused"), [("control", "pyarrow"), ("recover", "pandas")])
+def test_a_command_loads_only_the_libraries_that_it_uses(tmp_path, name, unused):
+    run = crashed_run(tmp_path) if name == "recover" else build_usual_run(tmp_path, 1, 1)
+    words = [sys.executable, "-X", "importtime", "-m", "sidecar", name, run]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert "Recovered" in done.stdout or "the run has finished" in done.stderr
+    assert f" {unused}." not in done.stderr and " asyncio" not in done.stderr
