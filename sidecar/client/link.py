@@ -185,14 +185,14 @@ class Link:
         if not file:
             self._stream.add_incident(note)
         elif len(file) > notes.MAX_FILE:
-            self._stream.add_incident(note.without_file("the file is over 256 MiB"))
+            self._stream.add_incident(note, why_no_file="the file is over 256 MiB")
         else:
             send, sent = partial(self._stream.add_incident_and_file, note, file), None
             try:
                 sent = send() or self._wait_for_room(send)
             finally:
                 if not sent:
-                    self._stream.add_incident(note.without_file("the ring was full"))
+                    self._stream.add_incident(note, why_no_file="the ring was full")
         self._announce()
 
     def subgroup(self, model: str, size: int) -> None:

@@ -92,8 +92,10 @@ class OutgoingStream:
                 self._rows[table] += 1
                 self._backlog.omit(table, model, step)
 
-    def add_incident(self, note: notes.IncidentNote) -> None:
+    def add_incident(self, note: notes.IncidentNote, why_no_file: str = "") -> None:
         """Appends a row of `incidents` that has no file. It goes ahead of all else that waits."""
+        if why_no_file:
+            note = replace(note, reason=notes.not_saved(note.reason, why_no_file))
         with self._lock:
             if len(self._backlog.incidents) >= _WAITING_INCIDENTS:
                 self.omit("incidents", note.model, note.step)

@@ -13,7 +13,6 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta
-from msgspec.structs import replace
 
 from sidecar.terms.incidents import Captured, IncidentKind
 from sidecar.terms.reasons import RefusalReason
@@ -144,11 +143,6 @@ class IncidentNote(_Note, frozen=True):
     checksum: Count = 0
     """Of a file in the ring."""
 
-    def without_file(self, why: str) -> "IncidentNote":
-        """The row alone, with a `reason` that says why its file is missing."""
-        reason = "; ".join(filter(None, (self.reason, f"not saved: {why}")))
-        return replace(self, reason=reason[-MAX_NAME:], size=0, offset=None, checksum=0)
-
 
 class Subgroup(_Note, frozen=True):
     """Only so many ranks share a model, and each of them says so before the model's first step."""
@@ -235,6 +229,11 @@ def decode_frame(raw: bytes) -> FramedNote:
     note = decode_with(_decoder, raw[PREFIX.size : end])
     reason = raw[end : end + reason_length].decode(errors="ignore")
     return FramedNote(note, state, reason, raw, CHECKSUM.unpack_from(raw, end)[0])
+
+
+def not_saved(reason: str | None, why: str) -> str:
+    """An incident's `reason`, followed by why its file is missing."""
+    return "; ".join(filter(None, (reason, f"not saved: {why}")))[-MAX_NAME:]
 
 
 def decode_object(text: str) -> dict[str, Any]:

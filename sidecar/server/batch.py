@@ -5,9 +5,10 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
+from msgspec.structs import astuple, replace
 
 from sidecar.protocol import notes
 from sidecar.protocol.check import decode_record
@@ -52,16 +53,6 @@ class About(msgspec.Struct):
 _about_decoder = msgspec.json.Decoder(About)
 
 
-class _File(NamedTuple):
-    """An incident whose file is still to be saved."""
-
-    place: tuple[int, int]
-    """The attempt and the rank."""
-    note: notes.IncidentNote
-    name: str
-    data: Bytes
-
-
 class BatchBuilder:
     """Gathers the next batch of journal entries. None is acknowledged before it is written."""
 
@@ -93,7 +84,8 @@ class BatchBuilder:
         """For each process whose launcher has reported its end, whether that was by SIGTERM."""
         self._last_endings: dict[str, Ending] = {}
         self._items: list[Item] = []
-        self._files: list[_File] = []
+        self._files: list[tuple[IncidentRow, str, Bytes]] = []
+        """The incidents' files that are still to be saved, each with its row and its name."""
         self._changed: dict[str, RankState] = {}
         self._refused: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
@@ -133,7 +125,7 @@ class BatchBuilder:
         """The changes as an attempt's ranks get them. A later attempt begins with the newest."""
         if attempt == self.changed_attempt:
             return self.changes
-        return [msgspec.structs.replace(self.changes[-1], first_steps={}, traces={})]
+        return [replace(self.changes[-1], first_steps={}, traces={})]
 
     def join(self, name: str, who: notes.Identity) -> RankState:
         """Admits the stream `name` to the run. Raises ProtocolError if it does not belong."""
@@ -157,7 +149,7 @@ class BatchBuilder:
                 member.thinned_metrics += 1
                 self.weight -= len(frame.raw)
             else:
-                self._add(MetricsRow(member.attempt, member.rank, *msgspec.structs.astuple(note)))
+                self._add(MetricsRow(member.attempt, member.rank, *astuple(note)))
         elif isinstance(note, notes.SlotNote):
             self._take_slot(member, note, frame, data)
         elif isinstance(note, notes.IncidentNote):
@@ -171,7 +163,7 @@ class BatchBuilder:
                 member, note.model, note.step, note.step + (note.count - 1) * note.stride
             )
             place = member.attempt, member.rank, member.sharing(note.model)
-            self._add(Dropped(*place, *msgspec.structs.astuple(note)), rows=note.count)
+            self._add(Dropped(*place, *astuple(note)), rows=note.count)
             self.weight += note.repeated
         elif isinstance(note, notes.EventNote):
             detail = notes.decode_object(note.detail)
@@ -258,15 +250,15 @@ class BatchBuilder:
     def save_files(self, save: Callable[[str, Bytes], None]) -> None:
         """Saves the incidents' files. Their rows join the batch whether or not that works."""
         while self._files:
-            place, note, name, data = self._files.pop(0)
+            row, name, data = self._files.pop(0)
             self.weight -= len(data)
             try:
                 save(name, data)
             except OSError as error:
-                self._add(_incident_row(place, note.without_file(error.strerror or str(error))))
+                self._add(_without_file(row, error.strerror or str(error)))
             else:
                 self._add(saved.listing(name, data))
-                self._add(_incident_row(place, note, name))
+                self._add(replace(row, file=name))
 
     def batch(self, last: bool = False) -> list[Item]:
         """The items to write. They stay until `written` is called."""
@@ -336,18 +328,17 @@ class BatchBuilder:
         """Adds an incident's row, or keeps it until its file is saved."""
         notes.decode_object(note.detail)
         self._advance_rows(member, note.model, note.step)
-        place = member.attempt, member.rank
+        shared = {name: getattr(note, name) for name in IncidentRow.__struct_fields__[2:-1]}
+        row = IncidentRow(member.attempt, member.rank, **shared)
+        unsaved_bytes = note.size + sum(len(file) for _, _, file in self._files)
         if not note.size:
-            self._add(_incident_row(place, note))
+            self._add(row)
         elif isinstance(data, DropReason):
-            self._add(_incident_row(place, note.without_file(f"it did not arrive ({data})")))
-        elif not self.limit.has_room_to_save(
-            sum(len(f.data) for f in self._files) + note.size, note.kind
-        ):
-            self._add(_incident_row(place, note.without_file("--max-size leaves no room for it")))
+            self._add(_without_file(row, f"it did not arrive ({data})"))
+        elif not self.limit.has_room_to_save(unsaved_bytes, note.kind):
+            self._add(_without_file(row, "--max-size leaves no room for it"))
         else:
-            name = saved.saved_name(_incident_row(place, note), member.name, member.position)
-            self._files.append(_File(place, note, name, data))
+            self._files.append((row, saved.saved_name(row, member.name, member.position), data))
             self.weight += len(data)
 
     def _advance_steps(self, member: RankState, model: str, first: int, last: int) -> None:
@@ -375,9 +366,5 @@ class BatchBuilder:
         self.weight += len(payload) + rows * _ROW_WEIGHT
 
 
-def _incident_row(
-    place: tuple[int, int], note: notes.IncidentNote, file: str | None = None
-) -> IncidentRow:
-    """The journal entry for an incident of this attempt and rank."""
-    shared = {name: getattr(note, name) for name in IncidentRow.__struct_fields__[2:-1]}
-    return IncidentRow(*place, **shared, file=file)
+def _without_file(row: IncidentRow, why: str) -> IncidentRow:
+    return replace(row, reason=notes.not_saved(row.reason, why))

@@ -67,15 +67,11 @@ class Server:
             builder.resume()
             self._committer.commit()
 
-    @property
-    def path(self) -> Path:
-        """The run's folder, which the user may have moved."""
-        return self._committer.path
-
-    def run(self, signals: list[int], is_launcher_gone: Callable[[], bool] = lambda: False) -> None:
+    def run(self, signals: list[int], is_launcher_gone: Callable[[], bool] = lambda: False) -> Path:
         """Serves until `signals` gets one or, with no launcher, until its last rank has gone.
 
-        Raises FolderLost, after telling the ranks, if the run's folder is deleted.
+        Returns the run's folder, which the user may have moved. Raises FolderLost, after telling
+        the ranks, if that is deleted.
         """
         self._signals = signals
         try:
@@ -83,6 +79,7 @@ class Server:
         except FolderLost:
             self._turn_ranks_away("the run's folder was deleted")
             raise
+        return self._committer.path
 
     def _serve(self, is_launcher_gone: Callable[[], bool]) -> None:
         behind, streams = False, self._streams

@@ -39,8 +39,7 @@ def serve(
             writer, receiver.endpoint, receiver, private=False, resume=False, limit=limit
         )
         ready(receiver.endpoint.address, writer.is_new)
-        server.run(signals)
-    return server.path
+        return server.run(signals)
 
 
 def serve_privately(

@@ -47,7 +47,7 @@ def write_files(
     """
     with contextlib.ExitStack() as stack:
         drafts = {
-            table: stack.enter_context(_Draft(table, path, compress_more))
+            table: stack.enter_context(contextlib.closing(_Draft(table, path, compress_more)))
             for table, path in paths.items()
         }
         for table, piece in pieces:
@@ -102,7 +102,7 @@ class _Draft:
     """One file. A thread encodes it, without the GIL, while the next rows are being made."""
 
     def __init__(self, table: str, path: Path, compress_more: bool) -> None:
-        self.rows, self._tightly = 0, compress_more
+        self.rows, self._compress_more = 0, compress_more
         self._table, self._path, self._schema = table, path, TABLES[table].schema
         self._pieces: list[pa.Table] = []
         self._steps: list[int] = []
@@ -110,10 +110,8 @@ class _Draft:
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def __enter__(self) -> "_Draft":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        """Ends the thread, and gives up a file that was not finished."""
         self._thread.shutdown()
         if self._writer is not None and self._writer.is_open:
             with contextlib.suppress(OSError, pa.ArrowException):  # the first error is the cause
@@ -149,7 +147,7 @@ class _Draft:
             self._writing.result()
 
     def _write(self, rows: pa.Table) -> None:
-        self._writer = self._writer or _open(self._path, self._table, self._tightly)
+        self._writer = self._writer or _open(self._path, self._table, self._compress_more)
         groups = max(rows.num_rows // _GROUP_ROWS, rows.nbytes // _GROUP_BYTES) + 1
         self._writer.write_table(rows, row_group_size=rows.num_rows // groups + 1)
         self._steps += [

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from sidecar.protocol import notes
 from sidecar.terms.errors import UsageError
@@ -19,7 +20,7 @@ def test_a_week_stays_under_the_limit_and_every_day_is_there(tmp_path, capsys):
         if step > 6 * DAY and not incidents:
             incidents.append(step)
             note = notes.IncidentNote("Net", step, 1.0, 0, 0, "nonfinite", None, "full", None, "{}")
-            take(builder, member, notes.replace(note, size=800_000), bytes(800_000))
+            take(builder, member, replace(note, size=800_000), bytes(800_000))
 
     peak = simulate(tmp_path, 6_000_000, 7 * DAY, rows=20, each_commit=add_incident)
     assert 4.5e6 < peak <= 6e6
