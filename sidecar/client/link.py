@@ -34,7 +34,7 @@ from sidecar.terms.terminal import say
 
 _REPORTED = (EventKind.SITES, EventKind.NOT_CAPTURED, EventKind.CAPTURE_ERROR, EventKind.NO_MATCH)
 _QUIET_WAIT = 0.5  # a blocked rank explains itself after this long
-_ROWS_BETWEEN_LOOKS = 32  # at how full the ring is: `metrics` runs at every step
+_FULLNESS_CHECK_EVERY = 32  # `metrics` runs at every step, so it rarely checks how full the ring is
 _OPEN_SLOT_WAIT = 10.0
 _CLOSE_WAIT_FACTOR = 6  # times the close wait, while the sidecar still makes progress
 
@@ -45,7 +45,7 @@ class Link:
     """Sends steps and events to one sidecar. A failure drops steps and warns, but does not raise.
 
     A model's steps must come in rising order, through `reserve` or `drop`. Rows of `metrics` and
-    `incidents` may come in any order, and are no chosen steps.
+    `incidents` may come in any order, and do not count as recorded or dropped steps.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Link:
         self._to = str(local.path) if local else endpoint.address
         self._close_wait = settings.close_wait()
         self._pid = os.getpid()
-        self._said: set[str] = set()
+        self._warned_topics: set[str] = set()
         self._models: set[str] = set()
         self._asked_to_commit_at = -1  # the acknowledged position when a commit was last asked for
         self._first_to_close = threading.Lock()
@@ -101,7 +101,7 @@ class Link:
             open_slot = partial(self._stream.open_slot, record, header, self._settle)
             if len(record.model) > notes.MAX_NAME:
                 raise ValueError(f"a model's name is longer than {notes.MAX_NAME} characters")
-            if not self._admits(record.model):
+            if not self._register_model(record.model):
                 reason = DropReason.TOO_MANY_MODELS
                 self._warn(reason, f"dropping the steps of all but {notes.MAX_MODELS} models")
             elif record.size > notes.MAX_RECORD or len(header) > notes.MAX_HEADER:
@@ -129,7 +129,7 @@ class Link:
         """Reports that a step which was to be recorded has no record, and why."""
         if self._is_usable():
             model, reason = clean(model, notes.MAX_NAME), clean(reason, notes.MAX_NAME)
-            self._admits(model)
+            self._register_model(model)
             self._stream.add(notes.DropNote(model, step, 1, 1, time.time(), update, micro, reason))
             self._announce()
 
@@ -154,9 +154,9 @@ class Link:
         finally:  # Ctrl-C in the wait passes through here too
             if not sent:
                 self._stream.omit("metrics", model, step)
-        if sent and not step % _ROWS_BETWEEN_LOOKS:
+        if sent and not step % _FULLNESS_CHECK_EVERY:
             self._announce(can_wait=True)
-        elif not sent and self._sender.refusal is None and "metrics" not in self._said:
+        elif not sent and self._sender.refusal is None and "metrics" not in self._warned_topics:
             self._warn("metrics", f"leaving out rows of metrics, as {self._sender.why_stuck()}")
 
     def incident(
@@ -243,8 +243,8 @@ class Link:
         elif not (self._sender.mapped or can_wait):
             self._sender.wake()
 
-    def _admits(self, model: str) -> bool:
-        """Whether a model is among the first of this link, which are all that a sidecar follows."""
+    def _register_model(self, model: str) -> bool:
+        """Registers a model. Returns False if the link has as many as a sidecar will follow."""
         if len(self._models) < notes.MAX_MODELS:
             self._models.add(model)
         return model in self._models
@@ -255,14 +255,15 @@ class Link:
             return None
         self._call(self.before_wait)
         self._sender.wake(urgent=True)
-        started = excused = time.monotonic()
+        started = slot_open_since = time.monotonic()
         while not (result := attempt()):
             if self._stream.ended or self._sender.refusal:
                 break
-            # Another thread may be filling that slot. If it is our caller's, we wait in vain.
+            # An open slot holds up all later notes. Another thread may be filling it, but if it is
+            # our caller's, it will never be committed while we wait.
             if not self._stream.waits_for_open_slot():
-                excused = time.monotonic()
-            elif time.monotonic() - excused > _OPEN_SLOT_WAIT:
+                slot_open_since = time.monotonic()
+            elif time.monotonic() - slot_open_since > _OPEN_SLOT_WAIT:
                 break
             self._explain_wait(started)
             self._sender.sleep(started)
@@ -356,8 +357,8 @@ class Link:
 
     def _warn(self, topic: str, message: str) -> None:
         """Prints a message, once for each topic."""
-        if topic not in self._said:
-            self._said.add(topic)
+        if topic not in self._warned_topics:
+            self._warned_topics.add(topic)
             say(f"rank {self.rank}: {message}")
 
 

@@ -9,11 +9,11 @@ from sidecar.protocol.notes import MAX_MODELS
 
 
 class SettingsByStep:
-    """The training thread asks it for a step's settings, and the sender gives it the changes."""
+    """Gives the training thread each step's settings. The sender thread brings the changes."""
 
     def __init__(self, config: RecordConfig) -> None:
         self.serial = 0
-        """Of the newest change."""
+        """The serial of the newest change."""
         self.was_late = False
         """The newest change came after its first step had begun."""
         self.traces: dict[str, tuple[int, int]] = {}

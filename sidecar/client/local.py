@@ -112,10 +112,10 @@ def plan_start(
 def _is_launcher_folder(path: Path) -> bool:
     """Whether `sidecar run` started this process, and runs the sidecar of this folder."""
     try:
-        told = msgspec.json.decode(os.environ.get(launch.VARIABLE, ""), type=launch.Launch)
+        launched = msgspec.json.decode(os.environ.get(launch.VARIABLE, ""), type=launch.Launch)
     except msgspec.DecodeError:
         return False
-    out, run_id = told.destination.out, os.environ.get(SUPERVISED)
+    out, run_id = launched.destination.out, os.environ.get(SUPERVISED)
     if not (out and run_id and Path(out).resolve() == path and (path / folder.MANIFEST).exists()):
         return False
     return folder.run_id(path) == run_id  # another run may have taken the folder's name

@@ -18,14 +18,14 @@ class Task(NamedTuple):
     rank: int
     world_size: int
     launch: str
-    """Alike in all of them. It is empty if the launcher gives no such name."""
+    """The id that all of the processes share. It is empty if `mpirun` gives none."""
     variable: str
-    """The one that holds the rank."""
+    """The environment variable that holds the rank."""
     shares_host: bool
 
 
 def task() -> Task | None:
-    """None for a process that was started alone."""
+    """This process's place among those started with it. None if it was started alone."""
     # MPI first: in a Slurm job, `mpirun` starts its own helpers with `srun`, one for each host.
     return _mpi_task() or _slurm_task()
 
@@ -40,12 +40,12 @@ def _mpi_task() -> Task | None:
 
 
 def _slurm_task() -> Task | None:
-    """A batch script has SLURM_PROCID=0 and SLURM_NTASKS too, but it runs in no step."""
+    """The task that `srun` started. A batch script has SLURM_PROCID too, but runs in no step."""
     step = _number("SLURM_STEP_ID", "SLURM_STEPID")
     rank, world_size = _number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     if step is None or step >= _FIRST_SPECIAL_STEP or rank is None or world_size is None:
         return None
-    if not rank < world_size > 1:
+    if rank >= world_size or world_size <= 1:
         return None
     launch = f"{os.environ.get('SLURM_JOB_ID')}.{step}.{_number('SLURM_RESTART_COUNT') or 0}"
     hosts = _number("SLURM_STEP_NUM_NODES") or 1

@@ -165,7 +165,7 @@ class SenderThread:
     def _wait(self, seconds: float, blocked: bool) -> None:
         """Sleeps until there is a reply, a wake-up or, if `blocked`, room in the socket's queue."""
         if self._ring_writer.outside and self.mapped and time.monotonic() - self._heard < _QUIET:
-            seconds = min(seconds, 0.02)  # its turn is told through the ring, which cannot wake us
+            seconds = min(seconds, 0.02)  # poll the ring: a large record goes when it is next
         poller = zmq.Poller()
         poller.register(self._socket, zmq.POLLIN | (zmq.POLLOUT if blocked else 0))
         poller.register(self._monitor, zmq.POLLIN)

@@ -70,13 +70,13 @@ def run(launch: Launch, command: Sequence[str]) -> int:
                     rings.sweep(name)
             except (UsageError, OSError) as error:
                 failure = str(error)
-        told = read_reports(reports)
-    mistakes = summary.mistakes(told, launch.clamps, status)
+        reported = read_reports(reports)
+    mistakes = summary.mistakes(reported, launch.clamps, status)
     if supervisor is not None and supervisor.is_lost:
-        summary.show_loss(told, str(where.out), mistakes)
+        summary.show_loss(reported, str(where.out), mistakes)
     else:
         run_path = supervisor.path if supervisor else None
-        summary.show(told, where, run_path, first_attempt, status, mistakes, failure)
+        summary.show(reported, where, run_path, first_attempt, status, mistakes, failure)
     return status or int(bool(mistakes))
 
 
@@ -109,8 +109,8 @@ def _environment(launch: Launch, reports: str) -> dict[str, str]:
     """Our environment, plus what makes the command's Python processes record."""
     paths = [str(Path(__file__).with_name("boot")), os.environ.get("PYTHONPATH")]
     try:
-        told = msgspec.json.encode(launch).decode()
+        options = msgspec.json.encode(launch).decode()
     except UnicodeError:
         raise UsageError("a path or name in the options is not valid UTF-8") from None
     path = os.pathsep.join(filter(None, paths))
-    return {**os.environ, "PYTHONPATH": path, VARIABLE: told, REPORTS: reports}
+    return {**os.environ, "PYTHONPATH": path, VARIABLE: options, REPORTS: reports}

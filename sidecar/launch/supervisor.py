@@ -75,7 +75,8 @@ class Supervisor:
                 "started_by": {"host": platform.node(), "process": process_name(), "job": job},
                 **({"job": job} if job else {}),
             }
-            # The sidecar may refuse what is there. A name with a suffix is no table's.
+            # The sidecar may refuse an old run, or a file where a table's folder must go. Then the
+            # command must not start. No table's name has a suffix.
             may_refuse = self.resumed or not all(entry.suffix for entry in path.iterdir())
             config = SidecarConfig(resume=self.resumed, manifest=manifest)
             self._process = SidecarProcess(path.resolve(), config)

@@ -14,7 +14,7 @@ from sidecar.protocol.launch import RecordConfig
 from sidecar.protocol.notes import MAX_STRIDE, Count, Name
 
 REQUEST, ANSWER = "request-", "answer-"
-"""How the names of the two files begin. The rest is the same in both."""
+"""The prefixes of the request's file and the answer's. The rest of their names is the same."""
 
 _Factor = Annotated[int, msgspec.Meta(ge=1, le=MAX_STRIDE)]
 
@@ -41,11 +41,11 @@ class LiveSettings(NamedTuple):
 
 
 class Change(msgspec.Struct, frozen=True, kw_only=True):
-    """All that differs from the job's own options, from some step on."""
+    """Every difference from the options that the job started with, from some step on."""
 
     serial: Count = 0
     first_steps: dict[Name, Count] = {}
-    """By model. It applies at once to any other."""
+    """By model, the first step that it applies to. It applies at once to models not listed."""
     asked: ControlRequest = ControlRequest()
     traces: dict[Name, tuple[Count, Count]] = {}
     """By model, the first and last step of the latest `--trace-next`."""

@@ -75,7 +75,7 @@ class Ending(_Message, frozen=True):
     processes: list[Name]
     """Its ranks, as their `Identity` names them."""
     is_stopped: bool
-    """By SIGTERM, as from a scheduler."""
+    """The command got SIGTERM, as from a scheduler."""
     status: Annotated[int, Meta(ge=-64, le=255)] | None = None
     """Negative for a signal. None while the command still runs."""
 
@@ -84,7 +84,7 @@ class Status(_Message, frozen=True):
     """The sidecar's account of one stream: what it has received, and what is durable."""
 
     serial: Count
-    """That of the Hello which this answers, or 0."""
+    """The serial of the Hello that this answers, or 0."""
     position: Count
     offset: Count
     """With `position`, the Part that the sidecar wants next."""
@@ -93,9 +93,9 @@ class Status(_Message, frozen=True):
     mapped: bool
     """The sidecar reads the ring itself."""
     write_error: str = ""
-    """Why it takes nothing for now."""
+    """Why the sidecar cannot write, and so takes nothing for now."""
     changes: list[Change] = []
-    """The latest ones, oldest first, unless the rank has them."""
+    """The latest changes of settings, oldest first. Empty if the rank has them."""
 
 
 class Refusal(_Message, frozen=True):

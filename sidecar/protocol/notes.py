@@ -141,7 +141,7 @@ class IncidentNote(_Note, frozen=True):
     offset: Count | None = None
     """In the ring. None if the file comes by the socket."""
     checksum: Count = 0
-    """Of a file in the ring."""
+    """The file's checksum, if it is in the ring."""
 
 
 class Subgroup(_Note, frozen=True):
@@ -175,7 +175,7 @@ class FramedNote(NamedTuple):
     """Why a slot was abandoned."""
     raw: bytes
     checksum: int = 0
-    """Of its data, if that is in a ring."""
+    """The checksum of its data, if that is in a ring."""
 
     @property
     def data_size(self) -> int:

@@ -73,7 +73,7 @@ class BatchBuilder:
         self.weight = 0
         """The batch's size in bytes, with an allowance for the rows that it becomes."""
         self.about: About | None = None
-        """From the first rank to join this sidecar."""
+        """The job's description, from the first rank to join this sidecar."""
         self.rules: list[dict[str, Any]] = []
         """The steering rules that this batch announces."""
         self.defers_new_steps = False
@@ -288,7 +288,7 @@ class BatchBuilder:
             reason = data
         elif slot.model not in member.last:
             reason = DropReason.TOO_MANY_MODELS
-        elif not self.limit.has_room(self.weight + slot.size) or self._is_overtaken(member, slot):
+        elif not self.limit.has_room(self.weight + slot.size) or self._is_thinned_out(member, slot):
             reason = DropReason.MAX_SIZE
         else:
             view = memoryview(data)
@@ -308,14 +308,17 @@ class BatchBuilder:
         when = slot.time, slot.update, slot.micro
         self._add(Dropped(*place, slot.model, slot.step, 1, 1, *when, reason))
 
-    def _is_overtaken(self, member: RankState, slot: notes.SlotNote) -> bool:
-        """Whether a run fills so fast that a step is too many even before its rank can be told."""
+    def _is_thinned_out(self, member: RankState, slot: notes.SlotNote) -> bool:
+        """Whether to drop a step because its rank has not yet heard that it must record less.
+
+        That happens when a run fills its size limit faster than a change can reach the ranks.
+        """
         changes = self.changes_for(member.attempt)
-        held = changes[index_at(changes, slot.model, slot.step)]
-        behind = self.limit.thinning // held.thinning
+        in_force = changes[index_at(changes, slot.model, slot.step)]
+        behind = self.limit.thinning // in_force.thinning
         if behind <= 2:
             return False
-        count, is_incident = divmod(slot.step, held.applied_to(self.config).every)
+        count, is_incident = divmod(slot.step, in_force.applied_to(self.config).every)
         return not is_incident and count % behind != 0
 
     def _set_changes(self, changes: list[Change]) -> None:

@@ -44,7 +44,7 @@ class Committer:
         self.path = writer.path
         """Where the run's folder was last seen."""
         self._rate = None if writer.crashed else RecordRate()  # a run is forecast once
-        self._measure()
+        self._update_usage()
 
     @property
     def room(self) -> int:
@@ -58,7 +58,7 @@ class Committer:
         registry = self._builder.registry
         ranks = len(registry.attempts.get(registry.latest_attempt, ()))
         limit = self._limit * max(1, ranks / _RANKS_PER_JOURNAL)
-        return max(int(min(limit, self._builder.limit.journal_bytes)), self._writer.carried)
+        return max(int(min(limit, self._builder.limit.journal_bytes)), self._writer.carried_bytes)
 
     def commit(self, last: bool = False) -> bool:
         """Writes the current batch. Returns whether all that was received is now durable.
@@ -70,7 +70,7 @@ class Committer:
             return False
         try:
             # These come first: after a crash, only what is not in the journal is sent again.
-            self._describe()
+            self._update_manifest()
             self._builder.save_files(self._writer.save)
             batch = self._builder.batch(last)
             weight = self._builder.weight  # after `batch`, which may add to it
@@ -85,7 +85,7 @@ class Committer:
         except OSError as error:
             self._fail(error)
             return False
-        self._measure()
+        self._update_usage()
         if self.room > 0:
             self.write_error = ""
         if not last:
@@ -123,11 +123,11 @@ class Committer:
     def _checkpoint(self, batch: list[Item]) -> None:
         weight = self._weight + (self._builder.weight if batch else 0)
         self._writer.checkpoint(more=batch, compress_more=self._has_time_to_compress(weight))
-        self._measure()
+        self._update_usage()
         self._pause = _PAUSE
         self._weight, self._checkpointed, self.write_error = 0, time.monotonic(), ""
 
-    def _measure(self) -> None:
+    def _update_usage(self) -> None:
         writer = self._writer
         self._builder.limit.usage = Usage(
             writer.table_bytes, writer.saved_bytes, writer.journal_bytes
@@ -163,7 +163,7 @@ class Committer:
                     )
                 )
 
-    def _describe(self) -> None:
+    def _update_manifest(self) -> None:
         """Copies to run.json what the ranks have said of their job."""
         manifest, about = self._writer.manifest, self._builder.about
         rules = list(manifest.get("rules") or [])
@@ -179,7 +179,7 @@ class Committer:
                 "versions": manifest.get("versions", {}) | {"torch": about.versions.get("torch")},
             }
         with contextlib.suppress(RecursionError):  # JSON nested too deeply to write
-            self._writer.describe(**fields)
+            self._writer.update_manifest(**fields)
 
     def _fail(self, error: OSError) -> None:
         """Notes a failed write, sets the time to retry, and reports each cause once."""

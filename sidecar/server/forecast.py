@@ -30,7 +30,7 @@ class RecordRate:
                 self._latest, self._records = entry.record.time, self._records + 1
 
     def seconds(self) -> float | None:
-        """The time of training that the batches stand for, once that is enough to go by."""
+        """The seconds of training that the records cover. None while they are too few to tell."""
         between = self._latest - self._first
         if self._records < _LEAST_RECORDS or between < _LEAST_SECONDS:
             return None

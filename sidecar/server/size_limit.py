@@ -1,4 +1,4 @@
-"""`--max-size`: how a run shares out its bytes, so that it never ends and never deletes.
+"""`--max-size`: how a run of any length stays under a limit without deleting anything.
 
 The tables get three quarters of the limit. Once half of that is used, the run records half as
 often. It halves its rate again when 4/5, 4/6, 4/7 and so on of the other half are left. So each

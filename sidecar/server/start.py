@@ -34,7 +34,7 @@ def serve(
     with closing(Receiver(endpoint)) as receiver, closing(Writer(path)) as writer:
         folder.sign_lock(path)
         if writer.manifest.get("started_by"):
-            writer.describe(started_by=None)
+            writer.update_manifest(started_by=None)
         server = Server(
             writer, receiver.endpoint, receiver, private=False, resume=False, limit=limit
         )
@@ -56,7 +56,7 @@ def serve_privately(
         if not (writer.is_new or config.resume or config.run_id):
             raise UsageError(f"{path} already holds a run. Choose another folder")
         folder.sign_lock(path)
-        writer.describe(**config.manifest)
+        writer.update_manifest(**config.manifest)
         endpoint = private_endpoint(path, writer.manifest["id"])
         with closing(Receiver(endpoint)) as receiver:
             server = Server(writer, endpoint, receiver, private=True, resume=config.resume)

@@ -31,7 +31,7 @@ class IncomingStream:
         self.route: bytes | None = None
         self.heard = self._last_alive = builder.now
         self.hello, self.hello_at = Hello(bytes(16), 0, 0), 0.0
-        """The latest one, and when it came."""
+        """The latest Hello, and when it came."""
         self.reply_due = False
         self.is_awaited = False
         """The rank has asked for a commit, and is told of the next one."""
@@ -284,7 +284,7 @@ class Streams:
         return stream
 
     def _is_ours(self, ring: RingReader) -> bool:
-        """Whether to read a ring whose rank has not said Hello."""
+        """Whether a ring whose rank has not said Hello belongs to this run, and is to be read."""
         if ring.tag != self._tag:
             return False
         if self._shared_since is None:

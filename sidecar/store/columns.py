@@ -26,7 +26,7 @@ class Columns:
 
     def __init__(self, records: Sequence[RecordItem], layout: Layout) -> None:
         self.records = records
-        per_record = [held.entry.record.blocks_of(layout) for held in records]
+        per_record = [item.entry.record.blocks_of(layout) for item in records]
         self.blocks = [block for blocks in per_record for block in blocks]
         counts = np.array([len(blocks) for blocks in per_record], np.int64)
         self.record_of_block: Ints = np.repeat(np.arange(len(records)), counts)
@@ -44,12 +44,12 @@ class Columns:
 
     def of_records(self, field: str) -> Ints:
         """A field of each block's journal entry, such as its rank."""
-        values = np.array([getattr(held.entry, field) for held in self.records], np.int64)
+        values = np.array([getattr(item.entry, field) for item in self.records], np.int64)
         return values[self.record_of_block]
 
     def keys(self, block: Ints) -> dict[str, Any]:
         """The columns that are the same throughout a block, for rows from these blocks."""
-        headers = [held.entry.record for held in self.records]
+        headers = [item.entry.record for item in self.records]
         models = pa.array([header.model for header in headers], pa.string())
         steps = np.array([header.step for header in headers], np.int64)
         per_block: dict[str, NDArray[Any]] = {

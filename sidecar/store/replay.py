@@ -53,12 +53,12 @@ class Replay:
             for table in TABLES.values():
                 if table.from_sealed_steps is not None:
                     yield table.name, table.from_sealed_steps(columns_of(table.layout))
-            fresh = [held for held in records if not held.entry.carried]
+            fresh = [item for item in records if not item.entry.carried]
             if len(fresh) < len(records):
                 columns_of = cache(partial(Columns, fresh))
             yield from _rank_rows(columns_of)
-        unsealed = [held for held in (*self._late, *self.waiting()) if not held.entry.carried]
-        for records in _batches([held] for held in unsealed):
+        unsealed = [item for item in (*self._late, *self.waiting()) if not item.entry.carried]
+        for records in _batches([item] for item in unsealed):
             yield from _rank_rows(cache(partial(Columns, records)))
         for table in TABLES.values():
             for kind, make_rows in table.from_entries.items():
@@ -72,20 +72,20 @@ class Replay:
             parts[name].append(piece)
         return {name: pa.concat_tables(tables) for name, tables in parts.items()}
 
-    def _add(self, held: RecordItem) -> None:
-        entry = held.entry
+    def _add(self, item: RecordItem) -> None:
+        entry = item.entry
         if entry.late:
-            self._late.append(held)
+            self._late.append(item)
         else:
             steps = self._waiting[entry.attempt, entry.record.model]
-            steps.setdefault(entry.record.step, []).append(held)
+            steps.setdefault(entry.record.step, []).append(item)
 
     def _seal(self, series: tuple[int, str], last: int) -> None:
         """Ends the wait of one attempt's and model's steps up to `last`."""
         self.sealed[series] = last
         steps = self._waiting[series]
         for step in sorted(step for step in steps if step <= last):
-            self._steps.append(sorted(steps.pop(step), key=lambda held: held.entry.rank))
+            self._steps.append(sorted(steps.pop(step), key=lambda item: item.entry.rank))
 
 
 def _rank_rows(columns_of: Callable[[Layout], Columns]) -> Iterator[tuple[str, pa.Table]]:
@@ -101,7 +101,7 @@ def _batches(groups: Iterable[Sequence[RecordItem]]) -> Iterator[list[RecordItem
     count = 0
     for group in groups:
         batch += group
-        count += sum(block.rows for held in group for block in held.entry.record.blocks)
+        count += sum(block.rows for item in group for block in item.entry.record.blocks)
         if count >= _ROWS_AT_ONCE:
             yield batch
             batch, count = [], 0

@@ -154,7 +154,7 @@ def _unaggregated(
 def _miscounts(
     snapshot: Snapshot, table: str, field: str, event_rows: list[dict[str, Any]]
 ) -> Iterator[tuple[int, int, int]]:
-    """Each rank whose own count, a `field` of `rank_closed`, is not that of its rows; and both."""
+    """Yields (rank, its count in `field` of `rank_closed`, its rows) where the two differ."""
     found: Counter[int] = Counter()
     claimed: Counter[int] = Counter()
     unclosed: Counter[int] = Counter()
@@ -175,7 +175,7 @@ def _miscounts(
 
 
 def _doubled_metrics(snapshot: Snapshot) -> Iterator[str]:
-    """Compares each file's steps with the file before only, to bound the memory."""
+    """Steps that `metrics` has twice. To bound memory, only neighbouring files are compared."""
     before: dict[tuple[Any, ...], Any] = {}
     for piece in read_columns(snapshot, "metrics", _RANK_STEP):
         groups = piece.group_by(_SERIES).aggregate([("step", "list")])

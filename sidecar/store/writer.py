@@ -67,7 +67,7 @@ class Writer:
             self._items = found.items
             self.saved_bytes = sum(file.size for file in listed(found.items))
             _check_vacant(path, self._missing_tables(), self._checkpoint.number + 1)
-            self.describe(format_version=FORMAT_VERSION)  # before any newer entry is written
+            self.update_manifest(format_version=FORMAT_VERSION)  # before any newer entry is written
             if found.damaged:  # the next checkpoint would replace the evidence
                 aside = Path(JOURNAL).with_name(f"damaged-{self._checkpoint.number:06d}")
                 self.folder.replace(str(aside), (path / JOURNAL).read_bytes())
@@ -125,7 +125,7 @@ class Writer:
             sizes[file.table] += file.size
         return sizes
 
-    def describe(self, **fields: Any) -> None:
+    def update_manifest(self, **fields: Any) -> None:
         """Changes fields of run.json."""
         manifest = self.manifest | fields
         if manifest != self.manifest:
@@ -203,7 +203,8 @@ class Writer:
                 raise
         old, self._descriptor = self._descriptor, descriptor
         self._checkpoint, self._items, self.journal_bytes = checkpoint, items, size
-        self.carried, self.table_bytes = size, sum(file.size for file in checkpoint.files)
+        self.carried_bytes = size  # what each checkpoint must copy to the next journal
+        self.table_bytes = sum(file.size for file in checkpoint.files)
         with contextlib.suppress(OSError):  # the checkpoint stands, so nothing may raise now
             os.close(old)
 
@@ -212,9 +213,9 @@ class Writer:
         self.manifest = manifest
 
 
-def _carry(held: RecordItem) -> Item:
+def _carry(item: RecordItem) -> Item:
     """A record cut down to what its aggregate needs: statistics, and the values of shares."""
-    record, source = held.entry.record, memoryview(held.payload)
+    record, source = item.entry.record, memoryview(item.payload)
     payload = bytearray(source[:SCALE_BYTES])
     blocks = []
     for block in record.blocks:
@@ -226,7 +227,7 @@ def _carry(held: RecordItem) -> Item:
             payload += bytes(-len(payload) % 8)
         blocks.append(replace(block, offset=offset, values=values))
     record = replace(record, blocks=tuple(blocks), size=len(payload))
-    return Item(replace(held.entry, record=record, carried=True), payload)
+    return Item(replace(item.entry, record=record, carried=True), payload)
 
 
 def _check_vacant(path: Path, tables: Iterable[str], number: int) -> None:

@@ -13,7 +13,7 @@ class Cause(StrEnum):
     LOSS = "loss"
     BACKWARD = "backward"
     OTHER_RANK = "other_rank"
-    """This rank's own gradient was sound."""
+    """This rank's own gradient was normal, and the one that it got from the others was not."""
 
 
 @dataclass(frozen=True)

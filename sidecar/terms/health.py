@@ -1,4 +1,4 @@
-"""The names in the `measure` column of the `health` table, but for those of wiring mistakes."""
+"""The names in the `measure` column of the `health` table, except those of the wiring checks."""
 
 from enum import StrEnum
 

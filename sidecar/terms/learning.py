@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 LossKind = Literal["classes", "binary", "regression", "ctc", "other"]
-"""`other` has no targets that are known, as with a policy's loss."""
+"""`other` is a loss whose targets are not known, such as a policy's."""
 
 
 class Loss(Struct, omit_defaults=True):
@@ -59,7 +59,7 @@ class Parameters(Struct, omit_defaults=True):
     speed: float | None = None
     """The share of its size by which the median one moved in a step, since the last check."""
     never_updated: Names = field(default_factory=Names)
-    """They get gradients and have never changed. Each whole module is given as one name."""
+    """Parameters that get gradients and have never changed. A whole module is one name."""
     never_updated_why: Literal["no step", "left out", "zero rate", "no effect"] | None = None
     no_gradient: Names = field(default_factory=Names)
     """Modules that ran and are optimised, and got none, or only zeros, at the last few checks."""
@@ -69,7 +69,7 @@ class Parameters(Struct, omit_defaults=True):
     reached: str | None = None
     """The next module after `no_gradient` or `idle`, in the model's order, that gets one."""
     not_cleared: Names = field(default_factory=Names)
-    """Their `.grad` was not cleared between an optimizer's steps, in most checks."""
+    """Parameters whose `.grad` was not cleared between an optimizer's steps, in most checks."""
     checksums: list[float] | None = None
     """Sums over a sample of the weights, by which ranks are compared. Only with several ranks."""
     has_ddp: bool = False
@@ -80,7 +80,7 @@ class Parameters(Struct, omit_defaults=True):
 
 
 class LearningCheck(Struct, omit_defaults=True):
-    """One check."""
+    """What one check saw, at the optimizer's step `update`."""
 
     update: int
     loss: Loss

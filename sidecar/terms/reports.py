@@ -3,6 +3,6 @@
 ATTACHED = "attached"
 """The process has imported torch."""
 UNRECORDED = "unrecorded"
-"""It trains without being recorded, for a `reason`."""
+"""The process trains without being recorded, for a `reason`."""
 IDLE_SITES = "idle_sites"
-"""It has `sites` in models that never took a step."""
+"""The process has `sites` in models that never took a step."""

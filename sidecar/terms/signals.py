@@ -9,7 +9,7 @@ from sidecar.terms.errors import UsageError
 
 ALL = "all"
 VALUE = "value."
-"""Before the name of a state or a gate, it names the forward value in place of the gradient."""
+"""The prefix of forward values: `value.h` is the state itself, and `h` is its gradient."""
 
 
 class Group(StrEnum):

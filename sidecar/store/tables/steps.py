@@ -28,12 +28,12 @@ _SCHEMA = pa.schema(
 
 
 def _stored_rows(columns: Columns) -> pa.Table:
-    entries = [held.entry for held in columns.records]
+    entries = [item.entry for item in columns.records]
     headers = [entry.record for entry in entries]
     overflow = np.zeros(len(entries), bool)
     overflow[columns.record_of_block[columns.block[columns.measures["nonfinite"] > 0]]] = True
     overflow &= np.array([header.scaler for header in headers], bool)
-    scales = [struct.unpack_from("<d", held.payload)[0] for held in columns.records]
+    scales = [struct.unpack_from("<d", item.payload)[0] for item in columns.records]
     return to_table(
         _SCHEMA,
         {
