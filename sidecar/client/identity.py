@@ -6,11 +6,17 @@ import os
 import platform
 import sys
 from pathlib import Path
-
-from sidecar.client import schedulers
+from typing import NamedTuple
 
 _SCHEDULER_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 _CHILD_COMMANDS = ("from multiprocessing.spawn ", "from multiprocessing.forkserver ")
+_MPI = (  # the variables for the rank, the world size, and the number of ranks on this host
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),  # MPICH, Intel MPI, and `srun --mpi=pmi2`
+)
+_MPI_JOBS = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_JOBID", "PMI_KVSNAME")
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # from here on: a batch script, or the shell of `salloc`
 
 
 def rank_and_world_size() -> tuple[int, int] | None:
@@ -22,7 +28,7 @@ def rank_and_world_size() -> tuple[int, int] | None:
         rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         if 0 <= rank < world_size:
             return rank, world_size
-    task = schedulers.task()
+    task = scheduler_task()
     # A task's own workers inherit its variables, but will get their ranks from a process group.
     if task is not None and _starter_pid() == os.getpid():
         return task.rank, task.world_size
@@ -39,14 +45,14 @@ def default_job() -> str:
         return os.environ["TORCHELASTIC_RUN_ID"]
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
         return f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-    if (task := schedulers.task()) is not None:
+    if (task := scheduler_task()) is not None:
         return f"mpi-{task.launch or task.world_size}"
     return f"{platform.node()}-{_starter_pid()}"
 
 
 def launch() -> str | None:
     """What this host's ranks of one `mpirun` or `srun` have in common, and no later ones will."""
-    task = schedulers.task()
+    task = scheduler_task()
     if task is None:
         return None
     if task.variable == "SLURM_PROCID":
@@ -130,3 +136,49 @@ def _stat(pid: int) -> list[str]:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
     except OSError:
         return []
+
+
+class Task(NamedTuple):
+    """One of several processes that `mpirun` or `srun` started together."""
+
+    rank: int
+    world_size: int
+    launch: str
+    """The id that all of the processes share. It is empty if `mpirun` gives none."""
+    variable: str
+    """The environment variable that holds the rank."""
+    shares_host: bool
+
+
+def scheduler_task() -> Task | None:
+    """This process's place among those started with it. None if it was started alone."""
+    # MPI first: in a Slurm job, `mpirun` starts its own helpers with `srun`, one for each host.
+    return _mpi_task() or _slurm_task()
+
+
+def _mpi_task() -> Task | None:
+    for variable, size, local_size in _MPI:
+        rank, world_size = _number(variable), _number(size)
+        if rank is not None and world_size is not None and rank < world_size and world_size > 1:
+            launch = next(filter(None, map(os.environ.get, _MPI_JOBS)), "")
+            return Task(rank, world_size, launch, variable, _number(local_size) != 1)
+    return None
+
+
+def _slurm_task() -> Task | None:
+    """The task that `srun` started. A batch script has SLURM_PROCID too, but runs in no step."""
+    step = _number("SLURM_STEP_ID", "SLURM_STEPID")
+    rank, world_size = _number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    if step is None or step >= _FIRST_SPECIAL_STEP or rank is None or world_size is None:
+        return None
+    if rank >= world_size or world_size <= 1:
+        return None
+    launch = f"{os.environ.get('SLURM_JOB_ID')}.{step}.{_number('SLURM_RESTART_COUNT') or 0}"
+    hosts = _number("SLURM_STEP_NUM_NODES") or 1
+    return Task(rank, world_size, launch, "SLURM_PROCID", shares_host=world_size > hosts)
+
+
+def _number(*names: str) -> int | None:
+    """The value of the first of these variables that is a whole number."""
+    texts = (os.environ.get(name, "") for name in names)
+    return next((int(text) for text in texts if text.isdecimal() and len(text) < 20), None)

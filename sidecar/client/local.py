@@ -1,29 +1,90 @@
-"""The sidecar behind `out=`: start it or join it, and start it again if it dies."""
+"""A run's own sidecar: start it or join it, and start it again if it dies."""
 
 import contextlib
 import fcntl
 import os
 import platform
+import select
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
+import sidecar
 from sidecar.client import identity
 from sidecar.client.reporting import clean
-from sidecar.client.spawn import SidecarProcess
-from sidecar.protocol import folder, launch
+from sidecar.protocol import folder
 from sidecar.protocol.address import private_endpoint
-from sidecar.protocol.launch import Destination, SidecarConfig
+from sidecar.protocol.descriptors import TOO_MANY, TooManyOpenFiles
+from sidecar.protocol.launch import VARIABLE, Destination, Launch, SidecarConfig
 from sidecar.protocol.notes import MAX_NAME
 from sidecar.terms.errors import UsageError
 
+_START_WAIT = 120.0  # imports can be this slow from a cluster's network filesystem
 _LOCK_WAIT = 150.0
 _LONGEST_PAUSE = 30.0
 SUPERVISED = "GRAD_SIDECAR_SUPERVISED"
 """The id of the run whose sidecar `sidecar run` keeps alive. If empty, the ranks start theirs."""
+
+
+class SidecarProcess(subprocess.Popen[bytes]):
+    """A sidecar that we start. sidecar/server/__main__.py is the other end of its pipes."""
+
+    stdin: IO[bytes]
+    stdout: IO[bytes]
+
+    def __init__(self, path: Path, config: SidecarConfig) -> None:
+        environment = {name: value for name, value in os.environ.items() if name != VARIABLE}
+        environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        root = Path(sidecar.__file__).parent.parent
+        if not root.name.endswith("-packages"):  # a checkout, which may be on this sys.path alone
+            paths = [str(root), environment.get("PYTHONPATH")]
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        super().__init__(
+            [sys.executable, "-P", "-m", "sidecar.server", str(path)],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment,
+            start_new_session=True,  # Ctrl-C and torchrun signal whole groups; it must outlast them
+        )
+        with contextlib.suppress(BrokenPipeError):  # wait_until_ready will say why
+            self.stdin.write(msgspec.json.encode(config) + b"\n")
+
+    def wait_until_ready(self) -> None:
+        """Waits for the sidecar's answer. If it cannot start, ends it and raises its error."""
+        try:
+            while self.has_answered(_START_WAIT) and (line := self.stdout.readline()):
+                # Any other line is from a sitecustomize that prints.
+                kind, _, message = line.decode(errors="replace").strip().partition(" ")
+                if kind == "sidecar:ready":
+                    return
+                if kind == "sidecar:UsageError":
+                    raise UsageError(message)
+                if kind == "sidecar:OSError":
+                    raise (TooManyOpenFiles if message.startswith(TOO_MANY) else OSError)(message)
+            raise OSError(f"the sidecar did not start: `{sys.executable} -m sidecar.server` failed")
+        except BaseException:
+            self.kill()
+            self.wait()
+            self.close_pipes()
+            raise
+
+    def has_answered(self, seconds: float = 0) -> bool:
+        """Whether a sidecar that is starting has written something, or has ended."""
+        poller = select.poll()  # select() cannot take the high descriptors of a busy process
+        poller.register(self.stdout, select.POLLIN)
+        return bool(poller.poll(1000 * seconds))
+
+    def close_pipes(self) -> None:
+        """Closes our pipes to the sidecar, which then ends when its last rank has gone."""
+        self.stdin.close()
+        self.stdout.close()
 
 
 class LocalSidecar:
@@ -112,7 +173,7 @@ def plan_start(
 def _is_launcher_folder(path: Path) -> bool:
     """Whether `sidecar run` started this process, and runs the sidecar of this folder."""
     try:
-        launched = msgspec.json.decode(os.environ.get(launch.VARIABLE, ""), type=launch.Launch)
+        launched = msgspec.json.decode(os.environ.get(VARIABLE, ""), type=Launch)
     except msgspec.DecodeError:
         return False
     out, run_id = launched.destination.out, os.environ.get(SUPERVISED)

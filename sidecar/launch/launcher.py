@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from sidecar.client import schedulers
+from sidecar.client import identity
 from sidecar.client.link import check_job_name
 from sidecar.client.local import SUPERVISED, plan_start
 from sidecar.launch import summary
@@ -38,7 +38,7 @@ def run(launch: Launch, command: Sequence[str]) -> int:
     check_job_name(launch.destination.job)
     settings.check_all()
     descriptors.check_free(descriptors.FOR_LINK)
-    task = schedulers.task()
+    task = identity.scheduler_task()
     where, supervisor, first_attempt = launch.destination, None, 0
     if where.connect is not None:
         address = parse_endpoint(where.connect, where.key).address

@@ -13,9 +13,8 @@ from itertools import count
 from pathlib import Path
 
 from sidecar.client.identity import process_name
-from sidecar.client.local import folder_lock
+from sidecar.client.local import SidecarProcess, folder_lock
 from sidecar.client.reporting import clean
-from sidecar.client.spawn import SidecarProcess
 from sidecar.protocol import folder
 from sidecar.protocol.address import private_endpoint
 from sidecar.protocol.launch import SidecarConfig

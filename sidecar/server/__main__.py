@@ -1,4 +1,4 @@
-"""A run's own sidecar. Not for users: sidecar/client/spawn.py is the other end.
+"""A run's own sidecar. Not for users: sidecar/client/local.py is the other end.
 
 It reads a SidecarConfig from stdin and answers with one line on stdout. While stdin is open, it
 runs until it gets a signal. After that, it ends when its last rank has gone.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sidecar.client.spawn import SidecarProcess
+from sidecar.client.local import SidecarProcess
 from sidecar.protocol.launch import SidecarConfig
 from sidecar.terms.errors import UsageError
 from tests.store.building import build_usual_run
