@@ -110,7 +110,7 @@ class Job:
         """Where the run's sidecar listens. None if there is known to be none."""
         if self._supervisor is not None:
             self._supervisor.wait_until_ready()
-            return self._supervisor.endpoint if self._supervisor.has_run else None
+            return self._supervisor.endpoint if self._supervisor.locate() else None
         if self._where.connect is not None:
             return parse_endpoint(self._where.connect, self._where.key)
         path = Path(str(self._where.out))

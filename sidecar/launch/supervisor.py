@@ -85,11 +85,6 @@ class Supervisor:
         if self._start_error is not None:
             raise self._start_error
 
-    @property
-    def has_run(self) -> bool:
-        """Whether the sidecar has made the run, and that has not been deleted."""
-        return self._locate() is not None
-
     def wait_until_ready(self) -> None:
         """Waits for the first sidecar to start, or to fail."""
         lock, self._start_lock = self._start_lock, None
@@ -106,7 +101,7 @@ class Supervisor:
         if self._start_lock is not None and self._process.has_answered():
             self.wait_until_ready()
         lived, status = time.monotonic() - self._started, self._process.poll()
-        if status is None or lived < self._pause or self._locate() != self.path:
+        if status is None or lived < self._pause or self.locate() != self.path:
             return
         failed_to_start = status > 0 and lived < 2 * _LONGEST_PAUSE
         if status and not (failed_to_start and self._pause):
@@ -138,7 +133,7 @@ class Supervisor:
         self._process.close_pipes()
         if self._folder is None:
             raise self._start_error or OSError("the sidecar did not start")
-        path = self._locate()
+        path = self.locate()
         os.close(self._folder)
         self.path, self.is_lost = path or self.path, path is None
         if self._process.returncode != 0 and not self.is_lost:
@@ -148,8 +143,8 @@ class Supervisor:
         for name in rings.names():
             rings.sweep(name, self.endpoint.tag)
 
-    def _locate(self) -> Path | None:
-        """Where our run is now. Its first name may have gone to another."""
+    def locate(self) -> Path | None:
+        """Where our run is now. None if it was deleted, or the sidecar has not made it."""
         path = None if self._folder is None else folder.current_path(self._folder, self.path)
         with contextlib.suppress(UsageError, OSError):
             if path is not None and folder.run_id(path) == self.run_id:

@@ -79,7 +79,8 @@ class Controller:
     ) -> None:
         """Has a change begin at a step that no rank will reach for `lead` seconds."""
         builder, attempt = self._builder, self._builder.registry.latest_attempt
-        first = dict(change.first_steps) if builder.changed_attempt == attempt else {}
+        before = builder.changes_for(attempt)[-1]
+        first, traces = dict(before.first_steps), before.traces
         for stream in running:
             stream.reply_due = True
             if stream.member and stream.member.attempt == attempt:
@@ -90,7 +91,6 @@ class Controller:
                     rate = max(rate, since / max(age, _SHORTEST_AGE))
                     step += math.ceil(since + rate * lead) + 2
                     first[model] = min(max(step, first.get(model, 0)), MAX_STEP)
-        traces = change.traces if builder.changed_attempt == attempt else {}
         if traced:
             traces = {
                 model: (step, min(step + traced - 1, MAX_STEP)) for model, step in first.items()

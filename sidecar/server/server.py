@@ -144,7 +144,7 @@ class Server:
     @property
     def _tick(self) -> float:
         """Seconds between batches. Each looks at every ring, so many ranks get fewer of them."""
-        return min(max(_TICK, len(self._streams) * _TICK_PER_RANK), HEARTBEAT / 2)
+        return min(max(_TICK, len(self._streams.by_name) * _TICK_PER_RANK), HEARTBEAT / 2)
 
     def _is_full(self) -> bool:
         """Whether the batch must be written before more is received."""
@@ -204,7 +204,7 @@ class Server:
             receiver.send(route, Status(0, 0, 0, 0, False))
             return True
         name = stream_name(message.stream)
-        stream = self._streams.get(name)
+        stream = self._streams.by_name.get(name)
         if stream is None:
             if not isinstance(message, Hello):
                 return False  # from before a restart; its Hello will follow
@@ -269,4 +269,4 @@ class Server:
                 self._reply(self._receiver, stream)
             is_silent = self._builder.now - stream.heard > self._rank_wait
             if is_silent and not stream.is_open and stream.ring is None:
-                self._streams.forget(stream)
+                del self._streams.by_name[stream.name]

@@ -185,7 +185,7 @@ class Streams:
         """`shared_since` is when the run began, if earlier runs may have used its address."""
         self.has_had_rank = False
         self._builder, self._tag, self._shared_since = builder, tag, shared_since
-        self._streams: dict[str, IncomingStream] = {}
+        self.by_name: dict[str, IncomingStream] = {}
         self._next_scan = 0.0
         for name, member in builder.registry.members.items():
             if member.status == "open":
@@ -193,31 +193,22 @@ class Streams:
         self.scan()
 
     def __iter__(self) -> Iterator[IncomingStream]:
-        return iter(list(self._streams.values()))
-
-    def __len__(self) -> int:
-        return len(self._streams)
-
-    def get(self, name: str) -> IncomingStream | None:
-        return self._streams.get(name)
+        return iter(list(self.by_name.values()))
 
     def admit(self, name: str) -> IncomingStream:
         """Opens the stream of a rank that says Hello. Raises ProtocolError past the limit."""
-        if len(self._streams) >= MAX_STREAMS:
+        if len(self.by_name) >= MAX_STREAMS:
             raise ProtocolError(f"more than {MAX_STREAMS} streams at once", RefusalReason.OVERSIZED)
         return self._open(name)
 
-    def forget(self, stream: IncomingStream) -> None:
-        del self._streams[stream.name]
-
     def is_any_open(self) -> bool:
-        return any(stream.is_open for stream in self._streams.values())
+        return any(stream.is_open for stream in self.by_name.values())
 
     def may_grow(self, stream: IncomingStream) -> bool:
         """Whether a half-received record may take more memory. The largest always may."""
         if len(stream.partial) < MAX_RECORD // MAX_STREAMS * 4:
             return True
-        sizes = [len(other.partial) for other in self._streams.values()]
+        sizes = [len(other.partial) for other in self.by_name.values()]
         return sum(sizes) < MAX_RECORD or len(stream.partial) == max(sizes)
 
     def read_rings(
@@ -228,7 +219,7 @@ class Streams:
         What is taken ahead must wait for its aggregate, and is copied at every checkpoint. A rank
         is lost after `silence` seconds.
         """
-        turn = [stream for stream in self._streams.values() if stream.has_unread]
+        turn = [stream for stream in self.by_name.values() if stream.has_unread]
         while turn and not is_full():
             least: dict[object, int] = {}
             for series, step in (stream.latest for stream in turn):
@@ -240,7 +231,7 @@ class Streams:
                 if is_ahead or (not is_full() and self._read_ring(stream)):
                     unfinished.append(stream)
             turn = unfinished
-        for stream in self._streams.values():
+        for stream in self.by_name.values():
             stream.check_alive(silence, is_last)
 
     def scan_if_due(self) -> None:
@@ -251,7 +242,7 @@ class Streams:
         """Opens the rings that are meant for this run, oldest first, and removes stale ones."""
         self._next_scan = self._builder.now + _SCAN_EVERY
         found = []
-        for name in set(rings.names()) - set(self._streams):
+        for name in set(rings.names()) - set(self.by_name):
             if ring := rings.attach(name):
                 if self._is_ours(ring):
                     found.append(ring)
@@ -262,7 +253,7 @@ class Streams:
             self._open(ring.name, ring)
 
     def close_rings(self, remove: bool = False) -> None:
-        for stream in self._streams.values():
+        for stream in self.by_name.values():
             if stream.ring is not None:
                 stream.ring.close(remove)
                 stream.ring = None
@@ -275,12 +266,12 @@ class Streams:
         if not taken:
             return False
         # To the back of the line: a batch may fill before everyone has had a turn.
-        self._streams[stream.name] = self._streams.pop(stream.name)
+        self.by_name[stream.name] = self.by_name.pop(stream.name)
         return stream.has_unread
 
     def _open(self, name: str, ring: RingReader | None = None) -> IncomingStream:
         stream = IncomingStream(name, self._builder, ring or rings.attach(name))
-        self._streams[name], self.has_had_rank = stream, True
+        self.by_name[name], self.has_had_rank = stream, True
         return stream
 
     def _is_ours(self, ring: RingReader) -> bool:

@@ -43,7 +43,11 @@ class OpenFolder:
 
     def check(self) -> None:
         """Raises FolderLost unless the folder still has the lock that we hold."""
-        if not self._has_lock():
+        try:
+            has_lock = os.path.samestat(os.fstat(self._lock), os.stat(LOCK, dir_fd=self._root))
+        except OSError as error:
+            has_lock = error.errno not in _GONE  # a passing failure is for the next write to report
+        if not has_lock:
             raise FolderLost(
                 f"{self._path} was deleted while its run was being written. What it held is "
                 "gone, and no more is stored"
@@ -114,12 +118,6 @@ class OpenFolder:
                 os.unlink(name, dir_fd=self._drafts)  # raises if its writer has withdrawn it
                 return name.removeprefix(prefix), data
         return None
-
-    def _has_lock(self) -> bool:
-        try:
-            return os.path.samestat(os.fstat(self._lock), os.stat(LOCK, dir_fd=self._root))
-        except OSError as error:
-            return error.errno not in _GONE  # a passing failure is for the next write to report
 
 
 @contextlib.contextmanager
