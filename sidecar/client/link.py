@@ -391,7 +391,6 @@ def open_link(destination: Destination, config: RecordConfig) -> Link:
 
 def check_job_name(job: object) -> None:
     """Raises UsageError unless the name is None, or text that the protocol can carry."""
-    if job is not None and (
-        not isinstance(job, str) or not job or clean(job, notes.MAX_NAME) != job
-    ):
+    is_text = isinstance(job, str) and job != "" and clean(job, notes.MAX_NAME) == job
+    if job is not None and not is_text:
         raise UsageError(f"a job's name must be text of 1 to {notes.MAX_NAME} bytes")

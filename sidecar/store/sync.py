@@ -9,7 +9,7 @@ from sidecar.store.entries import Bytes
 
 def write_durably(descriptor: int, pieces: Sequence[Bytes], offset: int = 0) -> int:
     """Writes the pieces at `offset`, and syncs them. Returns their size."""
-    with open(descriptor, "wb", closefd=False) as file:
+    with open(descriptor, "wb", buffering=1 << 16, closefd=False) as file:
         file.seek(offset)
         file.writelines(pieces)
     sync(descriptor)
