@@ -2,18 +2,26 @@
 
 import os
 import sys
-from collections.abc import Sequence
 
 from sidecar.store.entries import Bytes
 
+_PIECES_PER_WRITE = 512  # under IOV_MAX
 
-def write_durably(descriptor: int, pieces: Sequence[Bytes], offset: int = 0) -> int:
+
+def write_durably(descriptor: int, pieces: list[Bytes], offset: int = 0) -> int:
     """Writes the pieces at `offset`, and syncs them. Returns their size."""
-    with open(descriptor, "wb", buffering=1 << 16, closefd=False) as file:
-        file.seek(offset)
-        file.writelines(pieces)
+    start, index = offset, 0
+    while index < len(pieces):
+        # A buffered file would be simpler, but takes half as long again for records of 40 kB.
+        written = os.pwritev(descriptor, pieces[index : index + _PIECES_PER_WRITE], offset)
+        offset += written
+        while index < len(pieces) and written >= len(pieces[index]):
+            written -= len(pieces[index])
+            index += 1
+        if written:
+            pieces[index] = memoryview(pieces[index])[written:]
     sync(descriptor)
-    return sum(map(len, pieces))
+    return offset - start
 
 
 def sync(descriptor: int) -> None:
