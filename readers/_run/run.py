@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 from collections.abc import Iterator
@@ -12,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sidecar.readers._data import tensors
-from sidecar.readers._data.following import PATIENCE, snapshots
-from sidecar.readers._data.increments import Increments
+from sidecar.readers._data.following import PATIENCE, increments, snapshots
 from sidecar.readers._data.select import Integers, Names, Numbers, Where, select
 from sidecar.readers._data.source import Progress, Source
 from sidecar.readers._data.steps import only_steps
@@ -23,7 +23,7 @@ from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.result import Diagnosis
 from sidecar.readers._export.exporting import Exported, ExportOptions, export
 from sidecar.readers._run.tables import Tables
-from sidecar.store.snapshot import Snapshot, open_snapshot
+from sidecar.store.snapshot import open_snapshot
 from sidecar.terms.errors import UsageError
 from sidecar.terms.signals import split
 
@@ -218,19 +218,17 @@ class Run(Tables):
         It looks every `interval` seconds. If the run's sidecar dies, it waits `patience` seconds
         for another, and then ends.
         """
-        return self._batches(snapshots(self._source.snapshot, interval, patience))
+        if not 0 < interval < math.inf:
+            raise UsageError(f"interval must be a positive number of seconds, not {interval!r}")
+        if not patience >= 0:
+            raise UsageError(f"patience must be 0 or more seconds, not {patience!r}")
+        source = self._source
+        news = increments(snapshots(source.snapshot, interval, patience))
+        return (Batch(rows, Run(source.later(snapshot))) for snapshot, rows in news)
 
     def _later(self) -> Run:
         """The run as it is now. Diagnosing it reads only the files that are new."""
         return Run(self._source.later(open_snapshot(self.path)))
-
-    def _batches(self, looks: Iterator[tuple[Snapshot, bool]]) -> Iterator[Batch]:
-        source = self._source
-        increments = Increments()
-        for snapshot, is_last in looks:
-            new = increments.take(snapshot, is_last)
-            if new is not None:
-                yield Batch(new, Run(source.later(snapshot)))
 
 
 class Batch(Tables):
