@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from sidecar.readers._data.select import Where, select
 from sidecar.readers._data.source import Source
+from sidecar.readers._data.timeline import stored_steps
 from sidecar.terms.errors import UsageError
 from sidecar.terms.reasons import StepStatus
 from sidecar.terms.signals import Group, group_of, is_gradient, is_share
@@ -171,8 +172,7 @@ def _why_none(source: Source, query: TensorQuery) -> str:
     source.check_names("steps", where)
     if source.is_empty("tensors", {}):
         return "this run holds no tensors. Record with `sidecar run --tensors` or tensors=True"
-    steps = source.read("steps", where, ["step", "status"]).to_pandas()
-    stored = np.unique(steps["step"][steps["status"] == StepStatus.STORED])
+    stored = stored_steps(source, where)
     nearest = sorted(stored[np.argsort(np.abs(stored - query.step), kind="stable")[:6]])
     if not nearest:
         return "every step of that model and attempt was dropped"

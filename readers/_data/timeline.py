@@ -1,4 +1,4 @@
-"""Which steps of a model were stored, from the `steps` table.
+"""Which steps of a model were stored, and a run narrowed to the steps that the user chose.
 
 Steps may count from 0 again after a restart. So a point in training is an `attempt_step`: the
 attempt and the step packed into one integer, which sorts in order of time.
@@ -15,14 +15,20 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sidecar.readers._data.select import Where, integers, select
+from sidecar.readers._data.select import Integers, Where, integers, select
 from sidecar.readers._data.source import Source
+from sidecar.store.schemas import SCHEMAS
+from sidecar.terms.errors import UsageError
 from sidecar.terms.reasons import StepStatus
+from sidecar.terms.words import shortlist
 
 AttemptSteps = NDArray[np.int64]
 
 _STEPS_PER_ATTEMPT = 2**44
 _COLUMNS = ["attempt", "step", "rank", "world_size", "loss_scale", "overflow", "status", "reason"]
+
+# Findings that rest on many steps, such as saturation since the start, need what came before.
+_UP_TO_THE_STEP = {"health", "metrics", "events"}
 
 
 def pack_steps(rows: Any) -> AttemptSteps:
@@ -85,12 +91,8 @@ def updates_at(source: Source, model: str, attempt_steps: Sequence[int]) -> list
     """The optimizer's count of updates at each of some stored steps."""
     found: dict[int, int] = {}
     for steps in in_chunks(attempt_steps, len(attempt_steps)):
-        for batch in source.scan(
-            "steps", steps | select(model=model), ["attempt", "step", "update"]
-        ):
-            found.update(
-                zip(pack_steps(batch).tolist(), integers(batch["update"]).tolist(), strict=True)
-            )
+        rows = source.read("steps", steps | select(model=model), ["attempt", "step", "update"])
+        found.update(zip(pack_steps(rows).tolist(), integers(rows["update"]).tolist(), strict=True))
     return [found.get(each, 0) for each in attempt_steps]
 
 
@@ -163,3 +165,56 @@ def _routine(
     bad = np.isin(stored, overflowed)
     series = np.cumsum(~bad)
     return stored[bad & ~np.isin(series, series[np.isin(stored, at_lowest_scale)])]
+
+
+def is_unbroken(steps: Sequence[int]) -> bool:
+    """Whether sorted steps are one range, with no gap."""
+    return len(steps) > 0 and steps[-1] - steps[0] + 1 == len(steps)
+
+
+def only_steps(source: Source, where: Where, steps: Sequence[int]) -> Source:
+    """The source narrowed to a range of steps. One step is that of the latest attempt to store it.
+
+    Raises UsageError, which names the nearest steps, if none of them was stored.
+    """
+    if not is_unbroken(steps):
+        raise UsageError("steps takes one unbroken range of steps, such as slice(100, 200)")
+    steps = range(steps[0], steps[-1] + 1)
+    source.check_names("steps", where)
+    chosen = source.read("steps", where | select(step=steps), ["attempt", "status", "reason"])
+    rows = chosen.to_pandas()
+    stored = rows[rows["status"] == StepStatus.STORED]
+    if stored.empty:
+        which = f"step {steps[0]}" if len(steps) == 1 else "any of those steps"
+        dropped = f" (it was dropped: {shortlist(rows['reason'], 3)})" if len(rows) else ""
+        nearest = _nearest(stored_steps(source, where), steps[0])
+        raise UsageError(f"{source.name} did not record {which}{dropped}. {nearest}")
+    narrow = up_to_step(source, steps[-1])
+    narrow = narrow.narrowed(select(step=steps), set(SCHEMAS) - _UP_TO_THE_STEP)
+    attempts = sorted(set(stored["attempt"].tolist()))
+    shown = attempts[-1:] if len(steps) == 1 else attempts
+    narrow = narrow.narrowed({"attempt": Integers(shown, or_null=True)})
+    narrow.steps = steps
+    return narrow
+
+
+def up_to_step(source: Source, step: int) -> Source:
+    """The source without what came after a step. Events that have no step stay."""
+    narrow = source.narrowed({"step": Integers(range(step + 1))})
+    return narrow.narrowed({"step": Integers(range(step + 1), or_null=True)}, ["events"])
+
+
+def stored_steps(source: Source, where: Where) -> NDArray[np.int64]:
+    """The numbers of the steps that any rank stored, in order."""
+    rows = source.read("steps", where, ["step", "status"]).to_pandas()
+    return np.unique(rows["step"][rows["status"] == StepStatus.STORED])
+
+
+def _nearest(stored: NDArray[np.int64], step: int) -> str:
+    """A sentence that names the stored steps on either side of `step`."""
+    around = [*stored[stored < step][-1:], *stored[stored > step][:1]]
+    if not around:
+        return "It has no recorded step"
+    if len(around) == 1:
+        return f"The nearest recorded step is {around[0]}"
+    return f"The nearest recorded steps are {around[0]} and {around[1]}"

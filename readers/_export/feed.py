@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from sidecar.readers._data.select import Integers, Where, select
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.steps import up_to_step
+from sidecar.readers._data.timeline import is_unbroken, up_to_step
 from sidecar.readers._data.updates import Axis, first_position, natural_axis, read_updates
 from sidecar.readers._diagnosis.analyse import analyse
 from sidecar.readers._diagnosis.result import Finding
@@ -52,7 +52,7 @@ class Feed:
         self._where = {name: chosen for name, chosen in where.items() if name != "step"}
         steps = where.get("step")
         self._steps = steps.values if isinstance(steps, Integers) else None
-        if self._steps is not None and not _is_unbroken(self._steps):
+        if self._steps is not None and not is_unbroken(self._steps):
             raise UsageError("a dashboard takes one unbroken range of steps, such as 100:200")
         self._progress: dict[Track, _Progress] = {}
         self._written: dict[Track, Written] = {}
@@ -194,7 +194,3 @@ def _start_of_span(updates: pd.DataFrame, chunk: pd.DataFrame, progress: _Progre
     """The place after the update before the chunk, so that gaps on the axis split no span."""
     before = updates.index[updates.index < chunk.index[0]]
     return int(before[-1]) + 1 if len(before) else progress.next_x
-
-
-def _is_unbroken(steps: Sequence[int]) -> bool:
-    return len(steps) > 0 and steps[-1] - steps[0] + 1 == len(steps)

@@ -16,7 +16,7 @@ from sidecar.readers._data import tensors
 from sidecar.readers._data.following import PATIENCE, increments, snapshots
 from sidecar.readers._data.select import Integers, Names, Numbers, Where, select
 from sidecar.readers._data.source import Progress, Source
-from sidecar.readers._data.steps import only_steps
+from sidecar.readers._data.timeline import only_steps
 from sidecar.readers._data.updates import Axis
 from sidecar.readers._diagnosis.analyse import analyse
 from sidecar.readers._diagnosis.analysis import Analysis
