@@ -18,9 +18,9 @@ class ExportFolder:
     It is made only when there is something to write. One export at a time may use it.
     """
 
-    def __init__(self, path: Path, is_default: bool, owner: dict[str, Any]) -> None:
-        self.path, self.is_default = path, is_default
-        self._owner = owner
+    def __init__(self, path: Path, is_default: bool, tool: str, run_id: str | None) -> None:
+        self.path, self.is_default, self.tool = path, is_default, tool
+        self._owner = {"run": run_id, "to": tool}
         self._notes: dict[str, Any] = {}
         self._is_claimed = False
         self._undo = ExitStack()

@@ -6,6 +6,7 @@ import math
 import operator
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +22,15 @@ from sidecar.readers._data.updates import Axis
 from sidecar.readers._diagnosis.analyse import analyse
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.result import Diagnosis
-from sidecar.readers._export.exporting import Exported, ExportOptions, export
+from sidecar.readers._export.arrow import copy_tables
+from sidecar.readers._export.feed import feed_dashboard
+from sidecar.readers._export.folder import ExportFolder
 from sidecar.readers._run.tables import Tables
 from sidecar.store.snapshot import open_snapshot
 from sidecar.terms.errors import UsageError
+from sidecar.terms.exports import EXPORT_FORMATS
 from sidecar.terms.signals import split
+from sidecar.terms.words import shortlist
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
@@ -175,8 +180,21 @@ class Run(Tables):
         """
         where = select(site=site, signal=signal, step=steps, model=model, attempt=attempt)
         folder = self._default_export(to) if output is None else Path(output)
-        options = ExportOptions(to, folder, output is None, where, split(tables), follow, axis)
-        return export(self._source, options)
+        tables = split(tables)
+        if to not in EXPORT_FORMATS:
+            raise UsageError(f"there is no format {to!r}. Choose from {shortlist(EXPORT_FORMATS)}")
+        if axis not in (None, "update", "step"):
+            raise UsageError(f"axis must be 'update' or 'step', not {axis!r}")
+        if to == "arrow":
+            if follow or axis:
+                raise UsageError("follow and axis are for a dashboard, not for to='arrow'")
+            lines = copy_tables(self._source, where, tables, folder)
+        elif tables or "site" in where or "signal" in where:
+            raise UsageError(f"tables, site and signal are for to='arrow', not for {to!r}")
+        else:
+            target = ExportFolder(folder, output is None, to, self.manifest.get("id"))
+            lines = feed_dashboard(self._source, target, where, follow, axis)
+        return Exported(folder, "\n".join(lines))
 
     def _default_export(self, to: str) -> Path:
         """RUN-TO, beside the run."""
@@ -241,6 +259,17 @@ class Batch(Tables):
 
     def __repr__(self) -> str:
         return f"<Batch of {self.run!r}>"
+
+
+@dataclass(frozen=True, repr=False)
+class Exported:
+    """The result of `Run.export`. Print it for what was written."""
+
+    folder: Path
+    _text: str
+
+    def __repr__(self) -> str:
+        return self._text
 
 
 def open_run(path: str | os.PathLike[str], *, progress: Progress | None = None) -> Run:
