@@ -10,8 +10,7 @@ from typing import Literal
 import numpy as np
 
 from sidecar.readers._data.series import Floats, Series
-from sidecar.readers._diagnosis.measures.influence import memory_of
-from sidecar.readers._diagnosis.measures.norms import NormsByLag, carried, pool_by_lag
+from sidecar.readers._diagnosis.measures.norms import NormsByLag, carried, memory_of, pool_by_lag
 from sidecar.terms.signals import Group, group_of
 
 Verdict = Literal["vanishing", "exploding", "stable", "unknown"]
@@ -72,73 +71,62 @@ class Fit:
         )
 
 
-class _Unknown(Exception):
-    """The rows cannot say how far back the gradient reaches."""
-
-    def __init__(self, why: NoVerdictReason) -> None:
-        self.why = why
-
-
 def fit_site(recorded: dict[str, Series], reverse: bool) -> Fit:
-    """Fits one step of a site, from its `reach` or `influence`, or else from its state."""
-    spread = {name: rows for name, rows in recorded.items() if group_of(name) == Group.INFLUENCE}
-    if spread:
-        return fit_norms(memory_of(pool_by_lag([*spread.values()])), tuple(spread), is_bridged=True)
-    reach = {name: rows for name, rows in recorded.items() if group_of(name) == Group.REACH}
-    state = {name: rows for name, rows in recorded.items() if group_of(name) == Group.STATE}
-    signals = tuple(reach or state)
-    try:
-        if not signals:
-            raise _Unknown(NoVerdictReason.NOT_RECORDED)
-        back = list(reach.values()) or _from_origin(list(state.values()), reverse)
-        kept = carried(dict(zip(signals, back, strict=True)))
-        return _fit(pool_by_lag(list(kept.values())), tuple(kept))
-    except _Unknown as unknown:
-        # A NaN spreads to timesteps that no loss enters at, so any other reason may be its doing.
-        if any(rows.nonfinite.any() for rows in (reach or state).values()):
-            return Fit(signals=signals, reason=NoVerdictReason.NONFINITE)
-        return Fit(signals=signals, reason=unknown.why)
+    """Fits one step of a site, from its `influence` or `reach`, or else from its state."""
+    influence, reach, state = (
+        {name: rows for name, rows in recorded.items() if group_of(name) == group}
+        for group in (Group.INFLUENCE, Group.REACH, Group.STATE)
+    )
+    if influence:
+        return fit_norms(memory_of(pool_by_lag(influence)), tuple(influence), is_bridged=True)
+    if not (used := reach or state):
+        return Fit(reason=NoVerdictReason.NOT_RECORDED)
+    by_lag = reach or _from_origin(state, reverse)
+    if isinstance(by_lag, NoVerdictReason):
+        fit = Fit(reason=by_lag)
+    else:
+        kept = carried(by_lag)
+        fit = fit_norms(pool_by_lag(kept), tuple(kept))
+    if fit.reason is None:
+        return fit
+    # A NaN spreads to timesteps that no loss enters at, so any other reason may be its doing.
+    has_nan = any(rows.nonfinite.any() for rows in used.values())
+    return Fit(signals=tuple(used), reason=NoVerdictReason.NONFINITE if has_nan else fit.reason)
 
 
-def fit_norms(back: NormsByLag, signals: tuple[str, ...], is_bridged: bool = False) -> Fit:
-    """Fits norms by lag. `is_bridged` says that they do not jump where a short sample ends."""
-    try:
-        return _fit(back, signals, is_bridged)
-    except _Unknown as unknown:
-        return Fit(
-            signals=signals, reason=NoVerdictReason.NONFINITE if back.cut_short else unknown.why
-        )
-
-
-def _from_origin(state: list[Series], reverse: bool) -> list[Series]:
-    """State gradients with `t` as steps back from the loss, where that equals their reach."""
-    pieces: list[list[Series]] = [[] for _ in state]
-    for sequence in np.unique(np.concatenate([rows.sequence for rows in state])):
-        parts = [rows.of_sequence(sequence) for rows in state]
+def _from_origin(state: dict[str, Series], reverse: bool) -> dict[str, Series] | NoVerdictReason:
+    """State gradients with `t` as steps back from the loss, or why that is not their reach."""
+    pieces: dict[str, list[Series]] = {}
+    for sequence in np.unique(np.concatenate([rows.sequence for rows in state.values()])):
+        parts = {name: rows.of_sequence(sequence) for name, rows in state.items()}
         alive = np.concatenate(
-            [rows.t[(rows.squares > 0) | (rows.nonfinite > 0)] for rows in parts]
+            [rows.t[(rows.squares > 0) | (rows.nonfinite > 0)] for rows in parts.values()]
         )
         if not len(alive):
             continue
         origin = alive.min() if reverse else alive.max()
-        for found, rows in zip(pieces, parts, strict=True):
+        for name, rows in parts.items():
             if (rows.samples != rows.samples[:1]).any():
-                raise _Unknown(NoVerdictReason.MIXED_LENGTHS)
+                return NoVerdictReason.MIXED_LENGTHS
             if rows.entering[rows.t != origin].any():
-                raise _Unknown(NoVerdictReason.EARLY_LOSS)
+                return NoVerdictReason.EARLY_LOSS
             back = rows.t - origin if reverse else origin - rows.t
-            found.append(replace(rows, t=back)[back >= 0])
-    if not pieces[0]:
-        raise _Unknown(NoVerdictReason.NO_GRADIENT)
-    return [Series.join(found) for found in pieces]
+            pieces.setdefault(name, []).append(replace(rows, t=back)[back >= 0])
+    if not pieces:
+        return NoVerdictReason.NO_GRADIENT
+    return {name: Series.join(found) for name, found in pieces.items()}
 
 
-def _fit(back: NormsByLag, signals: tuple[str, ...], is_bridged: bool = False) -> Fit:
-    """Reads the decay, horizon and verdict from the norms."""
+def fit_norms(back: NormsByLag, signals: tuple[str, ...], is_bridged: bool = False) -> Fit:
+    """The decay, horizon and verdict. `is_bridged`: the norms do not jump where a sample ends."""
+
+    def unknown(reason: NoVerdictReason) -> Fit:
+        return Fit(signals=signals, reason=NoVerdictReason.NONFINITE if back.cut_short else reason)
+
     if len(back.norms) < _SHORTEST:
-        raise _Unknown(NoVerdictReason.TOO_SHORT)
+        return unknown(NoVerdictReason.TOO_SHORT)
     if back.norms[0] == 0:
-        raise _Unknown(NoVerdictReason.NO_GRADIENT)
+        return unknown(NoVerdictReason.NO_GRADIENT)
     curve = back.norms if is_bridged else back.curve()
     horizon = int(np.flatnonzero(curve > LEFT)[-1]) + 1
     reached = horizon < len(curve)
@@ -148,14 +136,14 @@ def _fit(back: NormsByLag, signals: tuple[str, ...], is_bridged: bool = False) -
     if decay > EXPLODING or len(grown):
         verdict, window = "exploding", int(grown.min(initial=len(curve)))
     elif back.cut_short:
-        raise _Unknown(NoVerdictReason.NONFINITE)
+        return unknown(NoVerdictReason.NONFINITE)
     else:
         verdict = "vanishing" if decay < VANISHING or reached else "stable"
         window = 2 * horizon  # a timestep in the middle of a window sees only half of it
     if back.norms[0] < _TINY and (verdict == "exploding" or not curve[1:].any()):
-        raise _Unknown(NoVerdictReason.TINY_ORIGIN)
+        return unknown(NoVerdictReason.TINY_ORIGIN)
     if not curve[1:].any() and all(is_output(signal) for signal in signals):
-        raise _Unknown(NoVerdictReason.BYPASSED)
+        return unknown(NoVerdictReason.BYPASSED)
     truncation = window if window < len(curve) else None
     peak = float(curve.max())
     return Fit(verdict, decay, horizon, reached, truncation, signals, None, peak, curve)

@@ -1,4 +1,4 @@
-"""The norm of a site's state gradient at each lag, corrected for samples of different lengths.
+"""The norm of a site's gradient at each lag, corrected for samples of different lengths.
 
 At the lag where a short sample ends, the norm per sample jumps if that sample's gradient was larger
 or smaller than the others'. That is no decay. `stats` lacks each sample's own norm, so the jumps
@@ -17,6 +17,15 @@ _WIDEST_GAP = 16
 _STRAIGHTER = 10
 # Near float32's smallest normal number a gradient loses its digits, and may stick at one value.
 _UNDERFLOW = 1e-36
+
+# For `memory_of`.
+_NEAR = 4  # lags
+_FEWEST = 4  # lags beyond those, to fit a rate to
+_HIGHEST_FLOOR = 3e-5  # of the peak. A scan in log space leaves 5e-6 in float32, and an FFT 1e-8.
+_ABOVE_FLOOR = 10
+_FLAT = 1.5
+_FITTED_RANGE = 0.01
+_DOMINATES = 2
 
 
 @dataclass(frozen=True)
@@ -101,8 +110,9 @@ def carried(signals: dict[str, Series]) -> dict[str, Series]:
     return state if starts and sound else signals
 
 
-def pool_by_lag(signals: list[Series]) -> NormsByLag:
+def pool_by_lag(by_name: dict[str, Series]) -> NormsByLag:
     """Pools signals, whose `t` must count steps back, into one norm per step."""
+    signals = list(by_name.values())
     length = max(int(rows.t.max(initial=0)) for rows in signals) + 1
     squares, present = np.zeros((len(signals), length)), np.zeros(length)
     for row, rows, weights in zip(squares, signals, _weights(signals), strict=True):
@@ -127,3 +137,57 @@ def _weights(signals: list[Series]) -> list[Floats]:
         sizes += np.bincount(origins.sequence, origins.squares / origins.samples, count)
     sizes = sizes / sizes.max() if 0 < sizes.max() < np.inf else np.ones(count)
     return [rows.samples * sizes[rows.sequence] for rows in signals]
+
+
+def memory_of(back: NormsByLag) -> NormsByLag:
+    """The part of an `influence` curve that is the module's memory, as a share of its start.
+
+    Two effects are replaced by the fitted decay. A skip connection or a short convolution dominates
+    the first few lags. And a parallel scan or an FFT leaves a floor of rounding error, which looks
+    like endless memory.
+    """
+    if not back.norms.any():
+        return back
+    curve = back.curve() if back.norms[0] else back.norms
+    curve = curve / curve.max()
+    first = np.flatnonzero(curve)[0]
+    curve[:first] = curve[first]  # a delay is no decay
+    end, has_floor = _end_of_signal(curve)
+    fitted = _exponential(curve, _NEAR, end, _FEWEST)
+    if fitted is not None:
+        start, factor = fitted
+        near = start * factor ** np.arange(_NEAR)
+        if curve[:_NEAR].max() > _DOMINATES * near.max():
+            curve[:_NEAR] = near
+    if has_floor:
+        _, factor = fitted or _exponential(curve, 0, end, fewest=2) or (1, 0)
+        curve[end:] = curve[end - 1] * min(factor, 1) ** np.arange(1, len(curve) - end + 1)
+    curve = curve / curve[0]
+    return NormsByLag(curve, curve[None], back.samples, back.cut_short)
+
+
+def _end_of_signal(curve: Floats) -> tuple[int, bool]:
+    """The first lag past the signal, and whether a floor follows it rather than nothing."""
+    level = float(np.median(curve[-max(len(curve) // 4, 1) :]))
+    if 0 < level < _HIGHEST_FLOOR:
+        end = int(np.flatnonzero(curve > _ABOVE_FLOOR * level)[-1]) + 1
+        if _is_flat(curve[end:]):
+            return end, True
+    return int(np.flatnonzero(curve)[-1]) + 1, False
+
+
+def _is_flat(rest: Floats) -> bool:
+    """Whether a tail is a floor. A weak memory, as of a fresh Mamba, is as low but keeps falling."""
+    half = len(rest) // 2
+    return half > 0 and bool(np.median(rest[:half]) < _FLAT * np.median(rest[half:]))
+
+
+def _exponential(curve: Floats, start: int, end: int, fewest: int) -> tuple[float, float] | None:
+    """Fits `a * b ** lag` to the first two decades from `start` on. None with too few points."""
+    steps = start + np.flatnonzero(curve[start:end])
+    if len(steps) < fewest:
+        return None
+    strong = np.count_nonzero(curve[steps] >= _FITTED_RANGE * curve[steps[0]])
+    steps = steps[: max(strong, fewest)]
+    slope, intercept = np.polyfit(steps, np.log(curve[steps]), 1)
+    return float(np.exp(intercept)), float(np.exp(slope))

@@ -10,8 +10,7 @@ from torch import nn
 from sidecar.hooks import watch
 from sidecar.readers import open_run
 from sidecar.readers._diagnosis.measures.decay import fit_norms
-from sidecar.readers._diagnosis.measures.influence import memory_of
-from sidecar.readers._diagnosis.measures.norms import NormsByLag
+from sidecar.readers._diagnosis.measures.norms import NormsByLag, memory_of
 from tests.hooks import scans
 
 
