@@ -9,10 +9,9 @@ from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.checks import run_checks
 from sidecar.readers._diagnosis.measures.learning import is_adversarial, judge, read_checks
 from sidecar.readers._diagnosis.measures.nonfinite import find_first_nonfinite
-from sidecar.readers._diagnosis.measures.ranks import find_odd_ranks
 from sidecar.readers._diagnosis.measures.sites import analyse_sites
 from sidecar.readers._diagnosis.measures.spikes import find_spikes
-from sidecar.readers._diagnosis.measures.stats import summarise_stats
+from sidecar.readers._diagnosis.measures.stats import find_odd_ranks, summarise_stats
 from sidecar.readers._diagnosis.result import Diagnosis
 from sidecar.readers._diagnosis.status import status_and_headline
 

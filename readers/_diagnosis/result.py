@@ -7,10 +7,9 @@ from typing import Any, Literal
 from sidecar.readers._data.timeline import Drop
 from sidecar.readers._diagnosis.measures.learning import Learning
 from sidecar.readers._diagnosis.measures.nonfinite import Nonfinite
-from sidecar.readers._diagnosis.measures.ranks import OddRank
 from sidecar.readers._diagnosis.measures.sites import Site
 from sidecar.readers._diagnosis.measures.spikes import Spike
-from sidecar.readers._diagnosis.measures.stats import Clipped
+from sidecar.readers._diagnosis.measures.stats import Clipped, OddRank
 
 Status = Literal["problems", "healthy", "unknown"]
 Level = Literal["fault", "warning", "note"]

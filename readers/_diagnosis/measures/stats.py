@@ -1,7 +1,8 @@
-"""A summary of every row of a model's `stats`, in memory that does not grow with the run.
+"""A summary of every row of a model's `stats`, and the ranks that stand out in it.
 
-Training is cut into a fixed number of spans, each a single step until the run outgrows that
-number. A span keeps only its peak, so the result does not depend on the order of the rows.
+Its memory does not grow with the run. Training is cut into a fixed number of spans, each a single
+step until the run outgrows that number. A span keeps only its peak, so the result does not depend
+on the order of the rows.
 """
 
 import sys
@@ -22,6 +23,8 @@ _RANK_SPANS = 128
 _KEYS = ["attempt", "step", "rank", "model", "site", "signal"]
 _COUNTS = ["count", "nonfinite", "clipped", "forward_nonfinite"]
 _ROWS_AT_ONCE = 1 << 17
+
+_ODD_RANK = 3.0  # times the median rank's gradient
 
 
 @dataclass(frozen=True)
@@ -86,70 +89,36 @@ class StatsSummary:
 
     def add(self, batch: pa.RecordBatch) -> None:
         """Takes in a batch of rows that `_over_timesteps` has reduced."""
+        self.rows += int(integers(batch["rows"]).sum())
+        steps, ranks = pack_steps(batch), integers(batch["rank"])
+        count, nonfinite, clipped, forward_nonfinite = (integers(batch[name]) for name in _COUNTS)
+        l2 = np.nan_to_num(batch["l2"].to_numpy())
+        l2[(l2 == 0) & (nonfinite > 0)] = -1  # no gradient, not a zero one
+        is_routine = np.isin(steps, self.timeline.routine)
+        # No loss scale touches the forward pass, so a NaN there is never routine.
+        is_bad = forward_nonfinite > 0
+        self.forward_nonfinite.update(np.unique(steps[is_bad]).tolist())
+
         signal_index = SignalIndex()
         codes = signal_index.encode(batch)
-        names = list(signal_index.numbers)
-        attempt_steps = pack_steps(batch)
-        self.rows += int(integers(batch["rows"]).sum())
-        not_routine = ~np.isin(attempt_steps, self.timeline.routine)
-        real = not_routine & np.array([reaches_weights(signal) for _, signal in names])[codes]
-        self._note_nonfinite(batch, attempt_steps, real)
-        self._note_sites(batch, names, codes, np.where(not_routine, attempt_steps, -1))
-        self._note_peaks(batch, names, codes, attempt_steps, np.flatnonzero(real))
-
-    def _note_sites(
-        self,
-        batch: pa.RecordBatch,
-        names: list[tuple[str, str]],
-        codes: Ints,
-        attempt_steps: AttemptSteps,
-    ) -> None:
-        """Updates `last` and `elements`. `codes` gives each row's index in `names`."""
-        last = np.full(len(names), -1)
-        np.maximum.at(last, codes, attempt_steps)
-        clipped = np.bincount(codes, integers(batch["clipped"]))
-        count = np.bincount(codes, integers(batch["count"]))
-        for code, (site, signal) in enumerate(names):
-            self.last[site] = max(int(last[code]), self.last.get(site, -1))
+        by_signal = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+        for (site, signal), all_rows in zip(signal_index.numbers, by_signal, strict=True):
             sums = self.elements.setdefault((site, signal), np.zeros(2))
-            sums += (clipped[code], count[code])
+            sums += (clipped[all_rows].sum(), count[all_rows].sum())
+            rows = all_rows[~is_routine[all_rows]]
+            self.last[site] = int(steps[rows].max(initial=self.last.get(site, -1)))
+            if len(rows) and reaches_weights(signal):
+                is_bad[rows] |= nonfinite[rows] > 0
+                kind = site, group_of(signal) == Group.STATE
+                self._raise_peaks(kind, l2[rows], steps[rows], ranks[rows])
 
-    def _note_peaks(
-        self,
-        batch: pa.RecordBatch,
-        names: list[tuple[str, str]],
-        codes: Ints,
-        attempt_steps: AttemptSteps,
-        rows: Ints,
-    ) -> None:
-        """Splits `rows` by site, and into state and other signals, and updates each one's peaks."""
-        kinds = [(site, group_of(signal) == Group.STATE) for site, signal in names]
-        distinct = {kind: number for number, kind in enumerate(dict.fromkeys(kinds))}
-        owners = np.array([distinct[kind] for kind in kinds], np.int32)[codes[rows]]
-        order = np.argsort(owners, kind="stable")
-        parts = np.split(rows[order], np.searchsorted(owners[order], np.arange(1, len(distinct))))
-        l2 = np.nan_to_num(batch["l2"].to_numpy())
-        l2[(l2 == 0) & (integers(batch["nonfinite"]) > 0)] = -1  # no gradient, not a zero one
-        place = attempt_steps, integers(batch["rank"])
-        for kind, part in zip(distinct, parts, strict=True):
-            if len(part):
-                self._raise_peaks(kind, l2[part], [column[part] for column in place])
-
-    def _note_nonfinite(
-        self, batch: pa.RecordBatch, attempt_steps: AttemptSteps, real: NDArray[np.bool_]
-    ) -> None:
-        """Updates `first_nonfinite`."""
-        # No loss scale touches the forward pass, so a NaN there is never routine.
-        forward = integers(batch["forward_nonfinite"]) > 0
-        self.forward_nonfinite.update(np.unique(attempt_steps[forward]).tolist())
-        bad = forward | (real & (integers(batch["nonfinite"]) > 0))
-        if bad.any():
-            first = int(attempt_steps[bad].min())
+        if is_bad.any():
+            first = int(steps[is_bad].min())
             if self.first_nonfinite is None or first < self.first_nonfinite:
                 self.first_nonfinite = first
 
-    def _raise_peaks(self, kind: tuple[str, bool], l2: Floats, place: list[Ints]) -> None:
-        """Keeps the greatest `l2` in each span. `place` has the columns of `Peaks.place`."""
+    def _raise_peaks(self, kind: tuple[str, bool], l2: Floats, steps: Ints, ranks: Ints) -> None:
+        """Keeps the greatest `l2` in each span, and the step and the rank that had it."""
         stored = self.timeline.stored
         spans, rank_spans = min(_SPANS, len(stored)), min(_RANK_SPANS, len(stored))
         if kind not in self._peaks:
@@ -157,17 +126,16 @@ class StatsSummary:
                 np.zeros(spans), np.zeros((spans, 2), np.int64), np.zeros((0, rank_spans))
             )
         peaks = self._peaks[kind]
-        attempt_steps, ranks = place
-        index = np.minimum(np.searchsorted(stored, attempt_steps), len(stored) - 1)
+        index = np.minimum(np.searchsorted(stored, steps), len(stored) - 1)
 
         span = index * spans // len(stored)
         np.maximum.at(peaks.l2, span, l2)
         top = np.flatnonzero(l2 == peaks.l2[span])
-        peaks.place[span[top]] = np.stack([column[top] for column in place], axis=1)
+        peaks.place[span[top]] = np.stack([steps[top], ranks[top]], axis=1)
 
         if (more := int(ranks.max()) + 1 - len(peaks.by_rank)) > 0:
             peaks.by_rank = np.pad(peaks.by_rank, ((0, more), (0, 0)), constant_values=-1)
-        cell = ranks.astype(np.int64) * rank_spans + index * rank_spans // len(stored)
+        cell = ranks * rank_spans + index * rank_spans // len(stored)
         np.maximum.at(peaks.by_rank.reshape(-1), cell, l2)
 
 
@@ -196,7 +164,49 @@ def _over_timesteps(batch: pa.RecordBatch) -> pa.RecordBatch:
     return pa.record_batch(columns | {"rows": np.diff(starts, append=batch.num_rows)})
 
 
-def ratio(above: Floats, below: Floats) -> Floats:
-    """Divides peaks, giving the largest float in place of infinity, which JSON lacks."""
-    with np.errstate(over="ignore"):
-        return np.minimum(above / below, sys.float_info.max)
+@dataclass(frozen=True)
+class OddRank:
+    """A rank whose peak gradient norm at a site is typically `factor` times the median rank's."""
+
+    model: str
+    site: str
+    rank: int
+    factor: float
+
+
+def find_odd_ranks(stats: StatsSummary) -> list[OddRank]:
+    """Ranks that differ from the others for most of the run, each at the site where it is worst."""
+    found: dict[int, OddRank] = {}
+    for site in stats.last:
+        if (peaks := stats.peaks(site)) is None or len(peaks.by_rank) < 2:
+            continue
+        for rank, factor in _against_the_others(peaks.by_rank).items():
+            odd = OddRank(stats.timeline.model, site, rank, factor)
+            if _gap(odd) >= np.log(_ODD_RANK):
+                found[rank] = max(found.get(rank, odd), odd, key=_gap)
+    return sorted(found.values(), key=_gap, reverse=True)
+
+
+def _gap(odd: OddRank) -> float:
+    """How far a rank is from the others, in either direction, on a log scale."""
+    return float(abs(np.log(odd.factor))) if odd.factor else np.inf
+
+
+def _against_the_others(by_rank: Floats) -> dict[int, float]:
+    """Each rank's typical peak, as a multiple of the median rank's. See `Peaks.by_rank`."""
+    present, flowing = by_rank >= 0, by_rank > 0
+    shared = (present.sum(axis=0) >= 2) & flowing.any(axis=0)
+    if not shared.any():
+        return {}
+    peaks = np.where(present, by_rank, np.nan)[:, shared]
+    # The lower median is one rank's own value, so that of two ranks the greater is the odd one.
+    usual = _lower_median(np.where(peaks > 0, peaks, np.nan))
+    with np.errstate(over="ignore"):  # JSON has no infinity, so the largest float stands for it
+        factors = _lower_median(np.minimum(peaks / usual, sys.float_info.max).T)
+    return {rank: float(factor) for rank, factor in enumerate(factors) if factor >= 0}
+
+
+def _lower_median(columns: Floats) -> Floats:
+    """The lower median of each column, ignoring NaNs. np.nanquantile would loop in Python."""
+    middle = np.maximum(np.count_nonzero(~np.isnan(columns), axis=0) - 1, 0) // 2
+    return np.take_along_axis(np.sort(columns, axis=0), middle[None], axis=0).ravel()
