@@ -48,12 +48,6 @@ def unpack_step(attempt_step: int) -> tuple[int, int]:
     return divmod(int(attempt_step), _STEPS_PER_ATTEMPT)
 
 
-def at_step(model: str, attempt_step: int) -> Where:
-    """The filter for one step of one model."""
-    attempt, step = unpack_step(attempt_step)
-    return select(model=model, attempt=attempt, step=step)
-
-
 @dataclass(frozen=True)
 class Drop:
     """The chosen steps of a model that were dropped for one reason."""
@@ -69,6 +63,7 @@ class Drop:
 class Timeline:
     """The steps of one model."""
 
+    source: Source
     model: str
     where: Where
     """The filter for this model's rows."""
@@ -85,6 +80,11 @@ class Timeline:
         """The stored steps without the routine overflows, or all of them if none is left."""
         found = np.setdiff1d(self.stored, self.routine)
         return found if len(found) else self.stored
+
+    def at(self, attempt_step: int) -> Where:
+        """The filter for one of the model's steps."""
+        attempt, step = unpack_step(attempt_step)
+        return select(model=self.model, attempt=attempt, step=step)
 
 
 def updates_at(source: Source, model: str, attempt_steps: Sequence[int]) -> list[int]:
@@ -138,6 +138,7 @@ def read_timeline(source: Source, model: str, where: Where) -> Timeline:
             ranks[reason].add(rank)
     every = _joined(stored)
     return Timeline(
+        source=source,
         model=model,
         where=where,
         stored=every,

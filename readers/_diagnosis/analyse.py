@@ -37,7 +37,7 @@ def _measure(source: Source, where: Where) -> Analysis:
     """An analysis that has everything but its findings."""
     models = summarise_stats(source, where)
     timelines = [stats.timeline for stats in models]
-    sites = [site for stats in models for site in analyse_sites(source, stats, len(models))]
+    sites = [site for stats in models for site in analyse_sites(stats, len(models))]
     world_sizes = [size for timeline in timelines for size in timeline.world_sizes.values()]
     events = read_events(source, where)
     checks = read_checks(source, where)
@@ -49,11 +49,11 @@ def _measure(source: Source, where: Where) -> Analysis:
         sites=tuple(site.result for site in sites),
         first_nonfinite=find_first_nonfinite(source, models),
         overflows=sum(len(timeline.routine) for timeline in timelines),
-        spikes=tuple(spike for stats in models for spike in find_spikes(source, stats)),
+        spikes=tuple(spike for stats in models for spike in find_spikes(stats)),
         odd_ranks=tuple(odd for stats in models for odd in find_odd_ranks(stats)),
         clipped=tuple(clipped for stats in models for clipped in stats.clipped()),
         drops=tuple(drop for timeline in timelines for drop in timeline.drops),
         events=dict(events.counts),
-        learning=tuple(judge(source, t, checks.get(t.model, []), has_rival) for t in timelines),
+        learning=tuple(judge(t, checks.get(t.model, []), has_rival) for t in timelines),
     )
     return Analysis(source, where, diagnosis, sites, events, checks)

@@ -47,7 +47,7 @@ class Points:
                 point.scalars[f"{self._model}/incidents/{row['kind']}"] = 1.0
         latest: dict[tuple[int, str], tuple[Point, SiteStep]] = {}
         for stats in summarise_stats(source, {}):
-            for site, fitted in _fits(source, stats):
+            for site, fitted in _fits(stats):
                 point = self._at(unpack_step(fitted.attempt_step)[1])
                 # Of an update's passes, the last that has a curve stands for it.
                 if point and (fitted.fit.reason is None or (point.x, site) not in latest):
@@ -87,15 +87,15 @@ class Points:
         return None
 
 
-def _fits(source: Source, stats: StatsSummary) -> Iterator[tuple[str, SiteStep]]:
+def _fits(stats: StatsSummary) -> Iterator[tuple[str, SiteStep]]:
     """Each site at each recorded step."""
     timeline = stats.timeline
     attempt_steps = np.setdiff1d(timeline.stored, timeline.routine)
-    health = read_health(source, stats)
+    health = read_health(stats)
     every_check = {step for site in health.values() for step in site.checked}
-    checks = fit_checks(source, timeline.model, every_check)
+    checks = fit_checks(timeline, every_check)
     checked = {(site, each.attempt_step): each for site, each in checks}
-    for site, recorded in fit_stats(source, stats, attempt_steps):
+    for site, recorded in fit_stats(stats, attempt_steps):
         chosen = choose_curve(recorded, checked.get((site, recorded.attempt_step)), health[site])
         yield site, replace(recorded, fit=chosen.fit, back=chosen.back)
 

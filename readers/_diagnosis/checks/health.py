@@ -304,7 +304,7 @@ def _never_fires(
     if len(checks) < FEWEST_TESTS or all(site.health.recent(Measured.GATES) for site in sites):
         return None
     model, orders = sites[0].model, defaultdict(list)
-    for found in read_measurements(analysis.source, model, checks, [Measured.SILENT]):
+    for found in read_measurements(sites[0].timeline, checks, [Measured.SILENT]):
         orders[found.site].append(found.values[0])
     silent = [path for path, each in orders.items() if np.count_nonzero(each) == len(checks)]
     if not silent or any((site.health.now(Measured.DEAD) or 0) >= DEAD for site in sites):

@@ -7,8 +7,7 @@ import numpy as np
 
 from sidecar.readers._data.select import select
 from sidecar.readers._data.series import Floats, Series, read_series
-from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import AttemptSteps, unpack_step
+from sidecar.readers._data.timeline import AttemptSteps, Timeline, unpack_step
 from sidecar.readers._diagnosis.measures.decay import Fit, NoVerdictReason, fit_norms, fit_site
 from sidecar.readers._diagnosis.measures.health import Measurement, SiteHealth, read_measurements
 from sidecar.readers._diagnosis.measures.norms import NormsByLag
@@ -32,10 +31,10 @@ class Curve:
     stride: int
 
     @staticmethod
-    def of(values: Floats, points: int = POINTS) -> "Curve":
-        """Bins the values into at most `points` points."""
+    def of(values: Floats) -> "Curve":
+        """Bins the values into at most `POINTS` points."""
         stride = 1
-        while len(values) > points * stride:
+        while len(values) > POINTS * stride:
             stride *= 2  # powers of two nest, so that curves of any lengths can share a grid
         return Curve(values, 1).coarsened(stride)
 
@@ -91,29 +90,25 @@ def choose_curve(recorded: SiteStep, checked: SiteStep | None, health: SiteHealt
     return next((each for each in best_first if each.fit.reason is None), checked)
 
 
-def fit_stats(
-    source: Source, stats: StatsSummary, attempt_steps: AttemptSteps
-) -> Iterator[tuple[str, SiteStep]]:
+def fit_stats(stats: StatsSummary, attempt_steps: AttemptSteps) -> Iterator[tuple[str, SiteStep]]:
     """Yields (site, its fit at a recorded step), in order of time."""
-    model, world_sizes = stats.timeline.model, stats.timeline.world_sizes
+    source, model = stats.timeline.source, stats.timeline.model
     where = select(model=model, signal=[Group.STATE, Group.REACH, Group.INFLUENCE])
     found = read_series(source, where, attempt_steps, stats.rows_per_step, "Fitting decays")
     for attempt_step, site, signals in found:
         fit = fit_site(signals, source.structures.of(model, site).reverse)
         step = SiteStep.of(attempt_step, fit)
         if parts := [series for name, series in signals.items() if group_of(name) == Group.STATE]:
-            world_size = world_sizes.get(unpack_step(attempt_step)[0], 1)
+            world_size = stats.timeline.world_sizes.get(unpack_step(attempt_step)[0], 1)
             norms = norm_by_timestep(Series.join(parts)) / world_size
             norm = float(np.hypot.reduce(norms[~np.isnan(norms)]))
             step = replace(step, state=Curve.of(norms), norm=norm)
         yield site, step
 
 
-def fit_checks(
-    source: Source, model: str, attempt_steps: Iterable[int]
-) -> Iterator[tuple[str, SiteStep]]:
+def fit_checks(timeline: Timeline, attempt_steps: Iterable[int]) -> Iterator[tuple[str, SiteStep]]:
     """Yields (site, its fit at a health check). Each site's come in order of time."""
-    for reach in read_measurements(source, model, attempt_steps, [Measured.REACH]):
+    for reach in read_measurements(timeline, attempt_steps, [Measured.REACH]):
         yield reach.site, SiteStep.of(reach.attempt_step, fit_check(reach))
 
 

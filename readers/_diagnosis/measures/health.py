@@ -77,10 +77,10 @@ class SiteHealth:
         return self.curve(Measured.REACH)
 
 
-def read_health(source: Source, stats: StatsSummary) -> dict[str, SiteHealth]:
+def read_health(stats: StatsSummary) -> dict[str, SiteHealth]:
     """The health of each of a model's sites."""
-    timeline = stats.timeline
-    model, checked = timeline.model, _checked_steps(source, timeline)
+    timeline, source = stats.timeline, stats.timeline.source
+    model, checked = timeline.model, _checked_steps(timeline)
     spoilt = np.union1d(timeline.routine, np.fromiter(stats.forward_nonfinite, np.int64))
     health = {
         site: SiteHealth(
@@ -92,20 +92,20 @@ def read_health(source: Source, stats: StatsSummary) -> dict[str, SiteHealth]:
     ends = [
         np.union1d(each.checked[:1], each.checked[-RECENT:]).tolist() for each in health.values()
     ]
-    for found in read_measurements(source, model, set().union(*ends)):
+    for found in read_measurements(timeline, set().union(*ends)):
         if (site := health.get(found.site)) is not None:
             if found.attempt_step in site.checked[:1]:
                 site.first[found.measure] = found
             if found.attempt_step in site.checked[-RECENT:]:
                 site.latest.setdefault(found.measure, []).append(found)
-    _extend_small_batches(source, timeline, health)
+    _extend_small_batches(timeline, health)
     return health
 
 
-def _checked_steps(source: Source, timeline: Timeline) -> dict[str, set[int]]:
+def _checked_steps(timeline: Timeline) -> dict[str, set[int]]:
     """The steps at which each site was checked."""
     found = defaultdict(set)
-    for batch in source.scan("health", timeline.where, ["attempt", "step", "site"]):
+    for batch in timeline.source.scan("health", timeline.where, ["attempt", "step", "site"]):
         sites, steps = batch["site"], pack_steps(batch)
         rows = run_starts(sites.indices.to_numpy(), steps)
         for site, step in zip(sites.take(rows).to_pylist(), steps[rows].tolist(), strict=True):
@@ -113,9 +113,7 @@ def _checked_steps(source: Source, timeline: Timeline) -> dict[str, set[int]]:
     return found
 
 
-def _extend_small_batches(
-    source: Source, timeline: Timeline, health: dict[str, SiteHealth]
-) -> None:
+def _extend_small_batches(timeline: Timeline, health: dict[str, SiteHealth]) -> None:
     """The dependence test pools small batches, so it needs more than the `RECENT` checks."""
     ranks = max(timeline.world_sizes.values(), default=1)
     wanted: dict[str, set[int]] = {}
@@ -126,22 +124,21 @@ def _extend_small_batches(
             wanted[name] = set(site.checked[-count:].tolist())
             site.latest |= {measure: [] for measure in _DEPENDENCE_TEST}
     steps = set().union(*wanted.values())
-    for found in read_measurements(source, timeline.model, steps, _DEPENDENCE_TEST):
+    for found in read_measurements(timeline, steps, _DEPENDENCE_TEST):
         if found.attempt_step in wanted.get(found.site, ()):
             health[found.site].latest[found.measure].append(found)
 
 
 def read_measurements(
-    source: Source,
-    model: str,
+    timeline: Timeline,
     attempt_steps: Iterable[int],
     measures: Iterable[str] | None = None,
     site: str | None = None,
 ) -> Iterator[Measurement]:
     """The measurements at some steps. Those of one site and measure come in order of time."""
-    chosen = select(model=model, site=site, measure=measures, exact=True)
+    chosen = select(model=timeline.model, site=site, measure=measures, exact=True)
     for steps in in_chunks(attempt_steps, RECENT):
-        yield from _pool_ranks(source, chosen | steps)
+        yield from _pool_ranks(timeline.source, chosen | steps)
 
 
 def _pool_ranks(source: Source, where: Where) -> Iterator[Measurement]:

@@ -1,16 +1,16 @@
-"""Reads the `incidents` table, and finds the sample and timestep that an incident points to."""
+"""Reads the `incidents` table, and finds the sample, timestep and dataset row of each."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from sidecar.readers._data.events import events_of_kind, parse_detail
 from sidecar.readers._data.select import Where, select
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Timeline, at_step, pack_step
+from sidecar.readers._data.timeline import Timeline, pack_step
 from sidecar.terms.causes import Cause
 from sidecar.terms.events import EventKind
 from sidecar.terms.incidents import Captured, IncidentKind
@@ -22,7 +22,7 @@ _OUTLIER = 50.0  # an input this many times the others' mean size stands out
 class StoredIncident:
     """One rank's row for one incident."""
 
-    model: str
+    timeline: Timeline
     attempt: int
     step: int
     rank: int
@@ -43,30 +43,109 @@ class StoredIncident:
     @property
     def where(self) -> Where:
         """The filter for its step on its rank."""
-        return select(model=self.model, attempt=self.attempt, step=self.step, rank=self.rank)
+        return self.timeline.at(pack_step(self.attempt, self.step)) | select(rank=self.rank)
+
+    def outlier_input(self) -> dict[str, Any] | None:
+        """The entry of a floating-point input with one element far larger than the others."""
+        entry: dict[str, Any]
+        for entry in self.detail.get("inputs", ()):
+            count = math.prod(entry["shape"])
+            if entry["floating"] and entry["finite"] and entry["mean_abs"] and count > 1:
+                size = abs(entry["value"])
+                others = (count * entry["mean_abs"] - size) / (count - 1)
+                if size >= _OUTLIER * max(others, 1.0):  # a one-hot input is no outlier
+                    return entry
+        return None
+
+    def position(self, element: dict[str, Any] | None) -> tuple[int | None, int | None]:
+        """The sample and the timestep of an element of the model's input or output, if known."""
+        if not element:
+            return None, None
+        shape, index = element["shape"], element["index"]
+        length, samples = self._site_shape()
+        if element["call"] and shape[:1] == [samples]:  # the module is called once per timestep
+            return index[0], element["call"]
+        axes = [axis for axis, size in enumerate(shape[:2]) if size == samples]
+        if len(axes) != 1:
+            return None, None
+        other = 1 - axes[0]
+        has_time = len(shape) > 2 or shape[other : other + 1] == [length]
+        return index[axes[0]], index[other] if has_time else None
+
+    def _site_shape(self) -> tuple[int, int]:
+        """The timesteps and samples of the first site at the nearest stored step, or zeros."""
+        timeline = self.timeline
+        at = np.searchsorted(timeline.stored, pack_step(self.attempt, self.step), "right")
+        for step in timeline.stored[max(at - 1, 0) :][:1]:
+            for batch in timeline.source.scan("stats", timeline.at(step), ["length", "samples"]):
+                return batch["length"][0].as_py(), batch["samples"][0].as_py()
+        return 0, 0
+
+    def dataset_rows(self, found: Any) -> dict[str, Any]:
+        """The `dataset_index` and `dataset_indices` of its `Nonfinite` or `Spike`.
+
+        A wrong index is worse than none, so it is given only where it is certain.
+        """
+        batch = self.detail.get("batch")
+        if not batch:
+            return {}
+        indices, axis, element = tuple(batch["indices"]), batch["axis"], found.element
+        sample = None
+        if axis is not None and found.source == Cause.INPUT and element:
+            is_one = not _is_everywhere(element) or len(indices) == 1
+            if is_one and element["number"] == 0 and element["module"] == batch["module"]:
+                sample = element["index"][axis]
+        if sample is None and axis is not None and batch["keeps_order"]:
+            # A step has rows in `batches` only if each of its sites has the batch's samples.
+            is_batch = not self.timeline.source.is_empty("batches", self.where)
+            if found.site is None or not self.detail.get("backward_ran"):
+                is_batch = self._site_shape()[1] == len(indices)
+            if is_batch and (len(indices) == 1 or self._stands_out(found)):
+                sample = found.sample
+        index = None if sample is None else dict(enumerate(indices)).get(sample)
+        return {"dataset_index": index, "dataset_indices": indices}
+
+    def _stands_out(self, found: Any) -> bool:
+        """False if the NaN has spread over the batch, as by a batch norm or NaN weights."""
+        if self.factor is not None:  # a spike
+            return True
+        if found.site is None:
+            return found.element is not None and not _is_everywhere(found.element)
+        source, is_forward = self.timeline.source, found.phase == "forward"
+        signal = select(model=found.model, site=found.site, signal=found.signal, exact=True)
+        here = self.where | signal | select(sequence=found.sequence)
+        column = "forward_nonfinite" if is_forward else "nonfinite"
+        rows = source.read("stats", here, [column, "samples", "t"]).to_pylist()
+        for row in (each for each in rows if each["t"] == found.t):
+            # A forward pass alone has no `count`, so the size of a sample comes from any step.
+            for batch in source.scan("stats", signal, ["count", "samples"]):
+                for other in (each for each in batch.to_pylist() if each["count"]):
+                    bad_samples = row[column] * other["samples"] / other["count"]
+                    return bool(bad_samples <= (1 if is_forward else row["samples"] / 2))
+        return False
 
 
-def read_incidents(source: Source, timeline: Timeline, kind: IncidentKind) -> list[StoredIncident]:
+def read_incidents(timeline: Timeline, kind: IncidentKind) -> list[StoredIncident]:
     """A model's incidents of one kind, in order of time."""
-    fields = list(StoredIncident.__dataclass_fields__)
-    rows = source.read("incidents", timeline.where, fields).to_pylist()
-    found = [StoredIncident(**row | {"detail": parse_detail(row["detail"])}) for row in rows]
-    found += _cut_short(source, timeline, found)
+    columns = [name for name in StoredIncident.__dataclass_fields__ if name != "timeline"]
+    found = [
+        StoredIncident(timeline, **row | {"detail": parse_detail(row["detail"])})
+        for row in timeline.source.read("incidents", timeline.where, columns).to_pylist()
+    ]
+    found += _cut_short(timeline, found)
     chosen = (each for each in found if each.kind == kind)
     return sorted(chosen, key=lambda each: (each.attempt, each.step, each.rank))
 
 
-def _cut_short(
-    source: Source, timeline: Timeline, stored: list[StoredIncident]
-) -> list[StoredIncident]:
-    """A rank that was killed right after a non-finite forward pass left only an event."""
+def _cut_short(timeline: Timeline, stored: list[StoredIncident]) -> list[StoredIncident]:
+    """The incidents of ranks that were killed after a non-finite output, and left only an event."""
     known = {(each.attempt, each.step, each.rank) for each in stored}
-    found = []
+    source, found = timeline.source, []
     for event in events_of_kind(source, timeline.where, EventKind.NONFINITE_OUTPUT):
         key: tuple[Any, Any, Any] = event.attempt, event.step, event.rank
         detail = event.detail
         incident = StoredIncident(
-            *(timeline.model, *key, detail.get("update"), detail.get("micro")),
+            *(timeline, *key, detail.get("update"), detail.get("micro")),
             kind=IncidentKind.NONFINITE,
             factor=None,
             captured=Captured.BOUNDARY,
@@ -74,47 +153,10 @@ def _cut_short(
             detail=detail,
             file=None,
         )
-        if (
-            key not in known
-            and source.shows(event.step)
-            and source.is_empty("metrics", incident.where)
-        ):
+        is_new = key not in known and source.shows(event.step)
+        if is_new and source.is_empty("metrics", incident.where):
             found.append(incident)
     return found
-
-
-class Position(NamedTuple):
-    """A sample and a timestep, either of which may be unknown."""
-
-    sample: int | None = None
-    t: int | None = None
-
-
-def position_of(
-    source: Source, timeline: Timeline, incident: StoredIncident, entry: Any
-) -> Position:
-    """Reads an index into a model's input or output, by the shape of the nearest stored step."""
-    shape, index = entry["shape"], entry["index"]
-    length, samples = site_shape(source, timeline, incident)
-    if entry["call"] and shape[:1] == [samples]:  # the module is called once per timestep
-        return Position(index[0], entry["call"])
-    axes = [axis for axis, size in enumerate(shape[:2]) if size == samples]
-    if len(axes) != 1:
-        return Position()
-    other = 1 - axes[0]
-    has_time = len(shape) > 2 or shape[other : other + 1] == [length]
-    return Position(index[axes[0]], index[other] if has_time else None)
-
-
-def site_shape(source: Source, timeline: Timeline, incident: StoredIncident) -> tuple[int, int]:
-    """The timesteps and samples of the model's first site, or zeros."""
-    at = np.searchsorted(timeline.stored, pack_step(incident.attempt, incident.step), "right")
-    for attempt_step in timeline.stored[max(at - 1, 0) :][:1]:
-        for batch in source.scan(
-            "stats", at_step(timeline.model, attempt_step), ["length", "samples"]
-        ):
-            return batch["length"][0].as_py(), batch["samples"][0].as_py()
-    return 0, 0
 
 
 def count_omitted(source: Source, where: Where, kind: IncidentKind) -> int:
@@ -127,14 +169,5 @@ def count_omitted(source: Source, where: Where, kind: IncidentKind) -> int:
     return most.total()
 
 
-def outlier_input(incident: StoredIncident) -> dict[str, Any] | None:
-    """The entry of a floating-point input with one element far larger than the others."""
-    for entry in incident.detail.get("inputs", ()):
-        count = math.prod(entry["shape"])
-        if entry["floating"] and entry["finite"] and entry["mean_abs"] and count > 1:
-            size = abs(entry["value"])
-            others = (count * entry["mean_abs"] - size) / (count - 1)
-            if size >= _OUTLIER * max(others, 1.0):  # a one-hot input is no outlier
-                found: dict[str, Any] = entry
-                return found
-    return None
+def _is_everywhere(element: dict[str, Any]) -> bool:
+    return bool(2 * element.get("nonfinite", 0) > math.prod(element["shape"]))

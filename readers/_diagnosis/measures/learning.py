@@ -98,13 +98,13 @@ class _Mean(NamedTuple):
         return self.value < other.value - margin
 
 
-def judge(source: Source, timeline: Timeline, checks: list[Check], has_rival: bool) -> Learning:
+def judge(timeline: Timeline, checks: list[Check], has_rival: bool) -> Learning:
     """Decides whether one model learns. `has_rival`: the run has an adversarial model."""
     model = timeline.model
     attempt, end = max([*map(unpack_step, timeline.stored[-1:]), *(c[:2] for c in checks), (0, 0)])
     start = checks[0].step if checks else 0
     stride = 1 + (end - start) // _MOST_POINTS | 1  # odd, so as not to skip alternate micro-batches
-    losses, updates = _read(source, model, attempt, range(start, 2 * end + 100, stride))
+    losses, updates = _read(timeline, attempt, range(start, 2 * end + 100, stride))
     if not len(losses):
         return Learning(model, "unknown", "no loss was recorded")
     if not np.isfinite(losses[-1]):
@@ -119,7 +119,7 @@ def judge(source: Source, timeline: Timeline, checks: list[Check], has_rival: bo
     if count < _FEWEST_STEPS:
         return Learning(model, "unknown", "there are too few steps to see it learn", *known)
 
-    opening = _read(source, model, attempt, range(start, start + _EARLY_END))[0]
+    opening = _read(timeline, attempt, range(start, start + _EARLY_END))[0]
     opening = np.r_[opening[np.isfinite(opening)], losses[: 2 * (len(opening) < 2)]]
     # Skip the first steps: even a model that learns only the targets' mean improves in them.
     early = _Mean.of(opening[len(opening) // 6 : max(len(opening) // 6 + 2, count * stride // 4)])
@@ -145,10 +145,10 @@ def judge(source: Source, timeline: Timeline, checks: list[Check], has_rival: bo
     return Learning(model, "unknown", reason, *known)
 
 
-def _read(source: Source, model: str, attempt: int, steps: range) -> tuple[Floats, int]:
+def _read(timeline: Timeline, attempt: int, steps: range) -> tuple[Floats, int]:
     """The loss at some steps, as a mean over the ranks, and the updates before the last."""
-    where = select(model=model, attempt=attempt) | {"step": Integers(steps)}
-    rows = source.read("metrics", where, ["step", "update", "loss"]).drop_null()
+    where = select(model=timeline.model, attempt=attempt) | {"step": Integers(steps)}
+    rows = timeline.source.read("metrics", where, ["step", "update", "loss"]).drop_null()
     means = rows.group_by("step").aggregate([("loss", "mean")]).sort_by("step")
     return means["loss_mean"].to_numpy(), int(rows["update"].to_numpy().max(initial=0))
 

@@ -14,14 +14,8 @@ import pandas as pd
 from sidecar.readers._data.select import select
 from sidecar.readers._data.series import SignalIndex
 from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Timeline, at_step, unpack_step
-from sidecar.readers._diagnosis.measures.dataset_rows import dataset_rows
-from sidecar.readers._diagnosis.measures.incidents import (
-    Position,
-    StoredIncident,
-    position_of,
-    read_incidents,
-)
+from sidecar.readers._data.timeline import Timeline, pack_step, unpack_step
+from sidecar.readers._diagnosis.measures.incidents import StoredIncident, read_incidents
 from sidecar.readers._diagnosis.measures.stats import StatsSummary
 from sidecar.terms.causes import Cause, Operation, bad_input
 from sidecar.terms.incidents import Captured, IncidentKind
@@ -75,7 +69,7 @@ class Nonfinite:
 
 def find_first_nonfinite(source: Source, summaries: list[StatsSummary]) -> Nonfinite | None:
     """The earliest NaN or infinity of any model."""
-    found = [nan for stats in summaries if (nan := _first_of_model(source, stats)) is not None]
+    found = filter(None, map(_first_of_model, summaries))
     return min(found, key=lambda nan: _attempt_and_time(source, nan), default=None)
 
 
@@ -87,42 +81,35 @@ def _attempt_and_time(source: Source, nan: Nonfinite) -> tuple[int, float]:
     return nan.attempt, min((time.timestamp() for time in times), default=np.inf)
 
 
-def _first_of_model(source: Source, stats: StatsSummary) -> Nonfinite | None:
-    timeline, located = stats.timeline, None
-    if stats.first_nonfinite is not None:
-        located = _locate(source, timeline, stats.first_nonfinite)
-    incidents = read_incidents(source, timeline, IncidentKind.NONFINITE)
+def _first_of_model(stats: StatsSummary) -> Nonfinite | None:
+    """The first NaN in `stats` or in `incidents`. Where both have it, what each shows is joined."""
+    timeline = stats.timeline
+    located = None if stats.first_nonfinite is None else _locate(timeline, stats.first_nonfinite)
+    incidents = read_incidents(timeline, IncidentKind.NONFINITE)
     if not incidents:
         return located
     first = incidents[0].attempt, incidents[0].step
     if located is not None and (located.attempt, located.step) < first:
         return located
     incidents = [each for each in incidents if (each.attempt, each.step) == first]
-    if located is not None and (located.attempt, located.step) > first:
-        located = None
-    if located is None:  # the summary takes any overflow under a scaler for routine
-        attempt_steps = [m for m in timeline.stored if unpack_step(m) == first]
-        located = _locate(source, timeline, int(attempt_steps[0])) if attempt_steps else None
+    if located is None or (located.attempt, located.step) > first:
+        # The summary takes any overflow under a scaler for routine, and so may have missed it.
+        step = pack_step(*first)
+        located = _locate(timeline, step) if step in timeline.stored else None
     # The rank whose NaN came earliest in the step caused it. The all-reduce gave it to the rest.
     causes = [cause.value for cause in Cause]
     incident = min(incidents, key=lambda each: causes.index(each.detail.get("source") or "forward"))
-    if located is not None and (incident.rank in located.ranks or not incident.is_own):
-        own = (each for each in incidents if each.rank == located.rank)
-        incident = next(own, incident)
-        located = _unless_earlier(located, _at_boundary(source, timeline, incident), incident)
+    if located is None or (incident.is_own and incident.rank not in located.ranks):
+        located = _at_boundary(incident)
     else:
-        located = _at_boundary(source, timeline, incident)
+        incident = next((each for each in incidents if each.rank == located.rank), incident)
+        if incident.captured == Captured.BOUNDARY and incident.detail.get("source") == Cause.INPUT:
+            # Where a loop was not kept, a module inside it may get a bad input a timestep late.
+            boundary = _at_boundary(incident)
+            located = located if boundary.t in (None, located.t) else boundary
     ranks = tuple(sorted({*located.ranks, *(each.rank for each in incidents if each.is_own)}))
     located = _with_incident(located, incident)
-    return replace(located, ranks=ranks, **dataset_rows(source, timeline, incident, located))
-
-
-def _unless_earlier(located: Nonfinite, boundary: Nonfinite, incident: StoredIncident) -> Nonfinite:
-    """Where a loop was not kept, a module inside it may get a bad input a timestep late."""
-    is_partial = incident.captured == Captured.BOUNDARY and boundary.t is not None
-    if is_partial and incident.detail.get("source") == Cause.INPUT and boundary.t != located.t:
-        return boundary
-    return located
+    return replace(located, ranks=ranks, **incident.dataset_rows(located))
 
 
 def _element(incident: StoredIncident) -> dict[str, Any] | None:
@@ -132,21 +119,20 @@ def _element(incident: StoredIncident) -> dict[str, Any] | None:
     return bad_input(incident.detail)
 
 
-def _at_boundary(source: Source, timeline: Timeline, incident: StoredIncident) -> Nonfinite:
+def _at_boundary(incident: StoredIncident) -> Nonfinite:
     """The place of an incident that no row of `stats` shows."""
-    detail, element = incident.detail, _element(incident)
-    known = detail.get("place") or {}
-    place = Position(known.get("sample"), known.get("t"))
-    if not known and element is not None:
-        place = position_of(source, timeline, incident, element)
-    is_forward = detail.get("source") in (Cause.INPUT, Cause.FORWARD, None)
+    known = incident.detail.get("place") or {}
+    sample, t = known.get("sample"), known.get("t")
+    if not known:
+        sample, t = incident.position(_element(incident))
+    is_forward = incident.detail.get("source") in (Cause.INPUT, Cause.FORWARD, None)
     return Nonfinite(
-        *(incident.model, incident.attempt, incident.step, incident.rank),
+        *(incident.timeline.model, incident.attempt, incident.step, incident.rank),
         site=known.get("site"),
         signal=known.get("signal"),
         sequence=known.get("sequence", 0),
-        t=place.t,
-        sample=place.sample,
+        t=t,
+        sample=sample,
         phase="forward" if is_forward else "backward",
         exact=True,
         ranks=(incident.rank,),
@@ -178,11 +164,11 @@ def _with_incident(located: Nonfinite, incident: StoredIncident) -> Nonfinite:
     )
 
 
-def _locate(source: Source, timeline: Timeline, attempt_step: int) -> Nonfinite | None:
+def _locate(timeline: Timeline, attempt_step: int) -> Nonfinite | None:
     """Finds the first NaN within a stored step. None if all its values are finite."""
     signal_index = SignalIndex()
-    parts = []
-    for batch in source.scan("stats", at_step(timeline.model, attempt_step), _COLUMNS):
+    source, parts = timeline.source, []
+    for batch in source.scan("stats", timeline.at(attempt_step), _COLUMNS):
         codes = signal_index.encode(batch)
         names = list(signal_index.numbers)
         reverse = [source.structures.of(timeline.model, site).reverse for site, _ in names]
@@ -205,8 +191,7 @@ def _locate(source: Source, timeline: Timeline, attempt_step: int) -> Nonfinite 
         t=int(nan["t"]),
         sample=None if pd.isna(sample) else int(sample),
         phase="forward" if nan["forward"] else "backward",
-        exact=_is_first(source, timeline, attempt_step)
-        or _fully_stored(source, timeline, attempt_step - 1),
+        exact=_is_exact(timeline, attempt_step),
         ranks=tuple(sorted(onsets["rank"].unique().tolist())),
     )
 
@@ -242,18 +227,12 @@ def _first_onset(onsets: pd.DataFrame) -> Any:
     return onsets[fed].iloc[0] if fed.any() and first["elapsed"] > 1 else first
 
 
-def _is_first(source: Source, timeline: Timeline, attempt_step: int) -> bool:
-    """Whether the model had made no step yet, whatever number it counts them from."""
-    steps = source.read("steps", at_step(timeline.model, attempt_step), ["step", "update", "micro"])
-    return any(
-        row["step"] == 0 or (row["update"], row["micro"]) == (0, 0) for row in steps.to_pylist()
-    )
-
-
-def _fully_stored(source: Source, timeline: Timeline, attempt_step: int) -> bool:
-    """Whether every rank stored a step."""
-    steps = source.read("steps", at_step(timeline.model, attempt_step), ["status"])
-    attempt, _ = unpack_step(attempt_step)
-    return bool(
-        steps["status"].to_pylist().count(StepStatus.STORED) >= timeline.world_sizes.get(attempt, 1)
-    )
+def _is_exact(timeline: Timeline, attempt_step: int) -> bool:
+    """Whether this is the model's first step, or every rank stored the one before."""
+    steps = timeline.source.read("steps", timeline.at(attempt_step), ["step", "update", "micro"])
+    for row in steps.to_pylist():
+        if row["step"] == 0 or (row["update"], row["micro"]) == (0, 0):  # as with `start_step`
+            return True
+    before = timeline.source.read("steps", timeline.at(attempt_step - 1), ["status"])
+    ranks = timeline.world_sizes.get(unpack_step(attempt_step)[0], 1)
+    return bool(before["status"].to_pylist().count(StepStatus.STORED) >= ranks)

@@ -32,7 +32,7 @@ class Onset(NamedTuple):
 def find_onset(source: Source, site: SiteAnalysis, measure: str, limit: float) -> Onset:
     """The health checks between which a measure passed a limit, or where the loss jumped."""
     checks = spread(site.health.checked, _MOST_CHECKS)
-    found = list(read_measurements(source, site.model, checks, [measure], site.name))
+    found = list(read_measurements(site.timeline, checks, [measure], site.name))
     bad = [each.values.max() >= limit for each in found]
     # The split that leaves the fewest checks on the wrong side of it.
     at = min(int(np.argmin(np.cumsum([0, *(1 if each else -1 for each in bad)]))), len(found) - 1)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import AttemptSteps, at_step, spread, unpack_step
+from sidecar.readers._data.timeline import AttemptSteps, Timeline, spread, unpack_step
 from sidecar.readers._diagnosis.measures.curves import (
     SiteStep,
     choose_curve,
@@ -102,6 +101,10 @@ class SiteAnalysis:
     """A finding asks for more reach, so no shorter window is offered."""
 
     @property
+    def timeline(self) -> Timeline:
+        return self.stats.timeline
+
+    @property
     def is_fused(self) -> bool:
         return self.structure.kind is SiteKind.FUSED
 
@@ -151,20 +154,19 @@ class SiteAnalysis:
         )
 
 
-def analyse_sites(source: Source, stats: StatsSummary, models: int) -> list[SiteAnalysis]:
+def analyse_sites(stats: StatsSummary, models: int) -> list[SiteAnalysis]:
     """Fits each site of a model at a spread of steps. Sites come in the model's order."""
-    model = stats.timeline.model
+    timeline, source = stats.timeline, stats.timeline.source
     count = max(min(_FITTED_STEPS, _FITS // max(len(stats.last), 1), _STEPS_IN_RUN // models), 2)
-    health = read_health(source, stats)
-    steps = _by_site(fit_stats(source, stats, _steps_to_fit(stats, count)))
+    health = read_health(stats)
+    steps = _by_site(fit_stats(stats, _steps_to_fit(stats, count)))
     # A health check pools a site's sequences, so it cannot describe a chosen one.
     wanted = set() if source.narrows("sequence") else _checks_to_fit(stats, health.values(), count)
-    checks = _by_site(fit_checks(source, model, wanted))
+    checks = _by_site(fit_checks(timeline, wanted))
     sites = [
-        _analyse_site(source, stats, name, health[name], steps[name], checks[name])
-        for name in stats.last
+        _analyse_site(stats, name, health[name], steps[name], checks[name]) for name in stats.last
     ]
-    shapes = _read_shapes(source, model, {site.name: site.latest.attempt_step for site in sites})
+    shapes = _read_shapes(timeline, {site.name: site.latest.attempt_step for site in sites})
     sites = [replace(site, shape=shapes.get(site.name, _NO_SHAPE)) for site in sites]
     loops = [site for site in sites if site.structure.kind is SiteKind.LOOP]
     return [_leave_verdict_to_loop(site, loops) for site in sites]
@@ -194,13 +196,14 @@ def _checks_to_fit(stats: StatsSummary, sites: Iterable[SiteHealth], count: int)
 
 
 def _analyse_site(
-    source: Source,
     stats: StatsSummary,
     name: str,
     health: SiteHealth,
     steps: list[SiteStep],
     checks: list[SiteStep],
 ) -> SiteAnalysis:
+    """Chooses the curve that has a site's verdict, from its recorded steps and health checks."""
+    source, model = stats.timeline.source, stats.timeline.model
     recorded = _last_conclusive(steps)
     if recorded is None:  # it has no signal that gives a curve, or only routine overflows
         last = stats.last[name] if stats.last[name] >= 0 else int(stats.timeline.stored[-1])
@@ -212,12 +215,11 @@ def _analyse_site(
         checked = checks[-1] if is_usable else None
     latest = choose_curve(recorded, checked, health)
     history = checks if latest is checked else steps if latest is recorded else [latest]
-    history = [step for step in history if source.shows(unpack_step(step.attempt_step)[1])] or [
-        latest
-    ]
-    model = stats.timeline.model
+    shown = [step for step in history if source.shows(unpack_step(step.attempt_step)[1])]
     structure, peak = source.structures.of(model, name), (median or latest).fit.peak
-    return SiteAnalysis(model, name, structure, stats, health, steps, history, latest, peak)
+    return SiteAnalysis(
+        model, name, structure, stats, health, steps, shown or [latest], latest, peak
+    )
 
 
 def _last_conclusive(steps: list[SiteStep]) -> SiteStep | None:
@@ -238,13 +240,13 @@ def _leave_verdict_to_loop(site: SiteAnalysis, loops: list[SiteAnalysis]) -> Sit
     return site
 
 
-def _read_shapes(source: Source, model: str, attempt_steps: dict[str, int]) -> dict[str, Shape]:
+def _read_shapes(timeline: Timeline, attempt_steps: dict[str, int]) -> dict[str, Shape]:
     """The shape of each site, at the step that is given for it."""
     sequences: dict[str, dict[tuple[int, int], set[int]]] = defaultdict(lambda: defaultdict(set))
     sizes: dict[str, tuple[int, int]] = defaultdict(lambda: (0, 0))
     columns = ["rank", "site", "signal", "sequence", "length", "samples"]
     for attempt_step in set(attempt_steps.values()):
-        for batch in source.scan("stats", at_step(model, attempt_step), columns):
+        for batch in timeline.source.scan("stats", timeline.at(attempt_step), columns):
             distinct = pa.table(batch).group_by(columns, use_threads=False).aggregate([])
             for rank, site, signal, sequence, length, samples in zip(
                 *distinct.to_pydict().values(), strict=True

@@ -12,16 +12,8 @@ import pyarrow.compute as pc
 
 from sidecar.readers._data.events import events_of_kind
 from sidecar.readers._data.select import select
-from sidecar.readers._data.source import Source
-from sidecar.readers._data.timeline import Timeline, at_step, pack_step, unpack_step
-from sidecar.readers._diagnosis.measures.dataset_rows import dataset_rows
-from sidecar.readers._diagnosis.measures.incidents import (
-    Position,
-    StoredIncident,
-    outlier_input,
-    position_of,
-    read_incidents,
-)
+from sidecar.readers._data.timeline import Timeline, pack_step, unpack_step
+from sidecar.readers._diagnosis.measures.incidents import StoredIncident, read_incidents
 from sidecar.readers._diagnosis.measures.stats import StatsSummary
 from sidecar.terms.causes import Cause
 from sidecar.terms.events import EventKind
@@ -66,39 +58,38 @@ class Spike:
     """Those of its whole batch, if they are known."""
 
 
-def find_spikes(source: Source, stats: StatsSummary) -> list[Spike]:
+def find_spikes(stats: StatsSummary) -> list[Spike]:
     """A model's spikes: its incidents or, where the ranks looked for none, what their rule finds.
 
     That rule is given `metrics`. An attempt of format 1 has none, so it gets the stored steps.
     """
-    timeline = stats.timeline
-    spikes = {_when(spike): spike for spike in _from_incidents(source, timeline)}
+    timeline, source = stats.timeline, stats.timeline.source
+    unplaced: dict[tuple[int, int], Spike] = {}
     placed: dict[tuple[int, int], Spike] = {}
     settings = source.snapshot.manifest.get("settings") or {}
     # Each chain of passes would seem to start with a spike.
     is_chained = events_of_kind(source, timeline.where, EventKind.CHAINED_PASSES)
     for attempt in () if is_chained else timeline.world_sizes:
         if source.is_empty("metrics", timeline.where | select(attempt=attempt)):
-            placed |= {_when(spike): spike for spike in _from_stored_steps(source, stats, attempt)}
+            placed |= {_when(spike): spike for spike in _from_stored_steps(stats, attempt)}
         elif settings.get("incidents", "off") == "off":
-            spikes = {
-                _when(each): each for each in _from_metrics(source, timeline, attempt)
-            } | spikes
-    placed |= {when: _placed(source, timeline, each, spikes) for when, each in spikes.items()}
-    for incident in read_incidents(source, timeline, IncidentKind.SPIKE):
-        spike = placed.get((incident.attempt, incident.step))
-        if spike is not None and spike.rank == incident.rank:
-            placed[_when(spike)] = replace(spike, **dataset_rows(source, timeline, incident, spike))
+            unplaced |= {_when(spike): spike for spike in _from_metrics(timeline, attempt)}
+    incidents = read_incidents(timeline, IncidentKind.SPIKE)
+    # Each step keeps the last of its incidents: that of the rank which caused it.
+    incidents.sort(key=lambda each: (each.is_own, each.factor or 0.0, -each.rank))
+    causes = {_when(incident): incident for incident in incidents}
+    unplaced |= {when: _from_incident(incident) for when, incident in causes.items()}
+    placed |= {when: _placed(timeline, spike, unplaced) for when, spike in unplaced.items()}
+    for when, incident in causes.items():
+        placed[when] = replace(placed[when], **incident.dataset_rows(placed[when]))
     return sorted((each for each in placed.values() if source.shows(each.step)), key=_when)
 
 
-def _when(spike: Spike) -> tuple[int, int]:
+def _when(spike: Spike | StoredIncident) -> tuple[int, int]:
     return spike.attempt, spike.step
 
 
-def _placed(
-    source: Source, timeline: Timeline, spike: Spike, unusual: Container[tuple[int, int]]
-) -> Spike:
+def _placed(timeline: Timeline, spike: Spike, unusual: Container[tuple[int, int]]) -> Spike:
     """Adds where the excess gradient enters, by comparing with the ordinary steps before."""
     at = int(np.searchsorted(timeline.usable, pack_step(*_when(spike))))
     earlier = map(unpack_step, timeline.usable[:at][::-1])
@@ -110,16 +101,14 @@ def _placed(
     steps = [*islice(ordinary, _USUAL_STEPS), spike.step]
     where = select(model=spike.model, attempt=spike.attempt, step=steps, rank=spike.rank)
     columns = ["step", "site", "signal", "sequence", "t", "l2", "worst_sample"]
-    rows = source.read("stats", where | select(signal=Group.STATE), columns).to_pandas()
+    rows = timeline.source.read("stats", where | select(signal=Group.STATE), columns).to_pandas()
     now, before = rows[rows["step"] == spike.step], rows[rows["step"] != spike.step]
     threshold = max(_LEAST_RATIO, math.sqrt(spike.factor))
     found = []
     for (site, signal, _), curve in now.groupby(["site", "signal", "sequence"], sort=False):
         usual = before[(before["site"] == site) & (before["signal"] == signal)]
-        backward = curve.sort_values(
-            "t", ascending=source.structures.of(spike.model, str(site)).reverse
-        )
-        found += _first_excess(backward, usual, threshold)
+        reverse = timeline.source.structures.of(spike.model, str(site)).reverse
+        found += _first_excess(curve.sort_values("t", ascending=reverse), usual, threshold)
     if not found:
         return spike
     # It enters at the site nearest the loss, and reaches the others from there.
@@ -149,47 +138,44 @@ def _first_excess(
     return [(float(ratios[at]), curve.iloc[at]) for at in above[:1]]
 
 
-def _from_incidents(source: Source, timeline: Timeline) -> Iterator[Spike]:
-    """One spike for each step, on the rank that caused it."""
-    incidents = read_incidents(source, timeline, IncidentKind.SPIKE)
-    incidents.sort(key=lambda each: (each.is_own, each.factor or 0.0, -each.rank))
-    for incident in {(each.attempt, each.step): each for each in incidents}.values():
-        outlier = outlier_input(incident)
-        gradients = [each for each in incident.detail.get("output_gradients", ()) if each["finite"]]
-        element = outlier or max(gradients, key=lambda each: abs(each["value"]), default=None)
-        position = position_of(source, timeline, incident, element) if element else Position()
-        cause = Cause.BACKWARD
-        if outlier is not None:
-            cause = Cause.INPUT
-        elif _loss_is_high(source, incident):
-            cause = Cause.LOSS
-        yield Spike(
-            *(incident.model, incident.attempt, incident.step, incident.rank),
-            factor=incident.factor or SPIKE_FACTOR,
-            t=position.t,
-            sample=position.sample,
-            source=cause.value,
-            update=incident.update,
-            micro=incident.micro,
-            element=element,
-            reason=incident.reason,
-            file=incident.file,
-        )
+def _from_incident(incident: StoredIncident) -> Spike:
+    """A spike as its rank saw it, at the model's inputs and outputs."""
+    outlier = incident.outlier_input()
+    gradients = [each for each in incident.detail.get("output_gradients", ()) if each["finite"]]
+    element = outlier or max(gradients, key=lambda each: abs(each["value"]), default=None)
+    sample, t = incident.position(element)
+    cause = Cause.BACKWARD
+    if outlier is not None:
+        cause = Cause.INPUT
+    elif _loss_is_high(incident):
+        cause = Cause.LOSS
+    return Spike(
+        *(incident.timeline.model, incident.attempt, incident.step, incident.rank),
+        factor=incident.factor or SPIKE_FACTOR,
+        t=t,
+        sample=sample,
+        source=cause.value,
+        update=incident.update,
+        micro=incident.micro,
+        element=element,
+        reason=incident.reason,
+        file=incident.file,
+    )
 
 
-def _loss_is_high(source: Source, incident: StoredIncident) -> bool:
+def _loss_is_high(incident: StoredIncident) -> bool:
     steps = range(max(0, incident.step - _WINDOW), incident.step + 1)
     where = incident.where | select(step=steps)
-    rows = source.read("metrics", where, ["step", "loss"]).to_pandas().dropna()
+    rows = incident.timeline.source.read("metrics", where, ["step", "loss"]).to_pandas().dropna()
     sizes, is_now = rows["loss"].abs(), rows["step"] == incident.step
     return bool((sizes[is_now] >= _HIGH_LOSS * sizes[~is_now].median()).any())
 
 
-def _from_metrics(source: Source, timeline: Timeline, attempt: int) -> Iterator[Spike]:
-    """Under DDP all ranks have one norm, so the rank with the highest loss is named."""
+def _from_metrics(timeline: Timeline, attempt: int) -> Iterator[Spike]:
+    """Finds spikes in `metrics`. DDP gives all ranks one norm, so the highest loss names one."""
     where = timeline.where | select(attempt=attempt)
     columns = ["step", "rank", "update", "micro", "loss", "grad_norm"]
-    table = source.read("metrics", where, columns)
+    table = timeline.source.read("metrics", where, columns)
     least, most = pc.min_max(table["grad_norm"]).as_py().values()
     if least is None or most < SPIKE_FACTOR * least:
         return
@@ -210,9 +196,9 @@ def _from_metrics(source: Source, timeline: Timeline, attempt: int) -> Iterator[
             yield Spike(*when, factor, update=row.update, micro=row.micro)
 
 
-def _from_stored_steps(source: Source, stats: StatsSummary, attempt: int) -> list[Spike]:
-    """Goes by each site's peak `l2`. The steepest site of a step comes last."""
-    found = []
+def _from_stored_steps(stats: StatsSummary, attempt: int) -> list[Spike]:
+    """Finds spikes in each site's peak `l2`. The steepest site of a step comes last."""
+    source, found = stats.timeline.source, []
     for site in reversed(stats.last):
         if (peaks := stats.peaks(site)) is None:
             continue
@@ -220,7 +206,7 @@ def _from_stored_steps(source: Source, stats: StatsSummary, attempt: int) -> lis
         for l2, (at, rank) in zip(peaks.l2.tolist(), peaks.place.tolist(), strict=True):
             if unpack_step(at)[0] == attempt and (factor := detector.spike_factor(l2, None)):
                 when = stats.timeline.model, *unpack_step(at), rank
-                where = at_step(when[0], at) | select(rank=rank, site=site, exact=True)
+                where = stats.timeline.at(at) | select(rank=rank, site=site, exact=True)
                 rows = source.read("stats", where, ["l2", "t", "worst_sample"]).to_pylist()
                 peak = min(rows, key=lambda row: abs((row["l2"] or 0) - l2))
                 found.append(Spike(*when, factor, site, peak["t"], peak["worst_sample"], l2))

@@ -41,7 +41,7 @@ def draw_params(analysis: Analysis, site: SiteAnalysis) -> go.Figure | None:
 
 
 def _world_size(site: SiteAnalysis) -> int:
-    return site.stats.timeline.world_sizes.get(site.result.attempt, 1)
+    return site.timeline.world_sizes.get(site.result.attempt, 1)
 
 
 def _draw_signals(
@@ -98,7 +98,7 @@ def draw_units(analysis: Analysis, site: SiteAnalysis) -> go.Figure | None:
     checks = spread(site.health.checked, _MOST_CHECKS)
     shown, steps = step_axis(figure, analysis, site.model, checks.tolist())
     for name in measures:
-        read = read_measurements(analysis.source, site.model, checks, [name], site.name)
+        read = read_measurements(site.timeline, checks, [name], site.name)
         values = {check.attempt_step: check.values[0] for check in read}
         add_line(figure, steps, [values.get(check, np.nan) for check in checks[shown]], name)
         add_threshold(figure, STUCK[name], f"{name}: a warning from {STUCK[name]:.0%}")
