@@ -18,9 +18,8 @@ from sidecar.readers._diagnosis.measures.dependence import (
     find_unreached,
 )
 from sidecar.readers._diagnosis.measures.health import read_measurements
-from sidecar.readers._diagnosis.measures.loss_trend import LossTrend, loss_trend
-from sidecar.readers._diagnosis.measures.onset import find_onset
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
+from sidecar.readers._diagnosis.measures.trends import LossTrend, find_onset, loss_trend
 from sidecar.readers._diagnosis.result import Finding, Level
 from sidecar.readers._diagnosis.wording import MAX_LISTED, plain, rounded
 from sidecar.terms.health import Measured
@@ -42,8 +41,9 @@ _LITTLE_PROGRESS = 0.5  # of the first loss is left
 def check_health(analysis: Analysis) -> Iterator[Finding]:
     """One finding for each cause and module."""
     for model, sites in analysis.sites_by_model.items():
-        checked = max((site.health.checked for site in sites), key=len)
-        loss = loss_trend(analysis.source, model, *checked[[0, -1]]) if len(checked) > 1 else None
+        most_checked = max(sites, key=lambda site: len(site.health.checked))
+        checked = most_checked.health.checked
+        loss = loss_trend(most_checked) if len(checked) > 1 else None
         rules = [_SiteRules(analysis, site, loss) for site in sites]
         latest = checked[-FEWEST_TESTS:].tolist()
         if not rules[0].makes_progress and (silent := _never_fires(analysis, sites, latest)):

@@ -13,8 +13,8 @@ from sidecar.readers._diagnosis.checks.learning import explain_nonfinite_loss
 from sidecar.readers._diagnosis.measures.decay import NoVerdictReason
 from sidecar.readers._diagnosis.measures.incidents import count_omitted
 from sidecar.readers._diagnosis.measures.nonfinite import Nonfinite
-from sidecar.readers._diagnosis.measures.onset import calm_norm
 from sidecar.readers._diagnosis.measures.spikes import Spike
+from sidecar.readers._diagnosis.measures.trends import calm_norm
 from sidecar.readers._diagnosis.result import Finding
 from sidecar.readers._diagnosis.wording import plain, ranks_text, rounded
 from sidecar.terms.causes import Cause

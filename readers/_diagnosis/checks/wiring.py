@@ -7,8 +7,8 @@ from typing import Any
 
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.measures.decay import LEFT
-from sidecar.readers._diagnosis.measures.loss_trend import loss_trend
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
+from sidecar.readers._diagnosis.measures.trends import loss_trend
 from sidecar.readers._diagnosis.result import Finding, Level
 from sidecar.readers._diagnosis.wording import MAX_LISTED, plain, rounded
 from sidecar.terms.events import EventKind
@@ -190,7 +190,7 @@ def _dies_in_padding(at: _Layer) -> Finding | None:
     lag, site = int(median(at.values("padding") or [0])), at.site
     if lag < _SHORTEST_PADDING or not _lengths_differ(at):
         return None
-    loss = loss_trend(at.analysis.source, site.model, *site.health.checked[[0, -1]])
+    loss = loss_trend(site)
     curves = [each.latest.back for each in at.same_direction if len(each.latest.back.values)]
     if not curves or (loss is not None and loss.left < _SOLVED):
         return None

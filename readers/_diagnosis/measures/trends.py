@@ -1,5 +1,6 @@
-"""When training went wrong, and how large the gradient was while it still went well."""
+"""How the loss and the gradient's norm moved during training, and when training went wrong."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +12,59 @@ from sidecar.readers._data.timeline import spread, unpack_step
 from sidecar.readers._diagnosis.measures.health import read_measurements
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 
+_MOST_STEPS = 500
+_SOLVED, _FALLING = 0.02, 0.8
+
 _MOST_CHECKS = 200
 _CALM_STEPS = 200
 _CALM_QUANTILE = 0.25  # under the median, as the norm often creeps up before it jumps
 _USUAL_STEPS, _FEWEST_STEPS = 20, 5
 _JUMP = 4.0  # standard deviations of the steps before
+
+
+@dataclass(frozen=True)
+class LossTrend:
+    """Means over ranks and steps. None is negative, so their ratios have a meaning."""
+
+    start: float
+    """At the first step alone: too high a learning rate shows in the second."""
+    earlier: float
+    """In the third quarter of the run."""
+    recent: float
+    """In its last quarter."""
+
+    @property
+    def left(self) -> float:
+        """The recent loss as a share of the first."""
+        return self.recent / self.start
+
+    @property
+    def is_learning(self) -> bool:
+        """The loss is nearly gone, or still falls quickly."""
+        return self.left < _SOLVED or self.recent < _FALLING * self.earlier
+
+
+def loss_trend(site: SiteAnalysis) -> LossTrend | None:
+    """From a site's first health check to its last. None if it is unknown, NaN or negative."""
+    first_attempt, first_step = unpack_step(site.health.checked[0])
+    attempt, end = unpack_step(site.health.checked[-1])
+    since = first_step if attempt == first_attempt and end > first_step else 0
+    half, three_quarters = (since + end) // 2, (since + 3 * end) // 4
+
+    def mean(attempt: int, start: int, stop: int) -> float:
+        steps = range(start, stop, 1 + (stop - start) // _MOST_STEPS)
+        where = select(model=site.model, attempt=attempt, step=steps)
+        rows = site.timeline.source.read("metrics", where, ["loss"]).drop_null()
+        return float(rows["loss"].to_numpy().mean()) if len(rows) else np.nan
+
+    means = (
+        mean(first_attempt, first_step, first_step + 1),
+        mean(attempt, half, three_quarters + 1),
+        mean(attempt, three_quarters, end + 1),
+    )
+    if not (np.isfinite(means).all() and means[0] > 0 and min(means) >= 0):
+        return None
+    return LossTrend(*means)
 
 
 class Onset(NamedTuple):
