@@ -1,5 +1,6 @@
-"""Makes a diagnosis: takes the measures, then runs the checks on them."""
+"""Makes a diagnosis: takes the measures, runs the checks on them, and sets the status."""
 
+from collections import Counter
 from dataclasses import replace
 
 from sidecar.readers._data.events import read_events
@@ -12,8 +13,9 @@ from sidecar.readers._diagnosis.measures.nonfinite import find_first_nonfinite
 from sidecar.readers._diagnosis.measures.sites import analyse_sites
 from sidecar.readers._diagnosis.measures.spikes import find_spikes
 from sidecar.readers._diagnosis.measures.stats import find_odd_ranks, summarise_stats
-from sidecar.readers._diagnosis.result import Diagnosis
-from sidecar.readers._diagnosis.status import status_and_headline
+from sidecar.readers._diagnosis.result import LEVELS, Diagnosis, Finding, Status
+from sidecar.terms.health import Skipped
+from sidecar.terms.words import counted
 
 _NEEDS_MORE_REACH = ("vanishing", "underflow", "truncated", "padding")
 
@@ -22,15 +24,15 @@ def analyse(source: Source, where: Where) -> Analysis:
     """Diagnoses the models and attempts that `where` chooses."""
     measured = _measure(source.cached(), where)
     findings = run_checks(measured)
+    # Where a finding asks for more reach, no shorter window is offered.
     too_short = {(each.model, each.site) for each in findings if each.code in _NEEDS_MORE_REACH}
-    sites = [
-        replace(site, wants_longer=(site.model, site.name) in too_short) for site in measured.sites
-    ]
-    results = tuple(site.result for site in sites)
-    diagnosis = replace(measured.diagnosis, sites=results, findings=findings)
-    status, headline = status_and_headline(measured, findings)
-    diagnosis = replace(diagnosis, status=status, headline=headline)
-    return replace(measured, diagnosis=diagnosis, sites=sites)
+    sites = tuple(
+        replace(site, truncation=None) if (site.model, site.site) in too_short else site
+        for site in measured.diagnosis.sites
+    )
+    diagnosis = replace(measured.diagnosis, sites=sites, findings=findings)
+    status, headline = _status(measured, findings)
+    return replace(measured, diagnosis=replace(diagnosis, status=status, headline=headline))
 
 
 def _measure(source: Source, where: Where) -> Analysis:
@@ -57,3 +59,39 @@ def _measure(source: Source, where: Where) -> Analysis:
         learning=tuple(judge(t, checks.get(t.model, []), has_rival) for t in timelines),
     )
     return Analysis(source, where, diagnosis, sites, events, checks)
+
+
+def _status(analysis: Analysis, findings: tuple[Finding, ...]) -> tuple[Status, str]:
+    """The status, and the headline that says it in a few words, none of them from the run."""
+    levels, codes = Counter(each.level for each in findings), {each.code for each in findings}
+    if parts := [counted(levels[level], level) for level in LEVELS[:-1] if levels[level]]:
+        if "not_learning" in codes:
+            parts.insert(0, "does not learn")
+        if "command_failed" in codes:
+            parts.insert(0, "the command failed")
+        return "problems", ", ".join(parts)
+    if not analysis.diagnosis.learning:
+        return "unknown", "nothing to judge yet"
+    if (doubt := _doubt(analysis)) is not None:
+        return "unknown", f"no problem found, but {doubt}"
+    return "healthy", "healthy"
+
+
+def _doubt(analysis: Analysis) -> str | None:
+    """The first reason why a run with no warning cannot be called healthy, or None."""
+    sites = [site for site in analysis.sites if site.carries]
+    if analysis.sites and all(site.result.verdict == "unknown" for site in analysis.sites):
+        return "no site has a verdict"
+    if not (analysis.checks or any(len(site.health.checked) for site in sites)):
+        return "no health check ran"
+    for each in analysis.diagnosis.learning:
+        if each.verdict == "improving":
+            return "it does not learn yet, though its loss is falling"
+        if each.verdict != "learns":
+            return each.reason or "it has not learnt so far"
+    if analysis.models_with_sites - analysis.sites_by_model.keys():
+        return "no gradient reached its recurrent layers"
+    for site in sites:
+        if not len(site.health.checked) or any(map(site.health.recent, Skipped)):
+            return "not every site could be checked"
+    return None

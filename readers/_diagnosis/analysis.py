@@ -59,15 +59,12 @@ class Analysis:
     @cached_property
     def losses(self) -> dict[str, LossCurve]:
         """The loss and gradient norm through training, of the first few models."""
-        models = self.source.distinct("metrics", "model", self.where)[:_MOST_LOSSES]
-        found = {name: read_losses(self.source, self.where | select(model=name)) for name in models}
+        baselines = {each.model: each.baseline for each in self.diagnosis.learning}
+        found = {
+            model: read_losses(self.source, self.where | select(model=model), baselines.get(model))
+            for model in self.source.distinct("metrics", "model", self.where)[:_MOST_LOSSES]
+        }
         return {model: curve for model, curve in found.items() if curve is not None}
-
-    def baseline(self, model: str) -> float | None:
-        """The loss of the best constant prediction, in the unit of `losses`."""
-        known = (each.baseline for each in self.diagnosis.learning if each.model == model)
-        baseline = next(known, None)
-        return None if baseline is None else baseline * self.losses[model].passes
 
     def label(self, site: SiteAnalysis) -> str:
         """A site's name for the user."""

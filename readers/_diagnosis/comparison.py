@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.measures.losses import LossCurve
@@ -23,7 +23,7 @@ class MatchedFinding:
     code: str | None
     model: str | None
     site: str | None
-    by_run: tuple[tuple[Finding, ...], ...]
+    by_run: list[list[Finding]]
 
     @property
     def change(self) -> Change:
@@ -38,7 +38,7 @@ class MatchedFinding:
         return min((each.level for found in self.by_run for each in found), key=LEVELS.index)
 
     @property
-    def latest(self) -> tuple[Finding, ...]:
+    def latest(self) -> list[Finding]:
         """As the last run that has it gives it."""
         return next(found for found in reversed(self.by_run) if found)
 
@@ -49,27 +49,33 @@ class MatchedSite:
 
     model: str
     site: str
-    by_run: tuple[SiteAnalysis | None, ...]
+    by_run: list[SiteAnalysis | None]
 
 
-class RunLoss(NamedTuple):
-    """A model's loss in one run."""
-
-    curve: LossCurve
-    baseline: float | None
-
-
-@dataclass(frozen=True)
 class Compared:
-    """The analyses of several runs, and what they have in common."""
+    """The analyses of several runs, with their findings, sites and losses matched."""
 
-    analyses: tuple[Analysis, ...]
-    findings: tuple[MatchedFinding, ...]
-    sites: tuple[MatchedSite, ...]
-    losses: dict[str, tuple[RunLoss | None, ...]]
-    """By model, and then by run."""
-    settings: dict[str, tuple[Any, ...]]
-    """Those in which the runs differ, and each run's value."""
+    def __init__(self, analyses: Sequence[Analysis]) -> None:
+        self.analyses = analyses
+        models = [list(each.sites_by_model | each.losses) for each in analyses]
+        renamed: dict[str, str] = {}
+        if all(len(names) <= 1 for names in models):  # they match, whatever their names
+            every = [name for names in models for name in names]
+            renamed = {name: every[0] for name in every}
+        sites: dict[tuple[str, str], list[SiteAnalysis | None]] = {}
+        self.losses: dict[str, list[LossCurve | None]] = {}
+        """By model, and then by run."""
+        for index, analysis in enumerate(analyses):
+            for site in analysis.sites:
+                key = renamed.get(site.model, site.model), site.name
+                sites.setdefault(key, [None] * len(analyses))[index] = site
+            for model, curve in analysis.losses.items():
+                if curve.points["loss"].notna().any():
+                    name = renamed.get(model, model)
+                    self.losses.setdefault(name, [None] * len(analyses))[index] = curve
+        self.sites = [MatchedSite(*key, by_run) for key, by_run in sites.items()]
+        self.findings = _match_findings(analyses, renamed)
+        self.settings = _different_settings(analyses)
 
     def label(self, model: str | None, site: str | None) -> str:
         """A site's name, with its model's only where there are several."""
@@ -78,35 +84,7 @@ class Compared:
         return ":".join(plain(name) for name in names if name is not None)
 
 
-def compare_analyses(analyses: Sequence[Analysis]) -> Compared:
-    """Matches the runs. If each has one model they are matched whatever their names."""
-    models = [list(each.sites_by_model | each.losses) for each in analyses]
-    renamed: dict[str, str] = {}
-    if all(len(names) <= 1 for names in models):
-        every = [name for names in models for name in names]
-        renamed = dict.fromkeys(every, every[0]) if every else {}
-    sites: dict[tuple[str, str], list[SiteAnalysis | None]] = {}
-    losses: dict[str, list[RunLoss | None]] = {}
-    for index, analysis in enumerate(analyses):
-        for site in analysis.sites:
-            key = renamed.get(site.model, site.model), site.name
-            sites.setdefault(key, [None] * len(analyses))[index] = site
-        for model, curve in analysis.losses.items():
-            if curve.points["loss"].notna().any():
-                loss = RunLoss(curve, analysis.baseline(model))
-                losses.setdefault(renamed.get(model, model), [None] * len(analyses))[index] = loss
-    return Compared(
-        tuple(analyses),
-        _match_findings(analyses, renamed),
-        tuple(MatchedSite(*key, tuple(by_run)) for key, by_run in sites.items()),
-        {model: tuple(by_run) for model, by_run in losses.items()},
-        _different_settings(analyses),
-    )
-
-
-def _match_findings(
-    analyses: Sequence[Analysis], renamed: dict[str, str]
-) -> tuple[MatchedFinding, ...]:
+def _match_findings(analyses: Sequence[Analysis], renamed: dict[str, str]) -> list[MatchedFinding]:
     """Groups the findings, the gravest first. One without a code matches only its own words."""
     groups: dict[tuple[str | None, str | None, str | None, str], list[list[Finding]]] = {}
     for index, analysis in enumerate(analyses):
@@ -114,12 +92,8 @@ def _match_findings(
             model = renamed.get(finding.model or "", finding.model)
             key = finding.code, model, finding.site, "" if finding.code else finding.text
             groups.setdefault(key, [[] for _ in analyses])[index].append(finding)
-    matched = [
-        MatchedFinding(code, model, site, tuple(map(tuple, by_run)))
-        for (code, model, site, _), by_run in groups.items()
-    ]
-    matched.sort(key=lambda each: (LEVELS.index(each.level), _CHANGES.index(each.change)))
-    return tuple(matched)
+    matched = [MatchedFinding(*key[:3], by_run) for key, by_run in groups.items()]
+    return sorted(matched, key=lambda each: (LEVELS.index(each.level), _CHANGES.index(each.change)))
 
 
 def _settings(analysis: Analysis) -> dict[str, Any]:
@@ -143,6 +117,7 @@ def _settings(analysis: Analysis) -> dict[str, Any]:
 
 
 def _different_settings(analyses: Sequence[Analysis]) -> dict[str, tuple[Any, ...]]:
+    """The settings in which the runs differ, and each run's value."""
     each = [_settings(analysis) for analysis in analyses]
     commands = [list(map(str, a.source.snapshot.manifest.get("command") or ())) for a in analyses]
     arguments = [_arguments(command) for command in commands]

@@ -61,15 +61,17 @@ def loss_lines(analysis: Analysis) -> Iterator[tuple[str, LossCurve]]:
     for model, curve in analysis.losses.items():
         if curve.points["loss"].notna().any():
             whose = f" of {plain(model)}" if len(analysis.losses) > 1 else ""
-            yield f"Loss{whose}: {_loss_text(curve, analysis.baseline(model))}", curve
+            yield f"Loss{whose}: {_loss_text(curve)}", curve
 
 
-def _loss_text(curve: LossCurve, baseline: float | None) -> str:
+def _loss_text(curve: LossCurve) -> str:
     start, end = (f"{each:.3g}" if math.isfinite(each) else "not finite" for each in curve.ends)
     text = f"{start} at the start, {end} at the end" if len(curve.points) > 1 else end
     if curve.passes != 1:
         text += f", summed over the {curve.passes:.3g} passes of an update"
-    return text if baseline is None else f"{text}; a constant prediction gives {baseline:.3g}"
+    if curve.baseline is not None:
+        text += f"; a constant prediction gives {curve.baseline:.3g}"
+    return text
 
 
 def verdict_word(analysis: Analysis, site: SiteAnalysis) -> str:
@@ -130,7 +132,7 @@ def compared_losses(compared: Compared) -> Iterator[str]:
     for model, by_run in compared.losses.items():
         for index, loss in enumerate(by_run):
             whose = " ".join(filter(None, [letter(index), compared.label(model, None)]))
-            yield f"Loss of {whose}: {_loss_text(*loss) if loss else 'not recorded'}"
+            yield f"Loss of {whose}: {_loss_text(loss) if loss else 'not recorded'}"
 
 
 def settings_table(compared: Compared) -> TextTable:

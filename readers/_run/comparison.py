@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sidecar.readers._data.select import Names, Numbers
-from sidecar.readers._diagnosis.comparison import Compared, RunLoss, compare_analyses
+from sidecar.readers._diagnosis.comparison import Compared
+from sidecar.readers._diagnosis.measures.losses import LossCurve
 from sidecar.readers._run.run import Run, open_run
 from sidecar.terms.errors import UsageError
 
@@ -92,9 +93,9 @@ class Comparison:
 _SITE_FIELDS = ("attempt", "step", "verdict", "decay", "horizon", "horizon_reached")
 
 
-def _loss_ends(loss: RunLoss) -> dict[str, float | None]:
+def _loss_ends(loss: LossCurve) -> dict[str, float | None]:
     """A loss at the start and the end of training. JSON has no NaN, so that is null."""
-    ends = dict(zip(("start", "end"), loss.curve.ends, strict=True))
+    ends = dict(zip(("start", "end"), loss.ends, strict=True))
     return {name: value if math.isfinite(value) else None for name, value in ends.items()}
 
 
@@ -116,4 +117,4 @@ def compare(
         except UsageError as error:
             # With several runs, "this run" would not say which.
             raise UsageError(str(error).replace("this run", run._source.name, 1)) from None
-    return Comparison(opened, compare_analyses(analyses))
+    return Comparison(opened, Compared(analyses))

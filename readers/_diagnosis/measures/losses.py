@@ -31,6 +31,8 @@ class LossCurve:
     """`attempt`, `x`, the mean `loss` of an update, the greatest `grad_norm`, and `nonfinite`."""
     incidents: list[tuple[int, int, str]]
     """The attempt, x and kind of the first ones."""
+    baseline: float | None
+    """The loss of the best constant prediction, for one update."""
 
     @property
     def kept(self) -> pd.DataFrame:
@@ -54,11 +56,12 @@ class LossCurve:
         return float(loss[: min(count, _FIRST_POINTS)].mean()), float(loss[-count:].mean())
 
 
-def read_losses(source: Source, where: Where) -> LossCurve | None:
+def read_losses(source: Source, where: Where, baseline: float | None) -> LossCurve | None:
     """Reads the `metrics` of the one model that `where` chooses. None if it has none.
 
     An update's loss is the sum over its passes, as its gradient is. So a loss that was divided by
     the number of micro-batches can be compared with that of a run without accumulation.
+    `baseline` is that of one pass.
     """
     where = where | select(step=source.steps)
     parts, incidents, passes = [], [], 1.0
@@ -74,7 +77,8 @@ def read_losses(source: Source, where: Where) -> LossCurve | None:
         ]
     if not parts:
         return None
-    return LossCurve(axis, passes, pd.concat(parts, ignore_index=True), incidents)
+    per_update = None if baseline is None else baseline * passes
+    return LossCurve(axis, passes, pd.concat(parts, ignore_index=True), incidents, per_update)
 
 
 def _read_attempt(source: Source, where: Where, axis: Axis) -> tuple[pd.DataFrame, float]:

@@ -79,7 +79,7 @@ class Shape(NamedTuple):
 _NO_SHAPE = Shape()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SiteAnalysis:
     """All that is known of one site: what checks and figures are given."""
 
@@ -97,8 +97,6 @@ class SiteAnalysis:
     peak: float | None
     """The most that the gradient grows on its way back, over several checks if there are any."""
     shape: Shape = _NO_SHAPE
-    wants_longer: bool = False
-    """A finding asks for more reach, so no shorter window is offered."""
 
     @property
     def timeline(self) -> Timeline:
@@ -126,7 +124,7 @@ class SiteAnalysis:
 
     @cached_property
     def result(self) -> Site:
-        """Its entry in `Diagnosis.sites`."""
+        """Its entry in `Diagnosis.sites`, before any finding withdraws its `truncation`."""
         fit, shape = self.latest.fit, self.shape
         history = (
             HistoryPoint(
@@ -143,7 +141,7 @@ class SiteAnalysis:
             horizon=fit.horizon,
             horizon_reached=fit.reached,
             verdict=fit.verdict,
-            truncation=None if self.wants_longer else fit.truncation,
+            truncation=fit.truncation,
             signals=fit.signals,
             reason=fit.reason.value if fit.reason else None,
             history=tuple(history),

@@ -35,10 +35,10 @@ def plot(compared: Compared, kind: str, name: str | None) -> go.Figure:
 def draw_loss(compared: Compared, model: str) -> go.Figure:
     """Each run's smoothed loss of one model."""
     found = {index: loss for index, loss in enumerate(compared.losses[model]) if loss}
-    axis = " or ".join(dict.fromkeys(loss.curve.axis for loss in found.values()))
+    axis = " or ".join(dict.fromkeys(loss.axis for loss in found.values()))
     title = f"Loss {literal(compared.label(model, None))}"
     figure = new_figure(title, "Smoothed. A line stops where it is not finite.", axis, "", "linear")
-    for index, (curve, _) in found.items():
+    for index, curve in found.items():
         add_line(figure, curve.kept["x"], curve.smoothed, _name(compared, index), _colour(index))
     return losses.finish(figure, [*found.values()][-1].baseline)
 

@@ -34,7 +34,7 @@ def draw_loss(analysis: Analysis, model: str) -> go.Figure | None:
         return None
     figure.update_traces(line_color=_PALE_BLUE, selector=0)
     add_line(figure, curve.kept["x"], curve.smoothed, "smoothed", BLUE)
-    return finish(figure, analysis.baseline(model))
+    return finish(figure, curve.baseline)
 
 
 def draw_norm(analysis: Analysis, model: str) -> go.Figure | None:

@@ -37,8 +37,8 @@ def _loss_charts(analysis: Analysis) -> Iterator[str]:
     for model, curve in analysis.losses.items():
         x = curve.kept["x"].to_numpy(np.float64)
         lines = {model: (x, curve.smoothed)}
-        if (baseline := analysis.baseline(model)) is not None:
-            lines["a constant prediction"] = x[[0, -1]], np.full(2, baseline)
+        if curve.baseline is not None:
+            lines["a constant prediction"] = x[[0, -1]], np.full(2, curve.baseline)
         if len(x) > 1:
             yield chart("Loss, smoothed", curve.axis, lines, log=False)
 

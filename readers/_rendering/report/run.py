@@ -61,26 +61,24 @@ def _sites(analysis: Analysis, room: int) -> Iterator[str]:
     if not analysis.sites:
         return
     worst = content.worst_first(analysis)
-    numbers = {id(site): number for number, site in enumerate(analysis.sites)}
-    listed = sorted(worst[: markup.MAX_ROWS], key=lambda site: numbers[id(site)])
+    numbers = {site: number for number, site in enumerate(analysis.sites)}
+    listed = sorted(worst[: markup.MAX_ROWS], key=lambda site: numbers[site])
     table = content.site_table(analysis, listed)
     room -= len(markup.table(table).encode()) + 2000
-    drawn: dict[int, str] = {}
+    drawn: dict[SiteAnalysis, str] = {}
     for done, site in enumerate(worst[: page.MAX_DRAWN], 1):
-        html = page.folded(
-            analysis.label(site), _draw_site(analysis, site), f"s{numbers[id(site)]}"
-        )
+        html = page.folded(analysis.label(site), _draw_site(analysis, site), f"s{numbers[site]}")
         if (room := room - len(html.encode())) < 0:
             break
-        drawn[id(site)] = html
+        drawn[site] = html
         analysis.source.progress("Drawing", done / min(len(worst), page.MAX_DRAWN))
     note = content.LEGEND
     if len(drawn) < len(worst):
         note += f" Of {len(worst):,} sites, the worst {len(listed)} are listed and {len(drawn)} "
         note += "drawn; run.plot draws any."
-    links = [f"s{numbers[id(site)]}" if id(site) in drawn else None for site in listed]
+    links = [f"s{numbers[site]}" if site in drawn else None for site in listed]
     yield f"<h2>Sites</h2>{markup.table(table, links)}{markup.quiet(note)}"
-    yield from (drawn[id(site)] for site in listed if id(site) in drawn)
+    yield from (drawn[site] for site in listed if site in drawn)
 
 
 def _draw_site(analysis: Analysis, site: SiteAnalysis) -> str:
