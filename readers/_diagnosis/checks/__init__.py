@@ -8,16 +8,7 @@ write it and list it in `CHECKS`.
 from collections.abc import Callable, Iterable
 
 from sidecar.readers._diagnosis.analysis import Analysis
-from sidecar.readers._diagnosis.checks import (
-    health,
-    incidents,
-    learning,
-    ranks,
-    reach,
-    recording,
-    rules,
-    wiring,
-)
+from sidecar.readers._diagnosis.checks import health, incidents, learning, reach, recording, wiring
 from sidecar.readers._diagnosis.result import LEVELS, Finding
 
 # Findings of one level are shown in this order.
@@ -36,12 +27,12 @@ CHECKS: tuple[Callable[[Analysis], Iterable[Finding]], ...] = (
     reach.check_no_verdict,
     incidents.check_spikes,
     incidents.check_chained_passes,
-    ranks.check_odd_ranks,
+    incidents.check_odd_ranks,
     recording.check_drops,
     recording.check_unfinished,
     recording.check_events,
-    rules.check_clipped,
-    rules.check_idle,
+    recording.check_clipped,
+    recording.check_idle,
     incidents.check_overflows,
     recording.check_few_steps,
 )

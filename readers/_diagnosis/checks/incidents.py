@@ -1,4 +1,4 @@
-"""Findings on the first NaN and on spikes: where each began, and where to look for its cause."""
+"""Findings on the first NaN, spikes and odd ranks: where each is, and where to look for a cause."""
 
 import os
 import shlex
@@ -16,7 +16,7 @@ from sidecar.readers._diagnosis.measures.nonfinite import Nonfinite
 from sidecar.readers._diagnosis.measures.spikes import Spike
 from sidecar.readers._diagnosis.measures.trends import calm_norm
 from sidecar.readers._diagnosis.result import Finding
-from sidecar.readers._diagnosis.wording import plain, ranks_text, rounded
+from sidecar.readers._diagnosis.wording import MAX_LISTED, plain, ranks_text, rounded
 from sidecar.terms.causes import Cause
 from sidecar.terms.events import EventKind
 from sidecar.terms.incidents import IncidentKind
@@ -222,3 +222,27 @@ def _storage(analysis: Analysis, incident: Nonfinite | Spike) -> Iterator[str]:
     if incident.file:
         path = plain(os.path.join(analysis.source.snapshot.path, incident.file), 1000)
         yield f"To run it again: `sidecar.hooks.reproduce({path!r}, model)`."
+
+
+def check_odd_ranks(analysis: Analysis) -> Iterator[Finding]:
+    """Names the ranks whose gradients are far larger or smaller than the others'."""
+    odd_ranks = analysis.diagnosis.odd_ranks
+    for odd in odd_ranks[:MAX_LISTED]:
+        site = analysis.naming.site(odd.model, odd.site)
+        text = (
+            f"Rank {odd.rank} stands out: its gradient at {site} "
+            f"is typically {_comparison(odd.factor)} the other ranks'."
+        )
+        fix, evidence = "Compare its data with theirs.", {"rank": odd.rank, "factor": odd.factor}
+        yield Finding("warning", text, "odd_rank", fix, odd.model, odd.site, evidence=evidence)
+    if rest := [odd.rank for odd in odd_ranks[MAX_LISTED:]]:
+        text = f"Also out of line: {ranks_text(rest)}."
+        yield Finding("warning", text, "odd_rank", evidence={"ranks": rest})
+
+
+def _comparison(factor: float) -> str:
+    if factor == 0:
+        return "zero, unlike"
+    if factor > 1:
+        return f"{rounded(factor)} times larger than"
+    return f"{rounded(1 / factor)} times smaller than"

@@ -1,7 +1,7 @@
 """The everyday reasons why a model does not learn: its optimizer, its loss call and its ranks."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -353,20 +353,5 @@ def _not_learning(at: _Model) -> Finding | None:
     return at.warn("not_learning", text, fix, baseline=learning.baseline, loss=learning.recent_loss)
 
 
-_Rule = Callable[[_Model], Finding | None]
-_OF_PARAMETERS: tuple[_Rule, ...] = (
-    _not_updated,
-    _no_gradient,
-    _not_cleared,
-    _ranks_diverge,
-    _state_cut,
-)
-_OF_LOSS: tuple[_Rule, ...] = (
-    _broadcast,
-    _double_softmax,
-    _leak,
-    _unscaled,
-    _mixed,
-    _rate_low,
-    _not_learning,
-)
+_OF_PARAMETERS = (_not_updated, _no_gradient, _not_cleared, _ranks_diverge, _state_cut)
+_OF_LOSS = (_broadcast, _double_softmax, _leak, _unscaled, _mixed, _rate_low, _not_learning)
