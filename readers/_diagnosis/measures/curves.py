@@ -121,8 +121,8 @@ def fit_median(checks: list[Measurement]) -> SiteStep | None:
     # As far as half of the checks go: beyond that, the median would be that of a few long ones.
     length = sorted(map(len, curves))[len(curves) // 2]
     with np.errstate(divide="ignore"):
-        median = np.exp(np.nanmedian(np.log(_table(curves, length)), axis=0))
-    samples = np.nanmean(_table([check.samples for check, _ in sound], length), axis=0)
+        median = np.exp(np.nanmedian(np.log(padded(curves, length)), axis=0))
+    samples = np.nanmean(padded([check.samples for check, _ in sound], length), axis=0)
     norms = NormsByLag(median, median[None], samples, cut_short=False)
     fit = fit_norms(norms, (Measured.REACH.value,), is_bridged=True)
     return SiteStep.of(sound[-1][0].attempt_step, fit)
@@ -137,8 +137,8 @@ def fit_check(reach: Measurement) -> Fit:
     return fit_norms(finite, (Measured.REACH.value,))
 
 
-def _table(rows: list[Floats], length: int) -> Floats:
-    """Rows cut to one length, or filled up with NaN."""
+def padded(rows: list[Floats], length: int) -> Floats:
+    """Rows as one array, each cut to `length` or filled up with NaN."""
     table = np.full((len(rows), length), np.nan)
     for filled, row in zip(table, rows, strict=True):
         filled[: len(row)] = row[:length]

@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 
 from sidecar.readers._diagnosis.comparison import Compared, MatchedSite
 from sidecar.readers._rendering.content import letter
-from sidecar.readers._rendering.figures import losses, reach
+from sidecar.readers._rendering.figures import lines, losses
 from sidecar.readers._rendering.figures.layout import COLOURS, add_line, literal, new_figure
 from sidecar.terms.errors import UsageError
 from sidecar.terms.words import shortlist
@@ -50,7 +50,7 @@ def draw_decay(compared: Compared, site: MatchedSite) -> go.Figure | None:
         for index, own in enumerate(site.by_run)
         if own and len(own.latest.back.values)
     ]
-    return reach.draw_curves(curves, "At each run's last recorded step") if curves else None
+    return lines.draw_curves(curves, "At each run's last recorded step") if curves else None
 
 
 def draw_horizon(compared: Compared, site: MatchedSite) -> go.Figure | None:

@@ -13,7 +13,7 @@ import plotly.graph_objects as go
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.measures.sites import SiteAnalysis
 from sidecar.readers._diagnosis.result import Finding
-from sidecar.readers._rendering.figures import heatmaps, lines, losses, reach, values
+from sidecar.readers._rendering.figures import heatmaps, lines, losses
 from sidecar.readers._rendering.figures.layout import literal
 from sidecar.terms.errors import UsageError
 from sidecar.terms.signals import VALUE, Group
@@ -33,14 +33,16 @@ _WITH_VALUES = "It needs a run with --signals state,values --tensors"
 SITE_FIGURES = {
     "heatmap": SiteFigure(heatmaps.draw_state, Group.STATE),
     "horizon": SiteFigure(heatmaps.draw_horizon),
-    "decay": SiteFigure(reach.draw_decay),
-    "dependence": SiteFigure(reach.draw_dependence, "It needs a verdict, and health checks"),
+    "decay": SiteFigure(lines.draw_decay),
+    "dependence": SiteFigure(lines.draw_dependence, "It needs a verdict, and health checks"),
     "units": SiteFigure(lines.draw_units, "Health checks measure them in built-in cells"),
     "gates": SiteFigure(lines.draw_gates, Group.GATES),
     "params": SiteFigure(lines.draw_params, Group.PARAMS),
     "ranks": SiteFigure(lines.draw_ranks, Group.STATE),
-    "values": SiteFigure(values.draw_values, _WITH_VALUES),
-    "time_constants": SiteFigure(values.draw_time_constants, f"{_WITH_VALUES}, of an LSTM or GRU"),
+    "values": SiteFigure(heatmaps.draw_values, _WITH_VALUES),
+    "time_constants": SiteFigure(
+        heatmaps.draw_time_constants, f"{_WITH_VALUES}, of an LSTM or GRU"
+    ),
 }
 _MODEL_FIGURES = {"loss": losses.draw_loss, "grad_norm": losses.draw_norm}
 
@@ -67,7 +69,7 @@ def plot(analysis: Analysis, kind: str, name: str | None) -> go.Figure:
     figures = SITE_FIGURES
     if kind.startswith(VALUE):
         needs_it = f"It needs a run with --tensors, and a site that has the signal {kind!r}"
-        figures = {kind: SiteFigure(partial(values.draw_values, signal=kind), needs_it)}
+        figures = {kind: SiteFigure(partial(heatmaps.draw_values, signal=kind), needs_it)}
     if kind not in figures:
         kinds = shortlist([*SITE_FIGURES, *_MODEL_FIGURES, "events"])
         raise UsageError(f"there is no figure {kind!r}. Choose from {kinds}")
@@ -113,7 +115,7 @@ def _mark(kind: str, figure: go.Figure, finding: Finding) -> None:
     if finding.code == "truncated" and "window" in evidence:
         _shade(figure, evidence["window"] - 1, "the window")
     if kind == "dependence" and "dependence" in evidence:
-        reach.mark_dependence(figure, evidence)
+        lines.mark_dependence(figure, evidence)
     x = {"training step": finding.step, "update": evidence.get("update")}.get(
         figure.layout.xaxis.title.text
     )

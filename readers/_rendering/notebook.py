@@ -1,4 +1,7 @@
-"""A small line chart as SVG. A plotly figure would add 5 MB of script to every output."""
+"""A run as a notebook's output: plain HTML and SVG, which need no script and no extension.
+
+The charts are drawn here, because a plotly figure would add 5 MB of script to every output.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -8,9 +11,15 @@ from itertools import cycle
 import numpy as np
 
 from sidecar.readers._data.series import Floats
-from sidecar.readers._diagnosis.wording import plain
+from sidecar.readers._diagnosis.analysis import Analysis
+from sidecar.readers._diagnosis.measures.decay import LEFT
+from sidecar.readers._diagnosis.wording import MAX_LISTED, plain
+from sidecar.readers._rendering import content, markup
 
-Line = tuple[Floats, Floats]
+_LEVEL_COLOURS = {"fault": "#d1242f", "warning": "#bf8700", "note": "#8c959f"}
+_MAX_ROWS = 50
+
+_Line = tuple[Floats, Floats]
 
 _COLOURS = ("#217fe8", "#e16f24", "#2da44e", "#a371f7", "#db61a2", "#1b9aa3", "#bf8700", "#8c959f")
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 400, 52, 384, 30, 190
@@ -18,7 +27,49 @@ _LEGEND_TOP, _LEGEND_ROW = 242, 16
 _MOST_DECADES = 12
 
 
-def chart(title: str, x_title: str, lines: Mapping[str, Line], log: bool) -> str:
+def render(analysis: Analysis) -> str:
+    """HTML that suits a light or a dark theme. The classes keep MathJax away from a name's $."""
+    title = markup.text(f"{analysis.source.name}: {content.headline(analysis)[0]}", 400)
+    parts = [f"<p><b>{title}</b> ({content.overview(analysis)})</p>"]
+    parts += [f"<p>{markup.text(line)}</p>" for line, _ in content.loss_lines(analysis)]
+    parts += _loss_charts(analysis)
+    for finding in analysis.diagnosis.findings:
+        colour = _LEVEL_COLOURS[finding.level]
+        style = f"margin:4px 0;padding:1px 10px;border-left:4px solid {colour}"
+        parts.append(f'<div style="{style};background:{colour}18">{markup.finding(finding)}</div>')
+    if sites := analysis.sites:
+        parts.append(markup.table(content.site_table(analysis, sites[:_MAX_ROWS])))
+        parts += [f"<div>{''.join(_site_charts(analysis))}</div>", markup.quiet(content.LEGEND)]
+    if len(sites) > MAX_LISTED:
+        listed = f"{min(len(sites), _MAX_ROWS)} are listed and {MAX_LISTED} drawn"
+        parts.append(markup.quiet(f"Of {len(sites):,} sites, {listed}. plot(site=...) draws any."))
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _loss_charts(analysis: Analysis) -> Iterator[str]:
+    for model, curve in analysis.losses.items():
+        x = curve.kept["x"].to_numpy(np.float64)
+        lines = {model: (x, curve.smoothed)}
+        if curve.baseline is not None:
+            lines["a constant prediction"] = x[[0, -1]], np.full(2, curve.baseline)
+        if len(x) > 1:
+            yield _chart("Loss, smoothed", curve.axis, lines, log=False)
+
+
+def _site_charts(analysis: Analysis) -> Iterator[str]:
+    back: dict[str, _Line] = {}
+    state: dict[str, _Line] = {}
+    for site in content.worst_first(analysis)[:MAX_LISTED]:
+        back[analysis.label(site)] = site.latest.back.t, site.latest.back.values
+        if site.steps and (curve := site.steps[-1].state) is not None:
+            state[analysis.label(site)] = curve.t, curve.values
+    if longest := max(lags.max(initial=0) for lags, _ in back.values()):
+        back["1% left"] = np.array([0, longest]), np.full(2, LEFT)
+    yield _chart("Share of the gradient that is left", "timesteps back", back, log=True)
+    yield _chart("Norm of the state's gradient, at the last step", "timestep", state, log=True)
+
+
+def _chart(title: str, x_title: str, lines: Mapping[str, _Line], log: bool) -> str:
     """Draws named lines, with gaps where they cannot be shown. Empty if nothing can."""
     heights = {name: _heights(y, log) for name, (_, y) in lines.items()}
     drawn = {name: (lines[name][0], y) for name, y in heights.items() if np.isfinite(y).any()}
