@@ -6,6 +6,9 @@ from collections.abc import Iterable
 
 from sidecar.terms.sites import SiteKind, SiteStructure
 
+WHOLE_MODEL = ("model", "(model)")
+"""What ranks call the model itself. The second is for one that has a submodule `model`."""
+
 
 class Structures:
     """Looks up where a site is in its model."""
@@ -30,7 +33,12 @@ class Structures:
 
 
 def _from_name(site: str) -> SiteStructure:
-    """Formats 1 and 2 stored only names. This is the one place that reads a structure from one."""
+    """Guesses a structure from a name. Nothing else may parse a site's name.
+
+    Formats 1 and 2 stored only names. Their version cannot be tested for, since resuming or
+    recovering such a run makes it format 3. A newer run needs this only for a site that is in no
+    `sites` event, as when a full ring left that event out.
+    """
     if layer := re.fullmatch(r"(.*)\.l(\d+)(_reverse)?", site, re.S):
         path = layer[1]
         return SiteStructure(SiteKind.FUSED, path, _module(path), int(layer[2]), bool(layer[3]))
@@ -40,4 +48,4 @@ def _from_name(site: str) -> SiteStructure:
 
 
 def _module(path: str) -> str:
-    return "" if path in ("model", "(model)") else path
+    return "" if path in WHOLE_MODEL else path

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from sidecar.readers._data.select import select
+from sidecar.readers._data.structure import WHOLE_MODEL
 from sidecar.readers._diagnosis import fixes
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.checks.learning import explain_nonfinite_loss
@@ -209,7 +210,7 @@ def _place(analysis: Analysis, incident: Nonfinite | Spike) -> str:
 
 def _element(element: dict[str, Any], side: str) -> str:
     """As in "input 0 of the model is nan at [5, 13, 0]"."""
-    module = "the model" if element["module"] in ("model", "(model)") else plain(element["module"])
+    module = "the model" if element["module"] in WHOLE_MODEL else plain(element["module"])
     value = f"{element['value']:.3g}" if element["finite"] else plain(element["value"])
     call = f", in call {element['call']}" if element["call"] else ""
     return f"{side} {element['number']} of {module} is {value} at {element['index']}{call}"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sidecar.readers._data.select import select
+from sidecar.readers._data.structure import WHOLE_MODEL
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.measures.learning import Check, Learning, has_fixed_targets
 from sidecar.readers._diagnosis.measures.nonfinite import Nonfinite
@@ -134,7 +135,7 @@ class _Model:
         )
 
     def _name(self, path: str) -> str:
-        if path in ("model", "(model)"):
+        if path in WHOLE_MODEL:
             return self.label
         return f"layer {plain(path)}" if path.isdigit() else plain(path)
 
