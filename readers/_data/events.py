@@ -43,7 +43,7 @@ def read_events(source: Source, where: Where) -> EventLog:
     for batch in _scan(source, where):
         batch = batch.filter(pa.array(map(source.shows, batch["step"].to_pylist()), pa.bool_()))
         for row, kind in enumerate(batch["kind"].to_pylist()):
-            if kind == EventKind.LEARNING:  # measurements, and no news
+            if kind == EventKind.LEARNING:  # these hold measurements, and are not shown as events
                 continue
             log.counts[kind] += 1
             if log.counts[kind] <= _KEPT_PER_KIND:

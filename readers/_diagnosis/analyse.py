@@ -8,7 +8,7 @@ from sidecar.readers._data.select import Where
 from sidecar.readers._data.source import Source
 from sidecar.readers._diagnosis.analysis import Analysis
 from sidecar.readers._diagnosis.checks import run_checks
-from sidecar.readers._diagnosis.measures.learning import is_adversarial, judge, read_checks
+from sidecar.readers._diagnosis.measures.learning import is_adversarial, judge_learning, read_checks
 from sidecar.readers._diagnosis.measures.nonfinite import find_first_nonfinite
 from sidecar.readers._diagnosis.measures.sites import analyse_sites
 from sidecar.readers._diagnosis.measures.spikes import find_spikes
@@ -43,7 +43,7 @@ def _measure(source: Source, where: Where) -> Analysis:
     world_sizes = [size for timeline in timelines for size in timeline.world_sizes.values()]
     events = read_events(source, where)
     checks = read_checks(source, where)
-    has_rival = any(map(is_adversarial, checks.values()))
+    in_gan = any(map(is_adversarial, checks.values()))
     diagnosis = Diagnosis(
         state=source.snapshot.state,
         steps=sum(len(timeline.stored) for timeline in timelines),
@@ -56,7 +56,7 @@ def _measure(source: Source, where: Where) -> Analysis:
         clipped=tuple(clipped for stats in models for clipped in stats.clipped()),
         drops=tuple(drop for timeline in timelines for drop in timeline.drops),
         events=dict(events.counts),
-        learning=tuple(judge(t, checks.get(t.model, []), has_rival) for t in timelines),
+        learning=tuple(judge_learning(t, checks.get(t.model, []), in_gan) for t in timelines),
     )
     return Analysis(source, where, diagnosis, sites, events, checks)
 
@@ -79,10 +79,10 @@ def _status(analysis: Analysis, findings: tuple[Finding, ...]) -> tuple[Status, 
 
 def _doubt(analysis: Analysis) -> str | None:
     """The first reason why a run with no warning cannot be called healthy, or None."""
-    sites = [site for site in analysis.sites if site.carries]
+    sites = [site for site in analysis.sites if site.shows_recurrence]
     if analysis.sites and all(site.result.verdict == "unknown" for site in analysis.sites):
         return "no site has a verdict"
-    if not (analysis.checks or any(len(site.health.checked) for site in sites)):
+    if not (analysis.learning_checks or any(len(site.health.checked) for site in sites)):
         return "no health check ran"
     for each in analysis.diagnosis.learning:
         if each.verdict == "improving":

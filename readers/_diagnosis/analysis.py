@@ -30,7 +30,7 @@ class Analysis:
     sites: list[SiteAnalysis]
     """One for each of `diagnosis.sites`."""
     events: EventLog
-    checks: dict[str, list[Check]]
+    learning_checks: dict[str, list[Check]]
     """By model, the checks of its loss and its parameters."""
 
     @cached_property

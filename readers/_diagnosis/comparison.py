@@ -61,7 +61,7 @@ class Compared:
         renamed: dict[str, str] = {}
         if all(len(names) <= 1 for names in models):  # they match, whatever their names
             every = [name for names in models for name in names]
-            renamed = {name: every[0] for name in every}
+            renamed = dict.fromkeys(every, every[0]) if every else {}
         sites: dict[tuple[str, str], list[SiteAnalysis | None]] = {}
         self.losses: dict[str, list[LossCurve | None]] = {}
         """By model, and then by run."""
@@ -104,7 +104,7 @@ def _settings(analysis: Analysis) -> dict[str, Any]:
         found |= {"timesteps": site.shape.timesteps, "samples": site.shape.samples}
     for curve in list(analysis.losses.values())[:1]:
         found |= {"passes per update": round(curve.passes)}
-    for checks in list(analysis.checks.values())[:1]:
+    for checks in list(analysis.learning_checks.values())[:1]:
         rates = [rate for check in checks if (rate := check.seen.parameters.rate) is not None]
         found["highest learning rate"] = max(rates, default=None)
     rules = "; ".join(

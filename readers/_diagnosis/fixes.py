@@ -46,7 +46,9 @@ def clip(analysis: Analysis, model: str, norm: float | None) -> str:
 
 def is_clipped(analysis: Analysis, model: str) -> bool:
     """Whether the script was seen to change a model's gradients before a step."""
-    return any(check.seen.parameters.is_rescaled for check in analysis.checks.get(model, []))
+    return any(
+        check.seen.parameters.is_rescaled for check in analysis.learning_checks.get(model, [])
+    )
 
 
 class ModuleFixes:

@@ -182,7 +182,7 @@ class _Feed:
                 is_last = start + len(chunk) == len(pending)
                 shown = points.add_findings(findings, written.findings, is_last)
                 written = replace(written, findings=shown)
-            with _ctrl_c_put_off():
+            with _ctrl_c_delayed():
                 self._sent[self._dashboard.write(track, points.all, written), axis] += len(chunk)
                 self._written[track] = written
         progress.next_step = int(updates["last_step"].iloc[-1]) + 1
@@ -198,10 +198,10 @@ class _Feed:
 
 
 @contextmanager
-def _ctrl_c_put_off() -> Iterator[None]:
-    """Lets the block end first, or points could be sent with no record of it, and so sent again.
+def _ctrl_c_delayed() -> Iterator[None]:
+    """Delays Ctrl-C until the block ends, so that no points are sent without a record of it.
 
-    A second Ctrl-C is not put off.
+    A second Ctrl-C is not delayed.
     """
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or handler is None:

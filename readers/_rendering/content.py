@@ -75,7 +75,7 @@ def _loss_text(curve: LossCurve) -> str:
 
 
 def verdict_word(analysis: Analysis, site: SiteAnalysis) -> str:
-    """The alarming words "vanishing" and "exploding" are kept for a site with that finding."""
+    """The verdict for a table: "fades" or "grows", unless the site has that finding too."""
     verdict = site.result.verdict
     for finding in analysis.diagnosis.findings:
         if (finding.code, finding.model) == (verdict, site.model) and (
@@ -145,7 +145,7 @@ def settings_table(compared: Compared) -> TextTable:
 
 
 def problems(compared: Compared) -> list[MatchedFinding]:
-    """Warnings and faults. Notes describe one run, and the table of sites has their numbers."""
+    """The warnings and faults. Notes are left out: the table of sites has their numbers."""
     return [each for each in compared.findings if each.level != "note"]
 
 

@@ -35,7 +35,7 @@ def finding(found: Finding) -> str:
     return f'<p class="code"><b>{label}</b></p>{prose(found.text)}{fix}'
 
 
-def quiet(words: str) -> str:
+def small_print(words: str) -> str:
     """A paragraph in small print."""
     return f'<p style="opacity:.75;font-size:90%">{text(words, 2000)}</p>'
 

@@ -39,10 +39,15 @@ def render(analysis: Analysis) -> str:
         parts.append(f'<div style="{style};background:{colour}18">{markup.finding(finding)}</div>')
     if sites := analysis.sites:
         parts.append(markup.table(content.site_table(analysis, sites[:_MAX_ROWS])))
-        parts += [f"<div>{''.join(_site_charts(analysis))}</div>", markup.quiet(content.LEGEND)]
+        parts += [
+            f"<div>{''.join(_site_charts(analysis))}</div>",
+            markup.small_print(content.LEGEND),
+        ]
     if len(sites) > MAX_LISTED:
         listed = f"{min(len(sites), _MAX_ROWS)} are listed and {MAX_LISTED} drawn"
-        parts.append(markup.quiet(f"Of {len(sites):,} sites, {listed}. plot(site=...) draws any."))
+        parts.append(
+            markup.small_print(f"Of {len(sites):,} sites, {listed}. plot(site=...) draws any.")
+        )
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 

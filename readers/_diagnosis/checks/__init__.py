@@ -37,7 +37,8 @@ CHECKS: tuple[Callable[[Analysis], Iterable[Finding]], ...] = (
     recording.check_few_steps,
 )
 
-# The fix for a symptom would be wrong where a cause explains it.
+# The fix for a symptom would be wrong where a cause explains it. So the two dicts list, by the code
+# of a cause, the codes that it hides: at the sites that it names, and anywhere in its model.
 _FADING = {"vanishing", "underflow", "truncated", "memory", "window"}
 _STUCK = {"learning_rate", "exploding", "saturated", "dead"}
 _SLOW = {"not_learning", "learning_rate_low"}

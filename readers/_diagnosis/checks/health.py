@@ -1,4 +1,4 @@
-"""Tells a sick site from a healthy one. docs/findings.md states the thresholds."""
+"""Findings on exploding, vanishing and stuck sites. docs/findings.md states the thresholds."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -44,14 +44,14 @@ def check_health(analysis: Analysis) -> Iterator[Finding]:
         most_checked = max(sites, key=lambda site: len(site.health.checked))
         checked = most_checked.health.checked
         loss = loss_trend(most_checked) if len(checked) > 1 else None
-        rules = [_SiteRules(analysis, site, loss) for site in sites]
+        by_site = [_SiteChecks(analysis, site, loss) for site in sites]
         latest = checked[-FEWEST_TESTS:].tolist()
-        if not rules[0].makes_progress and (silent := _never_fires(analysis, sites, latest)):
+        if not by_site[0].makes_progress and (silent := _never_fires(analysis, sites, latest)):
             yield silent
             continue
-        found = [each.stuck_or_exploding() for each in rules]
+        found = [each.stuck_or_exploding() for each in by_site]
         if not any(found):  # those would make the gradient vanish too, and have another fix
-            found = [each.out_of_reach() for each in rules]
+            found = [each.out_of_reach() for each in by_site]
         if not any(found):
             yield from _window(analysis, sites)
         # The layers of a module share their fix, and all modules of a model share their window.
@@ -74,7 +74,7 @@ def _window(analysis: Analysis, sites: list[SiteAnalysis]) -> Iterator[Finding]:
     """One range of windows for a model, from its longest horizon at each of the last checks."""
     longest: dict[int, tuple[int, bool]] = {}
     for site in sites:
-        for check in site.health.recent(Measured.REACH) if site.carries else ():
+        for check in site.health.recent(Measured.REACH) if site.shows_recurrence else ():
             if (fit := fit_check(check)).horizon is not None:
                 own = fit.horizon, not fit.reached
                 longest[check.attempt_step] = max(own, longest.get(check.attempt_step, own))
@@ -103,8 +103,8 @@ def _between(low: int, high: int) -> str:
 
 
 @dataclass(frozen=True)
-class _SiteRules:
-    """Each method gives one site's finding, or None."""
+class _SiteChecks:
+    """The tests of one site's health. Each gives a finding, or None."""
 
     analysis: Analysis
     site: SiteAnalysis
@@ -130,7 +130,7 @@ class _SiteRules:
         text, step = f"{self.analysis.label(site)} {text}", more.get("began", site.last_check)
         return Finding(level, text, code, fix, site.model, site.name, step, evidence)
 
-    def _training_did_it(self, measure: Measured, limit: float) -> tuple[str, str, dict[str, Any]]:
+    def _when_it_began(self, measure: Measured, limit: float) -> tuple[str, str, dict[str, Any]]:
         """Sentences on when a measure passed a limit, the fix, and the evidence."""
         analysis, model = self.analysis, self.site.model
         onset = find_onset(analysis.source, self.site, measure, limit)
@@ -138,7 +138,8 @@ class _SiteRules:
         text = f" It began at {last}."
         if onset.first < onset.last:
             text = f" It began between step {onset.first} and {last}."
-        checks = [each for each in analysis.checks.get(model, []) if each.seen.parameters.rate]
+        all_checks = analysis.learning_checks.get(model, [])
+        checks = [each for each in all_checks if each.seen.parameters.rate]
         before = [each.seen.parameters for each in checks if each.step <= onset.first][-1:]
         after = [each.seen.parameters for each in checks if each.step > onset.last][:1]
         rates = [each.rate or 0.0 for each in before + after]
@@ -149,13 +150,16 @@ class _SiteRules:
             fix = fixes.keep_rate(rates[0])
         elif is_sgd and onset.norm_ratio >= _NORM_JUMP and not fixes.is_clipped(analysis, model):
             text += f" The gradient's norm rose {rounded(onset.norm_ratio)} times."
-            fix = fixes.clip(analysis, model, onset.calm_norm)
+            fix = fixes.clip(analysis, model, onset.usual_norm)
         return text, fix, {"began": onset.first, "began_by": onset.last}
 
     def stuck_or_exploding(self) -> Finding | None:
-        """The earliest cause. Recurrent weights that explode at first also saturate the gates."""
+        """`exploding`, `dead`, `saturated` or `learning_rate`, whichever came first.
+
+        Recurrent weights that explode from the start also saturate the gates.
+        """
         stuck = self._dead() or self._saturated(SATURATED)
-        if not self.site.carries:
+        if not self.site.shows_recurrence:
             return stuck
         first_peak, peak = self.site.health.at_first(Measured.REACH), self.site.peak
         limit = _GROWTH_IF_LEARNING if self.makes_progress else GROWTH
@@ -174,7 +178,7 @@ class _SiteRules:
         when: dict[str, Any] = {}
         if first_peak is not None and first_peak < _STABLE:
             growth += ", which it did not at the first check"
-            began, fix, when = self._training_did_it(Measured.REACH, GROWTH)
+            began, fix, when = self._when_it_began(Measured.REACH, GROWTH)
         level: Level = "warning"
         if all(each.site != self.site.name for each in self.site.stats.clipped()):
             level, text = "fault", f"explodes: {growth}."
@@ -196,7 +200,7 @@ class _SiteRules:
         if first is not None and first < _FROM_THE_START * share:
             if self.makes_progress:
                 return None
-            began, fix, when = self._training_did_it(Measured.DEAD, (first + share) / 2)
+            began, fix, when = self._when_it_began(Measured.DEAD, (first + share) / 2)
             text += f" At the first check it was {first:.0%}, so training did it.{began}"
         return self._finding("warning", "dead", text, fix, dead=share, first_dead=first, **when)
 
@@ -214,7 +218,7 @@ class _SiteRules:
             if self.makes_progress and (share < _ALL_SATURATED or self._is_learning):
                 return None
             text = f"was driven into saturation by training: {stuck}, against {first:.0%} at first."
-            began, fix, when = self._training_did_it(Measured.SATURATED, (first + share) / 2)
+            began, fix, when = self._when_it_began(Measured.SATURATED, (first + share) / 2)
             return self._finding("warning", "learning_rate", text + began, fix, **evidence, **when)
         text = f"is saturated: {stuck}, and most were from the start."
         fix = self._fixes.smaller_weights()
@@ -246,10 +250,11 @@ class _SiteRules:
 
     def out_of_reach(self) -> Finding | None:
         """`vanishing`, `underflow` or `truncated`. Only a note while the model learns anyway."""
+        if not self.site.shows_recurrence:
+            return self._cut_off()
         others = [each.health for each in self.analysis.sites_by_model[self.site.model]]
         ranks = max(self.analysis.diagnosis.world_size, 1)
-        found = find_unreached(self.site.health, others, ranks) if self.site.carries else None
-        if found is None:
+        if (found := find_unreached(self.site.health, others, ranks)) is None:
             return self._cut_off()
         dependence, window = found.dependence, found.window
         evidence: dict[str, Any] = {

@@ -15,7 +15,7 @@ from sidecar.readers._diagnosis.measures.decay import NoVerdictReason
 from sidecar.readers._diagnosis.measures.incidents import count_omitted
 from sidecar.readers._diagnosis.measures.nonfinite import Nonfinite
 from sidecar.readers._diagnosis.measures.spikes import Spike
-from sidecar.readers._diagnosis.measures.trends import calm_norm
+from sidecar.readers._diagnosis.measures.trends import usual_norm
 from sidecar.readers._diagnosis.result import Finding
 from sidecar.readers._diagnosis.wording import MAX_LISTED, plain, ranks_text, rounded
 from sidecar.terms.causes import Cause
@@ -167,7 +167,7 @@ def check_spikes(analysis: Analysis) -> Iterator[Finding]:
         sentences.append(f"Counted, and not stored: {counted(more, 'more spike')}.")
     text = " ".join([*sentences, *_storage(analysis, spike)])
     first = next(each for each in spikes if each.model == spike.model)
-    norm = calm_norm(analysis.source, first.model, first.attempt, first.step)
+    norm = usual_norm(analysis.source, first.model, first.attempt, first.step)
     fix = _SPIKE_FIXES.get(spike.source, "") + fixes.clip(analysis, spike.model, norm)
     evidence = {**asdict(spike), "spikes": len(spikes), "omitted": more, "clip_norm": norm}
     yield Finding("warning", text, "spike", fix, spike.model, spike.site, spike.step, evidence)

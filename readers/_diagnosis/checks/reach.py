@@ -31,7 +31,7 @@ def check_memory(analysis: Analysis) -> Iterator[Finding]:
     judged = [site for site in analysis.diagnosis.sites if site.verdict in _WORST_FIRST]
     judged.sort(key=lambda site: _WORST_FIRST.index(site.verdict))
     for site in judged[:MAX_LISTED]:
-        text = f"{naming.site(site.model, site.site)} {_course(site)}{_trend(site, naming)}"
+        text = f"{naming.site(site.model, site.site)} {_describe_curve(site)}{_trend(site, naming)}"
         evidence = {"decay": site.decay, "horizon": site.horizon}
         yield Finding("note", text, "memory", None, site.model, site.site, site.step, evidence)
     if rest := [site.verdict for site in judged[MAX_LISTED:]]:
@@ -39,7 +39,7 @@ def check_memory(analysis: Analysis) -> Iterator[Finding]:
         yield Finding("note", f"Of the other gradients, {', '.join(counts)}.", "memory")
 
 
-def _course(site: Site) -> str:
+def _describe_curve(site: Site) -> str:
     span = counted(site.horizon or 0, "timestep")
     rate = f"its gradient is multiplied by {decay_text(site)} per timestep back, on average"
     if site.verdict == "exploding":
@@ -82,7 +82,7 @@ def check_untested(analysis: Analysis) -> Iterator[Finding]:
     """Says what the health checks could not test: one note for each model and reason."""
     by_reason: dict[tuple[str, str, str | None], list[SiteAnalysis]] = {}
     for site in analysis.sites:
-        for text, fix in _untested(analysis, site) if site.carries else ():
+        for text, fix in _untested(analysis, site) if site.shows_recurrence else ():
             by_reason.setdefault((site.model, text, fix), []).append(site)
     for (model, text, fix), sites in by_reason.items():
         labels = shortlist(map(analysis.label, sites), MAX_LISTED)

@@ -86,7 +86,7 @@ def check_empty(analysis: Analysis) -> Iterator[Finding]:
 
 def _lost_nothing(analysis: Analysis, drop: Drop) -> bool:
     """Whether steps were dropped only because no site had a gradient: it is frozen, or absent."""
-    if drop.model not in analysis.checks or drop.reason not in NO_SITE_REASONS:
+    if drop.model not in analysis.learning_checks or drop.reason not in NO_SITE_REASONS:
         return False
     return drop.reason == DropReason.UNREACHED or drop.model not in analysis.models_with_sites
 

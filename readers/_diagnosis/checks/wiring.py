@@ -85,13 +85,13 @@ def check_reading(analysis: Analysis) -> Iterator[Finding]:
     """A loss that reads the wrong axis, the wrong end, or padding. Health checks measure these."""
     for sites in analysis.sites_by_model.values():
         layers = [_Layer(analysis, site, sites) for site in sites]
-        swapped = {at.path: (at, finding) for at in layers if (finding := _axes_swapped(at))}
+        swapped = {each.path: (each, found) for each in layers if (found := _axes_swapped(each))}
         yield from _one_per_batch(swapped.values())
         # All else that a swapped module shows follows from the swap.
-        layers = [at for at in layers if at.path not in swapped]
+        layers = [layer for layer in layers if layer.path not in swapped]
         yield from filter(None, map(_direction_unused, layers))
         yield from filter(None, map(_read_past_end, layers))
-        padded = [(at, finding) for at in layers if (finding := _dies_in_padding(at))]
+        padded = [(layer, finding) for layer in layers if (finding := _dies_in_padding(layer))]
         yield from _one_per_batch(sorted(padded, key=lambda pair: -pair[1].evidence["lag"]))
 
 
@@ -99,8 +99,9 @@ class _Layer:
     """One site, among the other layers of its module."""
 
     def __init__(self, analysis: Analysis, site: SiteAnalysis, sites: list[SiteAnalysis]) -> None:
-        self.analysis, self.site, self.path = analysis, site, site.structure.path
-        self.label, self.values = analysis.label(site), site.health.values
+        self.site, self.path, self.values = site, site.structure.path, site.health.values
+        self.label = analysis.label(site)
+        self.module_label = analysis.naming.site(site.model, self.path)
         self.layers = [each for each in sites if each.structure.path == self.path]
         reverse = site.structure.reverse
         self.same_direction = [each for each in self.layers if each.structure.reverse == reverse]
@@ -119,46 +120,48 @@ class _Layer:
 
 
 def _one_per_batch(found: Iterable[tuple[_Layer, Finding]]) -> Iterator[Finding]:
-    """Modules that run over one batch share a mistake, so they get one finding."""
+    """Joins the findings of modules that run over one batch, since they share the mistake."""
     alike: dict[tuple[int, int], list[tuple[_Layer, Finding]]] = {}
-    for at, finding in found:
-        alike.setdefault(at.site.shape[:2], []).append((at, finding))
+    for layer, finding in found:
+        alike.setdefault(layer.site.shape[:2], []).append((layer, finding))
     for group in alike.values():
-        at, first = group[0]
+        layer, first = group[0]
         text, sites = first.text, [site for _, each in group for site in each.evidence["sites"]]
-        if more := {other.path for other, _ in group} - {at.path}:
+        if more := {other.path for other, _ in group} - {layer.path}:
             text += f" The same holds for {shortlist(map(plain, sorted(more)), MAX_LISTED)}."
         yield replace(first, text=text, evidence={**first.evidence, "sites": sites})
 
 
-def _axes_swapped(at: _Layer) -> Finding | None:
-    sign = next((sign for sign in _SWAPPED if at.always(sign, 1)), None)
+def _axes_swapped(layer: _Layer) -> Finding | None:
+    sign = next((sign for sign in _SWAPPED if layer.always(sign, 1)), None)
     if sign is None:
         return None
-    seen, shape = _SWAPPED[sign], at.site.shape
-    if sign == "samples_indexed" and (count := round(at.values(sign)[-1])) > 1:
+    seen, shape = _SWAPPED[sign], layer.site.shape
+    if sign == "samples_indexed" and (count := round(layer.values(sign)[-1])) > 1:
         seen = f"only the last {count:,} samples get a gradient, at every timestep"
     text = (
-        f"{at.analysis.naming.site(at.site.model, at.path)} seems to have time and batch swapped: "
-        f"it runs {counted(shape.samples, 'sample')} for {counted(shape.timesteps, 'timestep')}, "
+        f"{layer.module_label} seems to have time and batch swapped: it runs "
+        f"{counted(shape.samples, 'sample')} for {counted(shape.timesteps, 'timestep')}, "
         f"and {seen}."
     )
     fix = "Loop over the time axis, as in `x[:, t]` for [batch, time, features]."
-    if at.site.is_fused:
+    if layer.site.is_fused:
         fix = (
             "Set `batch_first=True` if the input is [batch, time, features], and leave it out if "
             "it is [time, batch, features]. If these counts are right, read the output along its "
             "other axis."
         )
-    return at.finding("axes_swapped", text, fix, at.layers, sign=sign)
+    return layer.finding("axes_swapped", text, fix, layer.layers, sign=sign)
 
 
-def _direction_unused(at: _Layer) -> Finding | None:
-    if not at.always("read_at_start", _NEARLY_ALL):
+def _direction_unused(layer: _Layer) -> Finding | None:
+    if not layer.always("read_at_start", _NEARLY_ALL):
         return None
-    text = f"{at.label} is read at its first timestep of {at.site.shape.timesteps:,}: the loss "
-    if len(at.layers) > len(at.same_direction):
-        direction = "reverse" if at.site.structure.reverse else "forward"
+    text = (
+        f"{layer.label} is read at its first timestep of {layer.site.shape.timesteps:,}: the loss "
+    )
+    if len(layer.layers) > len(layer.same_direction):
+        direction = "reverse" if layer.site.structure.reverse else "forward"
         text += (
             f"enters where the {direction} direction has seen one input at most, so its weight_hh "
             "learns nothing from the sequence."
@@ -170,35 +173,35 @@ def _direction_unused(at: _Layer) -> Finding | None:
     else:
         text += "enters where it has seen one input, so its recurrent weights learn nothing."
         fix = "Read the state of its last call. In a reverse loop, that is at the first input."
-    share = median(at.values("read_at_start"))
-    return at.finding("reverse_unused", text, fix, at.same_direction, share=share)
+    share = median(layer.values("read_at_start"))
+    return layer.finding("reverse_unused", text, fix, layer.same_direction, share=share)
 
 
-def _read_past_end(at: _Layer) -> Finding | None:
-    share = median(at.values("read_past_end") or [0])
-    if share < _SOME or at.site.structure.reverse:
+def _read_past_end(layer: _Layer) -> Finding | None:
+    share = median(layer.values("read_past_end") or [0])
+    if share < _SOME or layer.site.structure.reverse:
         return None
     text = (
-        f"{at.label} gives no gradient to {share:.0%} of its samples: the loss reads the last row "
-        "of the unpacked output, which is padding for all but the longest."
+        f"{layer.label} gives no gradient to {share:.0%} of its samples: the loss reads the last "
+        "row of the unpacked output, which is padding for all but the longest."
     )
     fix = "Read `h_n[-1]`, which holds each sample's state at its own end."
-    return at.finding("padding", text, fix, at.same_direction, share=share)
+    return layer.finding("padding", text, fix, layer.same_direction, share=share)
 
 
-def _dies_in_padding(at: _Layer) -> Finding | None:
-    lag, site = int(median(at.values("padding") or [0])), at.site
-    if lag < _SHORTEST_PADDING or not _lengths_differ(at):
+def _dies_in_padding(layer: _Layer) -> Finding | None:
+    lag, site = int(median(layer.values("padding") or [0])), layer.site
+    if lag < _SHORTEST_PADDING or not _lengths_differ(layer):
         return None
     loss = loss_trend(site)
-    curves = [each.latest.back for each in at.same_direction if len(each.latest.back.values)]
+    curves = [each.latest.back for each in layer.same_direction if len(each.latest.back.values)]
     if not curves or (loss is not None and loss.left < _SOLVED):
         return None
     left = max(float(each.values[: lag // each.stride + 1][-1]) for each in curves)
     if left > LEFT:
         return None
     text = (
-        f"The gradient of {at.label} dies in the padding. It must cross a median of {lag:,} "
+        f"The gradient of {layer.label} dies in the padding. It must cross a median of {lag:,} "
         f"padded timesteps, of {site.shape.timesteps:,}, and "
         f"{f'{rounded(left)} of it' if left else 'nothing'} is left at the data."
     )
@@ -208,14 +211,14 @@ def _dies_in_padding(at: _Layer) -> Finding | None:
             "Pad after the data, read `h_n`, and pack the input: "
             "`pack_padded_sequence(x, lengths, rnn.batch_first, enforce_sorted=False)`."
         )
-    least, most = int(min(at.values("padding_least"))), int(max(at.values("padding_most")))
+    least, most = int(min(layer.values("padding_least"))), int(max(layer.values("padding_most")))
     evidence = {"lag": lag, "least": least, "most": most, "left": left}
-    return at.finding("padding", text, fix, at.same_direction, **evidence)
+    return layer.finding("padding", text, fix, layer.same_direction, **evidence)
 
 
-def _lengths_differ(at: _Layer) -> bool:
-    """A blank stretch that a whole batch shares is a delay that the task asks for."""
-    least, most = at.values("padding_least"), at.values("padding_most")
-    if at.site.shape.samples == 1:
+def _lengths_differ(layer: _Layer) -> bool:
+    """False if a whole batch has the same blank stretch: that is a delay in the task."""
+    least, most = layer.values("padding_least"), layer.values("padding_most")
+    if layer.site.shape.samples == 1:
         return max(most) - min(least) > 1
     return median(b - a for a, b in zip(least, most, strict=True)) > 1

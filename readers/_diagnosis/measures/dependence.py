@@ -61,13 +61,13 @@ def independent_tests(site: SiteHealth, measure: Measured) -> list[Measurement]:
 
 
 def times_seen(site: SiteHealth, others: list[SiteHealth]) -> float:
-    """How often the site's recent checks saw each sample. A higher layer cannot tell by itself."""
+    """How often the recent checks saw each sample, going by the layer that noticed most repeats."""
     repeated = max(np.mean(each.values(Measured.REPEATED) or [0]) for each in others)
     return 1 + float(repeated) * max(len(site.recent(Measured.WINDOW)) - 1, 0)
 
 
 def dependences(site: SiteHealth, measure: Measured, ranks: int, seen: float) -> list[Dependence]:
-    """One for each lag that has had enough tests. Each sample was `seen` that many times."""
+    """The dependence at each lag that has had enough tests. `seen` is from `times_seen`."""
     checks = independent_tests(site, measure)
     if len(checks) < FEWEST_TESTS:
         return []
@@ -92,7 +92,10 @@ def dependences(site: SiteHealth, measure: Measured, ranks: int, seen: float) ->
 def _summary(
     values: Floats, samples: Floats, ranks: int, seen: float
 ) -> tuple[float, float, float, int, float]:
-    """Where nothing depends, a rank's correlation times `scale` is at worst a chi-square less 1."""
+    """The fields of a `Dependence` from `strength` to `log_chance`.
+
+    Where nothing depends, a rank's correlation times `scale` is at worst a chi-square less 1.
+    """
     distinct = samples.sum() / ranks / seen
     batch = np.maximum(np.minimum(samples / ranks, distinct), FEWEST_SAMPLES)
     scale, freedom = np.sqrt(batch * (batch - 3)), max(len(values) / seen, 1) * ranks
@@ -147,7 +150,7 @@ def find_unreached(
 
 
 def _reach_by_any_way(site: SiteHealth, others: list[SiteHealth]) -> Floats:
-    """The origin's error also reaches a lag through other layers, attention or pooling."""
+    """The site's reach, raised where other layers, attention or pooling carry the same error."""
     reach = site.reach.copy()
     if not len(reach):
         # A custom site's `arriving` is its whole real gradient, of which reach is a part.

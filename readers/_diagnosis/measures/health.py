@@ -114,7 +114,7 @@ def _checked_steps(timeline: Timeline) -> dict[str, set[int]]:
 
 
 def _extend_small_batches(timeline: Timeline, health: dict[str, SiteHealth]) -> None:
-    """The dependence test pools small batches, so it needs more than the `RECENT` checks."""
+    """Reads more than the `RECENT` checks for small batches, which the dependence test pools."""
     ranks = max(timeline.world_sizes.values(), default=1)
     wanted: dict[str, set[int]] = {}
     for name, site in health.items():

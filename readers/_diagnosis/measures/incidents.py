@@ -170,4 +170,5 @@ def count_omitted(source: Source, where: Where, kind: IncidentKind) -> int:
 
 
 def _is_everywhere(element: dict[str, Any]) -> bool:
+    """Whether more than half of the element's tensor is not finite."""
     return bool(2 * element.get("nonfinite", 0) > math.prod(element["shape"]))

@@ -45,7 +45,7 @@ class Learning:
 
 
 class Check(NamedTuple):
-    """A `learning` event."""
+    """A `learning` event: what one rank saw of the loss and the parameters at one step."""
 
     attempt: int
     step: int
@@ -98,8 +98,8 @@ class _Mean(NamedTuple):
         return self.value < other.value - margin
 
 
-def judge(timeline: Timeline, checks: list[Check], has_rival: bool) -> Learning:
-    """Decides whether one model learns. `has_rival`: the run has an adversarial model."""
+def judge_learning(timeline: Timeline, checks: list[Check], in_gan: bool) -> Learning:
+    """Decides whether one model learns. `in_gan`: some model of the run is adversarial."""
     model = timeline.model
     attempt, end = max([*map(unpack_step, timeline.stored[-1:]), *(c[:2] for c in checks), (0, 0)])
     start = checks[0].step if checks else 0
@@ -112,9 +112,9 @@ def judge(timeline: Timeline, checks: list[Check], has_rival: bool) -> Learning:
     losses = losses[np.isfinite(losses)]
     count, updates = len(losses), updates or stride * len(losses)
     recent = _Mean.of(losses[-max(count // 6, 3) :])
-    baseline, share = (None, None) if has_rival else _baseline(checks)
+    baseline, share = (None, None) if in_gan else _baseline(checks)
     known = baseline and baseline.value, float(losses[0]), recent.value, updates
-    if has_rival:
+    if in_gan:
         return Learning(model, "unknown", "an adversarial loss does not show learning", *known)
     if count < _FEWEST_STEPS:
         return Learning(model, "unknown", "there are too few steps to see it learn", *known)

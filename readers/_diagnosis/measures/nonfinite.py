@@ -113,6 +113,7 @@ def _first_of_model(stats: StatsSummary) -> Nonfinite | None:
 
 
 def _element(incident: StoredIncident) -> dict[str, Any] | None:
+    """The first non-finite element of the model's inputs, or of its outputs' gradients."""
     gradients = (each for each in incident.detail.get("output_gradients", ()) if not each["finite"])
     if incident.detail.get("source") == Cause.LOSS:
         return next(gradients, None)

@@ -177,7 +177,7 @@ def _end_of_signal(curve: Floats) -> tuple[int, bool]:
 
 
 def _is_flat(rest: Floats) -> bool:
-    """Whether a tail is a floor. A weak memory, as of a fresh Mamba, is as low but keeps falling."""
+    """Whether a tail is a floor. The weak memory of a fresh Mamba is as low, but keeps falling."""
     half = len(rest) // 2
     return half > 0 and bool(np.median(rest[:half]) < _FLAT * np.median(rest[half:]))
 

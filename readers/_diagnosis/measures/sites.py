@@ -112,8 +112,8 @@ class SiteAnalysis:
         return any(site == self.name and is_output(signal) for site, signal in self.stats.elements)
 
     @property
-    def carries(self) -> bool:
-        """False if the site's curve says nothing of the recurrence, or a loop's says it better."""
+    def shows_recurrence(self) -> bool:
+        """False if the state bypasses the site, or if a loop around it has the verdict."""
         return self.latest.fit.reason not in (NoVerdictReason.BYPASSED, NoVerdictReason.IN_LOOP)
 
     @property
@@ -221,13 +221,13 @@ def _analyse_site(
 
 
 def _last_conclusive(steps: list[SiteStep]) -> SiteStep | None:
-    """A run may end in NaN, or on the short last batch of an epoch."""
+    """The last step with a usable curve. A run may end in NaN, or on a very short sequence."""
     conclusive = [step for step in steps if step.fit.conclusive] or steps
     return conclusive[-1] if conclusive else None
 
 
 def _leave_verdict_to_loop(site: SiteAnalysis, loops: list[SiteAnalysis]) -> SiteAnalysis:
-    """A custom module that a loop calls at each iteration is only a part of the recurrence."""
+    """Gives no verdict to a custom module that a loop calls: it is only part of the recurrence."""
     for loop in loops:
         owner = loop.structure.module
         is_inside = not owner or site.structure.module.startswith(f"{owner}.")

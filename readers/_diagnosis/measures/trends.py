@@ -16,8 +16,8 @@ _MOST_STEPS = 500
 _SOLVED, _FALLING = 0.02, 0.8
 
 _MOST_CHECKS = 200
-_CALM_STEPS = 200
-_CALM_QUANTILE = 0.25  # under the median, as the norm often creeps up before it jumps
+_NORM_STEPS = 200
+_NORM_QUANTILE = 0.25  # under the median, as the norm often creeps up before it jumps
 _USUAL_STEPS, _FEWEST_STEPS = 20, 5
 _JUMP = 4.0  # standard deviations of the steps before
 
@@ -73,9 +73,9 @@ class Onset(NamedTuple):
     attempt: int
     first: int
     last: int
-    calm_norm: float | None
+    usual_norm: float | None
     norm_ratio: float
-    """The greatest gradient norm from there on, over the calm one."""
+    """The greatest gradient norm from there on, over the usual one."""
 
 
 def find_onset(source: Source, site: SiteAnalysis, measure: str, limit: float) -> Onset:
@@ -88,7 +88,7 @@ def find_onset(source: Source, site: SiteAnalysis, measure: str, limit: float) -
     attempt, last = unpack_step(found[at].attempt_step)
     earlier, first = unpack_step(found[max(at - 1, 0)].attempt_step)
     first = first if earlier == attempt else last
-    steps = _metrics(source, site.model, attempt, range(max(first - _CALM_STEPS, 0), last + 1))
+    steps = _metrics(source, site.model, attempt, range(max(first - _NORM_STEPS, 0), last + 1))
     before = steps["loss"].rolling(_USUAL_STEPS, min_periods=_FEWEST_STEPS)
     mean, spread_of_loss = before.mean().shift(), before.std().shift()
     from_there = steps["loss"][::-1].expanding().median()[::-1]
@@ -97,19 +97,21 @@ def find_onset(source: Source, site: SiteAnalysis, measure: str, limit: float) -
     )
     if has_jumped.any():
         first = last = int(steps.index[has_jumped][0]) - 1  # the update before the first bad loss
-    calm = calm_norm(source, site.model, attempt, first + 1)
+    usual = usual_norm(source, site.model, attempt, first + 1)
     highest = steps["grad_norm"][steps.index >= first].max()
-    return Onset(attempt, first, last, calm, float(highest / calm) if calm and highest > 0 else 1.0)
+    return Onset(
+        attempt, first, last, usual, float(highest / usual) if usual and highest > 0 else 1.0
+    )
 
 
-def calm_norm(source: Source, model: str, attempt: int, step: int) -> float | None:
+def usual_norm(source: Source, model: str, attempt: int, step: int) -> float | None:
     """The usual gradient norm of the updates before a step, to two digits: a norm to clip at."""
-    steps = _metrics(source, model, attempt, range(max(step - _CALM_STEPS, 0), step))
+    steps = _metrics(source, model, attempt, range(max(step - _NORM_STEPS, 0), step))
     # With accumulation, clipping sees the gradient after an update's last pass.
     is_last = steps["update"].diff(-1) < 0
     norms = steps["grad_norm"][is_last] if is_last.any() else steps["grad_norm"]
     norms = norms[np.isfinite(norms) & (norms > 0)]
-    return float(f"{norms.quantile(_CALM_QUANTILE):.2g}") if len(norms) else None
+    return float(f"{norms.quantile(_NORM_QUANTILE):.2g}") if len(norms) else None
 
 
 def _metrics(source: Source, model: str, attempt: int, steps: range) -> pd.DataFrame:

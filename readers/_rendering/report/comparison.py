@@ -23,7 +23,7 @@ def _runs(compared: Compared) -> Iterator[str]:
         yield f'<p>{name}: <span class="{level}">{words}</span> ({content.overview(analysis)})</p>'
     models = islice(compared.losses, page.MAX_DRAWN)
     yield page.figures(figures.draw_loss(compared, model) for model in models)
-    yield from map(markup.quiet, content.compared_losses(compared))
+    yield from map(markup.small_print, content.compared_losses(compared))
     if compared.settings:
         yield markup.table(content.settings_table(compared))
 
@@ -41,8 +41,8 @@ def _findings(compared: Compared) -> Iterator[str]:
         yield f'<li class="note">{content.NO_FINDINGS}</li>'
     yield "</ul>"
     if len(problems) > markup.MAX_ROWS:
-        yield markup.quiet(f"Of {len(problems):,} findings, {markup.MAX_ROWS} are listed.")
-    yield from map(markup.quiet, content.caveats(compared))
+        yield markup.small_print(f"Of {len(problems):,} findings, {markup.MAX_ROWS} are listed.")
+    yield from map(markup.small_print, content.caveats(compared))
 
 
 def _sites(compared: Compared) -> Iterator[str]:
@@ -55,7 +55,7 @@ def _sites(compared: Compared) -> Iterator[str]:
         note += (
             f" Of {len(compared.sites):,} sites, {listed} are listed and {page.MAX_DRAWN} drawn."
         )
-    yield f"<h2>Sites</h2>{markup.table(table)}{markup.quiet(note)}"
+    yield f"<h2>Sites</h2>{markup.table(table)}{markup.small_print(note)}"
     troubled = {(each.model, each.site) for each in content.problems(compared)}
     worst = sorted(compared.sites, key=lambda site: (site.model, site.site) not in troubled)
     for number, site in enumerate(worst[: page.MAX_DRAWN]):

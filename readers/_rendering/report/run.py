@@ -32,7 +32,7 @@ def _title(analysis: Analysis) -> Iterator[str]:
     words, level = content.headline(analysis)
     yield f'<h1>{markup.text(analysis.source.title)}: <span class="{level}">{words}</span></h1>'
     command = shlex.join(map(str, analysis.source.snapshot.manifest.get("command") or ()))
-    yield markup.quiet(" · ".join(filter(None, [content.overview(analysis), command[:400]])))
+    yield markup.small_print(" · ".join(filter(None, [content.overview(analysis), command[:400]])))
 
 
 def _losses(analysis: Analysis) -> Iterator[str]:
@@ -77,7 +77,7 @@ def _sites(analysis: Analysis, room: int) -> Iterator[str]:
         note += f" Of {len(worst):,} sites, the worst {len(listed)} are listed and {len(drawn)} "
         note += "drawn; run.plot draws any."
     links = [f"s{numbers[site]}" if site in drawn else None for site in listed]
-    yield f"<h2>Sites</h2>{markup.table(table, links)}{markup.quiet(note)}"
+    yield f"<h2>Sites</h2>{markup.table(table, links)}{markup.small_print(note)}"
     yield from (drawn[site] for site in listed if site in drawn)
 
 
@@ -91,7 +91,7 @@ def _draw_site(analysis: Analysis, site: SiteAnalysis) -> str:
     html = page.figures(figures.values())
     more = [Group.PARAMS] if site.is_custom else [Group.GATES, Group.PARAMS]
     if missing := [each for each in more if figures[each] is None and not analysis.asked_for(each)]:
-        html += markup.quiet(f"Add {','.join(missing)} to --signals for more figures.")
+        html += markup.small_print(f"Add {','.join(missing)} to --signals for more figures.")
     return html
 
 
