@@ -47,8 +47,8 @@ class StoredIncident:
 
     def outlier_input(self) -> dict[str, Any] | None:
         """The entry of a floating-point input with one element far larger than the others."""
-        entry: dict[str, Any]
-        for entry in self.detail.get("inputs", ()):
+        inputs: list[dict[str, Any]] = self.detail.get("inputs", [])
+        for entry in inputs:
             count = math.prod(entry["shape"])
             if entry["floating"] and entry["finite"] and entry["mean_abs"] and count > 1:
                 size = abs(entry["value"])

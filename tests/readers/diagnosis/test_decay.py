@@ -154,6 +154,12 @@ def test_what_precedes_an_overflow_still_shows_the_explosion(tmp_path):
     assert (site.verdict, site.decay) == ("exploding", pytest.approx(2.0))
 
 
+def test_a_gradient_whose_square_overflows_counts_as_not_finite(tmp_path):
+    with np.errstate(all="ignore"):
+        site = judge(tmp_path, Signal("rnn", "h", decaying(1.0, scale=1e300)))
+    assert site.reason == "the gradient is not finite"
+
+
 def test_a_run_that_turned_to_nan_is_judged_at_its_last_sound_step(tmp_path, monkeypatch):
     monkeypatch.setattr(site_measures, "_FITTED_STEPS", 3)
     with Builder(tmp_path) as run:
