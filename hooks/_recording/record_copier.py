@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sidecar.client import Link, Slot
 from sidecar.protocol.record import Record
+from sidecar.terms.events import EventKind
 from sidecar.terms.guards import is_from_script
 
 from .._base.devices import DEVICES, Cuda, bytes_of
@@ -126,7 +127,7 @@ class RecordCopier:
                 self._pinned = (device, address)
             else:
                 warn("the ring could not be pinned, so each record is copied once more on the host")
-                self._link.event("pinning_failed", {"bytes": len(ring)})
+                self._link.event(EventKind.PINNING_FAILED, {"bytes": len(ring)})
         return self._pinned is not None
 
     def _unpin_ring(self) -> None:

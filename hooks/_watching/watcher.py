@@ -159,6 +159,8 @@ class Watcher(Recorder[StatsSink]):
 
     def _flush(self, sender: ModelSender) -> None:
         guarded(self, self._monitor.finish, sender)
+        if self._monitor.flight.has_stored:
+            guarded(self, self._announce_sites)
 
     def emit_event(self, kind: EventKind, detail: dict[str, Any]) -> None:
         self._lazy_sender.emit_event(kind, detail, self.counter.now.step)
@@ -499,8 +501,10 @@ class Watcher(Recorder[StatsSink]):
     def _poll(self) -> None:
         """Handles the copies that have arrived from a device. If more are due, it polls again."""
         try:
-            self._monitor.flight.has_stored = False
             self._is_waiting = self._monitor.copy_queue.poll()
+            if self._monitor.flight.has_stored:  # an incident may be the first to store a site
+                self._monitor.flight.has_stored = False
+                self._announce_sites()
             self._is_waiting |= self.sender is not None and self.sender.poll()
             if self._is_waiting:
                 TRACER.remind(self)

@@ -36,8 +36,8 @@ def _from_name(site: str) -> SiteStructure:
     """Guesses a structure from a name. Nothing else may parse a site's name.
 
     Formats 1 and 2 stored only names. Their version cannot be tested for, since resuming or
-    recovering such a run makes it format 3. A newer run needs this for a site that is in no `sites`
-    event: the event was left out, or only an incident's step has stored the site.
+    recovering such a run makes it format 3. A newer run needs this only if a `sites` event was left
+    out, for lack of room.
     """
     if layer := re.fullmatch(r"(.*)\.l(\d+)(_reverse)?", site, re.S):
         path = layer[1]
