@@ -78,6 +78,7 @@ def megabytes(key):
 
 def memory():
     """Each model's peak in its first two steps. All its states together take 100 MB."""
+    torch.set_flush_denormal(True)  # the gradients fade, and subnormal numbers are slow
     models = {
         "checkpointed cell": Segments(nn.RNNCell(4, 128), False),
         "reentrant custom cell": Segments(WideCell(4, 128), True),
