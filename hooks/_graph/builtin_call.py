@@ -13,8 +13,8 @@ from torch import Tensor
 from sidecar.terms.guards import own_errors
 
 from .._base.private import graph_task_id
-from .._replay.backends.interface import LayerReader, StateGradients
-from .._replay.chunk import Weights
+from .._replay.backends.interface import LayerReader
+from .._replay.family import Family, Weights
 from .._replay.kernel import replay_of
 from .._replay.layout import Layout
 from .._replay.scan import Incoming, LayerTape, Replay
@@ -55,12 +55,25 @@ class SavedLayer(NamedTuple):
     reader: LayerReader | None = None
     """A backend that reads the state gradients from the real backward pass, with no replay."""
 
+    def tape(
+        self, family: Family, layout: Layout | None, weights: Weights, direction: int
+    ) -> LayerTape:
+        """The replay's input for one direction of the layer. A cell has no `layout`."""
+        if layout is None:
+            layout = Layout([len(self.x)], None, self.x.device)
+            return LayerTape(family, layout, False, weights, self.x, self.initial, self.output)
+        x, initial = self.x.flatten(0, -2), [state[direction] for state in self.initial]
+        h = direction_rows(self.output, direction, directions=self.initial[0].shape[0])
+        return LayerTape(family, layout, bool(direction), weights, x, initial, h, self.gates)
+
 
 class BuiltinCall(Call):
     """A call of a built-in's kernel. It keeps nothing until `keep` is called."""
 
     __slots__ = ("layers", "weights")
     target: Builtin
+    layout: Layout | None = None
+    """None for a cell."""
     directions = 1
     has_bias = True
     c_is_total = False
@@ -93,10 +106,6 @@ class BuiltinCall(Call):
         """The gradient of one site's initial state, shaped like the tensor that was given."""
         return grad
 
-    def known_states(self, site: int, gradients: CallGradients) -> StateGradients | None:
-        """The gradients of a site's states, if they have been computed already."""
-        return None
-
     def replay(self, site: int, gradients: CallGradients) -> Replay:
         """The replay of one site, for the pass that gave `gradients`."""
         return replay_of(self.tape(site, gradients))
@@ -108,14 +117,13 @@ class BuiltinCall(Call):
         ChangedInPlace if the weights were not copied, and have changed.
         """
         assert self.weights is not None
-        tape = self._tape(site, self._named(self.weights.flat, site))
+        layer, direction = divmod(site, self.directions)
+        weights = self._named(self.weights.flat, site)
+        tape = self.layers[layer].tape(self.target.family, self.layout, weights, direction)
         changed = self.weights.of_backward if gradients is None else gradients.weights
         if changed is not None:
             tape.backward_weights = self._named(changed, site)
         return tape
-
-    def _tape(self, site: int, weights: Weights) -> LayerTape:
-        raise NotImplementedError
 
     def _named(self, flat: Flat | list[bool], site: int) -> Weights:
         """Picks one site's weights from the kernel's flat list, or from a list like it."""
@@ -128,10 +136,10 @@ class BuiltinCall(Call):
         slots = [grads.get((layer, slot)) for slot in range(1 + len(self.target.family.states))]
         if all(grad is None for grad in slots):
             return None
-        return self._incoming(slots, site % self.directions)
-
-    def _incoming(self, slots: list[Tensor | None], direction: int) -> Incoming:
-        raise NotImplementedError
+        if self.layout is None:
+            states = slots[FINAL_H:]
+            return Incoming(states, [None] * len(states), self.c_is_total)
+        return fused_incoming(slots, site % self.directions, self.directions)
 
     def frozen_signals(self, site: int) -> set[str]:
         """The signals of one site's weights that get no gradient."""
@@ -154,24 +162,13 @@ class CellCall(BuiltinCall):
         spec: CaptureSpec,
         recorders: tuple[object, ...],
         rules: CallRules | None,
-        saved: SavedTensors | None = None,
     ) -> None:
         """It sets every field itself, to spare each timestep the call of `Call.__init__`."""
         self.target, self.position, self.spec, self.rules = target, position, spec, rules
-        self.recorders, self.saved = recorders, saved or SavedTensors(target.in_place, spec.copies)
+        self.recorders, self.saved = recorders, SavedTensors(target.in_place, spec.copies)
         self.layers, self.weights, self.c_is_total = (), None, False
         self.values: Items[Tensor] = ()
         """The states that it returned, if statistics need them."""
-
-    def _tape(self, site: int, weights: Weights) -> LayerTape:
-        layer = self.layers[0]
-        layout = Layout([len(layer.x)], None, layer.x.device)
-        family = self.target.family
-        return LayerTape(family, layout, False, weights, layer.x, layer.initial, layer.output)
-
-    def _incoming(self, slots: list[Tensor | None], direction: int) -> Incoming:
-        states = slots[FINAL_H:]
-        return Incoming(states, [None] * len(states), self.c_is_total)
 
     def release(self) -> None:
         self.saved.release()
@@ -182,27 +179,12 @@ class FusedCall(BuiltinCall):
     """A call of `nn.LSTM`, `nn.GRU` or `nn.RNN`, on one timestep or many."""
 
     __slots__ = ("directions", "has_bias", "layout")
+    layout: Layout
 
     def __init__(self, *args: Any, layout: Layout, directions: int, has_bias: bool) -> None:
         Call.__init__(self, *args)
         self.layers, self.weights = (), None
         self.layout, self.directions, self.has_bias = layout, directions, has_bias
-
-    def _tape(self, site: int, weights: Weights) -> LayerTape:
-        layer, direction = self.layers[site // self.directions], site % self.directions
-        return LayerTape(
-            self.target.family,
-            self.layout,
-            bool(direction),
-            weights,
-            layer.x.flatten(0, -2),
-            [state[direction] for state in layer.initial],
-            direction_rows(layer.output, direction, self.directions),
-            layer.gates,
-        )
-
-    def _incoming(self, slots: list[Tensor | None], direction: int) -> Incoming:
-        return fused_incoming(slots, direction, self.directions)
 
     def as_initial(self, site: int, grad: Tensor) -> Tensor:
         both_directions = grad.new_zeros((self.directions, *grad.shape))

@@ -4,6 +4,7 @@ The autograd graph owns our hooks, and the hooks own the call. A call holds no n
 detached tensors, so everything that it keeps is freed with the user's graph.
 """
 
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch import Tensor
 from sidecar.terms.guards import own_errors
 
 from .._base.trees import Path
+from .._replay.backends.interface import StateGradients
+from .._replay.scan import LayerGrads, Replay
 from .names import Side
 from .saved import SavedTensors
 from .sequences import CallPosition
@@ -18,36 +21,32 @@ from .spec import CaptureSpec
 from .targets import Target
 
 
+@dataclass(slots=True, eq=False)
 class CallGradients:
     """The gradients that one call received in one backward pass."""
 
-    __slots__ = (
-        *("before_rules", "changed", "failure", "grads"),
-        *("is_recorded", "scans", "task", "weights"),
-        *("approximate", "unstacked"),
-    )
-
-    def __init__(self, is_recorded: bool) -> None:
-        self.is_recorded = is_recorded
-        """Whether any listener records the call's target in this pass. If not, nothing is kept."""
-        self.grads: dict[Any, Tensor] = {}
-        """The gradient of each of the call's tensors. Each type of `Call` defines the slots."""
-        self.failure: Exception | None = None
-        """Why a gradient could not be kept."""
-        self.changed: dict[Any, Tensor] = {}
-        """Boolean masks of the elements that rules changed."""
-        self.before_rules: dict[Any, Tensor] = {}
-        """A custom call's output gradients as they arrived, since `reach` ignores rules."""
-        self.scans: dict[int, Any] = {}
-        """For a steered built-in: the `LayerGrads` that its backward pass computed, by site."""
-        self.task = -1
-        """For a built-in: the graph task id of the backward call that reached it, or -1."""
-        self.weights: list[Tensor | None] | None = None
-        """The weights that this backward call used, if they may differ from the forward pass's."""
-        self.unstacked: Any = None
-        """For a `StackCall`: its `Unstacked`, once its inner layers have been rebuilt."""
-        self.approximate: Tensor | bool = False
-        """Whether the layers were rebuilt with other dropout masks than training used."""
+    is_recorded: bool
+    """Whether any listener records the call's target in this pass. If not, nothing is kept."""
+    grads: dict[Any, Tensor] = field(default_factory=dict)
+    """The gradient of each of the call's tensors. Each type of `Call` defines the slots."""
+    failure: Exception | None = None
+    """Why a gradient could not be kept."""
+    changed: dict[Any, Tensor] = field(default_factory=dict)
+    """Boolean masks of the elements that rules changed."""
+    before_rules: dict[Any, Tensor] = field(default_factory=dict)
+    """A custom call's output gradients as they arrived, since `reach` ignores rules."""
+    scans: dict[int, LayerGrads] = field(default_factory=dict)
+    """For a steered built-in: what its backward pass computed, by site."""
+    task: int = -1
+    """For a built-in: the graph task id of the backward call that reached it, or -1."""
+    weights: list[Tensor | None] | None = None
+    """The weights that this backward call used, if they may differ from the forward pass's."""
+    unstacked: dict[int, StateGradients] | None = None
+    """For a `StackCall`: the state gradients that `unstack` found, by site. None before it runs."""
+    replays: dict[int, Replay] | None = None
+    """For a `StackCall`: the replays that are small enough to keep, by site."""
+    approximate: Tensor | bool = False
+    """Whether the layers were rebuilt with other dropout masks than training used."""
 
 
 class CallRules(Protocol):

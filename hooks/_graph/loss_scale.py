@@ -16,7 +16,7 @@ from .._base.private import Node, base_of, gradient_metadata, readable
 from .._base.private_kernels import constant_factor
 from .._base.trees import tensors_in
 from .backward import Graph
-from .nodes import next_edges
+from .nodes import leaves_of, next_edges
 
 _SCALE = "sidecar.scale"
 _SCALING = ("MulBackward0", "MulBackward1", "DivBackward0", "ToCopyBackward0")
@@ -58,8 +58,7 @@ class LossScales:
         scale = self._of_scaler(graph)
         if scale is None:
             return
-        sources = (source for node in graph.nodes for source, _ in node.next_functions)
-        ends = [*(getattr(source, "variable", None) for source in sources), *inputs]
+        ends = [*leaves_of(graph.nodes), *inputs]
         grads = [
             end.grad
             for end in ends

@@ -122,6 +122,11 @@ def walk(roots: Iterable[Node]) -> list[Node]:
     return found
 
 
+def edges_from(nodes: Iterable[Node]) -> list[Edge]:
+    """The edges from these nodes to those of their inputs that need a gradient."""
+    return [edge for node in nodes for edge in node.next_functions if edge[0] is not None]
+
+
 def leaves_of(nodes: Iterable[Node]) -> list[Tensor]:
     """The leaf tensors, such as parameters, that these nodes take directly."""
     sources = {source for node in nodes for source, _ in node.next_functions if source is not None}

@@ -6,6 +6,7 @@ their version counters.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from torch import Tensor
@@ -28,18 +29,16 @@ class InPlace(Enum):
 _NEVER = InPlace.NEVER  # looking up a member is slow, for something done at every timestep
 
 
+@dataclass(slots=True, eq=False)
 class InPlaceHistory:
     """What earlier steps have shown about in-place changes to one target's tensors."""
 
-    __slots__ = ("tensors", "weights_after", "weights_before")
-
-    def __init__(self) -> None:
-        self.tensors = InPlace.UNKNOWN
-        """Whether its inputs, outputs or their gradients are changed."""
-        self.weights_before = InPlace.UNKNOWN
-        """For a built-in: whether its weights change between forward and backward."""
-        self.weights_after = InPlace.UNKNOWN
-        """Whether its weights change, or are freed, before the step's signals are computed."""
+    tensors: InPlace = InPlace.UNKNOWN
+    """Whether its inputs, outputs or their gradients are changed."""
+    weights_before: InPlace = InPlace.UNKNOWN
+    """For a built-in: whether its weights change between forward and backward."""
+    weights_after: InPlace = InPlace.UNKNOWN
+    """Whether its weights change, or are freed, before the step's signals are computed."""
 
 
 class SavedTensors:

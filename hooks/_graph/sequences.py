@@ -4,6 +4,7 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Sequence as Items
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -13,27 +14,23 @@ from .memory import SAMPLED_TIMESTEPS, StateSummary
 from .nodes import Key
 from .weight_sources import WeightSource
 
-_serials = itertools.count()
 
-
+@dataclass(slots=True, eq=False, repr=False)
 class Sequence:
     """A chain of one target's calls, each of which depends on the one before."""
 
-    __slots__ = ("_starts", "checkpointed", "direct", "ended", "sampled", "serial", "shapes")
-
-    def __init__(self) -> None:
-        self.serial = next(_serials)
-        """Sequences that began later have higher serials."""
-        self.shapes: list[tuple[int, ...]] = []
-        """The shape of each call's first output. With a `time_dim`, it gives the timesteps."""
-        self.direct = True
-        """For a built-in: each call took the previous call's state unchanged."""
-        self.checkpointed = False
-        self.ended = False
-        """A backward pass has freed its last call, so no call can continue it."""
-        self.sampled: deque[dict[Path, Tensor]] | None = None
-        """For a large sequence: small samples of the states of its last calls. Otherwise None."""
-        self._starts: dict[int, list[int]] = {}
+    serial: int = field(default_factory=itertools.count().__next__)
+    """Sequences that began later have higher serials."""
+    shapes: list[tuple[int, ...]] = field(default_factory=list)
+    """The shape of each call's first output. With a `time_dim`, it gives the timesteps."""
+    direct: bool = True
+    """For a built-in: each call took the previous call's state unchanged."""
+    checkpointed: bool = False
+    ended: bool = False
+    """A backward pass has freed its last call, so no call can continue it."""
+    sampled: deque[dict[Path, Tensor]] | None = None
+    """For a large sequence: small samples of the states of its last calls. Otherwise None."""
+    _starts: dict[int, list[int]] = field(default_factory=dict)
 
     @property
     def is_large(self) -> bool:
@@ -55,26 +52,22 @@ class Sequence:
         return self.start(len(self.shapes), time_dim)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class CallOrder(Sequence):
     """A named module's calls in the order they were made, whether or not they are linked."""
 
-    __slots__ = ("ends", "linked")
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.ends: list[int] = []
-        """The next node id when each call returned."""
-        self.linked = False
-        """Some call depends on another, so the module is recurrent and this order is not used."""
+    ends: list[int] = field(default_factory=list)
+    """The next node id when each call returned."""
+    linked: bool = False
+    """Some call depends on another, so the module is recurrent and this order is not used."""
 
     def part(self, calls: slice) -> "CallOrder":
         """The same order, with only some of its calls."""
-        part = CallOrder()
-        part.shapes, part.ends = self.shapes[calls], self.ends[calls]
-        part.serial, part.linked = self.serial, self.linked
-        return part
+        shapes, ends = self.shapes[calls], self.ends[calls]
+        return CallOrder(serial=self.serial, shapes=shapes, ends=ends, linked=self.linked)
 
 
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class CallPosition:
     """Where one call stands: in the graph, in its sequence, and in call order.
 
@@ -82,36 +75,25 @@ class CallPosition:
     position holds no tensors of the graph, only their keys.
     """
 
-    __slots__ = (
-        *("__weakref__", "caller", "end_node", "finals", "first_node", "index", "inputs"),
-        *("order", "order_index", "weight_source", "outputs", "parameters", "previous", "sequence"),
-        "summaries",
-    )
-
-    def __init__(
-        self,
-        first_node: int,
-        end_node: int,
-        sequence: Sequence,
-        index: int,
-        previous: "CallPosition | None" = None,
-    ) -> None:
-        self.first_node, self.end_node = first_node, end_node
-        self.sequence, self.index, self.previous = sequence, index, previous
-        self.order: CallOrder | None = None
-        self.order_index = 0
-        self.caller: weakref.ref[CallPosition] | None = None
-        """The call that made this one, in a module that calls itself."""
-        # Tuples: a loop makes a position per timestep, and the garbage collector counts every list.
-        self.inputs: Items[tuple[Path, Key]] = ()
-        self.outputs: Items[tuple[Path, Key]] = ()
-        self.parameters: Items[tuple[str, Key]] = ()
-        self.finals: tuple[Key | None, ...] = ()
-        """The keys of a built-in's final states."""
-        self.weight_source: WeightSource | None = None
-        """Where its weights came from, if that is known."""
-        self.summaries: dict[Any, StateSummary] | None = None
-        """Set if the states were too large to keep: a summary of each, by slot. See memory.py."""
+    first_node: int
+    end_node: int
+    sequence: Sequence
+    index: int
+    previous: "CallPosition | None" = None
+    order: CallOrder | None = None
+    order_index: int = 0
+    caller: "weakref.ref[CallPosition] | None" = None
+    """The call that made this one, in a module that calls itself."""
+    # Tuples: a loop makes a position per timestep, and the garbage collector counts every list.
+    inputs: Items[tuple[Path, Key]] = ()
+    outputs: Items[tuple[Path, Key]] = ()
+    parameters: Items[tuple[str, Key]] = ()
+    finals: tuple[Key | None, ...] = ()
+    """The keys of a built-in's final states."""
+    weight_source: WeightSource | None = None
+    """Where its weights came from, if that is known."""
+    summaries: dict[Any, StateSummary] | None = None
+    """Set if the states were too large to keep: a summary of each, by slot. See memory.py."""
 
     def summarise(self, summaries: dict[Any, StateSummary]) -> dict[Any, Tensor]:
         """Sets `summaries`. Returns their samples, in a dict that is emptied when it is old."""
@@ -123,11 +105,6 @@ class CallPosition:
             if len(sampled) > SAMPLED_TIMESTEPS:
                 sampled.popleft().clear()
         return samples
-
-    @property
-    def is_last(self) -> bool:
-        """Whether no call has continued this one."""
-        return self.index + 1 == len(self.sequence.shapes)
 
     def locate(self, named: bool) -> tuple[Sequence, int]:
         """The call's sequence and index. A named module that is not recurrent uses call order."""

@@ -6,7 +6,7 @@ and gradients between the layers. Here `site` is the index of one layer and dire
 """
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,14 +30,6 @@ _MOST_ELEMENTS_KEPT = 1 << 22
 # Relative to the output's largest value. It allows for TF32, which cuDNN uses by default.
 _LEAST_TOLERANCE = 2e-3
 _NOTHING = torch.empty(0, device="cpu")
-
-
-@dataclass(slots=True)
-class Unstacked:
-    """What `unstack` found in one backward pass, by site, so that it is not computed again."""
-
-    states: dict[int, StateGradients] = field(default_factory=dict)
-    replays: dict[int, Replay] = field(default_factory=dict)
 
 
 class StackCall(FusedCall):
@@ -76,12 +68,9 @@ class StackCall(FusedCall):
         whole[site] = grad
         return whole
 
-    def known_states(self, site: int, gradients: CallGradients) -> StateGradients | None:
-        return gradients.unstacked.states.get(site)  # type: ignore[no-any-return]
-
     def replay(self, site: int, gradients: CallGradients) -> Replay:
-        kept = gradients.unstacked.replays
-        replay: Replay = kept.get(site) or super().replay(site, gradients)
+        kept = gradients.replays = gradients.replays or {}
+        replay = kept.get(site) or super().replay(site, gradients)
         if self._output.numel() <= _MOST_ELEMENTS_KEPT:
             kept[site] = replay
         return replay
@@ -93,14 +82,14 @@ class StackCall(FusedCall):
     def _unstack(self, gradients: CallGradients) -> None:
         """Recomputes the layers bottom up, and then backpropagates from the top layer down."""
         masks = self.rebuild_layers(gradients)
-        gradients.unstacked = unstacked = Unstacked()
+        gradients.unstacked = {}
         for layer in range(len(self.layers) - 1, self.lowest, -1):
             to_input = None
             for site in self._sites(layer):
                 if (incoming := self.incoming(site, gradients.grads)) is not None:
                     replay = self.replay(site, gradients)
                     found = replay.backward(incoming, keep=not isinstance(replay, KernelReplay))
-                    unstacked.states[site] = StateGradients(found.states, replay.states)
+                    gradients.unstacked[site] = StateGradients(found.states, replay.states)
                     to_input = summed(to_input, input_gradient(found))
             if to_input is not None:
                 if self._dropout is not None:
@@ -176,8 +165,7 @@ def _unstack_side_by_side(calls: list[tuple[StackCall, CallGradients]]) -> None:
     tensors = ((call.layers[0].x, call._output, *call._initial) for call, _ in calls)
     x, output, *initial = (torch.cat(parts, 1) for parts in zip(*tensors, strict=True))
     joint.keep_whole((x, initial, one.weights), output, one._dropout, None)
-    found = CallGradients(is_recorded=True)
-    found.weights = of_one.weights
+    found = CallGradients(is_recorded=True, weights=of_one.weights)
     for slot in {slot for _, gradients in calls for slot in gradients.grads}:
         found.grads[slot] = joined_or_zeros([each.grads.get(slot) for _, each in calls], 1)
     joint._unstack(found)
@@ -190,7 +178,7 @@ def _unstack_side_by_side(calls: list[tuple[StackCall, CallGradients]]) -> None:
         for layer in range(len(joint.layers) - 1):
             if (layer, OUTPUT) in found.grads:
                 gradients.grads[layer, OUTPUT] = found.grads[layer, OUTPUT][:, own]
-        gradients.unstacked, gradients.approximate = Unstacked(), found.approximate
+        gradients.unstacked, gradients.approximate = {}, found.approximate
 
 
 def _differ(rebuilt: Tensor, real: Tensor) -> Tensor:

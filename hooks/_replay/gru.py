@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .arithmetic import linear, matmul, tanh
-from .chunk import Chunk, GateGrads, aten
-from .family import Family
+from .family import Chunk, Family, GateGrads, aten
 from .timestep import GradientHooks
 
 

@@ -17,11 +17,10 @@ from .._base.devices import widest_float
 from .._base.private import tracked
 from .._base.private_kernels import copy_all, flat_copies, untraced_grad
 from .arithmetic import linear, linear_recurrence_
-from .chunk import Chunk, GateGrads, Weights
-from .family import Family
+from .family import Chunk, Family, GateGrads, Weights
 from .layout import Layout, TimeSlice
 from .scan import Incoming, LayerGrads, LayerTape, Replay, backward_chunk
-from .timestep import GradientHooks, TorchOps
+from .timestep import GradientHooks, TimestepOps
 
 
 def replay_of(tape: LayerTape) -> Replay:
@@ -60,7 +59,7 @@ class KernelReplay(Replay):
         known = [h, *map(torch.zeros_like, c)]
         previous = [self._previous(*pair) for pair in zip(known, self._initial, strict=True)]
         time = TimeSlice(0, 1, layout.rows, 0, reverse=False)
-        ops = TorchOps(weights.weight_hh, weights.weight_hr, layout.rows, 1)
+        ops = TimestepOps(weights.weight_hh, weights.weight_hr, layout.rows, 1)
         states = [time.of(state) for state in self.states]
         chunk = tape.family.chunk(time, self.weights, ops, time.of(self.x), previous, states, None)
         if c:

@@ -4,34 +4,25 @@ With c' the previous cell state, c = f * c' + i * g, and h = o * tanh(c), which 
 then project.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .._base.devices import as_array
 from .arithmetic import linear, tanh
-from .chunk import Chunk, GateGrads, Weights, aten
-from .family import Family
-from .layout import TimeSlice
-from .timestep import GradientHooks, TimestepOps
+from .family import Chunk, Family, GateGrads, aten
+from .timestep import GradientHooks
 
 
+@dataclass(eq=False, repr=False)  # so that `__post_init__` is called
 class LstmChunk(Chunk):
     """The maths of an LSTM. The kernel does not return `c`, so a new chunk recomputes it."""
 
-    def __init__(
-        self,
-        time: TimeSlice,
-        weights: Weights,
-        ops: TimestepOps,
-        x: Tensor,
-        initial: list[Tensor],
-        states: list[Tensor],
-        kernel_gates: Tensor | None,
-    ) -> None:
-        super().__init__(time, weights, ops, x, initial, states, kernel_gates)
-        if kernel_gates is not None:
-            self._gates = kernel_gates.chunk(4, -1)
+    def __post_init__(self) -> None:
+        if self.kernel_gates is not None:
+            self._gates = self.kernel_gates.chunk(4, -1)
             self._fill_c()
             if self._reproduces_h():
                 return

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .chunk import Chunk, GateGrads
-from .family import Family
+from .family import Chunk, Family, GateGrads
 from .timestep import Array, GradientHooks
 
 
@@ -75,15 +74,6 @@ class ReluChunk(RnnChunk):
             slope[...] = np.where(slope <= 0, 0, dh)
 
 
-def _uses_relu(module: nn.Module) -> bool:
-    nonlinearity: object = module.nonlinearity
-    return nonlinearity == "relu"
-
-
-def _uses_tanh(module: nn.Module) -> bool:
-    return not _uses_relu(module)
-
-
 TANH = Family(
     kernel="rnn_tanh",
     states=("h",),
@@ -91,7 +81,7 @@ TANH = Family(
     chunk=TanhChunk,
     modules=(nn.RNN, nn.RNNCell),
     nonfinite_persists=False,  # tanh(inf) is 1
-    accepts=_uses_tanh,
+    accepts=lambda module: module.nonlinearity != "relu",
 )
 RELU = Family(
     kernel="rnn_relu",
@@ -100,5 +90,5 @@ RELU = Family(
     chunk=ReluChunk,
     modules=(nn.RNN, nn.RNNCell),
     nonfinite_persists=False,  # relu(-inf) is 0
-    accepts=_uses_relu,
+    accepts=lambda module: module.nonlinearity == "relu",
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,8 +10,7 @@ import torch
 from torch import Tensor
 
 from .._base.private import untracked, without_autocast
-from .chunk import Chunk, GateGrads, Weights
-from .family import Family
+from .family import Chunk, Family, GateGrads, Weights
 from .layout import Layout
 from .timestep import GradientHooks, choose_ops
 
@@ -131,11 +131,15 @@ class Replay:
                 kept.clear()
         return LayerGrads(self, grads, carry, gates=kept[::-1])
 
+    def rows(self, parts: Sequence[Any]) -> Tensor:
+        """Joins one `[steps, samples, features]` tensor of each chunk into `[rows, features]`."""
+        in_time_order = parts[::-1] if self.tape.reverse else parts
+        return joined([part.flatten(0, 1) for part in in_time_order])
+
     def gate_values(self) -> list[Tensor]:
         """Each gate after its activation, `[rows, features]`."""
-        chunks = self.chunks[::-1] if self.tape.reverse else self.chunks
-        by_gate = zip(*(chunk.gate_values() for chunk in chunks), strict=True)
-        return [joined([part.flatten(0, 1) for part in parts]) for parts in by_gate]
+        by_gate = zip(*(chunk.gate_values() for chunk in self.chunks), strict=True)
+        return [self.rows(parts) for parts in by_gate]
 
     def entering_rows(self, incoming: Incoming) -> list[Tensor | None]:
         """What enters each state at each row, with the gradient of its final value added in."""
@@ -174,7 +178,7 @@ def backward_chunk(
     return gate_grads
 
 
-@dataclass(slots=True)
+@dataclass
 class LayerGrads:
     """The gradients that one backward scan found."""
 
@@ -187,35 +191,22 @@ class LayerGrads:
     """The gradient of the input, if it is known already. Under rules, it is that after them."""
     gates: list[GateGrads] = field(default_factory=list)
     """For each of `replay.chunks`. Empty unless the scan was told to keep them."""
-    _joined: dict[str, Tensor] = field(default_factory=dict)
 
     def by_chunk(self) -> list[tuple[Chunk, GateGrads]]:
         """Each chunk with the gradients of its gates, in the order of the forward pass."""
         return list(zip(self.replay.chunks, self.gates, strict=True))
 
-    def rows(self, name: str) -> Tensor:
-        """`input_side`, `hidden_side`, `h_before` or `unprojected`, as `[rows, features]`."""
-        if name == "hidden_side" and self.gates[0].sides_alike:
-            name = "input_side"
-        if name not in self._joined:
-            parts = [_part(name, chunk, gates).flatten(0, 1) for chunk, gates in self.by_chunk()]
-            if self.replay.tape.reverse:
-                parts.reverse()
-            self._joined[name] = joined(parts)
-        return self._joined[name]
+    @cached_property
+    def input_side(self) -> Tensor:
+        """`GateGrads.input_side` of all timesteps, as `[rows, features]`."""
+        return self.replay.rows([gates.input_side() for gates in self.gates])
 
-
-def _part(name: str, chunk: Chunk, gates: GateGrads) -> Tensor:
-    """One chunk's part of `LayerGrads.rows(name)`."""
-    if name == "input_side":
-        return gates.input_side()
-    if name == "hidden_side":
-        return gates.hidden_side()
-    if name == "h_before":
-        return chunk.previous_h()
-    if name == "unprojected" and gates.unprojected is not None:
-        return gates.unprojected
-    raise KeyError(name)
+    @cached_property
+    def hidden_side(self) -> Tensor:
+        """`GateGrads.hidden_side` of all timesteps, as `[rows, features]`."""
+        if self.gates[0].sides_alike:
+            return self.input_side
+        return self.replay.rows([gates.hidden_side() for gates in self.gates])
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:

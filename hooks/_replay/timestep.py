@@ -1,7 +1,7 @@
 """The operations that the scan repeats at every timestep, in torch or, when small, in numpy."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -23,65 +23,46 @@ GradientHooks: TypeAlias = Mapping[str, GradientHook]
 _WORTH_TORCH = 1 << 16
 
 
-class TimestepOps(Protocol):
-    """Operations on one timestep's `[samples, features]`, for one layer's weights."""
-
-    def view(self, tensor: Tensor) -> Array:
-        """The tensor as an array that shares its memory."""
-
-    def unbind(self, tensor: Tensor) -> Array:
-        """A view of each timestep of `[steps, ...]`, in a sequence that can be sliced."""
-
-    def adapt(self, hook: GradientHook | None) -> GradientHook | None:
-        """Turns a hook that takes tensors into one that takes these arrays."""
-
-    def addcmul_(self, total: Array, a: Array, b: Array) -> None:
-        """`total += a * b`."""
-
-    def addcmul(self, base: Array, a: Array, b: Array, out: Array) -> None:
-        """`out[...] = base + a * b`."""
-
-    def unproject(self, dh: Array) -> Array:
-        """`dh @ weight_hr`, the gradient of `h` before its projection."""
-
-    def add_recurrent(self, total: Array, gates: Array) -> None:
-        """`total += gates @ weight_hh`, which carries a gradient one timestep back."""
-
-
-class TorchOps:
-    """`TimestepOps` on tensors, for any size and device."""
+class TimestepOps:
+    """Operations on one timestep's `[samples, features]`, for one layer's weights, in torch."""
 
     def __init__(
         self, weight_hh: Tensor, weight_hr: Tensor | None, samples: int, steps: int
     ) -> None:
-        self._weight_hr = weight_hr
+        self._weight_hr: Array = weight_hr
         self._recurrent = RepeatedProduct(weight_hh, samples, steps)
 
     def view(self, tensor: Tensor) -> Array:
+        """The tensor as an array that shares its memory."""
         return tensor
 
     def unbind(self, tensor: Tensor) -> Array:
+        """A view of each timestep of `[steps, ...]`, in a sequence that can be sliced."""
         return tensor.unbind()
 
     def adapt(self, hook: GradientHook | None) -> GradientHook | None:
+        """Turns a hook that takes tensors into one that takes these arrays."""
         return hook
 
     def addcmul_(self, total: Array, a: Array, b: Array) -> None:
+        """`total += a * b`."""
         total.addcmul_(a, b)
 
     def addcmul(self, base: Array, a: Array, b: Array, out: Array) -> None:
+        """`out[...] = base + a * b`."""
         torch.addcmul(base, a, b, out=out)
 
     def unproject(self, dh: Array) -> Array:
-        assert self._weight_hr is not None
+        """`dh @ weight_hr`, the gradient of `h` before its projection."""
         return matmul(dh, self._weight_hr)
 
     def add_recurrent(self, total: Array, gates: Array) -> None:
+        """`total += gates @ weight_hh`, which carries a gradient one timestep back."""
         self._recurrent.add_to(total, gates)
 
 
-class NumpyOps:
-    """`TimestepOps` on numpy views, for small layers on the CPU."""
+class NumpyOps(TimestepOps):
+    """The same operations on numpy views, for small layers on the CPU."""
 
     def __init__(self, weight_hh: Tensor, weight_hr: Tensor | None) -> None:
         self._weight_hh = as_array(weight_hh)
@@ -121,4 +102,4 @@ def choose_ops(
     """The quicker operations for a layer of this size, on its device."""
     if steps > 1 and samples * weight_hh.numel() < _WORTH_TORCH and readable(weight_hh):
         return NumpyOps(weight_hh, weight_hr)
-    return TorchOps(weight_hh, weight_hr, samples, steps)
+    return TimestepOps(weight_hh, weight_hr, samples, steps)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .arithmetic import linear
-from .chunk import Chunk, Weights
+from .family import Weights
 from .scan import LayerGrads
 
 
@@ -24,17 +24,14 @@ def input_gradient(grads: LayerGrads) -> Tensor:
 
 def factors(grads: LayerGrads, name: str) -> tuple[Tensor, Tensor | None]:
     """The rows whose outer products sum to a weight's gradient. A bias has only the first."""
+    replay = grads.replay
     if name == "weight_ih":
-        return grads.rows("input_side"), grads.replay.x
+        return grads.input_side, replay.x
     if name == "weight_hh":
-        return grads.rows("hidden_side"), grads.rows("h_before")
+        return grads.hidden_side, replay.rows([chunk.previous_h() for chunk in replay.chunks])
     if name == "weight_hr":
-        return grads.states[0], grads.rows("unprojected")
-    if name == "bias_ih":
-        return grads.rows("input_side"), None
-    if name == "bias_hh":
-        return grads.rows("hidden_side"), None
-    raise KeyError(name)
+        return grads.states[0], replay.rows([gates.unprojected for gates in grads.gates])
+    return grads.input_side if name == "bias_ih" else grads.hidden_side, None
 
 
 def weight_gradients(
@@ -70,8 +67,8 @@ def _side_gradients(
     for chunk, gates in grads.by_chunk():
         side_grad = gates.input_side() if "ih" in sides else gates.hidden_side()
         if weights:
-            operands = torch.cat([_operand(chunk, name) for name in weights], -1)
-            product = _add_outer(product, side_grad, operands)
+            operands = [chunk.x if name == "weight_ih" else chunk.previous_h() for name in weights]
+            product = _add_outer(product, side_grad, torch.cat(operands, -1))
         if biases:
             sums.append(side_grad.sum((0, 1)))
     totals = {name: torch.stack(sums).sum(0) for name in biases}
@@ -80,13 +77,6 @@ def _side_gradients(
         for name, part in zip(weights, product.split(widths, 1), strict=True):
             totals[name] = part.contiguous()
     return totals
-
-
-def _operand(chunk: Chunk, weight: str) -> Tensor:
-    """What `weight_ih` or `weight_hh` multiplied in the forward pass."""
-    if weight == "weight_ih":
-        return chunk.x
-    return chunk.previous_h()
 
 
 def _add_outer(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

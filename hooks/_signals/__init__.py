@@ -1,1 +1,1 @@
-"""From the gradients that hooks received to blocks of named signals."""
+"""Turns the gradients that the hooks kept into blocks of named signals. Start at tape.py."""

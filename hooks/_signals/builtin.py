@@ -1,6 +1,7 @@
 """The signals of fused modules and built-in cells.
 
-A cell's hooks see its states. A fused layer's come from the best backend. All others need a replay.
+The state gradients of a cell come from hooks, and those of a fused layer from a backend if one can
+read them. All other signals need a replay.
 """
 
 import math
@@ -14,13 +15,12 @@ from .._graph.builtin_call import FINAL_H, CellCall, FusedCall, direction_rows
 from .._graph.sequences import Sequence
 from .._graph.targets import Builtin
 from .._replay.backends.interface import StateGradients, StateRequest
-from .._replay.backends.registry import state_gradients
-from .._replay.families import Family
-from .._replay.scan import Incoming, Replay, plain_maths
-from .blocks import Row, SampleRows
+from .._replay.family import Family
+from .._replay.scan import Incoming, Replay, as_delivered, joined
+from .._replay.weights import factors, input_gradient
+from .blocks import Row, SampleRows, ShareRows, SignalBlock
 from .collector import Collector, Reached, SitePass
 from .reach import Reach
-from .segment_blocks import SegmentBlocks
 from .segments import CallSegment, by_sequence, segments_of
 
 SECOND_ORDER = (
@@ -29,7 +29,7 @@ SECOND_ORDER = (
 
 
 class BuiltinSignals(Collector):
-    """Gives every group of a built-in, as they share one replay."""
+    """Gives every gradient signal of a built-in, so that they can share one replay."""
 
     def __init__(self, at: SitePass) -> None:
         super().__init__(at)
@@ -50,10 +50,7 @@ class BuiltinSignals(Collector):
             weights.learn()
         for approximate in {each.approximate for _, each in calls} - {False}:
             self.at.sink.note_approximate(approximate)
-        plain_maths(self._reduce_sequences, calls, wanted)
-
-    def _reduce_sequences(self, calls: Reached, wanted: list[str]) -> None:
-        for sequence, reached in by_sequence(self.at.site, calls).items():
+        for sequence, reached in by_sequence(site, calls).items():
             self._reduce_sequence(sequence, reached, wanted)
 
     def _reduce_sequence(self, sequence: Sequence, calls: Reached, wanted: list[str]) -> None:
@@ -71,7 +68,7 @@ class BuiltinSignals(Collector):
         if left and any(call in at.backward.second_order for call, _ in calls):
             at.miss(",".join(left), SECOND_ORDER)
             return
-        # If the way between the calls is not direct, `ReachThroughGraph` follows it.
+        # If other operations lie between the calls, `ReachThroughGraph` gives `reach`.
         wants_reach = sequence.direct and any(signal.startswith("reach.") for signal in left)
         left = [signal for signal in left if not signal.startswith("reach.")]
         if not (left or wants_reach):
@@ -83,27 +80,27 @@ class BuiltinSignals(Collector):
                 replay = segment.replay()
                 reach.advance(replay, incoming)
                 if segment is segments[0]:
-                    reach.finish()  # before the rest takes its memory
+                    reach.finish()  # frees its memory before the other signals need theirs
             if left:
-                self._add_segment(segment, incoming, replay, left, entering)
+                _SegmentSignals(at, segment, self._family).add(left, incoming, replay, entering)
 
     def _add_hooked(
         self, sequence: Sequence, calls: Reached, state: str, entering: Tensor | None
     ) -> None:
-        """A cell's state, as its hooks saw it."""
+        """Adds the gradient of a cell's state, which its hooks have kept."""
         at, k = self.at, self._family.states.index(state)
-        rows = SampleRows(at.sink, at.site, state, sequence, lambda: entering)
+        rows = SampleRows(at.sink, at.site, state, sequence)
         is_finite = at.sink.statistics and self._stays_finite(calls[-1][0])
         needs_values, slot = at.sink.statistics and not is_finite, (0, FINAL_H + k)
         first, grads = calls[0][0].position.index, [each.grads.get(slot) for _, each in calls]
         has_no_gap = calls[-1][0].position.index - first + 1 == len(calls)
-        if has_no_gap and not needs_values and rows.flush_alike(first, grads, is_finite):
+        if has_no_gap and not needs_values and rows.send_at_once(first, grads, entering, is_finite):
             return
         for call, gradients in calls:
             if (grad := gradients.grads.get(slot)) is not None:
                 value = call.values[k] if needs_values else None
                 rows.rows.append(Row(call.position.index, grad, None, value))
-        rows.flush(is_finite)
+        rows.flush(entering, is_finite=is_finite)
 
     def _stays_finite(self, last: CellCall) -> bool:
         """In a plain loop a non-finite state never recovers, so the last one tells of them all."""
@@ -111,39 +108,85 @@ class BuiltinSignals(Collector):
             return False
         return all(readable(value) and bool(value.sum().isfinite()) for value in last.values)
 
-    def _add_segment(
-        self,
-        segment: CallSegment,
-        incoming: Incoming,
-        chained: Replay | None,
-        signals: list[str],
-        entering: Tensor | None,
-    ) -> None:
-        """`chained` is a replay that has been made already, for `reach`."""
-        states, scans = self._family.states, segment.steered_scans()
-        only_states = set(signals) <= set(states)
+
+class _SegmentSignals:
+    """Computes the signals of one segment, and pads them into blocks in the caller's order."""
+
+    def __init__(self, at: SitePass, segment: CallSegment, family: Family) -> None:
+        self._at, self._segment, self._family = at, segment, family
+        self._scans = segment.steered_scans()
+        self._is_steered = bool(self._scans)
         call = segment.calls[0][0]
-        is_one_call = len(segment.calls) == 1
-        if isinstance(call, FusedCall) and only_states and is_one_call and not scans:
-            found = [_read_by_backend(segment, incoming, chained)]
-        else:
-            if not scans:
-                if is_one_call:
-                    replay = chained or segment.replay()
-                else:
-                    replay = Replay(segment.parallel_tape())
-                scans = [replay.backward(incoming, keep=not only_states)]
-            found = [StateGradients(scan.states, scan.replay.states) for scan in scans]
-        blocks = SegmentBlocks(self.at, segment, self._family, scans)
+        self._dtype = call.layers[at.site.layer // call.directions].output.dtype
+
+    def add(
+        self, signals: list[str], incoming: Incoming, made: Replay | None, entering: Tensor | None
+    ) -> None:
+        """Gives the signals to the sink. `made` is the segment's `replay`, if `reach` made it."""
+        states, gates, sink = self._family.states, self._family.gates, self._at.sink
+        found = self._backward(incoming, made, only_states=set(signals) <= set(states))
+        by_gate: tuple[Tensor, ...] = ()
         for signal in signals:
             if signal in states:
-                blocks.add_state(signal, found, entering)
+                self._add_state(signal, found, entering)
             elif signal == "input":
-                blocks.add_input()
-            elif signal in self._family.gates:
-                blocks.add_gate(signal)
+                sink.add(self._block(signal, self._pad([*map(input_gradient, self._scans)])))
+            elif signal in gates:
+                if not by_gate:
+                    all_gates = self._pad([scan.input_side for scan in self._scans])
+                    by_gate = all_gates.chunk(len(gates), -1)
+                sink.add(self._block(signal, by_gate[gates.index(signal)]))
             else:
-                blocks.add_share(signal)
+                self._add_share(signal)
+
+    def _backward(
+        self, incoming: Incoming, made: Replay | None, only_states: bool
+    ) -> list[StateGradients]:
+        """Returns the state gradients. If other signals are wanted, it also fills in `_scans`."""
+        segment = self._segment
+        if not self._is_steered:
+            is_one_call = len(segment.calls) == 1
+            if is_one_call and only_states and isinstance(segment.calls[0][0], FusedCall):
+                return [_read_by_backend(segment, incoming, made)]
+            replay = made if made and is_one_call else segment.parallel_replay()
+            self._scans = [replay.backward(incoming, keep=not only_states)]
+        return [StateGradients(scan.states, scan.replay.states) for scan in self._scans]
+
+    def _add_state(self, signal: str, found: list[StateGradients], entering: Tensor | None) -> None:
+        k = self._family.states.index(signal)
+        block = self._block(signal, self._pad([each.grads[k] for each in found]))
+        if self._at.sink.statistics:
+            values = [each.values[k] for each in found if each.values is not None]
+            block.state = self._pad(values) if values else block.values[:, :0]
+            if entering is not None:
+                block.entering = entering[block.first : block.first + len(block.values)]
+        self._at.sink.add(block)
+
+    def _add_share(self, signal: str) -> None:
+        """Adds each timestep's share of one weight's gradient."""
+        segment, layout = self._segment, self._segment.layout
+        pairs = [factors(scan, signal.removeprefix("param.")) for scan in self._scans]
+        left = self._delivered(self._pad([left for left, _ in pairs]))
+        rights = [right for _, right in pairs if right is not None]
+        right = self._pad(rights) if rights else None
+        dtype = self._scans[0].replay.tape.weights.weight_ih.dtype
+        rows = ShareRows(self._at.sink, segment.site, signal, segment.sequence)
+        rows.send_products(segment.first, left, right, layout.batch, layout.mask, dtype)
+
+    def _delivered(self, grad: Tensor) -> Tensor:
+        """Under rules the replay is the backward pass, so its precision is the real one."""
+        return grad if self._is_steered else as_delivered(grad, self._dtype)
+
+    def _pad(self, parts: list[Tensor]) -> Tensor:
+        return self._segment.layout.pad(joined(parts))
+
+    def _block(self, signal: str, values: Tensor) -> SignalBlock:
+        segment = self._segment
+        block = segment.block(signal, self._delivered(values), self._dtype)
+        changes = [each.changed.get((segment.site.layer, signal)) for _, each in segment.calls]
+        if all(changed is not None for changed in changes):
+            block.changed = self._pad(changes)  # type: ignore[arg-type]
+        return block
 
 
 def _read_by_backend(
@@ -151,8 +194,8 @@ def _read_by_backend(
 ) -> StateGradients:
     """The state gradients of a segment of one fused call. `made` is its replay, if there is one."""
     (call, gradients), site = segment.calls[0], segment.site.layer
-    if (known := call.known_states(site, gradients)) is not None:
-        return known
+    if gradients.unstacked and site in gradients.unstacked:
+        return gradients.unstacked[site]
     layer, direction = call.layers[site // call.directions], site % call.directions
     h = direction_rows(layer.output, direction, call.directions)
     is_finite = False
@@ -161,9 +204,7 @@ def _read_by_backend(
         if segment.layout.dense:
             telling[0] = h[: segment.layout.batch] if direction else h[-segment.layout.batch :]
         is_finite = all(math.isfinite(tensor.sum()) for tensor in telling)
-
-    def replay() -> Replay:
-        return made or segment.replay()
-
+    replay = segment.replay if made is None else lambda: made
     request = StateRequest(direction, gradients.task, incoming, h, is_finite, replay)
-    return state_gradients(layer.reader, request)
+    found = None if layer.reader is None else layer.reader.read(request)
+    return found or request.replayed()

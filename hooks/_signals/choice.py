@@ -7,7 +7,7 @@ from .._sites.site import Site
 
 
 class SignalChoice:
-    """The patterns of a `signals` argument."""
+    """Matches signals against the patterns of a `signals` argument."""
 
     def __init__(self, patterns: tuple[str, ...]) -> None:
         self.patterns = patterns

@@ -18,7 +18,7 @@ Reached: TypeAlias = list[tuple[Any, CallGradients]]
 
 @dataclass(frozen=True, slots=True)
 class SitePass:
-    """What a collector works with."""
+    """One site in one backward pass: all that a collector needs."""
 
     site: Site
     backward: BackwardPass
@@ -31,7 +31,7 @@ class SitePass:
         return self.choice.wants(self.site, signal)
 
     def miss(self, signal: str, reason: str) -> None:
-        """Names a signal that cannot be captured."""
+        """Notes a signal that cannot be captured, so that the user is told why."""
         self.sink.miss(self.site, signal, reason)
 
     def listen(self, register: Callable[[Any], Any], hook: Callable[..., None]) -> None:
@@ -40,7 +40,7 @@ class SitePass:
 
 
 class Collector:
-    """Made before the engine starts. A new one is a subclass, listed in `tape.COLLECTORS`."""
+    """Gives some signals of one site. Each subclass that `applies` is made before a pass runs."""
 
     def __init__(self, at: SitePass) -> None:
         self.at = at
@@ -54,5 +54,5 @@ class Collector:
         """Hooks nodes, if the calls' own hooks are not enough. Called again for each checkpoint."""
 
     def reduce(self, calls: Reached) -> None:
-        """Gives its blocks to the sink. Called after the pass: at once, later, or never."""
+        """Gives its blocks to the sink. It runs after the pass, under `plain_maths`, if at all."""
         raise NotImplementedError

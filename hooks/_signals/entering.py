@@ -3,7 +3,7 @@
 The diagnosis needs it: with a loss at every step, a flat curve does not mean a long memory.
 """
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
@@ -31,18 +31,17 @@ _Size = Callable[[Tensor, int], Tensor]
 
 
 _Entrance: TypeAlias = tuple[CallPosition, Path | None]
-"""A tensor of a call, which the way from the loss meets before any other call of the site.
+"""A call's tensor that the loss's gradient reaches without passing through another call.
 
 It has no path if the call did not return it, but kept it on the module.
 """
 
 
 class Entering:
-    """For one target in one pass. For a loop, it hooks the edges that lead into the calls."""
+    """Counts them for one target in one pass. In a loop, it hooks the edges into the calls."""
 
     def __init__(self, site: Site, backward: BackwardPass, is_wanted: bool) -> None:
         self._site, self._is_wanted = site, is_wanted
-        self._grads: deque[tuple[_Entrance, Tensor]] = deque()
         self._by_timestep: dict[Sequence, dict[int, list[tuple[Path, Tensor, int]]]]
         self._by_timestep = defaultdict(dict)
         """Under a call's first timestep: a tensor's path, its gradient, and the call's length."""
@@ -55,7 +54,7 @@ class Entering:
             self._hook_entrances(backward)
 
     def _hook_entrances(self, backward: BackwardPass) -> None:
-        """Walks from the loss, and stops at each call."""
+        """Walks back from the loss as far as the target's calls, and hooks the edges into those."""
         history = self._site.target.history
         floor = history.owners.first_node
         nodes: list[Node] = []
@@ -84,7 +83,7 @@ class Entering:
 
         for edge, grad in backward.graph.roots:
             if (entrance := visit(*edge)) is not None and grad is not None:
-                self._grads.append((entrance, grad.detach()))
+                self._keep(entrance, grad.detach())
         for node in nodes:
             limit_recursion(node)
             entrances = [
@@ -100,7 +99,15 @@ class Entering:
             if (grad := sent[k]) is not None:
                 if entrance[0].summaries is not None:  # a large loop keeps one number per sample
                     grad = as_rows(grad).abs().amax(1, keepdim=True)
-                self._grads.append((entrance, grad))
+                self._keep(entrance, grad)
+
+    def _keep(self, entrance: _Entrance, grad: Tensor) -> None:
+        position, path = entrance
+        sequence, first, steps = self._site.locate(position)
+        if path is None:
+            self._kept_on_module.add(sequence)
+        else:
+            self._by_timestep[sequence].setdefault(first, []).append((path, grad, steps))
 
     def of_builtin(
         self, site: Site, sequence: Sequence, calls: list[tuple[Any, CallGradients]]
@@ -114,12 +121,11 @@ class Entering:
     def of_loop(self, sequence: Sequence) -> Tensor | None:
         """The count at each timestep of a sequence of calls, or None if it is not known."""
         if sequence not in self._counts:
-            hits = self.by_sample(sequence, nonzero)
-            self._counts[sequence] = None if hits is None else (hits > 0).sum(1)
+            self._counts[sequence] = self.of_timesteps(sequence, None)
         return self._counts[sequence]
 
-    def of_timesteps(self, sequence: Sequence, times: range) -> Tensor | None:
-        """`of_loop` for some timesteps that the running pass has been through."""
+    def of_timesteps(self, sequence: Sequence, times: range | None) -> Tensor | None:
+        """The counts at timesteps that the pass has been through. It may still be running."""
         hits = self.by_sample(sequence, nonzero, times)
         return None if hits is None else (hits > 0).sum(1)
 
@@ -134,19 +140,7 @@ class Entering:
         except NoSuchAxis:
             return None
 
-    def _index_by_timestep(self) -> None:
-        """Moves new gradients to `_by_timestep`, so that no chunk of a loop must scan them all."""
-        while self._grads:
-            (position, path), grad = self._grads[0]
-            sequence, first, steps = self._site.locate(position)
-            if path is None:
-                self._kept_on_module.add(sequence)
-            else:
-                self._by_timestep[sequence].setdefault(first, []).append((path, grad, steps))
-            self._grads.popleft()
-
     def _table(self, sequence: Sequence, size: _Size, wanted: range) -> Tensor | None:
-        self._index_by_timestep()
         by_timestep = self._by_timestep.get(sequence)
         if not by_timestep or sequence in self._kept_on_module:
             return None
@@ -187,7 +181,7 @@ class Entering:
 
 
 def _of_one_call(site: Site, call: FusedCall, gradients: CallGradients) -> Tensor:
-    """A one-way stack is taken as a whole: what a layer gets from the one above does not count."""
+    """The counts for one fused call. In a one-way stack, what the layer above sends is left out."""
     layout, top = call.layout, len(call.layers) - 1
     is_one_way = call.directions == 1
     if is_one_way and layout.dense and all(slot == OUTPUT for _, slot in gradients.grads):

@@ -1,4 +1,4 @@
-"""`reach` where the user's own operations lie between one timestep and the next."""
+"""`reach` through the user's own operations between timesteps, by means of a `SideBackward`."""
 
 import math
 from abc import ABC, abstractmethod
@@ -73,9 +73,9 @@ def sequence_reaches(
     side: type[SideBackward],
     most_calls: float = math.inf,
 ) -> Iterator["SequenceReach"]:
-    """One for each sequence of a site, unless the replay of a built-in can cross it alone.
+    """Yields a `SequenceReach` for the last `most_calls` of each of a site's sequences.
 
-    Each covers the last `most_calls` of its sequence.
+    It skips a built-in's sequence whose calls pass the state straight on, as the replay gives that.
     """
     site = at.site
     sequences: dict[Sequence, _Calls] = {}
@@ -87,18 +87,18 @@ def sequence_reaches(
                     sequences.setdefault(sequence, {}).setdefault(call, []).append(node)
     for sequence, calls in sequences.items():
         if not isinstance(site.target, Builtin):
-            yield _CustomReach(at, sequence, reducer(at, sequence), side, calls)
+            yield _CustomReach(reducer(at, sequence), side, calls)
         elif not sequence.direct:
-            yield _BuiltinReach(at, sequence, reducer(at, sequence), side, calls, graph)
+            yield _BuiltinReach(reducer(at, sequence), side, calls, graph)
 
 
 class SequenceReach(ABC):
-    """Seeds a second gradient at each sample's origin, and shows it to `reach` at every call."""
+    """Starts a second gradient at each sample's origin, and adds it to `reach` at every call."""
 
     side: SideBackward
 
-    def __init__(self, at: SitePass, sequence: Sequence, reach: Reach) -> None:
-        self.at, self.sequence, self.reach = at, sequence, reach
+    def __init__(self, reach: Reach) -> None:
+        self.at, self.sequence, self.reach = reach.at, reach.sequence, reach
         self._obstacle: str | None = None
 
     def refusal(self, is_asked_for: bool) -> Refusal | None:
@@ -108,43 +108,31 @@ class SequenceReach(ABC):
 
     @abstractmethod
     def seed(self, node: Node, real: Grads) -> None:
-        """The seed of `side`."""
+        """The `Seed` to attach `side` with. It runs before each node, and puts gradients in."""
 
     @abstractmethod
     def finish(self) -> None:
-        """Called after the pass."""
+        """Takes the last timesteps, and finishes `reach`. Call it after the pass."""
 
 
 class _BuiltinReach(SequenceReach):
-    """The replay crosses each call, and `side` goes from its initial state to the call before."""
+    """The replay goes through each call, and `side` from its initial state to the call before."""
 
-    def __init__(
-        self,
-        at: SitePass,
-        sequence: Sequence,
-        reach: Reach,
-        side: type[SideBackward],
-        calls: _Calls,
-        graph: Graph,
-    ) -> None:
-        super().__init__(at, sequence, reach)
-        if not at.backward.second_order.isdisjoint(calls):
+    def __init__(self, reach: Reach, side: type[SideBackward], calls: _Calls, graph: Graph) -> None:
+        super().__init__(reach)
+        if not self.at.backward.second_order.isdisjoint(calls):
             self._obstacle = "a create_graph pass went through it"
-        self._layer = at.site.layer // next(iter(calls)).directions
+        self._layer = self.at.site.layer // next(iter(calls)).directions
         kept = [call for call in calls if call.layers and call.layers[self._layer].keys]
-        self._calls: list[BuiltinCall] = sorted(kept, key=lambda call: call.position.index)
-        keys = [self._keys(call) for call in self._calls]
+        kept.sort(key=lambda call: call.position.index)
+        keys: list[LayerKeys] = [call.layers[self._layer].keys for call in kept]
+        self._waiting = list(zip(kept, keys, strict=True))
         given = {key[0] for each in keys for key in each.initial if isinstance(key, tuple)}
         starts = [node for node in graph.nodes if node_id(node) in given]
         outputs = {node for nodes in calls.values() for node in nodes}
         floor = min((call.position.first_node for call in kept), default=0)
         path = path_between(starts, lambda edge: edge[0] in outputs, floor, stop=outputs)
         self.side = side(path, ends={key for each in keys for key in each.slots})
-
-    def _keys(self, call: BuiltinCall) -> LayerKeys:
-        keys: LayerKeys | None = call.layers[self._layer].keys
-        assert keys is not None
-        return keys
 
     def seed(self, node: Node, real: Grads) -> None:
         self._cross_calls_after(node_id(node))
@@ -155,11 +143,12 @@ class _BuiltinReach(SequenceReach):
 
     def _cross_calls_after(self, node: int) -> None:
         """The engine runs later nodes first, so each later call has had all its gradients."""
-        while self._calls and self._keys(self._calls[-1]).first_node > node:
-            self._cross(self._calls.pop())
+        while self._waiting and self._waiting[-1][1].first_node > node:
+            self._cross(*self._waiting.pop())
 
-    def _cross(self, call: BuiltinCall) -> None:
-        site, keys = self.at.site.layer, self._keys(call)
+    def _cross(self, call: BuiltinCall, keys: LayerKeys) -> None:
+        """Replays one call, taking the second gradient from its outputs to its initial states."""
+        site = self.at.site.layer
         gradients = self.at.backward.reached.get(call)
         if gradients is None:
             return
@@ -170,15 +159,10 @@ class _BuiltinReach(SequenceReach):
         arrived: dict[tuple[int, int], Tensor] = {}
         for key in keys.slots.keys() & grads.keys():
             arrived |= call.by_layer((self._layer, keys.slots[key]), grads.pop(key))
-
-        def advance() -> None:
-            later = call.incoming(site, arrived)
-            if later is not None:
-                later.c_is_total = False
-            self.reach.carry = []
-            self.reach.advance(call.replay(site, gradients), real, later)
-
-        plain_maths(advance)
+        if (later := call.incoming(site, arrived)) is not None:
+            later.c_is_total = False
+        self.reach.carry = []
+        plain_maths(lambda: self.reach.advance(call.replay(site, gradients), real, later))
         for key, grad in zip(keys.initial, self.reach.carry, strict=True):
             self.side.add(key, call.as_initial(site, grad))
 
@@ -186,16 +170,9 @@ class _BuiltinReach(SequenceReach):
 class _CustomReach(SequenceReach):
     """At each call's outputs, a sample that has not yet met its origin takes its real gradient."""
 
-    def __init__(
-        self,
-        at: SitePass,
-        sequence: Sequence,
-        reach: Reach,
-        side: type[SideBackward],
-        calls: _Calls,
-    ) -> None:
-        super().__init__(at, sequence, reach)
-        if at.site.time_dim is not None:
+    def __init__(self, reach: Reach, side: type[SideBackward], calls: _Calls) -> None:
+        super().__init__(reach)
+        if self.at.site.time_dim is not None:
             self._obstacle = "one call covers many timesteps, and its recurrence is not known"
         elif any(call.has_changed_view() for call in calls):
             self._obstacle = "an output is a view, and was changed in place"

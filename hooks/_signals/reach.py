@@ -1,4 +1,4 @@
-"""The gradient that enters at each sample's origin, carried back alone.
+"""`reach`: the gradient of each sample's last loss, followed back without the earlier losses.
 
 Timesteps arrive in the order of the backward pass. A sample's origin is the first of them at which
 its gradient is not zero, and its rows are counted from there.
@@ -28,7 +28,7 @@ class Reach:
     """Gathers the `reach` signals of one sequence, and lines the samples up at their origins."""
 
     def __init__(self, at: SitePass, sequence: Sequence) -> None:
-        self._at, self._sequence = at, sequence
+        self.at, self.sequence = at, sequence
         self._parts: list[_Part] = []
         self._seen: Tensor | None = None
         self._dtype: torch.dtype | None = None
@@ -51,7 +51,10 @@ class Reach:
         self._seen = seen
 
     def advance(self, replay: Replay, real: Incoming, later: Incoming | None = None) -> None:
-        """Crosses one call of a built-in. What comes from the next is `later`, or else `carry`."""
+        """Backpropagates `reach` through one call of a built-in, whose true gradients are `real`.
+
+        What arrives from the calls after it is `later`, if that is given, and otherwise `carry`.
+        """
         tape = replay.tape
         layout = tape.layout
 
@@ -84,12 +87,12 @@ class Reach:
         """Gives the sink a block for each signal, in which `t` counts back from the origin."""
         parts, self._parts = self._parts, []
         signals = dict.fromkeys(signal for part in parts for signal in part.values)
-        for signal in filter(self._at.wants, signals):
+        for signal in filter(self.at.wants, signals):
             like = next(part.values[signal] for part in parts if signal in part.values)
             if any(part.values.get(signal, like).shape[2:] != like.shape[2:] for part in parts):
-                self._at.miss(signal, "its shape changes from call to call")
+                self.at.miss(signal, "its shape changes from call to call")
             else:
-                self._at.sink.add(self._block(signal, parts, like))
+                self.at.sink.add(self._block(signal, parts, like))
 
     def _block(self, signal: str, parts: list[_Part], like: Tensor) -> SignalBlock:
         batch = max(part.active.shape[1] for part in parts)
@@ -106,5 +109,5 @@ class Reach:
         values[row, samples] = joined(rows).to(like.dtype)
         mask = present.new_zeros((steps + 1, batch))
         mask[row, samples] = present
-        where = self._at.site, signal, self._sequence, 0
+        where = self.at.site, signal, self.sequence, 0
         return SignalBlock(*where, values[:-1], batch, mask[:-1], dtype=self._dtype)

@@ -67,7 +67,7 @@ class Refusal(NamedTuple):
 def why_not_twice(
     nodes: Iterable[Node], is_checkpointed: bool, is_asked_for: bool
 ) -> Refusal | None:
-    """None if all the nodes may be run twice."""
+    """Why these nodes must not be run twice, or None if they may be."""
     if is_checkpointed:
         return Refusal(_RECOMPUTED)
     may_hide_function = not is_asked_for and _has_in_place_function(torch.autograd.Function)

@@ -56,7 +56,7 @@ class SideBackward:
     def __init__(self, nodes: Iterable[Node], ends: Container[Key] = ()) -> None:
         self.nodes, self._ends = set(nodes), ends
         self.grads: dict[Key, Tensor] = {}
-        """By tensor: the gradients that have got so far."""
+        """The second gradient of each tensor that it has reached, and not yet gone past."""
         self.nodes_left = len(self.nodes)
         self.failure: str | None = None
         """Why it stopped on the way. The real pass is unharmed."""
@@ -107,7 +107,7 @@ class SideBackward:
                 self.add(key_at(source, output), grad.sum_to_size(like.shape).to(like.dtype))
 
     def edges_kept(self, node: Node) -> dict[int, Edge]:
-        """The edges of a node whose gradients are of use, by their place in `next_functions`."""
+        """The edges of a node whose gradients it keeps, by their index in `next_functions`."""
         return {
             number: edge
             for number, edge in enumerate(node.next_functions)

@@ -1,16 +1,16 @@
 """The `state` signals of a large loop, reduced in chunks while the backward pass runs."""
 
-from collections import defaultdict
+from functools import partial
 from typing import Any
 
 from .._graph.backward import StreamedGradient
 from .._graph.builtin_call import FINAL_H
 from .._graph.module_call import ModuleCall
-from .._graph.sequences import Sequence
 from .._graph.targets import Cell, Custom
 from .._replay.scan import plain_maths
-from .blocks import Row, SampleRows
+from .blocks import Row, RowsBySignal, SampleRows
 from .collector import Collector, Reached, SitePass
+from .outputs import output_signal
 
 
 class StreamedStates(Collector):
@@ -18,7 +18,7 @@ class StreamedStates(Collector):
 
     def __init__(self, at: SitePass) -> None:
         super().__init__(at)
-        at.backward.consumers.append(self._take)
+        at.backward.consumers.append(partial(plain_maths, self._take))
 
     @classmethod
     def applies(cls, at: SitePass) -> bool:
@@ -28,34 +28,26 @@ class StreamedStates(Collector):
         """Does nothing: the pass has handed over its last gradients by now."""
 
     def _take(self, arrivals: list[StreamedGradient]) -> None:
-        site = self.at.site
-        rows: dict[tuple[Sequence, str], list[Row]] = defaultdict(list)
+        at, site = self.at, self.at.site
+        found = RowsBySignal(SampleRows, at.sink, site)
         for call, slot, grad in arrivals:
             if call.target is site.target and (signal := self._signal(call, slot)) is not None:
                 sequence, t, _ = site.locate(call.position)
-                rows[sequence, signal].append(
-                    Row(t, grad, None, (call.position.summaries or {}).get(slot))
-                )
-        plain_maths(self._send, rows)
-
-    def _send(self, rows: dict[tuple[Sequence, str], list[Row]]) -> None:
-        at, site = self.at, self.at.site
-        for (sequence, signal), some in rows.items():
-            times = range(min(row.t for row in some), max(row.t for row in some) + 1)
-            entering = at.entering.of_timesteps(sequence, times)
-            SampleRows(at.sink, site, signal, sequence).send(some, entering, times.start)
+                summary = (call.position.summaries or {}).get(slot)
+                found[sequence, signal].rows.append(Row(t, grad, None, summary))
+        for each in found.values():
+            times = range(min(row.t for row in each.rows), max(row.t for row in each.rows) + 1)
+            each.flush(at.entering.of_timesteps(each.sequence, times), times.start)
 
     def _signal(self, call: Any, slot: Any) -> str | None:
-        """The name of a gradient, if it is to be recorded."""
-        at = self.at
+        """The signal of a gradient. None if it is not wanted, or cannot be captured."""
         if isinstance(call, ModuleCall):
-            signal = at.site.names.name("output", slot)
-            is_known = slot not in call.passed_on
-            reason = "every call returns the same tensor, which it was given"
-        else:
-            signal = call.target.family.states[slot[1] - FINAL_H]
-            is_known = signal == "h" or call.c_is_total
+            return output_signal(self.at, slot, is_passed_on=slot in call.passed_on)
+        signal: str = call.target.family.states[slot[1] - FINAL_H]
+        if not self.at.wants(signal):
+            return None
+        if signal != "h" and not call.c_is_total:
             reason = "on this device it needs every timestep's state, which would undo a checkpoint"
-        if at.wants(signal) and not is_known:
-            at.miss(signal, reason)
-        return signal if at.wants(signal) and is_known else None
+            self.at.miss(signal, reason)
+            return None
+        return signal

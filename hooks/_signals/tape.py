@@ -1,11 +1,9 @@
-"""What one backward pass kept for one recorder. Keeping is cheap, and reducing is a step apart."""
+"""Runs the collectors of one recorder in one backward pass, and afterwards computes the signals."""
 
-import torch
-
-from .._base.private import without_autocast
 from .._graph.backward import BackwardPass, Graph
 from .._graph.stack_call import unstack
 from .._graph.targets import Target
+from .._replay.scan import plain_maths
 from .._sites.site import Site
 from .blocks import Sink
 from .builtin import BuiltinSignals
@@ -89,18 +87,18 @@ class Tape:
             raise self.backward.failure
         reached = self.reached()
         for calls in reached.values():
-            for saved in {call.saved for call, _ in calls}:
-                saved.check()
+            for call, _ in calls:
+                call.saved.check()
             unstack(calls)
-        with torch.no_grad(), without_autocast():
-            for collector in self._collectors:
-                collector.reduce(reached.get(collector.at.site.target, []))
-            followed = set() if self._influence is None else self._influence.reduce()
+        return plain_maths(self._run_collectors, reached)
+
+    def _run_collectors(self, reached: dict[Target, Reached]) -> set[Target]:
+        for collector in self._collectors:
+            collector.reduce(reached.get(collector.at.site.target, []))
+        followed = set() if self._influence is None else self._influence.reduce()
         return followed.union(reached)
 
     def discard(self) -> None:
         """Lets go of the tensors. Call it once, whether or not the tape was reduced."""
-        self._collectors = []
-        if self._influence is not None:
-            self._influence.discard()
+        self._collectors, self._influence = [], None
         self.backward.release()

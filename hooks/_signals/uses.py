@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._base.private import CHECKPOINT_NODE, Node, node_id
 from .._graph.backward import Graph
-from .._graph.nodes import cast_leaf, key_at, key_of, keys_at
+from .._graph.nodes import cast_leaf, key_at, key_of, keys_at, leaves_of
 from .._graph.sequences import Sequence
 from .._graph.targets import BareTensor
 from .._replay.scan import precise
@@ -28,7 +28,7 @@ class TensorUses(Collector):
         self._tensor = at.site.target.tensor
         self._aliases = {key_of(self._tensor): self._tensor}
         self._checkpoints: set[int] = set()
-        """Those that were given the tensor, and are recomputed with a detached one."""
+        """The reentrant checkpoints that were given the tensor. They recompute with an alias."""
         self._sequence = Sequence()
         self._rows = ShareRows(at.sink, at.site, "param", self._sequence)
         self._times: dict[Use, int] = {}
@@ -74,9 +74,8 @@ class TensorUses(Collector):
 
     def _find_aliases(self, graph: Graph) -> None:
         tensor = self._tensor
-        for source, _ in (edge for node in graph.nodes for edge in node.next_functions):
-            leaf = getattr(source, "variable", None)
-            if leaf is not None and leaf.device == tensor.device and leaf.is_set_to(tensor):
+        for leaf in leaves_of(graph.nodes):
+            if leaf.device == tensor.device and leaf.is_set_to(tensor):
                 self._aliases[key_of(leaf)] = leaf
 
     def _add(self, use: Use, edges: list[int], sent: Any, _: Any) -> None:

@@ -4,8 +4,7 @@ Its forward pass is torch's kernel. Its backward pass is the replay's scan, whic
 timestep so that the rules can act.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,17 +12,23 @@ from torch import Tensor
 
 from .._base.private import keeps_gates, onednn_gates, readable
 from .._base.private_kernels import keeps_graph, suits_onednn
-from .._graph.builtin_call import direction_rows, fused_incoming
+from .._graph.backward import BackwardPass
+from .._graph.builtin_call import SavedLayer, fused_incoming
+from .._graph.calls import Call, CallGradients
+from .._graph.module_call import differs
 from .._graph.protocols import LayerSpec
+from .._graph.targets import Builtin
 from .._graph.weights import SavedWeights, WeightsChanged
 from .._intercept.process import TRACER
-from .._replay.chunk import Weights
-from .._replay.families import Family
+from .._replay.arithmetic import Bounds
+from .._replay.family import Weights
 from .._replay.layout import Layout
-from .._replay.scan import Incoming, LayerTape, Replay, plain_maths
+from .._replay.scan import Incoming, Replay, plain_maths
+from .._replay.timestep import GradientHook
 from .._replay.weights import input_gradient, weight_gradients
-from .scan_hooks import scan_hooks
-from .steered_call import SteeredCall
+from .rules import Clamp, ClipNorm
+from .ruleset import Match
+from .steered_call import Action, SteeredCall
 
 _WORTH_KEEPING = 1 << 22  # multiplications that it would take to make the gates again
 
@@ -31,20 +36,8 @@ _WORTH_KEEPING = 1 << 22  # multiplications that it would take to make the gates
 class SteeredLayer:
     """One layer of one call. Its `tensors` are the input, the initial states and the weights."""
 
-    def __init__(
-        self,
-        family: Family,
-        kernel_layer: LayerSpec,
-        rules: SteeredCall,
-        states: int,
-        device_type: str,
-    ) -> None:
-        self.family, self.kernel_layer, self.rules, self.states = (
-            family,
-            kernel_layer,
-            rules,
-            states,
-        )
+    def __init__(self, spec: LayerSpec, rules: SteeredCall, device_type: str) -> None:
+        self.spec, self.rules, self.states = spec, rules, len(spec.target.family.states)
         self._device_type = device_type
         self._autocast: torch.dtype | None = None
         if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
@@ -57,14 +50,10 @@ class SteeredLayer:
         """Runs the layer as one node of the graph."""
         if self._autocast is not None or not x.is_contiguous():
             x = x.clone()  # the kernel would have kept a copy, so the user may change x in place
-        layout = self.kernel_layer.layout
+        layout = self.spec.layout
         on_onednn = layout is not None and suits_onednn(x, initial, layout.is_ragged)
         self.saved = SavedWeights.shared(
-            self.kernel_layer.target,
-            weights,
-            TRACER.passes.begun,
-            is_needed=True,
-            on_onednn=on_onednn,
+            self.spec.target, weights, TRACER.passes.begun, is_needed=True, on_onednn=on_onednn
         )
         return _SteeredNode.apply(self, x, *initial, *weights)  # type: ignore[no-any-return, no-untyped-call]
 
@@ -76,13 +65,13 @@ class SteeredLayer:
         """The kernel's outputs, and its gates if they are worth keeping."""
         x, initial, weights = self.split(tensors)
         if not self._are_gates_worth_keeping(x, initial, weights):
-            return self.kernel_layer.kernel(x, initial, weights), None
+            return self.spec.kernel(x, initial, weights), None
         with torch.enable_grad():  # oneDNN keeps the gates only if it expects a backward pass
-            outputs = self.kernel_layer.kernel(x.requires_grad_(), initial, weights)
+            outputs = self.spec.kernel(x.requires_grad_(), initial, weights)
         return tuple(tensor.detach() for tensor in outputs), onednn_gates(outputs[0])
 
     def _are_gates_worth_keeping(self, x: Tensor, initial: list[Tensor], weights: Any) -> bool:
-        layout = self.kernel_layer.layout
+        layout = self.spec.layout
         if layout is None or not layout.dense or self.states != 2:
             return False
         is_large = layout.rows * weights[1].numel() >= _WORTH_KEEPING
@@ -96,8 +85,7 @@ class SteeredLayer:
             raise WeightsChanged
         # Views, so that the user's hooks do not fire and a tensor given twice is told apart.
         tensors = [t.view_as(t) if need else t for t, need in zip(tensors, needed, strict=True)]
-        with self._settings_of_forward():
-            outputs = self.kernel_layer.kernel(*self.split(tensors))
+        outputs = self._run_again(tensors)
         reached = [pair for pair in zip(outputs, grads, strict=True) if pair[1] is not None]
         roots, given = zip(*reached, strict=True)
         wanted = [tensor for tensor, need in zip(tensors, needed, strict=True) if need]
@@ -106,15 +94,17 @@ class SteeredLayer:
         )
         return [next(found) if need else None for need in needed]
 
-    @contextmanager
-    def _settings_of_forward(self) -> Iterator[None]:
-        """Restores autocast and cuDNN as they were. Users turn cuDNN off for second derivatives."""
+    def _run_again(self, tensors: Any) -> tuple[Tensor, ...]:
+        """Runs the kernel with autocast and cuDNN as they were in the forward pass.
+
+        Users turn cuDNN off there, so that they can take second derivatives.
+        """
         cudnn = bool(torch.backends.cudnn.enabled)
         torch.backends.cudnn.enabled = self._cudnn
         try:
             is_cast = self._autocast is not None
             with torch.autocast(self._device_type, self._autocast, enabled=is_cast):
-                yield
+                return self.spec.kernel(*self.split(tensors))
         finally:
             torch.backends.cudnn.enabled = cudnn
 
@@ -122,42 +112,30 @@ class SteeredLayer:
         self, output: Tensor, gates: Tensor | None, tensors: Any, needed: Any, grads: Any
     ) -> list[Tensor | None]:
         """The gradient of each of `tensors`, with the rules applied at every timestep."""
-        kernel_layer, reached = self.kernel_layer, self.rules.reached()
+        spec, reached = self.spec, self.rules.reached()
         x, initial, _ = self.split(tensors)
         assert self.saved is not None
         changed, weights = self.saved.note_backward(), self.saved.flat
         needs_x, _, needs_weights = self.split(needed)
-        layout = kernel_layer.layout or Layout([len(x)], None, x.device)
-        each = len(weights) // kernel_layer.directions
+        layer = SavedLayer(x, initial, output, None, gates)
+        each = len(weights) // spec.directions
         gradients = reached[0].gradients_of(reached[1]) if reached else None
         to_x: Tensor | None = None
         to_initial: list[list[Tensor]] = []
         to_weights: list[Tensor | None] = []
-        for direction in range(kernel_layer.directions):
-            site = kernel_layer.index * kernel_layer.directions + direction
+        for direction in range(spec.directions):
+            site = spec.index * spec.directions + direction
             own = slice(direction * each, (direction + 1) * each)
-            if kernel_layer.layout is None:
-                states, incoming = initial, Incoming([None] * self.states, list(grads))
+            if spec.layout is None:
+                incoming = Incoming([None] * self.states, list(grads))
             else:
-                states = [state[direction] for state in initial]
-                incoming = fused_incoming(grads, direction, kernel_layer.directions)
-            tape = LayerTape(
-                *(
-                    self.family,
-                    layout,
-                    bool(direction),
-                    Weights.of(weights[own], kernel_layer.has_bias),
-                ),
-                *(
-                    x.flatten(0, -2),
-                    states,
-                    direction_rows(output, direction, kernel_layer.directions),
-                ),
-                gates=gates,
-            )
+                incoming = fused_incoming(grads, direction, spec.directions)
+            named = Weights.of(weights[own], spec.has_bias)
+            tape = layer.tape(spec.target.family, spec.layout, named, direction)
+            layout = tape.layout
             if changed is not None:
-                tape.backward_weights = Weights.of(changed[own], kernel_layer.has_bias)
-            hooks = scan_hooks(self.rules, *reached, site, layout) if reached else {}
+                tape.backward_weights = Weights.of(changed[own], spec.has_bias)
+            hooks = _scan_hooks(self.rules, *reached, site, layout) if reached else {}
             found = Replay(tape).backward(incoming, hooks)
             if needs_x or "input" in hooks:
                 found.input = input_gradient(found)
@@ -166,7 +144,7 @@ class SteeredLayer:
                         hooks["input"](t, found.input[layout.offsets[t] : layout.offsets[t + 1]])
                 to_x = found.input if to_x is None else to_x + found.input
             to_initial.append(found.initial)
-            to_weights += weight_gradients(found, kernel_layer.has_bias, needs_weights[own])
+            to_weights += weight_gradients(found, spec.has_bias, needs_weights[own])
             if gradients is not None and gradients.is_recorded:
                 gradients.scans[site] = found
         if gradients is not None and gradients.is_recorded and to_x is not None:
@@ -201,3 +179,64 @@ class _SteeredNode(torch.autograd.Function):
             if needed[k] and grad is not None:
                 sent[k] = grad.to(like.dtype).view(like.shape)
         return None, *sent
+
+
+def _scan_hooks(
+    rules: SteeredCall, backward: BackwardPass, call: Call, site: int, layout: Layout
+) -> dict[str, GradientHook]:
+    """The hook for each signal that has rules, for one layer and direction."""
+    assert isinstance(call.target, Builtin)
+    family, gradients = call.target.family, backward.gradients_of(call)
+    hooks: dict[str, GradientHook] = {}
+    for signal in (*family.states, *family.gates, "input"):
+        actions = rules.actions(backward, call, partial(_if_chosen, site, signal))
+        if not actions:
+            continue
+        if gradients.is_recorded:
+            hooks[signal] = _noting_changes(actions, layout, gradients, (site, signal))
+        else:
+            hooks[signal] = _as_bounds(actions) or partial(_apply, actions, layout)
+    return hooks
+
+
+def _if_chosen(site: int, signal: str, match: Match) -> str | None:
+    if match.site.layer == site and match.rule.chooses(signal):
+        return signal
+    return None
+
+
+def _as_bounds(actions: list[Action]) -> GradientHook | None:
+    """If the actions are a single clamp, returns the scan's own faster clamp in their place."""
+    rule = actions[0].rule
+    if len(actions) > 1 or actions[0].scale is not None or not isinstance(rule, Clamp):
+        return None
+    bounds = rule.bounds(torch.float32)
+    return Bounds(*bounds) if bounds == rule.bounds(torch.float64) else None
+
+
+def _apply(actions: list[Action], layout: Layout, t: int, grad: Tensor) -> None:
+    for action in actions:
+        if layout.dense or isinstance(action.rule, Clamp | ClipNorm):  # they ignore the order
+            action.apply(t, grad)
+            continue
+        # The user's function sees the whole batch in their order, with zeros for ended samples.
+        whole = grad.new_zeros((layout.batch, grad.shape[-1]))
+        present = slice(len(grad)) if layout.order is None else layout.order[: len(grad)]
+        whole[present] = grad
+        action.apply(t, whole)
+        grad.copy_(whole[present])
+
+
+def _noting_changes(
+    actions: list[Action], layout: Layout, gradients: CallGradients, key: tuple[int, str]
+) -> GradientHook:
+    """A hook that applies the actions, and marks which elements changed for `clipped`."""
+
+    def apply_and_note(t: int, grad: Tensor) -> None:
+        before, changed = grad.clone(), gradients.changed
+        _apply(actions, layout, t, grad)
+        if key not in changed:
+            changed[key] = grad.new_zeros((layout.rows, grad.shape[-1]), dtype=torch.bool)
+        changed[key][layout.offsets[t] : layout.offsets[t + 1]] = differs(before, grad)
+
+    return apply_and_note

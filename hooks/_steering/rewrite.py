@@ -1,8 +1,9 @@
 """The forward half of steering: adds the nodes to a call's graph on which its rules will act."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._base.private import node_id, version
@@ -14,14 +15,12 @@ from .._graph.nodes import Key, key_of
 from .._graph.placeholders import PlaceholderGraph
 from .._graph.protocols import CallRewrite, LayerSpec, Rewriter
 from .._graph.spec import CaptureSpec
-from .._graph.targets import Builtin, CustomModule, Target
+from .._graph.targets import CustomModule, Target
 from .._intercept.process import TRACER
-from .actions import CallValues, InputSpec
 from .layers import SteeredLayer
-from .nodes import RouteNode, SurrogateNode
 from .rules import Replace, Route, Surrogate
 from .ruleset import RuleSet
-from .steered_call import SteeredCall
+from .steered_call import CallValues, InputSpec, SteeredCall
 
 
 def overwrites_input(site: str) -> str:
@@ -52,7 +51,7 @@ class TargetRules(Rewriter):
         return TargetRules(self.target, self.rulesets + later.rulesets)
 
     def begin(self, spec: CaptureSpec, placeholders: PlaceholderGraph | None) -> CallRewrite:
-        return _Rewrite(self, spec, placeholders, CallValues())
+        return _Rewrite(self, spec, placeholders, SteeredCall(self.rulesets, CallValues()))
 
 
 class _Alias(NamedTuple):
@@ -63,32 +62,20 @@ class _Alias(NamedTuple):
     version: int
 
 
-@dataclass(slots=True)
-class _Inputs:
-    """What was done to the inputs of a custom module."""
-
-    tensors: list[Tensor]
-    aliases: list[_Alias]
-    added_keys: list[tuple[Path, Key]]
-    """The keys of the inputs that require a gradient only because of a rule."""
-    substitution: Substitution
-
-
+@dataclass(eq=False)
 class _Rewrite(CallRewrite):
     """Rewrites one call. `CallRewrite` describes the methods."""
 
+    _of: TargetRules
+    _spec: CaptureSpec
+    _placeholders: PlaceholderGraph | None
     rules: SteeredCall
-
-    def __init__(
-        self,
-        of: TargetRules,
-        spec: CaptureSpec,
-        placeholders: PlaceholderGraph | None,
-        values: CallValues,
-    ) -> None:
-        self._of, self._needs, self._placeholders = of, spec, placeholders
-        self.rules = SteeredCall(of.rulesets, values)
-        self._inputs: _Inputs | None = None
+    _inputs: list[Tensor] | None = None
+    """The input tensors of a custom module, if it may be a site."""
+    _aliases: list[_Alias] = field(default_factory=list)
+    _added_keys: list[tuple[Path, Key]] = field(default_factory=list)
+    """The keys of the inputs that require a gradient only because of a rule."""
+    _substitution: Substitution | None = None
 
     def note_arguments(self, arguments: tuple[Any, ...]) -> None:
         if self._of.reads_values:
@@ -99,7 +86,8 @@ class _Rewrite(CallRewrite):
             self.rules.values.output = _snapshot(output)
 
     def for_kernel(self) -> CallRewrite:
-        return _Rewrite(self._of, self._needs, self._placeholders, self.rules.values)
+        rules = SteeredCall(self._of.rulesets, self.rules.values)
+        return _Rewrite(self._of, self._spec, self._placeholders, rules)
 
     def rewrite_input(self, x: Tensor) -> Tensor:
         routes = self._of.routes
@@ -117,17 +105,13 @@ class _Rewrite(CallRewrite):
     def run_layer(
         self, layer: LayerSpec, x: Tensor, initial: list[Tensor], weights: list[Any]
     ) -> tuple[Tensor, ...]:
-        target = self._of.target
-        assert isinstance(target, Builtin)
-        steered = SteeredLayer(target.family, layer, self.rules, len(initial), x.device.type)
-        return steered.apply(x, initial, weights)
+        return SteeredLayer(layer, self.rules, x.device.type).apply(x, initial, weights)
 
     def rewrite_arguments(self, arguments: Any, tensors: list[tuple[Path, Tensor]]) -> Any:
         of = self._of
-        if isinstance(of.target, CustomModule) and not (self._needs.named or of.target.has_state):
+        if isinstance(of.target, CustomModule) and not (self._spec.named or of.target.has_state):
             return arguments  # it cannot be a site
-        aliases: list[_Alias] = []
-        added_keys: list[tuple[Path, Key]] = []
+        self._inputs = [tensor for _, tensor in tensors]
         given: dict[int, Tensor] = {}
         acts_on_inputs = of.adds_gradient or any(rule.touches_inputs() for rule in of.rules)
         if acts_on_inputs and self._placeholders is None:
@@ -137,14 +121,15 @@ class _Rewrite(CallRewrite):
                 source = tensor
                 if not tensor.requires_grad:
                     source = tensor.detach().requires_grad_()
-                    added_keys += [(path, key_of(source)) for path in paths]
+                    self._added_keys += [(path, key_of(source)) for path in paths]
                 alias = self.rewrite_input(source) if of.routes else source.view_as(source)
-                aliases.append(_Alias(paths, alias, version(alias)))
+                self._aliases.append(_Alias(paths, alias, version(alias)))
                 if tensor.requires_grad or of.routes:
                     given[id(tensor)] = alias
-        substitution = Substitution(lambda tensor: given.get(id(tensor), tensor))
-        self._inputs = _Inputs([x for _, x in tensors], aliases, added_keys, substitution)
-        return substitution.apply(arguments) if given else arguments
+        if not given:
+            return arguments
+        self._substitution = Substitution(lambda tensor: given.get(id(tensor), tensor))
+        return self._substitution.apply(arguments)
 
     def rewrite_output(self, output: Any, first_node: int) -> Any:
         of, inputs = self._of, self._inputs
@@ -153,20 +138,21 @@ class _Rewrite(CallRewrite):
         if self._placeholders is not None:
             if of.adds_gradient:
                 made = [tensor for _, tensor in tensors_in(output)]
-                self._placeholders.add(made, [*made, *inputs.tensors])
+                self._placeholders.add(made, [*made, *inputs])
             return output
-        if any(version(alias.tensor) != alias.version for alias in inputs.aliases):
-            if self._needs.named:
+        if any(version(alias.tensor) != alias.version for alias in self._aliases):
+            if self._spec.named:
                 raise RuntimeError(overwrites_input(of.path))
             self.rules.overwrote_input = True  # an error only if it turns out to be a site
         if of.rules:
             output = map_tensors(output, lambda tensor: _with_own_node(tensor, first_node))
         if of.surrogate is not None:
-            output = self._through_surrogate(output, inputs.aliases)
+            output = self._through_surrogate(output)
         return output
 
-    def _through_surrogate(self, output: Any, aliases: list[_Alias]) -> Any:
+    def _through_surrogate(self, output: Any) -> Any:
         """Passes a module's floating-point outputs through a `SurrogateNode`."""
+        aliases = self._aliases
         outputs = [t for _, t in distinct(tensors_in(output)) if t.is_floating_point()]
         if not outputs or not aliases:
             raise TypeError(
@@ -180,16 +166,59 @@ class _Rewrite(CallRewrite):
         return map_tensors(output, lambda tensor: copies.get(id(tensor), tensor))
 
     def connect(self, call: Call) -> None:
-        if self._inputs is None:
-            return
-        for alias in self._inputs.aliases:
+        for alias in self._aliases:
             hook_tensor(TRACER.passes, call, ("input", alias.paths), alias.tensor)
         if "inputs" in call.spec.groups:
-            call.position.inputs = [*call.position.inputs, *self._inputs.added_keys]
+            call.position.inputs = [*call.position.inputs, *self._added_keys]
 
     def close(self) -> None:
-        if self._inputs is not None:
-            self._inputs.substitution.undo()
+        if self._substitution is not None:
+            self._substitution.undo()
+
+
+class RouteNode(torch.autograd.Function):
+    """Makes a call's input depend on the routes' parameters, and gives those their gradients.
+
+    They get them through autograd, so that DDP's hooks see them arrive.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rules: SteeredCall, routes: list[Route], x: Tensor, *_: Tensor) -> Tensor:
+        ctx.rules, ctx.routes = rules, routes
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        routed = {}
+        if (reached := ctx.rules.reached()) is not None:
+            routed = ctx.rules.pending(reached[0]).routed
+        return None, None, grads[0], *(routed.pop(route, None) for route in ctx.routes)
+
+
+class SurrogateNode(torch.autograd.Function):
+    """Connects a module's outputs to its inputs, even if the module is not differentiable.
+
+    It takes the inputs and then the outputs, and returns copies of the outputs.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, rules: SteeredCall, inputs: list[InputSpec], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.rules, ctx.inputs = rules, inputs
+        return tuple(tensor.clone() for tensor in tensors[len(inputs) :])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        sent: list[Tensor | None] = [None] * len(ctx.inputs)
+        reached = ctx.rules.reached()
+        if reached is not None and not reached[0].creates_graph:
+            for action in ctx.rules.surrogates(*reached):
+                for k, made in enumerate(action.surrogate(list(grads), ctx.inputs)):
+                    if made is not None:
+                        # The input's own hook puts it in place of all that arrives there.
+                        sent[k] = action.pending.replaced[ctx.inputs[k].paths] = made
+        return None, None, *sent, *grads
 
 
 def _snapshot(value: Any) -> Any:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -26,10 +26,6 @@ class At:
     inputs: tuple[Any, ...] = field(repr=False)
     """The arguments of that call, as they were."""
     output: Any = field(repr=False)
-
-
-Ask: TypeAlias = Callable[[Callable[[Any, At], Any], Tensor], Tensor]
-"""`ask(function, grad)` calls a user's function with a gradient and its `At`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,11 +51,10 @@ class Rule:
         """True if the rule may act on the gradient of an input."""
         return any("inputs" in groups_of(pattern) for pattern in self.signals)
 
-    def change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
-        """Returns one timestep's new gradient, which may be `grad` changed in place.
+    def limit_(self, grad: Tensor, sample_axis: int | None) -> None:
+        """Limits one timestep's gradient in place, if the rule is a clamp or a `clip_norm`.
 
-        The loss scale has been divided out of `grad`. `sample_axis` is None if it is a single
-        sample.
+        The loss scale has been divided out. `sample_axis` is None if `grad` is a single sample.
         """
         raise NotImplementedError(f"{self!r} does not rewrite the gradient of a timestep")
 
@@ -76,8 +71,8 @@ class Clamp(Rule):
         """`[low, high]`, brought within the range of `dtype`."""
         return [_representable(self.low, dtype), _representable(self.high, dtype)]
 
-    def change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
-        return grad.clamp_(*self.bounds(grad.dtype))
+    def limit_(self, grad: Tensor, sample_axis: int | None) -> None:
+        grad.clamp_(*self.bounds(grad.dtype))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,9 +82,9 @@ class ClipNorm(Rule):
     name = "clip_norm"
     max_norm: float
 
-    def change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
+    def limit_(self, grad: Tensor, sample_axis: int | None) -> None:
         if not grad.numel():
-            return grad
+            return
         samples = grad[None] if sample_axis is None else grad.movedim(sample_axis, 0)
         finite = samples.nan_to_num(0.0, 0.0, 0.0).reshape(len(samples), -1)
         # Divide by the largest element first: squares overflow just where this rule is needed.
@@ -99,7 +94,6 @@ class ClipNorm(Rule):
         per_sample = [-1] + [1] * (samples.dim() - 1)
         samples.div_(torch.where(too_large, peak, 1.0).view(per_sample))
         samples.mul_(torch.where(too_large, self.max_norm / relative_norm, 1.0).view(per_sample))
-        return grad
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -108,9 +102,6 @@ class Replace(Rule):
 
     name = "rule"
     function: Callable[[Tensor, At], Tensor]
-
-    def change(self, grad: Tensor, sample_axis: int | None, ask: Ask) -> Tensor:
-        return ask(self.function, grad.clone())  # the function may keep what it is given
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -14,7 +14,7 @@ from .._graph.targets import Builtin, Target
 from .._intercept.loops.target import Loop
 from .._intercept.process import TRACER
 from .._sites.index import SiteIndex
-from .._sites.select import candidates, is_live
+from .._sites.select import candidates, is_live, may_choose_loop
 from .._sites.site import Site
 from .rules import Route, Rule, Surrogate
 
@@ -50,12 +50,14 @@ class RuleSet:
         self.met: set[Target] = set()
         """The targets that have been called since the handle opened."""
         self._matches: dict[Target, list[Match]] = {}
+        self._loop_rules: list[Rule] | None = None
         self._states: weakref.WeakKeyDictionary[BackwardPass, PassState]
         self._states = weakref.WeakKeyDictionary()
 
     def forget_matches(self) -> None:
         """Called when the model has changed."""
         self._matches.clear()
+        self._loop_rules = None
 
     def matches(self, target: Target) -> list[Match]:
         """The rules that may act on a target, in the order given."""
@@ -79,6 +81,17 @@ class RuleSet:
     def all_matches(self) -> list[Match]:
         """The matches of every target."""
         return [match for target in self.index.paths for match in self.matches(target)]
+
+    def loop_rules(self) -> list[Rule]:
+        """The rules that may act on a loop without a module, which is unknown until it has run."""
+        if self._loop_rules is None:
+            self._loop_rules = [
+                rule
+                for rule in self.rules
+                if any(map(may_choose_loop_state, rule.signals))
+                and may_choose_loop(self.index, rule.sites)
+            ]
+        return self._loop_rules
 
     def has_acted(self, rule: Rule) -> bool:
         """Whether a rule has met a gradient anywhere."""

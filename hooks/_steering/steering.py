@@ -13,11 +13,10 @@ from .._intercept.loops.target import LoopCalled
 from .._intercept.process import TRACER
 from .._sites.index import SiteIndex
 from .._sites.unseen import COPIED
-from .loop_rules import LoopRules
 from .rewrite import TargetRules
 from .rules import Route, Rule
 from .ruleset import RuleSet
-from .verify import verify
+from .verify import check_hidden_loops, verify
 
 
 class Steering(Listener):
@@ -32,7 +31,6 @@ class Steering(Listener):
         named = [site for rule in rules for site in rule.sites]
         self.index = SiteIndex(self, model, options, named)
         self.ruleset = RuleSet(self.index, rules)
-        self._loop_rules = LoopRules(self.ruleset)
         self._has_stepped = False
         self._warnings: set[str] = set()
 
@@ -64,7 +62,10 @@ class Steering(Listener):
         )
 
     def loop_demand(self) -> LoopDemand:
-        return self._loop_rules.demand(is_first_step=self.is_explicit and not self._has_stepped)
+        if not self.ruleset.loop_rules():
+            return LoopDemand.NONE
+        # After the first step, `on_event` raises if a loop turns out to have been missed.
+        return LoopDemand.ALL if self.is_explicit and not self._has_stepped else LoopDemand.SEARCH
 
     def rewriter(self, target: Target) -> Rewriter | None:
         # A pattern chooses among the default sites, which depend on the loops around them too.
@@ -102,11 +103,14 @@ class Steering(Listener):
     def on_event(self, event: TracerEvent) -> None:
         if self.index.on_event(event):
             self.ruleset.forget_matches()
-            self._loop_rules.forget()
-        if isinstance(event, LoopCalled):
-            self._loop_rules.check_new(event)
+        if isinstance(event, LoopCalled) and event.may_have_run_unseen:
+            for rule, site in self.ruleset.matches(event.loop):
+                raise RuntimeError(
+                    f"{rule!r} may have missed the first steps of site {site.name!r}, a loop "
+                    "outside any module's forward. Call sidecar.hooks.steer just before training"
+                )
         if isinstance(event, LoopsHidden):
-            self._loop_rules.check_hidden(event)
+            check_hidden_loops(self.ruleset, event)
         if not isinstance(event, CallHidden):
             return
         target, obstacle = event.target, event.obstacle

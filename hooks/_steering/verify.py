@@ -1,12 +1,15 @@
-"""Checks after each backward pass that no rule was skipped, and raises if one was."""
+"""Raises if a rule was skipped: after each backward pass, and when a loop cannot be traced."""
 
 from collections.abc import Collection
 
 from sidecar.terms.errors import UsageError
+from sidecar.terms.signals import is_loop_state
 
 from .._graph.backward import BackwardPass
+from .._graph.events import LoopsHidden, Obstacle
 from .._graph.targets import Builtin, Target
-from .._sites.select import is_live, listing, shortlist
+from .._intercept.loops.target import Loop
+from .._sites.select import chooses, is_live, listing, shortlist
 from .._sites.site import Site
 from .._sites.unseen import why_unseen
 from .rewrite import overwrites_input
@@ -96,3 +99,26 @@ def _check_signals(ruleset: RuleSet, rule: Rule, reached: list[Site]) -> None:
                 f"{rule!r} met no gradient at site {site.name!r}, at any timestep. The site has: "
                 f"{shortlist(names)}. An input has a gradient only if it requires one"
             )
+
+
+def check_hidden_loops(ruleset: RuleSet, event: LoopsHidden) -> None:
+    """Raises if a rule is meant for a loop that cannot be traced."""
+    index = ruleset.index
+    if event.owner is not None and event.owner not in index.paths:
+        return
+    for rule in ruleset.loop_rules():
+        path = index.whole if event.owner is None else index.paths[event.owner]
+        names = (path, f"{path}.loop0")
+        is_chosen = any(chooses(pattern, name) for pattern in rule.sites for name in names)
+        if is_chosen if event.owner is not None else _needs_loop(ruleset, rule):
+            is_compiled = event.obstacle is Obstacle.COMPILED_EARLIER
+            reason = Obstacle.COMPILED_RULE if is_compiled else event.obstacle
+            raise RuntimeError(f"{rule!r} cannot act on a loop of {path!r}: {reason}")
+
+
+def _needs_loop(ruleset: RuleSet, rule: Rule) -> bool:
+    """Whether a rule must be meant for a loop: it names loop state, or has no other site."""
+    targets = [site.target for each, site in ruleset.all_matches() if each is rule]
+    if any(map(is_loop_state, rule.signals)) or any(type(each) is Loop for each in targets):
+        return True
+    return not any(each.is_always_site or each.history.longest > 1 for each in targets)

@@ -24,22 +24,6 @@ class LayerRun:
     """The output, and then each final state."""
 
 
-@dataclass(slots=True)
-class StateRequest:
-    """Asks for the state gradients of one direction of a layer, after a backward pass."""
-
-    direction: int
-    task: int
-    """The run of autograd's engine that is meant."""
-    incoming: Incoming
-    h: Tensor
-    """What the direction returned, `[rows, features]`."""
-    is_finite: bool
-    """All its forward states are known to be finite."""
-    replay: Callable[[], Replay]
-    """Builds the replay, which is costly. It raises if the weights are no longer at hand."""
-
-
 class StateGradients(NamedTuple):
     """For each state of one direction, as `[rows, features]`."""
 
@@ -48,8 +32,29 @@ class StateGradients(NamedTuple):
     """The states themselves. They may be left out if all are finite."""
 
 
+@dataclass(slots=True)
+class StateRequest:
+    """Asks for the state gradients of one direction of a layer, after a backward pass."""
+
+    direction: int
+    task: int
+    """The graph task id of that backward pass."""
+    incoming: Incoming
+    h: Tensor
+    """What the direction returned, `[rows, features]`."""
+    is_finite: bool
+    """All its forward states are known to be finite."""
+    replay: Callable[[], Replay]
+    """Builds the replay, which is costly. It raises if the weights are no longer at hand."""
+
+    def replayed(self) -> StateGradients:
+        """The replay's answer. It works for every layer, and needs no hook on the graph."""
+        replay = self.replay()
+        return StateGradients(replay.backward(self.incoming, keep=False).states, replay.states)
+
+
 class LayerReader:
-    """A backend's hold on one layer of one call. It must not keep the graph alive."""
+    """Reads the gradients of one layer of one call. It must not keep the graph alive."""
 
     def read(self, request: StateRequest) -> StateGradients | None:
         """The total gradients. On any doubt it gives None, which hands over to the replay."""

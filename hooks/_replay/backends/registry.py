@@ -1,7 +1,7 @@
-"""The backends that read the real backward pass, best first. The replay stands behind them all."""
+"""The backends that read the real backward pass, best first. If none can, the replay serves."""
 
-from . import replay, timesteps, workspace
-from .interface import Backend, LayerReader, LayerRun, StateGradients, StateRequest
+from . import timesteps, workspace
+from .interface import Backend, LayerReader, LayerRun
 
 BACKENDS: tuple[Backend, ...] = (workspace.attach, timesteps.attach)
 
@@ -12,9 +12,3 @@ def reader_for(run: LayerRun) -> LayerReader | None:
         if (reader := backend(run)) is not None:
             return reader
     return None
-
-
-def state_gradients(reader: LayerReader | None, request: StateRequest) -> StateGradients:
-    """What the reader gives if it is sure, and otherwise what the replay does."""
-    found = None if reader is None else reader.read(request)
-    return found or replay.read(request)

@@ -27,7 +27,6 @@ from ..._base.private_kernels import (
     onednn_workspace,
     running_node,
 )
-from . import replay
 from .interface import LayerReader, LayerRun, StateGradients, StateRequest
 from .workspace_layout import Array, Regions, Sizes, regions_of
 
@@ -103,7 +102,7 @@ class _WorkspaceReader(LayerReader):
         grads = [torch.from_numpy(grad.reshape(-1, sizes.hidden)) for grad in reading[1:]]
         if kind in PROVEN:
             return StateGradients(grads, None)
-        replayed = replay.read(request)
+        replayed = request.replayed()
         if all(_is_telling(grad) for grad in replayed.grads):
             pairs = zip(grads, replayed.grads, strict=True)
             PROVEN[kind] = all(_agree(*(_by_timestep(g, sizes) for g in pair)) for pair in pairs)

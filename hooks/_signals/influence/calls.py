@@ -1,16 +1,17 @@
-"""Notes where a module call's inputs and output are in the graph, whose nodes keep the note."""
+"""Notes where a module call's inputs and output are in the graph, in its output node's metadata."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from ..._base.private import Node, base_of, next_node_id, node_id
 from ..._base.trees import Substitution, outputs_in, tensors_in
 from ..._graph.backward import Graph
+from ..._graph.forward_hooks import ForwardCall
 from ..._graph.nodes import Key, key_of
 from ..._graph.sequences import Sequence
 from ..._graph.targets import Target
@@ -21,7 +22,7 @@ class Input(NamedTuple):
     """An argument that has a gradient."""
 
     number: int
-    """Among all the tensors that the call was given."""
+    """Its index among all the tensors that the call was given."""
     key: Key
     shape: torch.Size
 
@@ -45,7 +46,7 @@ class SequenceCall:
     inputs: list[Input]
     """Empty if the input is raw data that could not be given a gradient."""
     shape: torch.Size
-    """Of the output."""
+    """The output's shape."""
     nodes: range
     """The ids of the nodes that it made."""
     is_checkpointed: bool
@@ -62,7 +63,7 @@ class OutputEdge(NamedTuple):
     """Set if the node made the base of the output, and not the output itself."""
 
     def changed_copy(self, grad: Tensor, change: Callable[[Tensor], None]) -> Tensor:
-        """Like the node's `grad`: zero outside the output, and `change`d in place inside it."""
+        """Copies the node's `grad`, `change`s the output's part in place, and zeroes the rest."""
         view = self.view
         if view is None:
             change(copy := grad.clone(memory_format=torch.contiguous_format))
@@ -76,36 +77,32 @@ class OutputEdge(NamedTuple):
 class OpenCall:
     """Made before one call of a module. `leave` is the hook that runs after it."""
 
-    def __init__(
-        self, owner: object, target: Target, arguments: Any, is_checkpointed: bool
-    ) -> None:
-        """`owner` is the key under which the call is kept in the graph."""
-        self._owner, self._target, self._is_checkpointed = owner, target, is_checkpointed
+    def __init__(self, owner: object, call: ForwardCall) -> None:
+        """`owner` is the metadata key under which the call is kept in the graph."""
+        self._owner, self._target, self._is_checkpointed = owner, call.target, call.in_checkpoint
         self._raw: RawInput | None = None
-        self._substitution: Substitution | None = None
-        self._is_mode_on = False
-        self.arguments = arguments
+        self._undo = ExitStack()
+        call.on_exit += (self._undo.close,)
+        arguments = call.args, call.kwargs
         tensors = [tensor for _, tensor in tensors_in(arguments)]
         self._lacks_gradient = bool(tensors) and _is_sequence_like(data := tensors[0])
         self._lacks_gradient = self._lacks_gradient and not data.requires_grad
-        if self._lacks_gradient and not is_checkpointed and may_give_gradient(target.module):
-            self._give_gradient(data)
-            tensors = [tensor for _, tensor in tensors_in(self.arguments)]
+        may_give = self._lacks_gradient and not call.in_checkpoint
+        if may_give and may_give_gradient(call.target.module):
+            raw = self._raw = RawInput(data)
+            substitution = Substitution(lambda tensor: raw.alias if tensor is data else tensor)
+            self._undo.callback(substitution.undo)
+            arguments = substitution.apply((call.args, dict(call.kwargs)))
+            tensors = [tensor for _, tensor in tensors_in(arguments)]
         self._inputs = _inputs(tensors)
         self._first_node = next_node_id()
         if self._raw is not None:
-            self._raw.__enter__()
-            self._is_mode_on = True
-
-    def _give_gradient(self, data: Tensor) -> None:
-        raw = self._raw = RawInput(data)
-        self._substitution = Substitution(lambda tensor: raw.alias if tensor is data else tensor)
-        args, kwargs = self.arguments
-        self.arguments = self._substitution.apply((args, dict(kwargs)))
+            self._undo.enter_context(self._raw)
+        call.args, call.kwargs = arguments
 
     def leave(self, _: object, output: Any) -> Any:
         """Notes the call in the graph, and returns what the caller gets."""
-        self.close()
+        self._undo.close()
         if self._raw is not None:
             output = self._raw.release(self._target.module, output)
         made = (tensor for _, tensor in outputs_in(output) if tensor.grad_fn is not None)
@@ -113,10 +110,10 @@ class OpenCall:
         if y is None or not (self._inputs or self._lacks_gradient):
             return output
         nodes = range(self._first_node, next_node_id())
+        sequence = Sequence(shapes=[tuple(y.shape)])
         call = SequenceCall(
-            self._target, Sequence(), self._inputs, y.shape, nodes, self._is_checkpointed
+            self._target, sequence, self._inputs, y.shape, nodes, self._is_checkpointed
         )
-        call.sequence.shapes.append(tuple(y.shape))
         if self._raw is not None:
             call.overwritten = self._raw.overwritten
         self._keep(y, OutputEdge(call, y.output_nr))
@@ -131,20 +128,6 @@ class OpenCall:
         node: Node = tensor.grad_fn
         if node_id(node) in edge.call.nodes:
             node.metadata.setdefault(self._owner, []).append(edge)
-
-    def close(self) -> None:
-        """Undoes what was done for the call, whether it returned or raised."""
-        if self._raw is not None and self._is_mode_on:
-            self._is_mode_on = False
-            self._raw.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-        if self._substitution is not None:
-            self._substitution.undo()
-
-
-def is_packed(arguments: Any) -> bool:
-    """Whether a call is given a PackedSequence, whose rows are not timesteps."""
-    args, kwargs = arguments
-    return any(isinstance(each, PackedSequence) for each in (*args, *kwargs.values()))
 
 
 def _is_sequence_like(tensor: Tensor) -> bool:

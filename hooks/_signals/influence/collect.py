@@ -56,7 +56,7 @@ class _CallInfluence:
 
     @property
     def time_axis(self) -> int | None:
-        """The one that was stated, or else that the probes show."""
+        """The axis of time, as it was stated or as the probes show it."""
         if self._stated_axis is None and (spread := self.spread) is not None:
             return spread.axis
         return self._stated_axis
@@ -118,7 +118,7 @@ def _keep_only(rows: Tensor, mask: Tensor) -> Tensor:
 
 
 class InfluencePass:
-    """Follows the sites' calls, and in a searching step those of every module that may be one."""
+    """Measures `influence` at each site in one pass. A searching step also looks for new sites."""
 
     def __init__(
         self, sites: InfluenceSites, backward: BackwardPass, choice: SignalChoice, sink: Sink
@@ -138,7 +138,7 @@ class InfluencePass:
                     self._refused[output.call.target] = reason
 
     def _follow(self, start: Node, output: OutputEdge) -> str | None:
-        """Returns the reason if the call cannot be followed."""
+        """Hooks the nodes of one call. Returns the reason if it cannot be followed."""
         call, sites = output.call, self._sites
         name = self._index.paths[call.target]
         is_site = name in sites.found or sites.is_named(name)
@@ -188,10 +188,6 @@ class InfluencePass:
         sites.steps += 1
         return {each.call.target for each in begun} | set(self._refused)
 
-    def discard(self) -> None:
-        """Lets go of the nodes and tensors."""
-        self._calls.clear()
-
     def _site(self, target: Target, time_dim: int | None) -> Site:
         path, names = self._index.paths[target], self._index.names(target)
         return Site(path, target, names, named=True, time_dim=time_dim)
@@ -217,7 +213,7 @@ class InfluencePass:
                 self._sink.add(block)
 
     def _is_worth_naming(self, target: Target, reason: str) -> bool:
-        """A site is named. Of other modules, only the one that best shows where the cause is."""
+        """Whether to report a module's refusal: for a site, or the module nearest to the cause."""
         index, sites = self._index, self._sites
         path = index.paths[target]
         if path in sites.found or sites.is_named(path):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from sidecar.terms.events import EventKind
 
@@ -12,7 +13,7 @@ from ..._graph.forward_hooks import AfterForward, ForwardCall
 from ..._graph.targets import Target
 from ..._sites.index import SiteIndex
 from ..._sites.select import Patterns, chooses
-from .calls import Input, OpenCall, SequenceCall, is_packed
+from .calls import Input, OpenCall, SequenceCall
 from .spread import FEW_POSITIONS, Spread, is_normalisation, known_time_axis, may_mix
 
 # A gate that starts at zero hides a module from the first search.
@@ -88,16 +89,13 @@ class InfluenceSites:
         return may_mix(target.module) or self.is_named(self.index.paths[target])
 
     def before_call(self, call: ForwardCall) -> AfterForward | None:
-        """Starts on a call, if it is that of a site or this step searches."""
-        path, arguments = self.index.paths.get(call.target), (call.args, call.kwargs)
+        """The forward hook. It follows the calls of sites, and all calls in a searching step."""
+        path = self.index.paths.get(call.target)
         if path is None or not (self.is_searching or path in self.found or self.is_named(path)):
             return None
-        if is_packed(arguments):
-            return None
-        opened = OpenCall(self, call.target, arguments, call.in_checkpoint)
-        call.args, call.kwargs = opened.arguments
-        call.on_exit += (opened.close,)
-        return opened.leave
+        if any(isinstance(each, PackedSequence) for each in (*call.args, *call.kwargs.values())):
+            return None  # its rows are not timesteps
+        return OpenCall(self, call).leave
 
     def stated_axis(self, call: SequenceCall) -> int | None:
         """The time axis, if the user, an earlier search or the module's class says which it is."""

@@ -48,7 +48,7 @@ class Spread:
 
     @property
     def positions(self) -> list[int]:
-        """Those that got any gradient."""
+        """The positions that got any gradient."""
         return [position for position, norm in enumerate(self.norms) if norm]
 
     @property
@@ -99,15 +99,13 @@ def may_mix(module: nn.Module) -> bool:
 
 
 def is_normalisation(module: nn.Module) -> bool:
-    """Such a layer may read the future, but has no memory to measure."""
+    """Whether it normalises over time. It may then read the future, but has no memory."""
     return isinstance(module, _NORMALISATIONS)
 
 
 def known_time_axis(module: nn.Module, dims: int) -> int | None:
     """The time axis of one of torch's own layers, whose output has `dims` axes."""
-    if isinstance(module, nn.RNNBase):
-        return int(module.batch_first and dims == 3)
-    if isinstance(module, nn.MultiheadAttention):
+    if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
         return int(module.batch_first and dims == 3)
     if isinstance(module, (*_CHANNELS_FIRST, *_NORMALISATIONS)):
         return 2 if dims == 3 else dims  # the latter is no axis: it has no time

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from sidecar import native
 from sidecar.hooks import capture, watch
-from sidecar.hooks._replay.backends import registry, replay, timesteps, workspace
+from sidecar.hooks._replay.backends import registry, timesteps, workspace
+from sidecar.hooks._replay.backends.interface import StateRequest
 from sidecar.hooks._replay.backends.workspace_layout import Regions
 from sidecar.readers import open_run
 from tests.hooks.oracle import Case, Net, Tape, build, cases, close, unroll
@@ -37,7 +38,7 @@ def used(monkeypatch):
         return counted
 
     monkeypatch.setattr(workspace, "PROVEN", {})
-    monkeypatch.setattr(replay, "read", counting("replay", replay.read))
+    monkeypatch.setattr(StateRequest, "replayed", counting("replay", StateRequest.replayed))
     readers = {"workspace": workspace._WorkspaceReader, "timesteps": timesteps._TimestepReader}
     for name, reader in readers.items():
         monkeypatch.setattr(reader, "read", counting(name, reader.read))

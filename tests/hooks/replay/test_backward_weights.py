@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from sidecar.hooks._replay.chunk import Weights
 from sidecar.hooks._replay.families import family_of
+from sidecar.hooks._replay.family import Weights
 from sidecar.hooks._replay.layout import Layout
 from sidecar.hooks._replay.scan import Incoming, LayerTape, Replay, plain_maths
 from sidecar.hooks._replay.weights import input_gradient, weight_gradients

@@ -1,13 +1,18 @@
-"""The method that the rules share, which the scan calls at each timestep."""
+"""What each rule does to the gradient of one timestep."""
+
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from sidecar.hooks import clamp, clip_norm, route, rule, surrogate
+from sidecar.hooks._steering.steered_call import Action, CallValues, Pending
 
 
-def ask(function, grad):
-    return function(grad, "the place")
+def apply(made, grad, sample_axis):
+    site = SimpleNamespace(name="rnn", target=SimpleNamespace(module=None))
+    action = Action(made, site, "h", SimpleNamespace(first=0), CallValues(), Pending(), scale=None)
+    action.apply(0, grad, sample_axis)
 
 
 @pytest.mark.parametrize(
@@ -22,13 +27,14 @@ def ask(function, grad):
 )
 def test_each_rule_changes_a_gradient(made, sample_axis, expected):
     grad = torch.tensor([[3.0, 4.0], [0.0, -3.0]])
-    torch.testing.assert_close(made.change(grad, sample_axis, ask), torch.tensor(expected))
+    apply(made, grad, sample_axis)
+    torch.testing.assert_close(grad, torch.tensor(expected))
 
 
 def test_a_users_function_is_given_a_copy():
-    grad = torch.ones(2)
-    changed = rule("rnn", "h", lambda grad, at: grad.zero_()).change(grad, None, ask)
-    assert grad.tolist() == [1, 1] and changed.tolist() == [0, 0]
+    grad, kept = torch.ones(2), []
+    apply(rule("rnn", "h", lambda grad, at: kept.append(grad) or grad * 0), grad, None)
+    assert kept[0].tolist() == [1, 1] and grad.tolist() == [0, 0]
 
 
 def test_a_rule_is_shown_as_the_call_that_made_it():
