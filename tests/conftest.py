@@ -66,8 +66,9 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in needing[1:]]
 
 
-def pytest_collection_finish():
-    """The imports have made a million objects, which each full collection would visit."""
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Imports make a million objects, which each collection and search of the heap would visit."""
     gc.collect()
     gc.freeze()
 

@@ -21,6 +21,7 @@ def serve_in_threads(monkeypatch):
         self._reaper.start()
         ready.wait()
 
+    monkeypatch.setenv("GRAD_SIDECAR_RING_MB", "16")  # making a larger ring takes a while
     monkeypatch.setattr(LocalSidecar, "_start", start)
     # A process cannot see its own lockf locks, and drops them when it closes the file anywhere.
     monkeypatch.setattr(rings.RingReader, "has_owner", lambda self: True)

@@ -7,6 +7,7 @@ import copy
 import functools
 import gc
 import hashlib
+import importlib
 import inspect
 import json
 import random
@@ -369,6 +370,7 @@ def outcome(function, size):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    importlib.import_module("torch._dynamo")  # as the first optimizer would
     gc.freeze()  # each new model is looked for on the heap
     outcomes = {
         f"{name}-{label}": outcome(function, size)

@@ -131,7 +131,7 @@ for step in range(14):
 
 def test_a_script_with_no_module_has_metrics_and_no_guess_at_the_cause_of_a_nan(tmp_path):
     (tmp_path / "bare.py").write_text(BARE)
-    norms = launched(tmp_path / "run", "", tmp_path / "bare.py").stdout.split()
+    norms = launched(tmp_path / "run", "", tmp_path / "bare.py", fresh=True).stdout.split()
     run = open_run(tmp_path / "run")
     assert list(run.metrics().grad_norm) == pytest.approx(list(map(float, norms)), nan_ok=True)
     assert set(run.stats("model.loop0", "state.h").step) == {0, 10}
