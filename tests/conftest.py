@@ -5,10 +5,11 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.environment import extend_python_path
+from tests import environment
 from tests.mock_cuda import build, loading
 
-extend_python_path()
+environment.prepare()
+os.environ["OMP_NUM_THREADS"] = "1"  # the suite runs on every core already
 
 settings.register_profile(
     "seeded",
@@ -74,9 +75,6 @@ def small_heap():
 
 
 def pytest_runtest_setup(item):
-    # The suite runs on every core already. A fixture would come after those of a wider scope.
-    if "torch" in sys.modules:
-        sys.modules["torch"].set_num_threads(1)
     if not item.get_closest_marker("cuda"):
         return
     if item.config.no_test_device:

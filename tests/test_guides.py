@@ -17,13 +17,13 @@ from pathlib import Path
 import pytest
 
 from tests.client.rig import free_port, without_forecast
+from tests.hooks.processes import forked_python
 from tests.readers.commands import sidecar
 
 ROOT = Path(__file__).parents[1]
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
 INEXACT = r"(?<![\w.])\d+(?:\.\d+(?:e[-+]?\d+)?|e[-+]?\d+)(?!\.?\d)"
 LOCAL_RANKS = {  # on loopback, on any number of cores, and in a container
-    "GLOO_SOCKET_IFNAME": "lo",
     "OMPI_MCA_oob_tcp_if_include": "lo",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -55,8 +55,8 @@ def run(command, folder):
         result = sidecar(*shlex.split(command)[1:], columns=100)
         assert result.exit_code == 0, result.output
         return result.stdout
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    env = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1", "COLUMNS": "100"} | LOCAL_RANKS
+    path = os.pathsep.join(map(str, [folder, Path(sys.executable).parent, os.environ["PATH"]]))
+    env = os.environ | {"PATH": path, "COLUMNS": "100"} | LOCAL_RANKS
     done = subprocess.run(
         ["bash", "-c", command], cwd=folder, env=env, capture_output=True, text=True, timeout=240
     )
@@ -66,6 +66,8 @@ def run(command, folder):
 
 def follow(page, folder):
     (folder / "scripts").symlink_to(ROOT / "scripts")
+    (folder / "python").write_text(f'#!/bin/sh\nexec {shlex.join(forked_python())} "$@"')
+    (folder / "python").chmod(0o755)
     text = page.read_text().replace(":5555", f":{free_port()}")
     blocks = re.findall(r"^```(console|python)\n(.*?)^```", text, re.S | re.M)
     for kind, block in blocks:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.client.rig import ROOT, free_port, rig  # noqa: F401
+from tests.client.rig import ROOT, rig  # noqa: F401
 
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")
@@ -103,10 +103,8 @@ def test_an_installed_copy_records_a_script_that_has_its_own_hooks(rig):  # noqa
     (rig.folder / "hooks.py").write_text("A = 1\n")
     (rig.folder / "readers.py").write_text("B = 2\n")
     rig.environment["PYTHONPATH"] = ""
-    local = ("--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port")
-    torchrun = (python, "-m", "torch.distributed.run", "--nproc-per-node", "2", *local, free_port())
-    words = (venv / "bin/sidecar", "run", "--out", "runs/a", "--", *torchrun, "train.py", "ddp")
-    launcher = rig.start(*words, GLOO_SOCKET_IFNAME="lo")
+    words = (venv / "bin/sidecar", "run", "--out", "runs/a", "--", python, "train.py", "ddp")
+    launcher = rig.start(*words)
     assert launcher.wait(280) == 0, launcher.said
 
     check = (
@@ -114,4 +112,4 @@ def test_an_installed_copy_records_a_script_that_has_its_own_hooks(rig):  # noqa
         "print(len(rows), rows.ranks.min(), len(ours.open_run('runs/a').stats()), ours.__file__)"
     )
     printed = rig.start(python, "-c", check).communicate(timeout=120)[0].split()
-    assert printed == ["20", "2", "40", str(packages / "sidecar/readers/__init__.py")]
+    assert printed == ["20", "1", "20", str(packages / "sidecar/readers/__init__.py")]

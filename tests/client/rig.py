@@ -130,8 +130,7 @@ class Rig:
         self.folder, self.run = folder, folder / "run"
         self._short = Path(tempfile.mkdtemp(dir="/tmp"))  # a socket's path holds only 107 bytes
         self.address = f"ipc://{self._short}/socket"
-        self.environment = {"OMP_NUM_THREADS": "1"}
-        self.environment["TMPDIR"] = str(self._short)  # for what killed processes leave
+        self.environment = {"TMPDIR": str(self._short)}  # for what killed processes leave
         self.environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         self.set(ring_mb=4, close_wait=60, rank_wait=120)
         self._processes, self._rings, self.key = [], [], None

@@ -94,12 +94,14 @@ def run_script(words):
         del sys.modules["sitecustomize"]
         importlib.import_module("sitecustomize")
         importlib.import_module("sidecar.hooks")  # torch is there already, so this attaches
+    # Unlike runpy, this keeps the script's variables until Python exits, as Python itself does.
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
     if words[0] == "-c":
         sys.argv, code = ["-c", *words[2:]], compile(words[1], "<string>", "exec")
     else:
-        sys.argv, code = words, compile(Path(words[0]).read_text(), words[0], "exec")
-    # Unlike runpy, this keeps the script's variables until Python exits, as Python itself does.
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
+        main.__file__ = os.path.abspath(words[0])
+        sys.argv, code = words, compile(Path(words[0]).read_text(), main.__file__, "exec")
+        sys.path.insert(0, os.path.dirname(main.__file__))
     exec(code, vars(main))
 
 

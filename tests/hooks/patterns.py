@@ -9,6 +9,7 @@ import gc
 import hashlib
 import importlib
 import inspect
+import itertools
 import json
 import random
 import sys
@@ -369,12 +370,11 @@ def outcome(function, size):
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     importlib.import_module("torch._dynamo")  # as the first optimizer would
     gc.freeze()  # each new model is looked for on the heap
-    outcomes = {
-        f"{name}-{label}": outcome(function, size)
-        for name, function in PATTERNS.items()
-        for label, size in SIZES.items()
-    }
+    outcomes, larger = {}, itertools.cycle(["long and wide", "deep"])
+    for name, function in PATTERNS.items():
+        # There is an odd number of layers, so each pattern and each layer gets both larger sizes.
+        for label in ("usual", next(larger)) if name.endswith(tuple(LAYERS)) else SIZES:
+            outcomes[f"{name}-{label}"] = outcome(function, SIZES[label])
     print(json.dumps(outcomes))

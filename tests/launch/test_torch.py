@@ -10,6 +10,7 @@ from sidecar.hooks import watch
 from sidecar.protocol import descriptors
 from sidecar.store.snapshot import open_snapshot
 from tests.client.rig import accounts, events, free_port, private_sidecars, read, wait_for
+from tests.hooks.processes import forked_python
 from tests.launch.train import Net, train
 
 TRAIN = Path(__file__).with_name("train.py")
@@ -27,11 +28,6 @@ def launch(rig, *words, options=("--every", "1"), out="run"):
     status, output = rig.sidecar("run", "--out", out, *options, "--", *words)
     assert status == 0, output
     return output
-
-
-@pytest.fixture(autouse=True)
-def loopback(rig):
-    rig.environment["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 def assert_two_whole_ranks(run):
@@ -73,7 +69,7 @@ def test_data_loader_workers_are_left_alone_and_an_unknown_site_is_an_error(rig)
 
 
 def test_a_script_that_watches_by_itself_is_recorded_once(rig):
-    launch(rig, sys.executable, TRAIN, "watched", "run")
+    launch(rig, *forked_python(), TRAIN, "watched", "run")
     assert read(rig.run, "steps")["step"].to_pylist() == [0, 2]
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 
-from tests.environment import extend_python_path
+from tests import environment
 from tests.mock_cuda import build
 
 VARIABLE = "MOCK_CUDA_LIBRARY"
@@ -42,6 +42,6 @@ def enable():
         raise RuntimeError("the test device must be enabled before torch is imported")
     if VARIABLE not in os.environ:
         os.environ[VARIABLE] = str(build.library())
-        extend_python_path()
+        environment.prepare()
     # Last but for Python's own, so that it is complete before `sidecar run` attaches to torch.
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _TorchFinder)
