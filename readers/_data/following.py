@@ -67,7 +67,7 @@ def _version(snapshot: Snapshot) -> tuple[str, int, int]:
 
 
 def increments(looks: Iterable[tuple[Snapshot, bool]]) -> Iterator[tuple[Snapshot, Source]]:
-    """Yields each of `snapshots` that has new rows, with a `Source` of only those rows.
+    """Yields each snapshot that has new rows, with a `Source` of only those rows.
 
     Files never change, and a run only gains them. But a row is seen first in the journal and later
     again in a file, perhaps in another order. So the journal's rows are remembered by their keys,
@@ -83,7 +83,8 @@ def increments(looks: Iterable[tuple[Snapshot, bool]]) -> Iterator[tuple[Snapsho
             if file in seen_files or not file.rows:
                 continue
             seen_files.add(file)
-            if len(given[table := file.table]):
+            table = file.table
+            if len(given[table]):
                 stored = _Part(snapshot, [file], {table: SCHEMAS[table].empty_table()})
                 new, counts = _without(table, stored.read(table, {}), given[table])
                 left = given[table].sub(counts, fill_value=0)

@@ -147,6 +147,7 @@ class Supervisor:
         """Where our run is now. None if it was deleted, or the sidecar has not made it."""
         path = None if self._folder is None else folder.current_path(self._folder, self.path)
         with contextlib.suppress(UsageError, OSError):
+            # Another run may have taken the folder's first name.
             if path is not None and folder.run_id(path) == self.run_id:
                 return path
         return None

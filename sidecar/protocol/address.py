@@ -40,7 +40,7 @@ class Endpoint(NamedTuple):
 
     @property
     def tag(self) -> bytes:
-        """A hash of both, by which a sidecar finds the rings that are meant for it."""
+        """A hash of the address and the key, by which a sidecar finds the rings meant for it."""
         public_key = self.key.server_public.encode() if self.key else b""
         return hashlib.sha256(os.fsencode(self.address) + public_key).digest()[:16]
 

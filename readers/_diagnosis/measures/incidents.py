@@ -43,7 +43,8 @@ class StoredIncident:
     @property
     def where(self) -> Where:
         """The filter for its step on its rank."""
-        return self.timeline.at(pack_step(self.attempt, self.step)) | select(rank=self.rank)
+        model = self.timeline.model
+        return select(model=model, attempt=self.attempt, step=self.step, rank=self.rank)
 
     def outlier_input(self) -> dict[str, Any] | None:
         """The entry of a floating-point input with one element far larger than the others."""

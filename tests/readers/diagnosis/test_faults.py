@@ -248,3 +248,11 @@ def test_a_spikes_fix_clips_at_the_usual_norm_of_a_whole_update(tmp_path, passes
             run.metrics(step, 1.0, update, micro, grad_norm=norm)
     (finding,) = [each for each in open_run(tmp_path).diagnose().findings if each.code == "spike"]
     assert finding.fix.endswith(": `nn.utils.clip_grad_norm_(model.parameters(), 0.25)`.")
+
+
+def test_a_nonfinite_output_event_without_a_step_does_not_stop_the_diagnosis(tmp_path):
+    with Builder(tmp_path) as run:
+        run.record(0, CALM)
+        run.metrics(0, 1.0)
+        run.event("nonfinite_output", json.dumps({"model": "Net"}), step=None)
+    assert open_run(tmp_path).diagnose().first_nonfinite is None
