@@ -13,7 +13,7 @@ from ..._base.private_loops import compiled_from
 from .bytecode import LoopCode, has_loop, loops_in
 
 _FOLDS = frozenset(("reduce", "accumulate"))
-_NOT_THE_USERS = frozenset(("torch", "sidecar", "_pytest", "pluggy", "numpy", "sympy"))
+_NOT_THE_USERS = {"torch", "sidecar", "_pytest", "pluggy", "hypothesis", "numpy", "sympy"}
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__), "<frozen")
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 

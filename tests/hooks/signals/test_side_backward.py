@@ -203,12 +203,11 @@ def test_a_side_effect_is_stopped_and_named(backward, reason):
     assert grads.keys() == [("cell", "output")] and state_of(net) == plain_state(backward)
 
 
-def test_a_collective_is_stopped(tmp_path, monkeypatch):
+def test_a_collective_is_stopped(tmp_path):
     def all_reduces(ctx, grad):
         torch.distributed.all_reduce(grad := grad.clone())
         return grad
 
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     net = build(tanh_with(all_reduces))
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
