@@ -21,7 +21,7 @@ from .spec import CaptureSpec
 from .targets import Target
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class CallGradients:
     """The gradients that one call received in one backward pass."""
 

@@ -29,7 +29,7 @@ from .._sites.index import SiteIndex
 from .snapshot import CallSnapshot, Snapshots
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class BoundaryCall:
     """One outermost call of a module of the model. It holds only detached tensors."""
 

@@ -112,7 +112,7 @@ class StepTrace(Listener):
         self._on_error(error)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _TracedPass(PassListener):
     backward: BackwardPass
     on_found: Callable[[Source], None] | None = None

@@ -64,6 +64,7 @@ def wrap_engine(engine: Function) -> Function:
                 # A signal handler may have raised while we entered or left a `with` block.
                 passes.thread.stack = outer
                 set_grad_enabled(had_gradients)
+                _pass_listeners.pop(backward, None)  # if `_end` was cut short, this frees the graph
 
     return run_backward
 

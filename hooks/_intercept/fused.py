@@ -144,7 +144,7 @@ def run(
     return call.run_by_layer(args)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _KernelCall:
     """One call of the kernel, while it runs."""
 

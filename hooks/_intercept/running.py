@@ -93,7 +93,7 @@ class CallContext:
         return self.plan.rewriter.begin(self.plan.spec, placeholders)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class RunningCall(ForwardCall):
     """A `ForwardCall`, with what the tracer has decided about it."""
 

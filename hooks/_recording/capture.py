@@ -34,7 +34,7 @@ class ValueSink(StepSink):
         self.blocks.append(block)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class _CapturedPass(PassListener):
     """What `capture` holds during one backward pass."""
 

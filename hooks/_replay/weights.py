@@ -31,7 +31,7 @@ def factors(grads: LayerGrads, name: str) -> tuple[Tensor, Tensor | None]:
         return grads.hidden_side, replay.rows([chunk.previous_h() for chunk in replay.chunks])
     if name == "weight_hr":
         return grads.states[0], replay.rows([gates.unprojected for gates in grads.gates])
-    return grads.input_side if name == "bias_ih" else grads.hidden_side, None
+    return (grads.input_side if name == "bias_ih" else grads.hidden_side), None
 
 
 def weight_gradients(

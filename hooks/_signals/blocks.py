@@ -101,7 +101,7 @@ def _runs(rows: list[Row]) -> list[list[Row]]:
     return runs
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _Rows:
     """Gathers the rows of one signal in one sequence, and gives them to the sink as blocks."""
 

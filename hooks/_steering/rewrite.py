@@ -62,7 +62,7 @@ class _Alias(NamedTuple):
     version: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _Rewrite(CallRewrite):
     """Rewrites one call. `CallRewrite` describes the methods."""
 

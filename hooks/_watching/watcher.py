@@ -499,7 +499,7 @@ class Watcher(Recorder[StatsSink]):
             self._poll()
 
     def _poll(self) -> None:
-        """Handles the copies that have arrived from a device. If more are due, it polls again."""
+        """Handles the copies that have arrived from a device. If more are due, sets a reminder."""
         try:
             self._is_waiting = self._monitor.copy_queue.poll()
             if self._monitor.flight.has_stored:  # an incident may be the first to store a site

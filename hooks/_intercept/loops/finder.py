@@ -92,7 +92,8 @@ class LoopFinder:
 
     def _forget(self) -> None:
         self._thread, self._known, self._searches = _Thread(), KnownLoops(), SearchSchedule()
-        self._must_not_pause = self._has_repeated_search = False
+        self._must_not_pause = False
+        self._has_repeated_search = False
         """A search that missed work during a pause is repeated once, without pauses."""
         self._demands: dict[Listener, LoopDemand] = {}
         self._config: TraceConfig | None = None

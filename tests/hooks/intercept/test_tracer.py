@@ -1,8 +1,10 @@
 """The tracer's patches and state: what they may change, and that they leave nothing behind."""
 
+import gc
 import sys
 import threading
 import types
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -18,6 +20,7 @@ from sidecar.hooks import capture, clamp, rule, steer, tap
 from sidecar.hooks import tap as mark
 from sidecar.hooks._base import private
 from sidecar.hooks._graph import saved
+from sidecar.hooks._graph.backward import BackwardPass
 from sidecar.hooks._intercept.process import TRACER
 from tests.hooks.models import Elman, Tagger
 from tests.hooks.oracle import Net, close
@@ -280,3 +283,23 @@ def test_a_paused_pass_is_neither_recorded_nor_steered():
     with capture(model) as grads, steer(model, clamp("rnn", "h", 0)), TRACER.passes.paused():
         close(torch.autograd.grad(model(x).sum(), x)[0], expected, 1e-5)
     assert not grads.keys()
+
+
+def test_ctrl_c_at_the_end_of_a_pass_keeps_no_graph_alive(monkeypatch):
+    remove_hooks = BackwardPass.remove_hooks
+
+    def interrupt(backward):
+        remove_hooks(backward)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(BackwardPass, "remove_hooks", interrupt)
+    cell, h = Elman(), torch.zeros(3, 4)
+    with capture(cell, signals="params"):
+        for x in X:
+            h = cell(x, h)
+        loss = weakref.ref(h := h.sum())
+        with pytest.raises(KeyboardInterrupt):
+            h.backward()
+    del h
+    gc.collect()
+    assert loss() is None
