@@ -140,6 +140,7 @@ class ForwardMonitor:
             if self._writer.admits(sender, bad.number.step, _NAN):
                 why_not_full = self._send_states(sender, bad)
                 self._writer.write(bad.incident(sender, why_not_full))
+                self._flight.has_stored = True
             else:
                 self._writer.omit(sender, bad.number.step, _NAN.kind)
 

@@ -63,13 +63,19 @@ def test_a_nan_is_placed_in_the_direction_that_the_cell_runs(run):
     assert (nan.site, nan.t, nan.sample) == ("a.l0_reverse", 7, 1)
 
 
-def test_so_is_one_that_comes_before_any_recorded_step(tmp_path):
-    net = nn.ModuleDict({"a": nn.ModuleDict({"l0_reverse": nn.GRUCell(4, 4)})})
+@pytest.mark.parametrize("is_skipped", [False, True])
+def test_so_is_one_that_comes_before_any_recorded_step(tmp_path, is_skipped):
+    class Net(nn.ModuleDict):
+        def forward(self, x):
+            return unrolled(self.a.l0_reverse, x)
+
+    net = Net({"a": nn.ModuleDict({"l0_reverse": nn.GRUCell(4, 4)})})
     with watch(net, out=tmp_path, every=1000, start_step=3):
         for step in range(3):
             x = torch.randn(20, 3, 4)
             x[7, 1, 0] = torch.nan if step == 2 else 0
-            unrolled(net.a.l0_reverse, x).sum().backward()
+            if (loss := net(x).sum()).isfinite() or not is_skipped:
+                loss.backward()
     nan = open_run(tmp_path).diagnose().first_nonfinite
     assert (nan.site, nan.t, nan.sample) == ("a.l0_reverse", 7, 1)
 
