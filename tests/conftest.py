@@ -59,8 +59,10 @@ def pytest_itemcollected(item):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """Without the test device, one skip that says why stands for all of its tests."""
-    # Workers share out the last tests, and each would then train this file's models again.
-    items.sort(key=lambda item: item.path.name != "test_findings.py")
+    # The tests of faults mostly wait, so they go first, while scripts/test has other work running.
+    # Workers share out the last tests, and each would then train the models of the findings again.
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/test_findings.py"))
+    items.sort(key=lambda item: not item.nodeid.startswith(("tests/faults/", "tests/server/")))
     if config.no_test_device:
         needing = [item for item in items if item.get_closest_marker("cuda")]
         config.hook.pytest_deselected(items=needing[1:])

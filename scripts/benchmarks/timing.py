@@ -172,8 +172,8 @@ class Twins(contextlib.ExitStack):
         return Timing(ratio, plain_seconds)
 
     def _both_halves(self, row: Row, shape: Shape) -> list[tuple[int, float, float]]:
-        rounds = self._rounds * (5 if row is DISCOVERY and self._seconds else 1)
-        orders = [self.workers, self.workers[::-1]] * rounds
+        rounds = self._rounds * (5 if row is DISCOVERY else 1)
+        orders = [self.workers, self.workers[::-1]] * rounds if self._seconds else [self.workers]
         return [each for order in orders for each in self._half(row, shape, *order)]
 
     def _half(

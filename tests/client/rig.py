@@ -30,10 +30,11 @@ _KEYS = ("attempt", "model", "step", "rank", "site", "signal", "sequence", "t")
 
 
 def wait_for(condition, seconds=90):
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.03
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.03)
+        time.sleep(pause)
+        pause = min(1.3 * pause, 0.2)  # a condition may read a whole run
     return result
 
 

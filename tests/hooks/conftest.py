@@ -11,7 +11,8 @@ from tests.client.in_process import serve_in_threads
 @pytest.fixture(autouse=True)
 def strict():
     """Recording swallows its own failures and warns, so here an unexpected warning must fail."""
-    torch.manual_seed(0)
+    # Without a GPU, `torch.manual_seed` formats a stack trace for the day that one is found.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
