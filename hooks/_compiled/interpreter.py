@@ -1,4 +1,8 @@
-"""Runs the copy of a graph, one operation at a time."""
+"""Runs a copy of a `torch.compile` FX graph eagerly, so that its timesteps can be recorded.
+
+The copy (a `Program`) runs after the compiled graph, not instead of it. Its "notes" (`Enter`,
+`Move`, `Leave`) mark the module calls and loop iterations that Dynamo inlined.
+"""
 
 from collections.abc import Container
 from functools import partial
@@ -29,10 +33,10 @@ _KERNEL_NAMES = {
 
 
 class Interpreter:
-    """Runs the operations and ignores the notes, so that the tracer sees nothing."""
+    """Runs only the graph's operations, unseen by the tracer, as a trial of the copy."""
 
     def __init__(self, program: Program, inputs: list[Any], draws: Draws) -> None:
-        """`inputs` are followed by the graph's constants."""
+        """`inputs` holds the graph's inputs and then its constants. `draws` replays the RNG."""
         self._program, self._draws = program, draws
         self._values = dict(zip((*program.inputs, *program.constants), inputs, strict=True))
         self._steps = zip(program.steps, program.frees, strict=True)
@@ -41,7 +45,7 @@ class Interpreter:
         """The operations that have drawn random numbers."""
 
     def run(self) -> Any:
-        """The graph's outputs. Whatever happens, grad mode and autocast are left as they were."""
+        """Runs the graph and returns its outputs. Always restores grad mode and autocast."""
         try:
             with torch.enable_grad(), without_line_tracing():
                 self._run_steps()
@@ -77,12 +81,12 @@ class Interpreter:
 
 
 class TracedInterpreter(Interpreter):
-    """Also shows the tracer each call of a module, and the session each iteration of a loop."""
+    """Also reports each module call to the tracer, and each loop iteration to the `Session`."""
 
     def follow(
         self, session: Session | None, modules: list[nn.Module], random: Container[Node]
     ) -> Any:
-        """Runs the copy. Only the operations in `random` may draw."""
+        """Runs the copy with tracing. Only the operations in `random` may use random numbers."""
         self._session, self._modules, self._random = session, modules, random
         self._frame: Any = dynamo.compiled_frame()
         self._handlers: dict[Any, ForwardHandler] = {}
@@ -140,7 +144,7 @@ class TracedInterpreter(Interpreter):
         self._replace(self._result, result)
 
     def _forward(self, module: nn.Module, *args: Any) -> Any:
-        """Stands for a module's `forward`. A hook may have replaced its arguments."""
+        """Runs in place of a module's `forward`. A hook may have replaced its arguments."""
         note = self._calls.pop()
         originals = self._replace(note.values, args)
         result = self._run_function(note)
@@ -148,7 +152,7 @@ class TracedInterpreter(Interpreter):
         return result
 
     def _replace(self, nodes: Any, new: Any) -> dict[Node, Any]:
-        """Gives some nodes the tensors in `new`. Returns the values that they had."""
+        """Sets the values of `nodes` to the tensors in `new`. Returns the values it replaced."""
         found, values = nodes_in(nodes), self._values
         tensors = [tensor for _, tensor in tensors_in(new)]
         if len(found) != len(tensors):
@@ -160,7 +164,7 @@ class TracedInterpreter(Interpreter):
         return originals
 
     def _new_frame(self, note: Enter) -> Any:
-        """Makes two frames. `self` is the module in the outer, and its attributes in the inner."""
+        """Fakes a frame for the loop variables, under a parent frame that holds the module."""
         outer = FrameCopy(note.code, note.globals, self._frame)
         if note.module is not None:
             outer.variables[note.code.co_varnames[0]] = self._modules[note.module]

@@ -1,4 +1,4 @@
-"""Sequences of calls, and where a call stands in one."""
+"""Represents a recurrence as a chain of calls, and maps each call to its timesteps."""
 
 import itertools
 import weakref
@@ -17,14 +17,14 @@ from .weight_sources import WeightSource
 
 @dataclass(slots=True, eq=False, repr=False)
 class Sequence:
-    """A chain of one target's calls, each of which depends on the one before."""
+    """A chain of calls of one module or loop body, each of which depends on the one before."""
 
     serial: int = field(default_factory=itertools.count().__next__)
     """Sequences that began later have higher serials."""
     shapes: list[tuple[int, ...]] = field(default_factory=list)
     """The shape of each call's first output. With a `time_dim`, it gives the timesteps."""
     direct: bool = True
-    """For a built-in: each call took the previous call's state unchanged."""
+    """For torch's own RNNs and cells: each call took the previous call's state unchanged."""
     checkpointed: bool = False
     ended: bool = False
     """A backward pass has freed its last call, so no call can continue it."""
@@ -54,10 +54,10 @@ class Sequence:
 
 @dataclass(slots=True, eq=False, repr=False)
 class CallOrder(Sequence):
-    """A named module's calls in the order they were made, whether or not they are linked."""
+    """The calls of a module that the user named as a site, in order, even if independent."""
 
     ends: list[int] = field(default_factory=list)
-    """The next node id when each call returned."""
+    """For each call, the id that the next autograd node would get when the call returned."""
     linked: bool = False
     """Some call depends on another, so the module is recurrent and this order is not used."""
 
@@ -69,7 +69,7 @@ class CallOrder(Sequence):
 
 @dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class CallPosition:
-    """Where one call stands: in the graph, in its sequence, and in call order.
+    """One call's position in the autograd graph, in its `Sequence` and in its `CallOrder`.
 
     The call made the nodes with ids from `first_node` up to, but not including, `end_node`. A
     position holds no tensors of the graph, only their keys.
@@ -96,7 +96,7 @@ class CallPosition:
     """Set if the states were too large to keep: a summary of each, by slot. See memory.py."""
 
     def summarise(self, summaries: dict[Any, StateSummary]) -> dict[Any, Tensor]:
-        """Sets `summaries`. Returns their samples, in a dict that is emptied when it is old."""
+        """Sets `summaries`. Returns their samples, in a dict emptied SAMPLED_TIMESTEPS calls on."""
         self.summaries = {slot: each._replace(sample=None) for slot, each in summaries.items()}
         samples = {slot: each.sample for slot, each in summaries.items() if each.sample is not None}
         sampled = self.sequence.sampled = self.sequence.sampled or deque()

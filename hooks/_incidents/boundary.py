@@ -36,9 +36,9 @@ class BoundaryCall:
     path: str
     serial: int
     batches: tuple[LoadedBatch, ...]
-    """What DataLoaders had yielded last."""
+    """The batches that DataLoaders had most recently yielded at the time of the call."""
     passes: int
-    """How many backward passes there had been."""
+    """The number of backward passes completed before the call returned."""
     given: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
     """Each input by its number, with its version counter when the call returned."""
     peaks: list[Tensor] = field(default_factory=list)
@@ -46,11 +46,12 @@ class BoundaryCall:
     snapshot: CallSnapshot | str | None = None
     """With `incidents="save"`: copies of its tensors, or why it cannot be saved."""
     is_reached: bool = False
+    """A backward pass has computed the gradient of one of its outputs."""
     source: Any = None
     """In a traced step: where the non-finite values of its outputs came from."""
 
     def inputs(self) -> dict[int, Tensor]:
-        """By number, the inputs that have not been overwritten since."""
+        """The inputs that have not been modified in place since the call, by position."""
         return {k: tensor for k, (tensor, then) in self.given.items() if version(tensor) == then}
 
 
@@ -79,10 +80,10 @@ class Boundary:
         self._index, self._snapshots, self._check_output = index, snapshots, check_output
         self.calls = self._input_bytes = self._gradient_bytes = 0
         self._is_outermost: dict[str, bool] = {}
-        """By path: whether a module has ever been called with no other of the model around it."""
+        """By path: whether a module has ever been called from outside the model's other modules."""
 
     def hooks(self, target: Target, is_due: bool) -> tuple[BeforeForward, ...]:
-        """The hook for a module. Between records, one that only runs inside others gets none."""
+        """Returns a module's pre-forward hook. Inner modules get one only on recorded steps."""
         is_needed = is_due or self._is_outermost.get(self._index.paths[target], True)
         return (self._before_call,) if is_needed and target.module is not None else ()
 
@@ -107,7 +108,7 @@ class Boundary:
             if running.target in paths:
                 self._is_outermost.setdefault(path, False)
                 return None
-        is_repeat = graph_task_id() != -1 and thread.recomputation is None  # of a checkpoint
+        is_repeat = graph_task_id() != -1 and thread.recomputation is None  # checkpoint rerun
         if is_repeat or (uses_cuda() and capturing()):
             return None
         self._is_outermost[path] = True
@@ -116,7 +117,7 @@ class Boundary:
         return self._after_call
 
     def note_graph(self, event: GraphCalled) -> None:
-        """Takes the call of a compiled function for the call of the model that it hides."""
+        """Treats a call of a compiled graph as an outermost call of the model inside it."""
         call = ForwardCall()
         call.target, call.args, call.kwargs = None, event.inputs, {}
         self._after_call(call, event.outputs, event.name)
@@ -165,5 +166,5 @@ class Boundary:
         call.is_reached = True
         kept = backward.output_grads.setdefault(self, {}).setdefault(call, {})
         if self._gradient_bytes < MOST_KEPT_BYTES and grad.layout is torch.strided:
-            self._gradient_bytes += grad.nbytes  # those nearest the loss come first
+            self._gradient_bytes += grad.nbytes  # outputs nearest the loss use the budget first
             kept[number] = grad.detach() if grad.requires_grad else grad

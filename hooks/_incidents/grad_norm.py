@@ -1,4 +1,4 @@
-"""Measures the loss and the gradient's norm, which are taken at every step."""
+"""Measures the loss and the global gradient norm at every step, without overflow."""
 
 import math
 from typing import Any, NamedTuple, TypeAlias
@@ -30,7 +30,7 @@ class StepMetrics(NamedTuple):
 
     @classmethod
     def of(cls, numbers: list[Any]) -> "StepMetrics":
-        """From what `GradNormMeter.read` gave, once it is on the host."""
+        """Builds the metrics from the result of `GradNormMeter.read`, once copied to the CPU."""
         loss, scale = (host_float(n) if isinstance(n, Tensor) else n for n in numbers[:2])
         norms: tuple[list[float], list[float]] = [], []
         for kinds, values in zip(numbers[2::2], numbers[3::2], strict=True):
@@ -71,11 +71,11 @@ class GradNormMeter:
         if grad.is_cpu or not self._can_hold:
             self._own += norms([grad])
             return
-        # On a device, many gradients share a launch. DDP writes its average over them in a callback
-        # that it queues after this one.
+        # On a GPU, hold the gradients so that one kernel launch measures many. Our callback runs
+        # before DDP's, which overwrites them with the average across ranks.
         if not self._held:
             when_engine_is_done(self._measure_held)
-        self._held.append(grad.data)  # a hold on `grad` itself would make autograd copy it
+        self._held.append(grad.data)  # a reference to `grad` would make autograd copy it
         self._elements_held += grad.numel()
         if self._elements_held > _MOST_ELEMENTS_HELD:
             self._measure_held()
@@ -85,9 +85,10 @@ class GradNormMeter:
         self._own += norms(held)
 
     def read(self, loss: Tensor | None, grads: list[Tensor]) -> list[Any]:
-        """Returns what `StepMetrics.of` takes: the loss, the scale, and two items per device.
+        """Returns `[loss, scale, flags, norms, flags, norms, ...]` for `StepMetrics.of`.
 
-        Those are which of its norms belong to `own_norm`, and the norms, to be copied at once.
+        Each device has one pair. A flag is True if its norm belongs to `own_norm`. The norms are
+        stacked, so that they take one copy to the CPU.
         """
         total = norms(grads)
         by_device: dict[torch.device | None, tuple[list[bool], list[Any]]] = {}
@@ -104,7 +105,7 @@ class GradNormMeter:
 
 
 def norms(grads: list[Tensor]) -> Norms:
-    """Partial norms, whose own norm is that of all the gradients. They do not overflow."""
+    """Returns partial norms, without overflow. Their L2 norm is the norm of all the gradients."""
     if (quick := host_norm(grads)) is not None:
         return [quick]
     by_device: dict[torch.device, list[Tensor]] = {}
@@ -121,7 +122,7 @@ def norms(grads: list[Tensor]) -> Norms:
 
 
 def host_norm(grads: list[Tensor]) -> float | None:
-    """The norm of ordinary float32 gradients on the CPU, unless their squares leave its range."""
+    """The fast path for dense float32 CPU gradients. None for others, or on over- or underflow."""
     for grad in grads:
         is_plain = type(grad) is Tensor and grad.layout is torch.strided and not grad.requires_grad
         if not (is_plain and grad.is_cpu and grad.dtype is torch.float32):

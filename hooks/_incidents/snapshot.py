@@ -29,7 +29,7 @@ _RandomState: TypeAlias = tuple[dict[str, Tensor], Any, Any]
 
 
 class ModelState(NamedTuple):
-    """A model before the first call of a step."""
+    """A copy of a model's state, taken before the first forward call of a step."""
 
     tensors: dict[str, Tensor]
     """Its parameters and buffers, by path."""
@@ -53,7 +53,7 @@ class CallSnapshot:
     """None for an input that needs no gradient."""
     output_keys: dict[int, Key]
     targets: list[Tensor] = field(default_factory=list)
-    """What the loss compared the outputs with, before the model was called again."""
+    """The loss's targets (labels), copied between this call and the next call or backward pass."""
 
 
 def named_tensors(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Tensor]]:
@@ -75,7 +75,7 @@ class TargetCopier(TorchFunctionMode):
         self._targets: list[Tensor] | None = None
 
     def copy_into(self, targets: list[Tensor] | None) -> None:
-        """Appends each target to a list from now on, or with None stops."""
+        """Starts appending a copy of each loss target to `targets`. None stops the copying."""
         self._targets = targets
         set_outermost_mode(self, targets is not None)
 
@@ -83,12 +83,12 @@ class TargetCopier(TorchFunctionMode):
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if not is_dynamo_compiling():
-            self._look(getattr(function, "__name__", ""), [*args, *(kwargs or {}).values()])
+            self._copy_target(getattr(function, "__name__", ""), [*args, *(kwargs or {}).values()])
         return function(*args, **kwargs or {})
 
     @eager
-    def _look(self, name: str, arguments: list[Any]) -> None:
-        """A target needs no gradient, and is compared with something that does."""
+    def _copy_target(self, name: str, arguments: list[Any]) -> None:
+        """If a loss or subtraction has one operand that needs no gradient, copies that operand."""
         if name == "backward":  # the mode itself is taken out at the next call of the model
             self._targets = None
         if self._targets is None or not _COMPARISON.search(name) or transforming():
@@ -108,7 +108,7 @@ class Snapshots:
         self.is_enabled = True
         """False once no more files will be saved."""
         self._model: tuple[int, ModelState | str] | None = None
-        """The number of passes when the model was copied, and the copy or why there is none."""
+        """(Backward passes completed at the time, the model's copy or why it was not copied)."""
         self._random: _RandomState = {}, None, None
         self.targets = TargetCopier()
 
@@ -171,7 +171,7 @@ class Snapshots:
 
 
 def _without_defaults(module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that a caller must give. A default may be something that cannot be saved."""
+    """Drops the arguments that are `forward`'s defaults, which may be impossible to save."""
     defaults = list(getattr(module.forward, "__defaults__", None) or ())
     while args and defaults and args[-1] is defaults.pop():
         args.pop()
@@ -185,7 +185,7 @@ def gather_step(
     step: int,
     scale: float | None,
 ) -> tuple[Header, dict[str, Tensor]]:
-    """What goes in a step's file, given each call's snapshot and its outputs' gradients.
+    """Builds a saved step's header and tensors from each call's snapshot and output gradients.
 
     The tensors may still be on a device. Raises CannotSave if any call has no snapshot.
     """

@@ -23,7 +23,7 @@ from .modules import (
 
 
 class CopyInfo(NamedTuple):
-    """A module's place in its group."""
+    """A module's `CopyGroup` (an original and its copies), and whether it is one of the copies."""
 
     group: CopyGroup
     is_copy: bool = False
@@ -34,8 +34,9 @@ class CopyInfo(NamedTuple):
 class CopyClassifier:
     """Groups the modules made by `copy.deepcopy(a)` or `b.load_state_dict(a.state_dict())`.
 
-    A short-lived copy, one per task, joins its original's model. Copies that train side by side are
-    models of their own. The guess may be wrong: `Model` splits off a copy that keeps training.
+    A short-lived copy, such as MAML makes for each task, is recorded as its original's model.
+    Copies that train side by side, as in an ensemble, are recorded as separate models. The guess
+    may be wrong: `Model` splits off a copy that keeps training.
     """
 
     def __init__(self) -> None:
@@ -46,7 +47,7 @@ class CopyClassifier:
         if isinstance(event, ModuleCopied):
             self._note_copy(event.source, event.copy)
         elif isinstance(event, WeightsLoaded):
-            # A target network is loaded again and again, and stays the model that it is.
+            # Reloading a known model, such as an RL target network, does not make it a new copy.
             info = self._infos.get(event.copy)
             if not (info and info.group.models):
                 self._note_copy(event.source, event.copy)
@@ -62,13 +63,13 @@ class CopyClassifier:
         return info
 
     def copy_info(self, root: nn.Module, starts_group: bool = False) -> CopyInfo:
-        """A model's place in its group. One that has none, or is told to, starts a new group."""
+        """Looks up `root`'s group. Starts a new one if it has none, or if `starts_group` is set."""
         part = self._copied_part(root)
         info = self._infos.get(part)
         return self._start_group(part) if info is None or starts_group else info
 
     def _copied_part(self, module: nn.Module) -> nn.Module:
-        """The copy, or the original of one, inside any wrappers. Otherwise the module itself."""
+        """Looks through wrappers for a copy or a copied original. Returns `module` if none."""
         inner = module
         while (info := self._infos.get(inner)) is None or not info.group.has_copies:
             trained = [child for child in inner.children() if parameter_holders(child)]
@@ -78,19 +79,23 @@ class CopyClassifier:
         return inner
 
     def model_copied_by(self, root: nn.Module, models: list[Model]) -> Model | None:
-        """The model of which `root` is a short-lived copy, or the original of such copies."""
+        """Returns the known model to record `root` under, or None if `root` is a new model.
+
+        `root` joins a model if it is a short-lived copy, or the original of such copies.
+        """
         if is_functional(root):
             return self._model_of_functional(root, models)
         copy_info = self.copy_info(root)
         model = copy_info.group.models.get(ModelSignature.of(root))
         if model is None or copy_info.is_late:
             return model
-        if not copy_info.is_copy:
+        if not copy_info.is_copy:  # the original, first called after one of its copies
             is_functional_model = any(member.is_functional for member in model.members)
             if model.has_stepped or is_functional_model or not torch.is_grad_enabled():
                 return model
             return None
-        # Copied before training began: for a first batch of tasks, or for an ensemble.
+        # Copied before training began. It is a separate model (an ensemble member) if the original
+        # is gone or has been called, or if an optimizer holds its weights. Else it is per-task.
         source = copy_info.group.source()
         if source is None or was_called(source):
             return None
@@ -101,7 +106,7 @@ class CopyClassifier:
         return model
 
     def _model_of_functional(self, root: nn.Module, models: list[Model]) -> Model | None:
-        """Searches for a functional copy's original, as no hook sees such a copy being made."""
+        """Finds the model of a copy whose weights are computed tensors: no hook saw it made."""
         known = [source for model in models if (source := model.group.source()) is not None]
         source = _original_of(root, known) or _original_of(root, live_modules())
         if source is None:
@@ -112,7 +117,7 @@ class CopyClassifier:
 
 
 def model_wrapped_by(root: nn.Module, models: list[Model]) -> Model | None:
-    """The model that has these parameters, if `root` is its wrapper that was made anew."""
+    """Returns the known model whose parameters `root` holds, if `root` is a rebuilt wrapper."""
     signature, inner = ModelSignature.of(root), parameter_holders(root)
     for model in models:
         if model.signature == signature:

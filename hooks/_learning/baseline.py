@@ -1,8 +1,9 @@
 """Compares a term of the loss with what the best constant prediction would get.
 
+A term is one call of a loss function, such as `mse_loss`, found in the autograd graph.
 The gradient that arrives at a term gives the weight of each of its elements. So masks, reductions,
 `ignore_index`, label smoothing and a division for accumulation need no case of their own.
-The targets of recent checks are pooled in memory, as one batch is too few. None is stored.
+Recent targets are pooled in memory, as one batch has too few. They are never written to disk.
 """
 
 from collections import deque
@@ -18,7 +19,7 @@ from .loss_graph import RESHAPES, Term, edges_of, name_of, shape_at, skip
 
 Array: TypeAlias = np.ndarray[Any, Any]
 _ROWS, _COLUMNS = 256, 64  # at most this many rows and columns of a term are read
-_POOLED = 32  # terms
+_POOLED = 32  # the pool holds the targets of this many recent terms
 _FEWEST_ROWS = 16  # with fewer rows, all columns share one constant
 _TINY = 1e-7
 
@@ -29,6 +30,7 @@ class Score(NamedTuple):
     part: float
     baseline: float
     target_size: float | None = None
+    """The targets' root mean square, to one digit. Likewise `prediction_size`."""
     prediction_size: float | None = None
     targets_are_ones: bool = False
 
@@ -43,7 +45,7 @@ class TermInfo(NamedTuple):
     name: str
     elements: int
     threshold: float
-    """Where a Huber loss turns from a square to a line."""
+    """The `delta` or `beta` at which a Huber or smooth L1 loss turns from quadratic to linear."""
     has_class_weights: bool
 
     @classmethod
@@ -97,7 +99,7 @@ def prediction_and_target(term: Term) -> tuple[Tensor, Tensor] | None:
 
 
 def _linear_output(edge: Edge) -> Tensor | None:
-    """Computes a linear layer's output again: a subtraction saves neither of its operands."""
+    """Recomputes a linear layer's prediction, as autograd does not save it for `pred - target`."""
     node = skip(edge, RESHAPES)[0]
     name, edges = name_of(node), edges_of(node)
     addends = node.next_functions[: 1 if name == "Addmm" else 2]
@@ -157,7 +159,7 @@ class TargetPool:
         are_ones = used.size > 1 and used[0] > 0 and np.ptp(used) < 1e-4 * used[0]
         # Round to one digit: with a batch of one, the exact value would reveal the user's data.
         sizes = [float(f"{np.sqrt(np.mean(each**2)):.0e}") for each in (used, guessed)]
-        # A weight on the positives is the same as a weight on the element, with a softer target.
+        # Rewrite BCE's `pos_weight` as an equivalent element weight and adjusted target.
         boost = 1 + (positive - 1) * target
         target, weight = (
             positive * target / boost,
@@ -176,7 +178,7 @@ class TargetPool:
         targets, weights = (np.concatenate(each) for each in zip(*alike, strict=True))
         if len(targets) < _FEWEST_ROWS:
             targets, weights = targets.reshape(-1, 1), weights.reshape(-1, 1)
-        # Each round of this reweighting brings the mean closer to the best of a Huber or L1 loss.
+        # Iteratively reweighted least squares, which approaches the Huber or L1 minimiser.
         pull, is_mean = weights, info.name.startswith(("Mse", "Pow", "Binary"))
         for _ in range(1 if is_mean else 12):
             constant = (targets * pull).sum(0) / np.maximum(pull.sum(0), 1e-300)
@@ -185,7 +187,7 @@ class TargetPool:
 
 
 def _counted(weights: Array, may_differ: bool) -> int:
-    """Counts the non-zero weights. Raises NoTargets if any is negative, or they wrongly differ."""
+    """Counts non-zero weights. Raises NoTargets if negative, or unequal without `may_differ`."""
     used = weights[weights != 0]
     if used.size and (used.min() < 0 or not (may_differ or used.max() < 1.05 * used.min())):
         raise NoTargets

@@ -1,4 +1,7 @@
-"""The forward half of steering: adds the nodes to a call's graph on which its rules will act."""
+"""Adds autograd nodes to a call in the forward pass, so that rules can edit its gradients later.
+
+Rules include `clamp`, surrogate gradients, and `route` (adds a timestep's gradient to a parameter).
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -69,6 +72,7 @@ class _Rewrite(CallRewrite):
     _of: TargetRules
     _spec: CaptureSpec
     _placeholders: PlaceholderGraph | None
+    """Set in the first, `no_grad` pass of a reentrant checkpoint, which builds no real graph."""
     rules: SteeredCall
     _inputs: list[Tensor] | None = None
     """The input tensors of a custom module, if it may be a site."""
@@ -177,9 +181,9 @@ class _Rewrite(CallRewrite):
 
 
 class RouteNode(torch.autograd.Function):
-    """Makes a call's input depend on the routes' parameters, and gives those their gradients.
+    """An identity on a call's input, whose backward also gives each `route.to` its gradient.
 
-    They get them through autograd, so that DDP's hooks see them arrive.
+    The gradient goes through autograd, not straight into `.grad`, so that DDP's hooks fire.
     """
 
     @staticmethod
@@ -216,7 +220,7 @@ class SurrogateNode(torch.autograd.Function):
             for action in ctx.rules.surrogates(*reached):
                 for k, made in enumerate(action.surrogate(list(grads), ctx.inputs)):
                     if made is not None:
-                        # The input's own hook puts it in place of all that arrives there.
+                        # The input's hook replaces the input's whole gradient with this one.
                         sent[k] = action.pending.replaced[ctx.inputs[k].paths] = made
         return None, None, *sent, *grads
 
@@ -226,7 +230,7 @@ def _snapshot(value: Any) -> Any:
 
 
 def _with_own_node(tensor: Tensor, first_node: int) -> Tensor:
-    """Gives an output that an earlier call made a new node, or both calls' rules would hit it."""
+    """Returns a view of an output that predates this call, so that each call hooks its own node."""
     if tensor.grad_fn is not None and node_id(tensor.grad_fn) < first_node:
         return tensor.view_as(tensor)
     return tensor

@@ -1,4 +1,8 @@
-"""The listener behind `watch` and `sidecar run`: it counts steps, and sends the chosen ones."""
+"""The listener behind `watch` and `sidecar run`: it counts steps, and sends the chosen ones.
+
+A step is "due" if the schedule selects it for recording. Other steps may be "on standby": they keep
+references to their tensors, and are recorded only if they have an incident, such as a NaN.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -43,14 +47,14 @@ from .idle import IdleDetector
 from .mode import StepMode
 from .peers import Peers
 
-_FULL_AFTER_INCIDENT = 3  # steps, when only the boundary of an incident could be kept
+_FULL_AFTER_INCIDENT = 3  # steps that keep costly sites, after an incompletely recorded incident
 
 _NO_NUMBERS = StepMetrics(None, None, None, None)
 _SITES_PER_EVENT = 100  # an event's size is limited
 
 
 class Host(Protocol):
-    """Whoever made a watcher, and gives it a sender: the user's `watch`, or the launcher."""
+    """The watcher's owner, which provides its sender: the user's `watch`, or the launcher."""
 
     is_explicit: bool
 
@@ -58,7 +62,7 @@ class Host(Protocol):
         """Whether a target is this watcher's to record."""
 
     def sender_for(self, watcher: "Watcher") -> ModelSender | None:
-        """The watcher's sender, or None if it is to stay silent for now."""
+        """Returns the watcher's sender, or None if the watcher should send nothing yet."""
 
     def named_sender(self, watcher: "Watcher") -> ModelSender | None:
         """A sender even for a model with no site, so that its learning checks are stored."""
@@ -98,7 +102,7 @@ class _Pass(PassListener):
 
 
 class _StandbySites(NamedTuple):
-    """The sites that a step on standby keeps. It is valid until `Registry.changes` moves on."""
+    """The sites that a step on standby keeps. Cached until `Registry.changes` increases."""
 
     changes: int
     sites: list[Site]
@@ -205,7 +209,7 @@ class Watcher(Recorder[StatsSink]):
                 self._find_standby_sites()
 
     def _apply(self, settings: LiveSettings) -> None:
-        """Takes the settings that `sidecar control`, or the size limit, gives the next step."""
+        """Applies settings changed by `sidecar control` or the size limit, from the next step."""
         before, self._settings = self._settings, settings
         self._schedule.every, self._schedule.is_paused = settings.every, settings.paused
         self._learning.thinning = settings.thinning
@@ -227,7 +231,7 @@ class Watcher(Recorder[StatsSink]):
         if self.counter.now.step > self._config.start_step:
             return LoopDemand.RECORD
         if self.is_explicit and not self.index.has_modules:
-            return LoopDemand.ALL  # no module's call would end a pause
+            return LoopDemand.ALL  # only a module's call resumes paused tracing, so never pause
         return LoopDemand.SEARCH
 
     def spec(self, target: Target) -> CaptureSpec:
@@ -317,7 +321,7 @@ class Watcher(Recorder[StatsSink]):
         return part
 
     def _latest_of_each_name(self) -> list[Site]:
-        """One site for each name. Of a model's copies, it is that of the one that ran last."""
+        """Returns one site per name. Where copies of a model share a name, the last called wins."""
         latest: dict[str, Site] = {}
         for site in self.sites():
             if site.target.last_called > latest.setdefault(site.name, site).target.last_called:
@@ -349,7 +353,7 @@ class Watcher(Recorder[StatsSink]):
         return self._standby_sites
 
     def end_pass(self, part: _Pass) -> None:
-        """Counts a pass if it was a step of the model, and has it judged and sent."""
+        """If a backward pass was a step of this model, counts it and submits it for recording."""
         backward, index = part.backward, self.index
         model_calls = self._monitor.boundary.end(backward)
         is_step = not index.is_closed and (
@@ -368,9 +372,9 @@ class Watcher(Recorder[StatsSink]):
                 self._submit(sender, part, step)
         except own_errors() as error:
             self.problems.fail(error)
-        finally:  # also if the script's exception passes through, so that ranks go on agreeing
+        finally:  # count the step even if the script raised, so that all ranks number steps alike
             self.counter.count_step()
-            # A forward pass may run a step before its backward pass.
+            # `since` lags by one step, as a forward pass may run one step ahead of its backward.
             index.since, self._last_step_ended = self._last_step_ended, TRACER.passes.begun
             self._update_mode()
 
@@ -402,7 +406,7 @@ class Watcher(Recorder[StatsSink]):
         if isinstance(result, Payload):
             step.record = result
             return step
-        # Two kinds of pass may alternate, and `every` must not always pick the one without sites.
+        # Retry at the next step: if two losses alternate, `every` could always miss the sites.
         schedule.record_next = result is DropReason.EARLY or (
             result is DropReason.UNREACHED and bool(self.sites())
         )
@@ -411,7 +415,7 @@ class Watcher(Recorder[StatsSink]):
         if schedule.is_chosen(number.step) or not schedule.record_next:
             step.dropped = result
         if result is DropReason.EARLY and self._is_early(backward):
-            # It is as good as any step on standby.
+            # Its forward pass kept what standby needs, so it can still be recorded as an incident.
             step.kept = part.on_standby = standby.StandbyPass(self, backward, [], part.scale)
             step.kept.kept, part.kept = part.kept, None
         else:
@@ -499,7 +503,7 @@ class Watcher(Recorder[StatsSink]):
             self._poll()
 
     def _poll(self) -> None:
-        """Handles the copies that have arrived from a device. If more are due, sets a reminder."""
+        """Handles finished GPU-to-CPU copies. If any are pending, asks for a later `Reminder`."""
         try:
             self._is_waiting = self._monitor.copy_queue.poll()
             if self._monitor.flight.has_stored:  # an incident may be the first to store a site

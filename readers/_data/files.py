@@ -1,4 +1,4 @@
-"""Reads a run's Parquet files a row group at a time, and remembers what a diagnosis has read.
+"""Reads a run's Parquet files a row group at a time, and caches what a diagnosis has read.
 
 This walks row groups itself because pyarrow's dataset scanner reads ahead of a slow consumer
 without a bound, and cannot prune by a list of steps together with name patterns.
@@ -44,7 +44,7 @@ class Query(NamedTuple):
 
 
 class FileCache:
-    """The latest results, up to a size. Files never change, so a live run's snapshots share one."""
+    """An LRU cache of query results. Files never change, so it stays valid as a live run grows."""
 
     def __init__(self) -> None:
         self._results: OrderedDict[Hashable, list[pa.RecordBatch]] = OrderedDict()
@@ -53,7 +53,7 @@ class FileCache:
         """By file, row group and column: the least and the greatest value."""
 
     def get(self, key: Hashable, read: Callable[[], list[pa.RecordBatch]]) -> list[pa.RecordBatch]:
-        """What `read` gives, or gave before under this key."""
+        """Returns the cached result for `key`, calling `read` if there is none."""
         known = self._results.get(key)
         result = read() if known is None else known
         with self._lock:
@@ -72,7 +72,7 @@ def _size(batches: list[pa.RecordBatch]) -> int:
 def read_files(
     paths: list[Path], query: Query, cache: FileCache | None
 ) -> Iterator[Iterable[pa.RecordBatch]]:
-    """Each file's chosen rows. If they are reduced, and so are few, threads read a little ahead."""
+    """Yields each file's matching rows. Prefetches in threads if `query.reduce` keeps them few."""
     files = [_read_file(path, query, cache) for path in paths]
     if query.reduce is None:
         yield from files
@@ -97,7 +97,7 @@ def _read_file(path: Path, query: Query, cache: FileCache | None) -> Iterator[pa
             if cache is None:
                 yield from file.read(index, query)
                 continue
-            # Other models, and other steps elsewhere in the run, make no difference to this group.
+            # For more cache hits, the key omits the model, and any steps outside this row group.
             shared = {name: chosen for name, chosen in query.where.items() if name != "model"}
             if isinstance(steps := shared.get("step"), Integers) and "step" in known:
                 shared["step"] = steps.between(*known["step"])
@@ -151,7 +151,7 @@ class _LazyFile:
 
     def read(self, index: int, query: Query) -> list[pa.RecordBatch]:
         """The chosen rows of one row group."""
-        if query.table == "tensors" and query.where:  # the keys may spare us megabytes of gradients
+        if query.table == "tensors" and query.where:  # check for a match before loading gradients
             keys = self._batches(index, query.table, list(query.where))
             if not any(filter_rows(batch, query.where).num_rows for batch in keys):
                 return []

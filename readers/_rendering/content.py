@@ -1,4 +1,4 @@
-"""What the terminal, the report and the notebook all say: headlines, losses and tables."""
+"""Builds the text and tables that the terminal, the HTML report and the notebook share."""
 
 import math
 import re
@@ -31,7 +31,7 @@ class TextTable(NamedTuple):
 
 
 def headline(analysis: Analysis) -> tuple[str, str]:
-    """Whether the run is healthy in a few words, and "healthy" or the level that colours them."""
+    """Returns the run's headline, and what sets its colour: "healthy" or a finding level."""
     diagnosis = analysis.diagnosis
     if diagnosis.status == "problems":
         return diagnosis.headline, diagnosis.findings[0].level
@@ -50,7 +50,7 @@ def overview(analysis: Analysis) -> str:
 
 
 def paragraphs(words: str) -> Iterator[tuple[str, bool]]:
-    """A finding's words, split around the code to paste. Yields (text, whether it is code)."""
+    """Splits a finding's text around its code snippets. Yields (text, whether it is code)."""
     for index, part in enumerate(_CODE_TO_PASTE.split(words)):
         if part.strip():
             yield part.strip(), bool(index % 2)
@@ -75,7 +75,7 @@ def _loss_text(curve: LossCurve) -> str:
 
 
 def verdict_word(analysis: Analysis, site: SiteAnalysis) -> str:
-    """The verdict for a table: "fades" or "grows", unless the site has that finding too."""
+    """A site's verdict. With no matching finding, vanishing is "fades" and exploding "grows"."""
     verdict = site.result.verdict
     for finding in analysis.diagnosis.findings:
         if (finding.code, finding.model) == (verdict, site.model) and (
@@ -102,7 +102,7 @@ def _site_cells(analysis: Analysis, site: SiteAnalysis) -> dict[str, str]:
 
 
 def site_table(analysis: Analysis, sites: list[SiteAnalysis]) -> TextTable:
-    """A row for each of some sites, of which there must be one at least."""
+    """Builds a table with one row per site. `sites` must not be empty."""
     rows = [_site_cells(analysis, site) for site in sites]
     header = list(rows[0])
     if analysis.naming.shows_attempt:
@@ -150,14 +150,14 @@ def problems(compared: Compared) -> list[MatchedFinding]:
 
 
 def change_text(finding: MatchedFinding) -> str:
-    """As in "gone", or with more than two runs "in A, C"."""
+    """Says how a finding changed between two runs ("gone"), or which runs have it ("in A, C")."""
     if len(finding.by_run) == 2:
         return finding.change
     return "in " + ", ".join(letter(i) for i, found in enumerate(finding.by_run) if found)
 
 
 def finding_text(compared: Compared, finding: MatchedFinding) -> str:
-    """The finding in the words of the last run that has it, and its fix if it is still there."""
+    """A finding's text from the last run that has it, plus the fix if that is the final run."""
     first, *others = finding.latest
     parts = [first.text]
     if others:
@@ -171,7 +171,7 @@ def finding_text(compared: Compared, finding: MatchedFinding) -> str:
 
 
 def caveats(compared: Compared) -> Iterator[str]:
-    """Says which runs have too little in them for a missing finding to mean much."""
+    """Yields a warning for each run with no recorded step, and one if the runs share no site."""
     for index, analysis in enumerate(compared.analyses):
         if not analysis.sites:
             yield f"{letter(index)} has no recorded step."
@@ -197,7 +197,7 @@ def compared_site_table(compared: Compared) -> TextTable:
 
 
 def _horizon_change(before: Site, after: Site) -> str:
-    """How far a horizon moved, if that is known. One that the sequence cut short is a bound."""
+    """As in "up 12", or "up 12+" if one horizon lies beyond its sequence. Empty if unknown."""
     if before.horizon is None or after.horizon is None:
         return ""
     change = after.horizon - before.horizon

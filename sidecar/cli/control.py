@@ -1,4 +1,4 @@
-"""`sidecar control`."""
+"""`sidecar control`: changes a running job's settings, by request and answer files in its run."""
 
 import os
 import secrets
@@ -20,7 +20,8 @@ from sidecar.terms.signals import parse_signals
 from sidecar.terms.sizes import size_text
 from sidecar.terms.words import printable, shortlist
 
-_TAKE_WAIT, _ANSWER_WAIT = 6.0, 20.0  # the first outlasts a restart of the sidecar
+# Seconds for the sidecar to pick up a request (long enough for it to restart), and to answer it.
+_TAKE_WAIT, _ANSWER_WAIT = 6.0, 20.0
 
 
 @click.command("control", short_help="Change what a running job records.")
@@ -96,7 +97,7 @@ def _ask(run: Path, request: ControlRequest) -> ControlAnswer:
         is_withdrawn = _remove(asked)  # either we remove it, or the sidecar did
     if is_withdrawn:
         raise UsageError(f"{gone}. The job has ended, lost its sidecar, or only just begun")
-    # Listed, because NFS remembers for a while that a name was missing.
+    # Use `listdir`, not `exists`, because NFS caches failed lookups for a while.
     if not _wait_until(lambda: answered.name in os.listdir(folder), _ANSWER_WAIT):
         raise UsageError(
             "the job or its sidecar ended before it answered. Ask again, with no option"

@@ -1,7 +1,7 @@
-"""The journal's bytes: a row of batches, each of which counts whole or not at all.
+"""Encodes and decodes the journal, a write-ahead log of batches. Each is read whole or skipped.
 
 A batch is a 24-byte header, the entries as MessagePack, and the payloads of the records among
-them, each padded to 8 bytes. Its CRC starts from the batch's offset in the file, so neither zeros
+them, each padded to 8 bytes. Its CRC is seeded with the batch's file offset, so neither zeros
 nor a copy of another batch can pass for one.
 """
 
@@ -28,13 +28,13 @@ class Contents(NamedTuple):
 
     items: list[Item]
     damaged: int
-    """Unreadable bytes before the last good batch. No crash leaves any."""
+    """Unreadable bytes before the last good batch. These mean corruption, not a crash."""
     torn: int
-    """Unreadable bytes after it: a write that is under way, or was cut short."""
+    """Unreadable bytes after the last good batch: a write that is under way, or was cut short."""
 
 
 def read_journal(path: Path) -> tuple[Checkpoint, Contents]:
-    """A run's journal at one moment: it is only ever appended to, or replaced whole."""
+    """Reads a run's journal. Safe on a live run, as the file is only appended to or replaced."""
     hint = "The Parquet files in the table folders still open as they are"
     try:
         contents = decode(read_replaced(path / JOURNAL))
@@ -61,7 +61,7 @@ def encode_batch(items: Sequence[Item], offset: int) -> list[Bytes]:
 
 
 def decode(data: bytes) -> Contents:
-    """Every whole batch in a journal, those beyond a damaged one included."""
+    """Decodes every intact batch. After a damaged one, resumes at the next magic number."""
     view = memoryview(data)
     items: list[Item] = []
     offset = good_end = damaged = 0

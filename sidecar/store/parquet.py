@@ -17,6 +17,7 @@ from sidecar.store.tables import TABLES
 from sidecar.terms.errors import UsageError
 
 Piece = tuple[str, pa.Table]
+"""A table's name, and some of its rows."""
 
 _KEYS = ("attempt", "model", "step", "rank", "site", "signal", "kind", "status")
 _VALUES = ("values.list.element", "values64.list.element")
@@ -77,7 +78,7 @@ def has_every_column(path: Path, table: str) -> bool:
 
 
 def measure(pieces: Iterable[Piece]) -> Counter[str]:
-    """By table, the bytes that rows would take in large files. Nothing is written."""
+    """Estimates each table's compressed size in bytes, without footers. Nothing is written."""
     sizes: Counter[str] = Counter()
     for table, piece in pieces:
         if piece.num_rows:
@@ -99,7 +100,7 @@ def checksum(path: Path) -> tuple[int, int]:
 
 
 class _Draft:
-    """One file. A thread encodes it, without the GIL, while the next rows are being made."""
+    """A Parquet file being written. A thread encodes it while the caller builds the next rows."""
 
     def __init__(self, table: str, path: Path, compress_more: bool) -> None:
         self.rows, self._compress_more = 0, compress_more
@@ -111,10 +112,10 @@ class _Draft:
         self._writing: Future[None] | None = None
 
     def close(self) -> None:
-        """Ends the thread, and gives up a file that was not finished."""
+        """Stops the thread, and abandons the file if `finish` did not complete."""
         self._thread.shutdown()
         if self._writer is not None and self._writer.is_open:
-            with contextlib.suppress(OSError, pa.ArrowException):  # the first error is the cause
+            with contextlib.suppress(OSError, pa.ArrowException):  # do not mask the first error
                 self._writer.close()
             self._writer.is_open = False
 

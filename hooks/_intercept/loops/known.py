@@ -1,4 +1,7 @@
-"""What is known of loops between steps. A `for` statement is a site for each set of weights."""
+"""Remembers, from step to step, the Python loops that were found to be recurrent.
+
+One `for` statement that runs with two sets of weights, as in two layers, counts as two sites.
+"""
 
 from collections.abc import Iterable
 from types import CodeType, FrameType
@@ -22,7 +25,7 @@ class KnownLoops:
     def __init__(self) -> None:
         self._by_code: dict[LoopCode, list[Loop]] = {}
         self.rejected: set[LoopCode] = set()
-        """The loops that have been judged to be no site."""
+        """The loops that were examined and are not sites, such as a loop over a stack of layers."""
         self.infos: dict[int, CodeInfo] = {}
         """By the code's `id`, since hashing a code object is slow."""
         self.may_be_incomplete = False
@@ -39,7 +42,7 @@ class KnownLoops:
         return any(spec.statistics and not spec.may_summarise for spec in specs)
 
     def wanted(self) -> list[Loop]:
-        """The loops that a listener records or steers just now. It forgets those that are gone."""
+        """Returns the loops now being recorded or steered, and forgets unregistered loops."""
         found = []
         for code, loops in list(self._by_code.items()):
             entries = {loop: entry for loop in loops if (entry := TRACER.registry.entry_of(loop))}
@@ -52,7 +55,7 @@ class KnownLoops:
     def match(
         self, code: LoopCode, location: LoopLocation, weights: frozenset[LoopWeight]
     ) -> Loop | None:
-        """The known loop with these weights, or more or fewer, as a branch may skip some."""
+        """Finds the loop with these weights, or a subset or superset: a branch may skip some."""
         registered = filter(TRACER.registry.entry_of, self.of(code))
         alike = [loop for loop in registered if _key(loop.owner) == _key(location.owner)]
         for loop in alike:
@@ -75,7 +78,7 @@ class KnownLoops:
         self._by_code.setdefault(loop.code, []).append(loop)
 
     def offer(self, loop: Loop, is_new: bool) -> Entry | None:
-        """Lets the listeners adopt a loop. Returns its entry, if it has a listener."""
+        """Asks each listener once to subscribe to a loop. Returns its registry entry if any has."""
         entry = TRACER.registry.entry_of(loop)
         unasked = [each for each in TRACER.everyone() if each not in loop.offered_to]
         loop.offered_to.update(unasked)
@@ -89,7 +92,7 @@ class KnownLoops:
 
 
 def location_of(frame: FrameType, caller: CodeType | None = None) -> LoopLocation:
-    """A loop's owner is the innermost running module that has weights or has a listener."""
+    """Locates a loop by its owner: the innermost running module with weights or a listener."""
     owner = None
     for module, is_forward in modules_around(frame):
         module = unwrap(module)

@@ -1,4 +1,4 @@
-"""Gets line events from `sys.monitoring`, on Python 3.12 and later. Debuggers can run beside it."""
+"""Detects loop iterations with `sys.monitoring` (Python 3.12+). Debuggers can run beside it."""
 
 import sys
 import threading
@@ -16,12 +16,12 @@ _FREE_TOOLS = (4, 3)  # the other ids are set aside for debuggers, coverage and 
 
 
 class MonitoringSession(Session):
-    """Sees the lines of the code that it follows. Only while it searches does it see every call."""
+    """Gets line events for traced functions, and every call's event while looking for new loops."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._cursors: dict[int, Cursor] = {}
-        """By the frame's `id`, as holding a frame would keep its tensors."""
+        """Each frame's loop tracker, by `id`, as holding the frame would keep its tensors alive."""
 
     def _listen(self) -> bool:
         return _TOOL.join(self)
@@ -53,7 +53,8 @@ class MonitoringSession(Session):
 
     def on_line(self, frame: FrameType, offset: int) -> None:
         cursor = self.cursor_of(frame)
-        if cursor is None and self.follows(info := self.info_of(frame)):  # an older generator
+        # A generator that started before tracing did has no cursor yet.
+        if cursor is None and self.follows(info := self.info_of(frame)):
             cursor = self._cursors[id(frame)] = Cursor(self, info)
         if cursor is not None:
             cursor.at(frame, offset)

@@ -1,4 +1,7 @@
-"""What a backend is given, and what it must give."""
+"""The interface of a backend, which reads per-timestep gradients from an RNN, GRU or LSTM layer.
+
+A backend takes them from the real backward pass. If none can, the slower replay recomputes them.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,7 +28,7 @@ class LayerRun:
 
 
 class StateGradients(NamedTuple):
-    """For each state of one direction, as `[rows, features]`."""
+    """The gradient of each state (h, c) of one direction, with rows as in a PackedSequence."""
 
     grads: list[Tensor]
     values: list[Tensor] | None
@@ -41,14 +44,14 @@ class StateRequest:
     """The graph task id of that backward pass."""
     incoming: Incoming
     h: Tensor
-    """What the direction returned, `[rows, features]`."""
+    """This direction's output, `[rows, features]`."""
     is_finite: bool
     """All its forward states are known to be finite."""
     replay: Callable[[], Replay]
-    """Builds the replay, which is costly. It raises if the weights are no longer at hand."""
+    """Builds the replay, which is costly. It raises if the weights are no longer available."""
 
     def replayed(self) -> StateGradients:
-        """The replay's answer. It works for every layer, and needs no hook on the graph."""
+        """Recomputes the gradients by replay, which works for any layer and needs no graph hook."""
         replay = self.replay()
         return StateGradients(replay.backward(self.incoming, keep=False).states, replay.states)
 
@@ -57,12 +60,12 @@ class LayerReader:
     """Reads the gradients of one layer of one call. It must not keep the graph alive."""
 
     def read(self, request: StateRequest) -> StateGradients | None:
-        """The total gradients. On any doubt it gives None, which hands over to the replay."""
+        """Returns each state's total gradient, or None if unsure, so that the replay is used."""
         raise NotImplementedError
 
     def release(self) -> None:
-        """Frees its tensors. Its hooks keep it alive for as long as the user holds the loss."""
+        """Frees the reader's tensors. Its hooks keep it alive while the user holds the loss."""
 
 
 Backend: TypeAlias = Callable[[LayerRun], LayerReader | None]
-"""Called in the forward pass. It gives None for a layer that it cannot read."""
+"""Makes a layer's reader during the forward pass. Returns None for an unsupported layer."""

@@ -1,6 +1,9 @@
-"""Whether the remaining error depends on inputs that the gradient does not reach.
+"""Finds inputs that the model needs, but that lie too far back for the gradient to reach.
 
-docs/findings.md states the thresholds below.
+hooks/_health/dependence.py correlates the "error", the state's gradient at the last timestep with
+a loss, with the input `lag` timesteps earlier. This file pools those tests and compares them with
+`reach`, the fraction of the gradient that is left at that lag. The window is the span of
+timesteps that was backpropagated through. docs/findings.md states the thresholds below.
 """
 
 from dataclasses import dataclass
@@ -14,14 +17,14 @@ from sidecar.terms.health import FEWEST_SAMPLES, Measured
 OUT_OF_REACH = 1e-4
 FEWEST_TESTS = 3
 WEAKEST = 0.1
-_BY_CHANCE = 0.01  # a bound on the chance that any lag of a site passes with no dependence
+_BY_CHANCE = 0.01  # the significance level for a site, Bonferroni-corrected over its lags
 _SAME_ERROR = 0.3
 _TIMES_NEAR = 2.0
 
 
 @dataclass(frozen=True)
 class Dependence:
-    """The dependence on one lag, or on all lags from one on, over independent tests."""
+    """The error's correlation with the input at one lag, or with all from there back (a tail)."""
 
     measure: Measured
     lag: int
@@ -31,24 +34,24 @@ class Dependence:
     z: float
     tests: int
     log_chance: float
-    """A bound on the log of the chance of such a strength, where nothing depends."""
+    """An upper bound on the log p-value, under the null hypothesis of independence."""
     is_before_window: bool
 
 
 @dataclass(frozen=True)
 class UnreachedDependence:
-    """A dependence that the gradient cannot act on."""
+    """A significant dependence at a lag where the gradient has vanished or been truncated."""
 
     dependence: Dependence
     reach: float | None
-    """At its lag, or at the window's end if that comes first."""
+    """The fraction of the gradient left at that lag, or at the window's end if that is nearer."""
     near: float
-    """The strongest dependence on a lag that is reached."""
+    """The strongest correlation among the lags that the gradient does reach."""
     window: int
 
 
 def independent_tests(site: SiteHealth, measure: Measured) -> list[Measurement]:
-    """The checks that share no samples. A small batch is tested with those of earlier checks."""
+    """Picks health checks that share no samples, as small batches are pooled across checks."""
     batches = {check.attempt_step: check.samples[0] for check in site.recent(Measured.WINDOW)}
     tested = {check.attempt_step: check.samples[0] for check in site.recent(Measured.DEPENDENCE)}
     chosen, used = set(), 0.0
@@ -61,7 +64,7 @@ def independent_tests(site: SiteHealth, measure: Measured) -> list[Measurement]:
 
 
 def times_seen(site: SiteHealth, others: list[SiteHealth]) -> float:
-    """How often the recent checks saw each sample, going by the layer that noticed most repeats."""
+    """Estimates how often recent checks saw each sample, from the site with the most repeats."""
     repeated = max(np.mean(each.values(Measured.REPEATED) or [0]) for each in others)
     return 1 + float(repeated) * max(len(site.recent(Measured.WINDOW)) - 1, 0)
 
@@ -94,7 +97,7 @@ def _summary(
 ) -> tuple[float, float, float, int, float]:
     """The fields of a `Dependence` from `strength` to `log_chance`.
 
-    Where nothing depends, a rank's correlation times `scale` is at worst a chi-square less 1.
+    Under independence, one process's correlation times `scale` is at worst chi-square minus 1.
     """
     distinct = samples.sum() / ranks / seen
     batch = np.maximum(np.minimum(samples / ranks, distinct), FEWEST_SAMPLES)
@@ -110,13 +113,13 @@ def _summary(
 def find_unreached(
     site: SiteHealth, others: list[SiteHealth], ranks: int
 ) -> UnreachedDependence | None:
-    """The dependence that is out of reach, if there is one. `others` are the model's sites."""
+    """Finds a significant dependence that the gradient misses. `others` are the model's sites."""
     seen = times_seen(site, others)
     by_lag = dependences(site, Measured.DEPENDENCE, ranks, seen)
     if not by_lag:
         return None
     window = round(site.now(Measured.WINDOW) or 1)
-    reach = _reach_by_any_way(site, others)
+    reach = _reach_by_any_path(site, others)
 
     def reach_at(lag: int) -> float | None:
         return float(reach[min(lag, window - 1, len(reach) - 1)]) if len(reach) else None
@@ -125,12 +128,12 @@ def find_unreached(
         share = reach_at(each.lag)
         return not each.is_before_window and (share is None or share >= OUT_OF_REACH)
 
-    # Where the inputs are alike at every lag, the near ones explain the far ones.
+    # With autocorrelated inputs, near lags explain far ones, so a far lag must beat the near ones.
     near = max((each.strength for each in by_lag if is_reached(each)), default=0.0)
     near = max(near, 0.0)
     single = by_lag + dependences(site, Measured.FIRST, ranks, seen)
     tails = dependences(site, Measured.TAIL, ranks, seen)
-    # A tail holds inputs that are reached as well, unless the gradient is gone for good.
+    # Keep only the tails in which the gradient reaches no lag.
     tails = [t for t in tails if t.is_before_window or not (reach[t.lag :] >= OUT_OF_REACH).any()]
     for candidates in (single, tails):
         found = [
@@ -149,11 +152,11 @@ def find_unreached(
     return None
 
 
-def _reach_by_any_way(site: SiteHealth, others: list[SiteHealth]) -> Floats:
-    """The site's reach, raised where other layers, attention or pooling carry the same error."""
+def _reach_by_any_path(site: SiteHealth, others: list[SiteHealth]) -> Floats:
+    """The best reach at each lag: through this site, another layer, attention or pooling."""
     reach = site.reach.copy()
     if not len(reach):
-        # A custom site's `arriving` is its whole real gradient, of which reach is a part.
+        # A custom site (no `gates` measure) falls back on its total gradient, which bounds reach.
         return site.curve(Measured.ARRIVING) if site.now(Measured.GATES) is None else reach
     ways = []
     for other in others:
@@ -161,7 +164,7 @@ def _reach_by_any_way(site: SiteHealth, others: list[SiteHealth]) -> Floats:
             continue
         if other.reverse == site.reverse:
             ways.append(other.reach)
-        elif len(other.curve(Measured.ARRIVING)) <= 1:  # or each end has an error of its own
+        elif len(other.curve(Measured.ARRIVING)) <= 1:  # its loss is at one end only
             ways.append(other.reach[: round(site.now(Measured.LENGTH) or 0)][::-1])
     likeness = site.curve(Measured.SAME_ERROR)
     ways.append(site.curve(Measured.ARRIVING)[: len(likeness)] * (likeness >= _SAME_ERROR))

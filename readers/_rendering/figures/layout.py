@@ -22,7 +22,7 @@ _AXIS = {"gridcolor": "#eaeef2", "zeroline": False, "automargin": True}
 
 
 def literal(text: object) -> str:
-    """Escapes a name, as plotly would obey tags in it and a notebook's MathJax dollar signs."""
+    """Escapes a name, so that plotly does not render its HTML tags, nor MathJax its `$` signs."""
     return html.escape(plain(text, 60), quote=False).replace("$", "&#36;")
 
 
@@ -57,7 +57,7 @@ def new_figure(title: str, subtitle: str, x: str, y: str, y_scale: str = "log") 
 
 
 def log_ticks(figure: go.Figure) -> go.Figure:
-    """Labels a log axis in full and sparsely: plotly's own labels call both 0.02 and 20 "2"."""
+    """Gives a log y axis a few full tick labels. By default plotly labels both 0.02 and 20 "2"."""
     values = np.concatenate([[np.nan], *(line.y for line in figure.data)])
     decades = np.log10(np.fmax.reduce(values)) - np.log10(np.fmin.reduce(values))
     figure.update_yaxes(tickformat=".2~e", nticks=7)
@@ -75,10 +75,11 @@ def step_axis(
     attempt_steps: Sequence[int],
     needed: Container[int] = (),
 ) -> tuple[list[int], list[Any]]:
-    """Which of some steps to draw, by index, and the x of each.
+    """Sets up the x axis. Returns the indices of the `attempt_steps` to draw, and the x of each.
 
-    A job that resumed from a checkpoint is drawn as one run, by step or else by update, without
-    what it did again. If it began anew, or one of those steps is `needed`, x names the attempt.
+    A job that resumed from a checkpoint is drawn as one run, by step or else by optimizer update,
+    leaving out the steps that a later attempt repeated. If the job restarted from scratch, or a
+    `needed` step would be left out, every step is drawn, labelled "attempt:step".
     """
     attempts, steps = zip(*map(unpack_step, attempt_steps), strict=True)
     for title in ("training step", "update"):
@@ -98,7 +99,7 @@ def step_axis(
 
 
 def drawable(values: Floats) -> Floats:
-    """Values for a log axis, with a gap for any that it cannot show."""
+    """Replaces values that a log axis cannot show with NaN, which plotly draws as a gap."""
     return np.where(np.isfinite(values) & (values > 0), values, np.nan)
 
 
@@ -112,7 +113,7 @@ def add_line(
 
 
 def add_threshold(figure: go.Figure, y: float, name: str, colour: str = GREY) -> None:
-    """Adds a dotted level line, as wide as the lines so far."""
+    """Adds a dotted horizontal line at `y`, spanning the x range of the existing lines."""
     xs = [x for line in figure.data for x in (line.x[0], line.x[-1]) if len(line.x)]
     ends = [xs[0], xs[-1]] if isinstance(xs[0], str) else [min(xs), max(xs)]
     line = {"color": colour, "dash": "dot", "width": 1}

@@ -26,7 +26,7 @@ _PALE_BLUE = "#b6d7ff"
 
 
 def draw_loss(analysis: Analysis, model: str) -> go.Figure | None:
-    """A model's loss, as it was and smoothed, against its baseline."""
+    """Plots a model's raw and smoothed loss, and the loss of the best constant prediction."""
     curve = analysis.losses[model]
     subtitle = f"Summed over the {curve.passes:.3g} passes of an update" * (curve.passes != 1)
     figure = _draw(analysis, model, "loss", "Loss", subtitle or "What backward was called on")
@@ -38,7 +38,7 @@ def draw_loss(analysis: Analysis, model: str) -> go.Figure | None:
 
 
 def draw_norm(analysis: Analysis, model: str) -> go.Figure | None:
-    """A model's gradient norm, with the least that a spike would have."""
+    """Plots a model's gradient norm and, if it had a spike, the threshold for spikes."""
     subtitle = "What clip_grad_norm_ would return, at its greatest"
     figure = _draw(analysis, model, "grad_norm", "Gradient norm", subtitle)
     if figure is not None and any(spike.model == model for spike in analysis.diagnosis.spikes):
@@ -49,7 +49,7 @@ def draw_norm(analysis: Analysis, model: str) -> go.Figure | None:
 
 
 def finish(figure: go.Figure, baseline: float | None) -> go.Figure:
-    """Adds the baseline, and takes a log scale if the values span a wide range."""
+    """Adds the baseline, and switches to a log scale if the values span a wide range."""
     if baseline is not None:
         add_threshold(figure, baseline, "a constant prediction")
     values = np.concatenate([np.asarray(line.y, float) for line in figure.data])
@@ -62,7 +62,7 @@ def finish(figure: go.Figure, baseline: float | None) -> go.Figure:
 def _draw(
     analysis: Analysis, model: str, column: str, title: str, subtitle: str
 ) -> go.Figure | None:
-    """One line for the job, however often it was resumed. None if no value is finite."""
+    """Plots a column across restarts, with repeated steps in grey. None if no value is finite."""
     curve = analysis.losses[model]
     if curve.points[column].isna().all():
         return None
@@ -80,7 +80,7 @@ def _draw(
 
 
 def _mark_incidents(figure: go.Figure, curve: LossCurve, column: str) -> None:
-    """Puts a mark on the curve at each incident, or at its top where it has no value."""
+    """Marks each NaN and spike on the curve. A missing value is marked at the curve's maximum."""
     points = curve.points
     places = list(zip(points["attempt"], points["x"], strict=True))
     heights = points[column].fillna(points[column].max()).to_numpy()
