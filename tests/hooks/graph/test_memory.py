@@ -29,9 +29,9 @@ def test_memory_is_flat_over_many_steps(tmp_path, rig):  # noqa: F811
 
     recording = watch(models, out=tmp_path, every=3, signals="state,inputs", on_full="block")
     with recording, steer(models, clamp("2.rnn", "output", 1)):
-        early, late = blocks_after(210), blocks_after(300)
-    assert late - early < 100, "that is less than one object per recorded step"
-    assert len(open_run(tmp_path).steps().query("status == 'stored'")) == 170
+        early, late = blocks_after(300), blocks_after(450)
+    assert late - early < 150, "that is less than one object per recorded step"
+    assert len(open_run(tmp_path).steps().query("status == 'stored'")) == 250
 
 
 class PeakMemory(AllOperations):
