@@ -1,5 +1,6 @@
 """A quick subset of `scripts/check-findings`: real trainings, their findings, and the fixes."""
 
+import gc
 import importlib
 import itertools
 import math
@@ -68,7 +69,9 @@ def long_label(everyday, watched):
 def scripts():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(SCRIPTS)
-        yield [importlib.import_module(name) for name in ("everyday", "tasks", "train")]
+        modules = [importlib.import_module(name) for name in ("everyday", "tasks", "train")]
+        gc.freeze()  # as `small_heap` did before these imports
+        yield modules
 
 
 @pytest.fixture(scope="module")
