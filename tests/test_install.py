@@ -86,8 +86,7 @@ def install(folder, packaged, compiler):
     ("packaged", "compiler"),
     [
         pytest.param(as_wheel, True, marks=needs_compiler),
-        (as_editable, False),
-        pytest.param(as_editable, True, marks=needs_compiler),
+        (as_editable, False),  # with one, it is what scripts/setup does, and tests/native checks
     ],
 )
 def test_the_extension_is_built_if_it_can_be(tmp_path, packaged, compiler):

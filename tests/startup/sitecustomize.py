@@ -7,12 +7,12 @@ import sys
 
 
 def skip_last_collection():
-    if "torch" in sys.modules:
+    if "torch" in sys.modules or "pyarrow" in sys.modules:
         gc.freeze()
 
 
-# Half the time of a short torch process goes on garbage collections that visit torch's own
-# objects, while it is imported and at exit. tests/test_install.py trains without this file.
+# Up to half the time of a short process goes on garbage collections that visit its libraries'
+# objects, while they are imported and at exit. tests/test_install.py trains without this file.
 gc.set_threshold(50_000)
 atexit.register(skip_last_collection)
 
