@@ -56,9 +56,8 @@ def main() -> None:
         if rank == 0 and (step % 50 == 0 or step == options.steps - 1):
             print(f"step {step:3}  loss {loss.item():.2f}", flush=True)
 
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
 
 if __name__ == "__main__":
     main()
+    if dist.is_initialized():
+        dist.destroy_process_group()  # after `main`: torch can hang if DDP outlives this

@@ -63,9 +63,8 @@ def main() -> None:
             accuracy = torch.cat(right[-20:]).float().mean()
             print(f"step {step:4}  loss {loss.item():.3f}  accuracy {accuracy:.0%}", flush=True)
 
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
 
 if __name__ == "__main__":
     main()
+    if dist.is_initialized():
+        dist.destroy_process_group()  # after `main`: torch can hang if DDP outlives this

@@ -26,8 +26,8 @@ def main() -> None:
         loss.backward()
         optimizer.step()
     dist.barrier()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    dist.destroy_process_group()  # after `main`: torch can hang if DDP outlives this

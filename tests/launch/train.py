@@ -40,6 +40,7 @@ def train(model, after_step=lambda step: None):
         optimizer.step()
         after_step(step)
     if dist.is_initialized():
+        del model  # torch can hang if DDP outlives its process group
         dist.barrier()
         dist.destroy_process_group()
 
