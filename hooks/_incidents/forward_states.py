@@ -12,12 +12,11 @@ from .._graph.calls import Call, CallGradients
 from .._graph.module_call import ModuleCall
 from .._graph.node_hooks import receivers_of
 from .._graph.nodes import walk
-from .._graph.sequences import Sequence
 from .._graph.stack_call import StackCall
 from .._graph.targets import Target
 from .._intercept.call_log import logged_calls_at
 from .._recording.payload import StatsSink
-from .._signals.blocks import SampleRows, SignalBlock
+from .._signals.blocks import RowsBySignal, SampleRows, SignalBlock
 from .._sites.site import Site
 
 _COUNT, _SAMPLE = COLUMNS.index("forward_nonfinite"), COLUMNS.index("forward_sample")
@@ -41,17 +40,14 @@ class ForwardStates(StatsSink):
                     call.rebuild_layers(CallGradients(is_recorded=False))
                 calls[call.target][call] = None
         for site in sites:
-            streams: dict[tuple[Sequence, str], SampleRows] = {}
+            found = RowsBySignal(SampleRows, self, site)
             for call in calls[site.target]:
                 timesteps = site.locate(call.position)
                 if isinstance(call, FusedCall) and call.layers:
                     self.add(_fused_block(site, call))
                 for signal, state in _states(site, call):
-                    key = timesteps.sequence, signal
-                    if key not in streams:
-                        streams[key] = SampleRows(self, site, signal, key[0])
-                    streams[key].add(timesteps, state, None, state)
-            for rows in streams.values():
+                    found[timesteps.sequence, signal].add(timesteps, state, None, state)
+            for rows in found.values():
                 rows.flush()
 
     def first_bad(self) -> dict[str, object] | None:
