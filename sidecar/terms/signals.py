@@ -28,6 +28,7 @@ GROUPS: tuple[str, ...] = tuple(group.value for group in Group)
 STEERABLE = (Group.STATE, Group.INPUTS, Group.GATES)
 """The gradients that a rule may change."""
 _NOT_IN_ALL = (Group.INFLUENCE, Group.VALUES)
+_NOT_GRADIENTS = (Group.VALUES,)
 
 # A last part of `N` stands for any index, and one of `NAME` for any name.
 _STATES = ("h", "c", "output", "output.N", "state.NAME")
@@ -67,7 +68,7 @@ def group_of(signal: str) -> Group | None:
 
 def is_gradient(signal: str) -> bool:
     """Whether a signal is a gradient, which the loss scale and the world size divide."""
-    return group_of(signal) is not Group.VALUES
+    return group_of(signal) not in _NOT_GRADIENTS
 
 
 def is_share(signal: str) -> bool:
