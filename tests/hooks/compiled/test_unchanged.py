@@ -113,7 +113,7 @@ def test_no_python_of_the_users_runs_twice():
         capture(model),
     ):
         run(batch()).sum().backward()
-    assert len(calls) == 1 and sum("grad-sidecar" in str(each.message) for each in caught) == 1
+    assert len(calls) == 1 and len(caught) == 1
 
 
 def test_a_copy_whose_backward_would_raise_is_not_joined():
