@@ -5,15 +5,14 @@ import re
 import runpy
 import shutil
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 from sidecar.hooks import watch
+from tests.environment import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))  # test_guides.py runs their blocks
 

@@ -17,10 +17,10 @@ from pathlib import Path
 import pytest
 
 from tests.client.rig import free_port, without_forecast
+from tests.environment import ROOT
 from tests.hooks.processes import forked_python
 from tests.readers.commands import sidecar
 
-ROOT = Path(__file__).parents[1]
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
 INEXACT = r"(?<![\w.])\d+(?:\.\d+(?:e[-+]?\d+)?|e[-+]?\d+)(?!\.?\d)"
 LOCAL_RANKS = {  # on loopback, on any number of cores, and in a container

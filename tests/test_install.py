@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.client.rig import ROOT, rig  # noqa: F401
+from tests.client.rig import rig  # noqa: F401
+from tests.environment import ROOT
 
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")

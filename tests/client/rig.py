@@ -23,7 +23,6 @@ from sidecar.store.snapshot import open_snapshot
 from sidecar.store.tables import TABLES
 from sidecar.store.verify import problems
 
-ROOT = Path(__file__).parents[2]
 SIDECAR = (sys.executable, "-m", "sidecar")
 FAKE_RANK = (sys.executable, "-m", "tests.client.fakes")
 _KEYS = ("attempt", "model", "step", "rank", "site", "signal", "sequence", "t")

@@ -10,7 +10,6 @@ import pytest
 from sidecar.store.snapshot import open_snapshot
 from tests.client.rig import (
     FAKE_RANK,
-    ROOT,
     SIDECAR,
     accounts,
     events,
@@ -18,6 +17,7 @@ from tests.client.rig import (
     private_sidecars,
     wait_for,
 )
+from tests.environment import ROOT
 
 
 def test_streams_and_status_pass_through_and_nothing_recorded_is_said(rig):

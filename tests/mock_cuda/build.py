@@ -9,7 +9,6 @@ import subprocess
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
 CACHE = HERE / "__pycache__"
 FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC"]
 

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from sidecar.protocol.settings import ring_bytes
+from tests.environment import ROOT
 from tests.mock_cuda import loading
-from tests.mock_cuda.build import ROOT
 
 
 @pytest.mark.mock_cuda

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from sidecar.readers import open_run
+from tests.environment import ROOT
 from tests.readers.synthetic import Builder, Signal, decaying
-
-ROOT = Path(__file__).parents[2]
 
 
 def script(name, *arguments):
